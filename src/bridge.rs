@@ -1,0 +1,169 @@
+//! Burn's tensors as the kernels' problems: what the two doors share.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use burn::backend::{DType, Shape, TensorMetadata};
+use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use cubecl::server::Handle;
+
+use crate::Config;
+use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
+use crate::report::{Route, Source, Subject, record};
+use crate::tile::{Destination, Element, Plan, Refusal, Rows, merge_into_rows};
+use crate::tune::{Attempt, Declined, Tunable, Tuner};
+
+/// The tile kernels' type for operands of these types, or why they have none.
+pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
+    match (lhs, rhs) {
+        (DType::F32, DType::F32) => Ok(Element::F32),
+        (DType::F16, DType::F16) => Ok(Element::F16),
+        (DType::BF16, DType::BF16) => Ok(Element::Bf16),
+        (DType::QFloat(_), _) | (_, DType::QFloat(_)) => Err("an operand is quantized"),
+        _ if !lhs.is_float() => Err("the operands are integers"),
+        _ if lhs != rhs => Err("the operands differ in type"),
+        _ => Err("tile kernels take f32, f16 and bf16"),
+    }
+}
+
+/// Reports a product that never reached planning.
+pub fn record_unplanned(
+    device: &Arc<str>,
+    dtype: DType,
+    lhs: &[usize],
+    rhs: &[usize],
+    reason: impl Into<Cow<'static, str>>,
+) {
+    let problem = format!("matmul {} {lhs:?} @ {rhs:?}", dtype.name());
+    record(device, Subject::Described(problem.into()), Route::Burn(reason.into()));
+}
+
+/// Who chooses a product's kernel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Choice {
+    /// The tuner, which may prefer Burn's.
+    Any,
+    /// The tuner, among tile kernels.
+    Tile,
+    Pinned(Plan),
+}
+
+/// A product of two of Burn's tensors that tile kernels can serve.
+pub struct Matmul<'a> {
+    pub tuner: &'a Tuner,
+    pub product: Product,
+    lhs: &'a CubeTensor,
+    rhs: &'a CubeTensor,
+    shape: Shape,
+}
+
+impl<'a> Matmul<'a> {
+    pub fn new(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Declined> {
+        let strided = |tensor: &'a CubeTensor| Strided {
+            buffer: &tensor.handle,
+            shape: tensor.meta.shape(),
+            strides: tensor.meta.strides(),
+        };
+        let served = || {
+            let element = element(lhs.dtype, rhs.dtype)?;
+            if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
+                return Err("an operand is storage-tiled");
+            }
+            let shape = result_shape(lhs.meta.shape(), rhs.meta.shape())?.into();
+            Ok(Self { tuner, product: Product::new(strided(lhs), strided(rhs), element), lhs, rhs, shape })
+        };
+        served().map_err(|reason| {
+            record_unplanned(&tuner.name, lhs.dtype, &lhs.shape(), &rhs.shape(), reason);
+            Declined(reason.into())
+        })
+    }
+
+    /// Has `execute` run the chosen plan, and others if that one fails.
+    pub fn run<R>(
+        &self,
+        choice: Choice,
+        mut execute: impl FnMut(&Launch<'_>, bool) -> Result<R, Refusal>,
+    ) -> Result<R, Declined> {
+        let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
+        let tuner = self.tuner;
+        let mut attempt = |Attempt { plan, confirm }| {
+            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, plan)?;
+            // An operand that already carries an error passes it on, through no fault of the plan.
+            execute(&launch, confirm && self.confirm([&self.lhs.handle, &self.rhs.handle]).is_ok())
+        };
+        let on_burn = |result: &Rows| {
+            let result = self.tensor(result.buffer.clone());
+            let done =
+                matmul(self.lhs.clone(), self.rhs.clone(), Some(result), MatmulStrategy::default(), self.lhs.dtype);
+            done.map(drop).map_err(|error| Refusal::Launch(error.to_string()))
+        };
+        match choice {
+            Choice::Any => tuner.run(&self.product, config, Some(&on_burn), attempt),
+            Choice::Tile => tuner.run(&self.product, config, None, attempt),
+            Choice::Pinned(plan) => {
+                // The caller has checked the plan, so a failure is the device's, and reaches whoever reads the result.
+                let result = attempt(Attempt { plan, confirm: false });
+                let result = result.unwrap_or_else(|refusal| panic!("the pinned plan `{plan}` did not run: {refusal}"));
+                tuner.note(self.product.signature(), plan, Source::Pinned);
+                Ok(result)
+            }
+        }
+    }
+
+    /// The bare product, as a new tensor. Its rows are pitched where the runtime favours that.
+    pub fn compute(&self, choice: Choice) -> Result<CubeTensor, Declined> {
+        self.run(choice, |launch, confirm| {
+            let (rows, columns) = (self.product.space.batch * self.product.space.m, self.product.space.n);
+            let element = self.product.element();
+            let result = Rows::pitched(&self.tuner.client, rows, columns, element);
+            merge_into_rows(launch, &result, Destination::Replace)?;
+            if confirm {
+                self.confirm([&result.buffer])?;
+            }
+            Ok(self.pitched_tensor(result.buffer, result.pitch))
+        })
+    }
+
+    /// Adds the product to `target`, which the caller alone holds, in dense row-major order.
+    pub fn add_to(&self, target: &CubeTensor) -> Result<(), Declined> {
+        let columns = self.product.space.n;
+        let rows = Rows { buffer: target.handle.clone(), element: self.product.element(), columns, pitch: columns };
+        self.run(Choice::Tile, |launch, _| merge_into_rows(launch, &rows, Destination::AddTo))
+    }
+
+    /// Waits for the kernels that write `buffers` to compile, but not to run.
+    pub fn confirm<'h>(&self, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
+        self.tuner.client.check(buffers).map_err(|error| Refusal::Launch(error.to_string()))
+    }
+
+    fn tensor(&self, buffer: Handle) -> CubeTensor {
+        self.pitched_tensor(buffer, self.product.space.n)
+    }
+
+    fn pitched_tensor(&self, buffer: Handle, pitch: usize) -> CubeTensor {
+        let rank = self.shape.rank();
+        let mut strides = vec![1; rank];
+        strides[rank - 2] = pitch;
+        for dim in (0..rank - 2).rev() {
+            strides[dim] = strides[dim + 1] * self.shape[dim + 1];
+        }
+        let metadata = Metadata::new(self.shape.clone(), strides);
+        CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.lhs.dtype)
+    }
+}
+
+/// The name under which `ops::matmul` travels through Burn's fusion queue. A pinned plan is part of
+/// it, because Burn reuses a fused segment for every operation of the same name.
+const CUSTOM_MATMUL: &str = "burn_tile::matmul ";
+
+impl Choice {
+    pub fn operation_id(plan: Option<Plan>) -> String {
+        plan.map_or_else(|| CUSTOM_MATMUL.into(), |plan| format!("{CUSTOM_MATMUL}{plan}"))
+    }
+
+    pub fn of_operation(id: &str) -> Option<Self> {
+        Some(id.strip_prefix(CUSTOM_MATMUL)?.parse().map_or(Self::Tile, Self::Pinned))
+    }
+}

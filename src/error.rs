@@ -1,0 +1,63 @@
+use crate::{Plan, Refusal};
+
+/// What `burn-tile` can refuse.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// [`install`](crate::install) came after Burn had started.
+    #[error(
+        "burn_tile::install() came too late: Burn fixes its fusers at the first tensor operation. \
+         Move the call to the top of main, before any tensor or module is created"
+    )]
+    InstalledLate,
+    /// Burn would not take the fuser, as when two versions of this crate are installed.
+    #[error("Burn refused the tile fuser: {0}")]
+    Registration(String),
+    /// An environment variable has a value that means nothing.
+    #[error("{variable}={value} is not known; use one of: {known}")]
+    #[non_exhaustive]
+    UnknownSetting {
+        /// The variable's name.
+        variable: &'static str,
+        /// What it holds.
+        value: String,
+        /// What it may hold.
+        known: String,
+    },
+    /// Two operands do not go together.
+    #[error("{operation}: {cause}: {first}, and {second}")]
+    #[non_exhaustive]
+    Operands {
+        /// The function that was called.
+        operation: &'static str,
+        /// What is wrong.
+        cause: &'static str,
+        /// One operand's name, shape, type and device.
+        first: String,
+        /// The other's.
+        second: String,
+    },
+    /// The device cannot store the operands' type.
+    #[error("{device} has no {dtype} support")]
+    #[non_exhaustive]
+    UnsupportedDtype {
+        /// The type's name.
+        dtype: &'static str,
+        /// The device's name.
+        device: String,
+    },
+    /// A plan was pinned or asked for where no tile kernel can run.
+    #[error("no tile kernel can run here: {0}")]
+    NotServed(String),
+    /// The device cannot run a pinned plan.
+    #[error("{device} cannot run the plan `{plan}`: {refusal}")]
+    #[non_exhaustive]
+    Plan {
+        /// The plan.
+        plan: Box<Plan>,
+        /// The device's name.
+        device: String,
+        /// The limit or feature in the way.
+        refusal: Refusal,
+    },
+}

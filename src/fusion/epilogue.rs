@@ -1,0 +1,119 @@
+//! Traces the element-wise operations that follow a product, with Burn's own engine.
+
+use burn::backend::Shape;
+use burn_cubecl::CubeDevice;
+use burn_cubecl_fusion::engine::codegen::ir::FuseArg;
+use burn_cubecl_fusion::engine::fuser::TraceOperationFuser;
+use burn_cubecl_fusion::engine::settings::{FuseSettings, RefLayoutSetting};
+use burn_cubecl_fusion::engine::trace::FuseTrace;
+use burn_fusion::OperationFuser;
+use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
+
+/// In a queue's relative shapes, this id stands for an extent of 1.
+const ONE: usize = 0;
+
+pub struct Epilogue {
+    pub trace: FuseTrace,
+    /// Where the trace takes the product's value.
+    pub sum: FuseArg,
+}
+
+#[derive(Clone)]
+pub struct Tracer {
+    bindings: u32,
+    product: TensorIr,
+    operations: Vec<OperationIr>,
+    fuser: TraceOperationFuser,
+    sum: FuseArg,
+}
+
+impl Tracer {
+    pub fn new(device: &CubeDevice, product: TensorIr) -> Self {
+        let client = device.client();
+        // Two operands, and stream-K's two buffers where it can run.
+        let ours = if client.features().device_memory_scope { 4 } else { 2 };
+        Self::empty(client.properties().hardware.max_bindings.saturating_sub(ours), product)
+    }
+
+    fn empty(bindings: u32, product: TensorIr) -> Self {
+        let settings = FuseSettings {
+            output_shape_updates: false,
+            // A launch that fails spoils what it would have written, and the next plan needs the inputs.
+            inplace: false,
+            // The kernel numbers cells in row-major order.
+            ref_layout: RefLayoutSetting::OnlyContiguous,
+            ..FuseSettings::default()
+        };
+        let mut fuser = TraceOperationFuser::new(bindings, settings);
+        let sum = fuser.output_unhandled(&product);
+        Self { bindings, product, operations: Vec::new(), fuser, sum }
+    }
+
+    /// Adds `operation` to the trace if it can be.
+    pub fn take(&mut self, operation: &OperationIr) -> bool {
+        if self.fuser.can_fuse(operation) {
+            self.fuser.fuse(operation);
+            self.operations.push(operation.clone());
+            return true;
+        }
+        let OperationIr::BaseFloat(BaseOperationIr::Reshape(reshape)) = operation else { return false };
+        self.unfolded(reshape, operation).map(|tracer| *self = tracer).is_some()
+    }
+
+    pub fn finish(&self) -> Option<Epilogue> {
+        (!self.operations.is_empty()).then(|| Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone() })
+    }
+
+    /// `Linear` multiplies `[rows, n]` and then unfolds the rows into batch dimensions, which Burn's
+    /// engine cannot trace. But no cell moves, so if every tensor so far is a dead intermediate or a
+    /// single row, the trace can be made again as if it had had the new shape from the start.
+    fn unfolded(&self, reshape: &ShapeOpIr, operation: &OperationIr) -> Option<Self> {
+        let (from, to) = (&self.product.shape, &reshape.out.shape);
+        let all = || self.operations.iter().chain([operation]);
+        let made = || self.operations.iter().flat_map(OperationIr::outputs).chain([&self.product]);
+        let is_made = |tensor: &TensorIr| made().any(|it| it.id == tensor.id);
+        let dies = |tensor: &TensorIr| {
+            all().flat_map(OperationIr::inputs).any(|it| it.id == tensor.id && it.status == TensorStatus::ReadWrite)
+        };
+        let is_single_row = |tensor: &TensorIr| tensor.shape.rank() == 2 && tensor.shape[0] == ONE;
+        let ignores_dimensions =
+            |it: &OperationIr| matches!(it, OperationIr::Float(..) | OperationIr::NumericFloat(..));
+
+        let sound = from.rank() == 2
+            && to.rank() > 2
+            && to.last() == from.last()
+            && is_made(&reshape.input)
+            && made().all(|it| it.shape == *from && dies(it))
+            && self.operations.iter().all(ignores_dimensions)
+            && self.operations.iter().flat_map(OperationIr::inputs).all(|it| is_made(it) || is_single_row(it));
+        if !sound {
+            return None;
+        }
+        let mut unfold = Unfold { from, to };
+        let mut product = self.product.clone();
+        unfold.visit_tensor_mut(&mut product);
+        let mut tracer = Self::empty(self.bindings, product);
+        for operation in all() {
+            let mut operation = operation.clone();
+            operation.visit_mut(&mut unfold);
+            tracer.take(&operation).then_some(())?;
+        }
+        Some(tracer)
+    }
+}
+
+struct Unfold<'a> {
+    from: &'a Shape,
+    to: &'a Shape,
+}
+
+impl IrVisitorMut for Unfold<'_> {
+    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+        if tensor.shape == *self.from {
+            tensor.shape = self.to.clone();
+        }
+        while tensor.shape.rank() < self.to.rank() {
+            tensor.shape.insert(0, ONE);
+        }
+    }
+}

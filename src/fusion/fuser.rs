@@ -1,0 +1,153 @@
+//! Finds the stretch of a queue that one product can run.
+
+use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::CubeOptimization;
+use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
+use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, OperationIr};
+
+use super::epilogue::Tracer;
+use super::segment::{Fused, Segment};
+use crate::bridge::Choice;
+
+/// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
+const WINNING_SCORE: u64 = 1 << 40;
+
+/// The operands of a float product, Burn's or our custom op, and who chooses its kernel.
+pub fn as_product(operation: &OperationIr) -> Option<(MatmulOpIr, Choice)> {
+    match operation {
+        OperationIr::Float(_, FloatOperationIr::Matmul(product)) => Some((product.clone(), Choice::Any)),
+        OperationIr::Custom(custom) => {
+            let choice = Choice::of_operation(&custom.id)?;
+            let ([lhs, rhs], [out]) = custom.as_fixed();
+            Some((MatmulOpIr { lhs: lhs.clone(), rhs: rhs.clone(), out: out.clone() }, choice))
+        }
+        _ => None,
+    }
+}
+
+/// Whether an operation only names memory anew, so that running it alone costs no fusion.
+fn is_view(operation: &OperationIr) -> bool {
+    use BaseOperationIr::{Expand, Permute, Reshape, SwapDims};
+    matches!(
+        operation,
+        OperationIr::Init(_) | OperationIr::BaseFloat(Reshape(_) | SwapDims(_) | Permute(_) | Expand(_))
+    )
+}
+
+#[derive(Clone)]
+enum State {
+    /// Nothing but views so far.
+    Waiting,
+    /// Something else came first.
+    Blocked,
+    /// A product came after something else. When no fuser bids, Burn runs that product unfused
+    /// along with the head; the lowest bid on the first operation alone makes it search again.
+    Rescuing,
+    Fusing {
+        product: usize,
+        tracer: Box<Tracer>,
+        open: bool,
+    },
+}
+
+/// A segment is views, one product, and then element-wise operations and views of other tensors.
+/// The views run first, on Burn: that is how a bias, which `Linear` reshapes after its product,
+/// still reaches the product's last pass.
+#[derive(Clone)]
+pub struct TileFuser {
+    device: CubeDevice,
+    operations: Vec<OperationIr>,
+    views: Vec<usize>,
+    state: State,
+}
+
+impl TileFuser {
+    pub fn new(device: CubeDevice) -> Self {
+        Self { device, operations: Vec::new(), views: Vec::new(), state: State::Waiting }
+    }
+
+    pub fn segment(&self) -> Segment {
+        match &self.state {
+            State::Fusing { product, tracer, .. } => {
+                let (tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
+                let fused = Fused { position: *product, tensors, choice, epilogue: tracer.finish() };
+                Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), Some(fused))
+            }
+            _ => Segment::new(self.device.clone(), self.operations[..1].to_vec(), vec![0], None),
+        }
+    }
+
+    /// A view can run before the product unless it touches a tensor that the fused part does.
+    fn can_hoist(&self, view: &OperationIr) -> bool {
+        let fused = self.operations.iter().enumerate().filter(|(index, _)| !self.views.contains(index));
+        let mut touched = fused.flat_map(|(_, operation)| operation.nodes());
+        is_view(view) && !touched.any(|tensor| view.inputs().any(|input| input.id == tensor.id))
+    }
+}
+
+impl OperationFuser<CubeOptimization> for TileFuser {
+    fn fuse(&mut self, operation: &OperationIr) {
+        let position = self.operations.len();
+        let hoistable =
+            matches!(self.state, State::Waiting | State::Fusing { open: true, .. }) && self.can_hoist(operation);
+        match &mut self.state {
+            _ if hoistable => self.views.push(position),
+            State::Waiting => {
+                self.state = match as_product(operation) {
+                    Some((product, _)) => {
+                        let tracer = Box::new(Tracer::new(&self.device, product.out));
+                        State::Fusing { product: position, tracer, open: true }
+                    }
+                    None => State::Blocked,
+                }
+            }
+            State::Blocked if as_product(operation).is_some() => return self.state = State::Rescuing,
+            State::Fusing { tracer, open: open @ true, .. } => {
+                *open = tracer.take(operation);
+                if !*open {
+                    return;
+                }
+            }
+            _ => return,
+        }
+        self.operations.push(operation.clone());
+    }
+
+    fn finish(&mut self) -> CubeOptimization {
+        CubeOptimization::new(self.segment())
+    }
+
+    fn reset(&mut self) {
+        *self = Self::new(self.device.clone());
+    }
+
+    /// Burn feeds a closed fuser too, so waiting behind views need not hold its queue back.
+    fn status(&self) -> FuserStatus {
+        match self.state {
+            State::Fusing { open: true, .. } => FuserStatus::Open,
+            State::Waiting if self.operations.is_empty() => FuserStatus::Open,
+            _ => FuserStatus::Closed,
+        }
+    }
+
+    fn properties(&self) -> FuserProperties {
+        let score = match self.state {
+            State::Fusing { .. } => WINNING_SCORE + self.operations.len() as u64,
+            State::Rescuing => 1,
+            State::Waiting | State::Blocked => 0,
+        };
+        FuserProperties { score, ready: score > 0 }
+    }
+
+    fn len(&self) -> usize {
+        match self.state {
+            State::Fusing { .. } => self.operations.len(),
+            State::Rescuing => 1,
+            State::Waiting | State::Blocked => 0,
+        }
+    }
+
+    fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {
+        Box::new(self.clone())
+    }
+}

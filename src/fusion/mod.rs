@@ -1,0 +1,67 @@
+//! The drop-in door: a fuser that takes over Burn's own products.
+
+mod epilogue;
+mod fuser;
+mod replay;
+mod segment;
+mod sink;
+mod watch;
+
+use std::sync::{Mutex, PoisonError};
+
+use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::{CubeFuser, OptimizationProvider, RegistryError, register, remove};
+
+use crate::{Config, Error, Mode};
+
+/// Runs every model in this process on tile kernels, as the environment configures.
+///
+/// Call it at the top of `main`. A second call changes nothing.
+///
+/// # Errors
+/// [`Error::InstalledLate`] after the first tensor operation, and [`Error::UnknownSetting`] for a
+/// bad value in one of the variables that [`Config::from_env`] reads.
+pub fn install() -> Result<(), Error> {
+    install_with(Config::from_env()?)
+}
+
+/// Like [`install`], with `config` in place of the environment. The first call's configuration
+/// holds for the whole process.
+///
+/// # Errors
+/// [`Error::InstalledLate`] after the first tensor operation.
+pub fn install_with(config: Config) -> Result<(), Error> {
+    static INSTALLED: Mutex<bool> = Mutex::new(false);
+    let mut installed = INSTALLED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !*installed {
+        // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
+        remove("").map_err(refused)?;
+        if config.clone().activate().mode != Mode::Off {
+            register(Provider).map_err(refused)?;
+            watch::start();
+        }
+        *installed = true;
+    }
+    let active = config.clone().activate();
+    if *active != config {
+        log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
+    }
+    Ok(())
+}
+
+fn refused(error: RegistryError) -> Error {
+    match error {
+        RegistryError::ServiceRunning => Error::InstalledLate,
+        other => Error::Registration(other.to_string()),
+    }
+}
+
+struct Provider;
+
+impl OptimizationProvider for Provider {
+    type Operation = segment::Segment;
+
+    fn fuser(&self, device: &CubeDevice) -> CubeFuser {
+        CubeFuser::new(fuser::TileFuser::new(device.clone()))
+    }
+}

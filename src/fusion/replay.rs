@@ -1,0 +1,46 @@
+//! Runs a declined segment as stock Burn would have, with its own fusers.
+
+use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::{CubeFusionHandle, CubeOptimization, FallbackOperation};
+use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
+use burn_cubecl_fusion::optim::matmul::MatmulFuser;
+use burn_fusion::OperationFuser;
+use burn_fusion::stream::Context;
+use burn_ir::OperationIr;
+
+pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
+
+/// Positions in the segment, and the optimization that covers them, unless they run one by one.
+struct Step(Vec<usize>, Option<CubeOptimization>);
+
+pub struct Replay(Vec<Step>);
+
+impl Replay {
+    /// Covers `positions` of `operations` from the front, each time with the best bid.
+    pub fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
+        let mut steps = Vec::new();
+        while !positions.is_empty() {
+            let mut fusers: [Box<dyn OperationFuser<CubeOptimization>>; 2] =
+                [Box::new(MatmulFuser::new(device.clone())), Box::new(ElementWiseFuser::new(device.clone()))];
+            for fuser in &mut fusers {
+                positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
+            }
+            let bids = fusers.iter_mut().map(|fuser| (fuser.properties(), fuser));
+            let best = bids.filter(|(bid, _)| bid.ready && bid.score > 0).max_by_key(|(bid, _)| bid.score);
+            let optimization = best.map(|(_, fuser)| fuser.finish());
+            let (covered, rest) = positions.split_at(optimization.as_ref().map_or(1, CubeOptimization::num_ops_fused));
+            steps.push(Step(covered.to_vec(), optimization));
+            positions = rest;
+        }
+        Self(steps)
+    }
+
+    pub fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+        for Step(positions, optimization) in &mut self.0 {
+            match optimization {
+                Some(optimization) => optimization.run(context, &|index| fallback(positions[index])),
+                None => fallback(positions[0]).run(context),
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A traced epilogue as a kernel's sink.
+
+use std::collections::BTreeMap;
+
+use burn_cubecl_fusion::CubeFusionHandle;
+use burn_cubecl_fusion::engine::codegen::ir::{
+    FuseArg, FuseBlockConfig, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
+};
+use burn_cubecl_fusion::engine::codegen::kernel::{fuse_on_write, init_locals};
+use burn_cubecl_fusion::engine::launch::FuseTraceLauncher;
+use burn_cubecl_fusion::engine::launch::runner::{TraceRunner, Vectorization, VectorizationAxis, VectorizationHandle};
+use burn_cubecl_fusion::engine::launch::vectorization::Vect;
+use burn_cubecl_fusion::engine::trace::TraceError;
+use burn_cubecl_fusion::optim::elemwise::ElemwiseRunner;
+use burn_fusion::stream::Context;
+use burn_ir::{TensorId, TensorIr};
+use cubecl::prelude::*;
+
+use super::epilogue::Epilogue;
+use crate::tile::{Element, Line, Producer, Refusal, Sink, SinkArg, Width, merge_into};
+
+impl Epilogue {
+    /// Runs `producer` with this epilogue in its last pass, and registers the epilogue's results.
+    pub fn run(
+        &self,
+        producer: &impl Producer,
+        device: &cubecl::Device,
+        context: &mut Context<CubeFusionHandle>,
+    ) -> Result<(), Refusal> {
+        let runner = Runner { producer, sum: &self.sum };
+        match FuseTraceLauncher::new(&self.trace, &runner).launch(producer.client(), device, context) {
+            Ok(_) => Ok(()),
+            Err(TraceError::RunnerError(refusal)) => Err(refusal),
+            Err(TraceError::ReferenceNotFound) => Err(Refusal::Launch("the epilogue has no layout".into())),
+        }
+    }
+}
+
+struct Runner<'a, P> {
+    producer: &'a P,
+    sum: &'a FuseArg,
+}
+
+impl<P: Producer> Vectorization for Runner<'_, P> {
+    /// Burn's own choice, among the widths that the kernel can write.
+    fn vectorization<'a>(
+        &self,
+        context: &Context<CubeFusionHandle>,
+        vectorizations: &mut BTreeMap<TensorId, Vect>,
+        inputs: impl Iterator<Item = VectorizationHandle<'a>>,
+        outputs: impl Iterator<Item = &'a TensorIr>,
+        reshaped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
+        swapped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
+        widths: &[VectorSize],
+        max: VectorSize,
+        axis: VectorizationAxis,
+    ) {
+        let writable =
+            |width: &usize| *width <= self.producer.width() && self.producer.grid().space.n.is_multiple_of(*width);
+        let widths: Vec<usize> = widths.iter().copied().filter(writable).collect();
+        ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, &widths, max, axis);
+    }
+}
+
+impl<P: Producer> TraceRunner for Runner<'_, P> {
+    type Error = Refusal;
+
+    fn run<'a>(
+        &'a self,
+        _: &'a Client,
+        inputs: GlobalArgsLaunch,
+        outputs: GlobalArgsLaunch,
+        configs: &'a [FuseBlockConfig],
+    ) -> Result<(), Refusal> {
+        let config = configs[0].clone();
+        let (width, pitch) = (config.width, self.producer.grid().space.n);
+        Refusal::unless_within("elements in the epilogue's vectors", width, self.producer.width())?;
+        let address = inputs.required_address_type().max(outputs.required_address_type());
+        let sink = FusedLaunch::new(inputs, outputs, config, self.sum.clone());
+        merge_into(self.producer, SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Fused {
+    inputs: Reads,
+    outputs: GlobalArgs,
+    #[cube(comptime)]
+    config: FuseBlockConfig,
+    #[cube(comptime)]
+    sum: FuseArg,
+}
+
+#[cube]
+impl Sink for Fused {
+    fn write(sink: &mut Self, index: usize, line: Line) {
+        let config = comptime![sink.config.clone()];
+        let sum = comptime![sink.sum.clone()];
+        let mut values = Registry::<FuseArg, Line>::new();
+        values.insert(comptime![sum.clone()], line);
+        multi_block_variables_init(&config, &mut sink.outputs.variables);
+        let mut locals = init_locals(&sink.inputs.tensors, &mut sink.outputs, &config);
+        fuse_on_write::<f32, Width>(
+            &sink.inputs.tensors,
+            &mut sink.outputs,
+            &mut locals,
+            index,
+            values,
+            comptime![vec![sum]],
+            &config,
+        );
+    }
+}
+
+/// The inputs of a sink. A sink as a whole is mutable, and CubeCL marks every buffer that a failed
+/// launch could have written as spoiled, so these are declared read-only.
+#[derive(CubeType)]
+pub struct Reads {
+    tensors: GlobalArgs,
+}
+
+impl LaunchArg for Reads {
+    type RuntimeArg = GlobalArgsLaunch;
+    type CompilationArg = <GlobalArgs as LaunchArg>::CompilationArg;
+
+    fn register(tensors: Self::RuntimeArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        launcher.declare_io(BufferIOAttr::ReadOnly);
+        let registered = GlobalArgs::register(tensors, launcher);
+        launcher.declare_io(BufferIOAttr::ReadWrite);
+        registered
+    }
+
+    fn expand(tensors: &Self::CompilationArg, builder: &mut KernelBuilder) -> ReadsExpand {
+        ReadsExpand { tensors: GlobalArgs::expand(tensors, builder) }
+    }
+}

@@ -1,0 +1,36 @@
+//! Split-K tile kernels for [Burn](https://burn.dev).
+//!
+//! [`install`] runs an unmodified model's matrix products on tile kernels, forward and backward,
+//! fused with the element-wise operations that follow them. [`ops`] has the same kernels as
+//! differentiable functions, and [`report()`] tells what ran where.
+//!
+//! ```
+//! use burn::prelude::*;
+//!
+//! burn_tile::install()?;
+//!
+//! let device = Device::default();
+//! let x = Tensor::<2>::ones([8, 4096], &device);
+//! let gram = x.clone().matmul(x.transpose());
+//! assert_eq!(gram.max().into_scalar::<f32>(), 4096.0);
+//! assert_eq!(burn_tile::report().tile_launches(), 1);
+//! # Ok::<(), burn_tile::Error>(())
+//! ```
+
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+
+mod bridge;
+mod config;
+mod error;
+mod fusion;
+mod kernels;
+pub mod ops;
+mod report;
+mod tile;
+mod tune;
+
+pub use config::{Config, Determinism, Mode, Tune};
+pub use error::Error;
+pub use fusion::{install, install_with};
+pub use report::{Report, Row, Source, report};
+pub use tile::{ParsePlanError, Plan, Refusal};

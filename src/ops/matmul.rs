@@ -1,0 +1,128 @@
+use burn::backend::Dispatch;
+use burn::tensor::Tensor;
+
+use super::backend::TileOps;
+use super::check::{self, Checked};
+use crate::bridge::record_unplanned;
+use crate::kernels::matmul::result_space;
+use crate::tune::Candidate;
+use crate::{Error, Plan};
+
+/// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let device = Device::default().autodiff();
+/// let x = Tensor::<2>::ones([4, 1000], &device);
+/// let w = Tensor::<2>::ones([1000, 3], &device).require_grad();
+/// let grads = burn_tile::ops::matmul(x, w.clone()).sum().backward();
+/// assert_eq!(w.grad(&grads).unwrap().max().into_scalar::<f32>(), 4.0);
+/// ```
+///
+/// # Panics
+/// Where [`try_matmul`] gives an error.
+#[track_caller]
+pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
+    match try_matmul(lhs, rhs) {
+        Ok(result) => result,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// [`matmul`], with an error in place of a panic.
+///
+/// # Errors
+/// [`Error::Operands`] if the shapes, types or devices do not go together,
+/// [`Error::UnsupportedDtype`] if the device lacks the type, and [`Error::UnknownSetting`] for a bad
+/// environment variable.
+pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tensor<D>, Error> {
+    Ok(match check::product("matmul", &lhs, &rhs)?.served {
+        Ok(_) => Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), None)),
+        Err(reason) => on_burn(lhs, rhs, reason),
+    })
+}
+
+/// [`matmul`] with a pinned plan, whatever the tuner or the determinism mode would choose. The
+/// backward pass is tuned as usual.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let x = Tensor::<2>::ones([8, 4096], &Device::default());
+/// let plan = "m1x1x8 n1x8x1 k1x1x4 v4 fma direct workspace:16".parse()?;
+/// let gram = burn_tile::ops::matmul_with(x.clone(), x.transpose(), plan)?;
+/// assert_eq!(gram.min().into_scalar::<f32>(), 4096.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// Those of [`try_matmul`]; [`Error::Plan`], which names the limit, if the device cannot run the
+/// plan; and [`Error::NotServed`] where no tile kernel can run.
+pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
+    let Checked { shape, served } = check::product("matmul_with", &lhs, &rhs)?;
+    let (tuner, element) = served.map_err(|reason| Error::NotServed(reason.into()))?;
+    plan.check(&result_space(&shape, lhs.dims()[D - 1]), element, &tuner.hardware).map_err(|refusal| Error::Plan {
+        plan: Box::new(plan),
+        device: tuner.name.to_string(),
+        refusal,
+    })?;
+    Ok(Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), Some(plan))))
+}
+
+/// `target + lhs @ rhs`, in `target`'s own memory if nothing else holds it.
+///
+/// # Errors
+/// Those of [`try_matmul`], and [`Error::Operands`] if `target` is not shaped like the product.
+pub fn matmul_accumulate<const D: usize>(
+    target: Tensor<D>,
+    lhs: Tensor<D>,
+    rhs: Tensor<D>,
+) -> Result<Tensor<D>, Error> {
+    const NAME: &str = "matmul_accumulate";
+    let Checked { shape, served } = check::product(NAME, &lhs, &rhs)?;
+    check::alike(NAME, ("target", &target), ("lhs", &lhs))?;
+    if shape != target.dims() {
+        let factor = if shape[D - 1] == target.dims()[D - 1] { ("lhs", &lhs) } else { ("rhs", &rhs) };
+        return Err(check::mismatch(NAME, "the target is not shaped like the product", ("target", &target), factor));
+    }
+    Ok(match served {
+        Ok(_) if target.dtype() == lhs.dtype() => {
+            let [target, lhs, rhs] = [target, lhs, rhs].map(Tensor::into_dispatch);
+            Tensor::from_dispatch(Dispatch::tile_matmul_accumulate(target, lhs, rhs))
+        }
+        _ => target + try_matmul(lhs, rhs)?,
+    })
+}
+
+/// Every plan that the tuner could choose for `lhs @ rhs`, in the cost model's order.
+///
+/// It runs the queued operations that make the operands, since plans depend on their strides.
+///
+/// # Errors
+/// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
+pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
+    let (tuner, _) =
+        check::product("matmul_plans", lhs, rhs)?.served.map_err(|reason| Error::NotServed(reason.into()))?;
+    let [lhs, rhs] = [resolve(lhs)?, resolve(rhs)?];
+    let matmul =
+        crate::bridge::Matmul::new(&tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
+    Ok(tuner.candidates(&matmul.product, crate::Config::active()?))
+}
+
+fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<burn_cubecl::tensor::CubeTensor, Error> {
+    match tensor.clone().without_autodiff().into_dispatch().kind {
+        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        burn::backend::DispatchTensorKind::Cube(tensor) => {
+            let tensor = tensor.float();
+            Ok(tensor.client.clone().resolve_tensor_float::<burn_cubecl::CubeBackend>(tensor))
+        }
+        _ => Err(Error::NotServed("the tensor is not on a CubeCL device".into())),
+    }
+}
+
+fn on_burn<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, reason: &'static str) -> Tensor<D> {
+    let device = format!("{:?}", lhs.device().without_autodiff());
+    record_unplanned(&device.into(), lhs.dtype(), &lhs.dims(), &rhs.dims(), reason);
+    lhs.matmul(rhs)
+}

@@ -1,0 +1,176 @@
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+
+use crate::Plan;
+use crate::tile::{Element, Space};
+
+/// Problems past this many share one row for tile kernels and one for Burn's.
+const MAX_ROWS: usize = 1024;
+
+/// Where the choice of a plan came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Source {
+    /// The cost model's first pick, untimed.
+    Model,
+    /// Timed in this process.
+    Tuned,
+    /// Timed earlier, and read from CubeCL's store.
+    Stored,
+    /// Given by the caller.
+    Pinned,
+}
+
+/// The calls of one problem that ran one way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Row {
+    /// The device's name.
+    pub device: String,
+    /// The operation, its type and its extents, such as `matmul f32 64x64x16384 TN`.
+    pub problem: String,
+    /// How often it ran this way.
+    pub calls: u64,
+    /// The plan, if a tile kernel ran.
+    pub plan: Option<Plan>,
+    /// Where the plan came from.
+    pub source: Option<Source>,
+    /// Why Burn's kernel ran, if it did.
+    pub reason: Option<String>,
+}
+
+/// What has run so far. See [`report`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Report {
+    tile_launches: u64,
+    rows: Vec<Row>,
+}
+
+impl Report {
+    /// Operations that tile kernels served. Each counts once, however many passes its merge took;
+    /// runs made while tuning and runs on Burn's kernels do not count.
+    pub fn tile_launches(&self) -> u64 {
+        self.tile_launches
+    }
+
+    /// One row for each problem and way of running it, most called first.
+    pub fn rows(&self) -> &[Row] {
+        &self.rows
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let on_burn: u64 = self.rows.iter().filter(|row| row.reason.is_some()).map(|row| row.calls).sum();
+        write!(f, "burn-tile: {} calls on tile kernels, {on_burn} on Burn's", self.tile_launches)?;
+        let width = self.rows.iter().map(|row| row.problem.len()).max().unwrap_or(0);
+        for rows in self.rows.chunk_by(|a, b| a.device == b.device) {
+            write!(f, "\n{}", rows[0].device)?;
+            for row in rows {
+                write!(f, "\n{:>9}  {:width$}", row.calls, row.problem)?;
+                if let (Some(plan), Some(source)) = (row.plan, row.source) {
+                    write!(f, "  {plan} ({})", format!("{source:?}").to_lowercase())?;
+                }
+                if let Some(reason) = &row.reason {
+                    write!(f, "  Burn's kernel: {reason}")?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For each problem so far, its plan and calls, or why Burn's kernel ran.
+///
+/// Burn runs operations lazily, so read a result or call `device.sync()` first.
+///
+/// ```
+/// println!("{}", burn_tile::report());
+/// ```
+pub fn report() -> Report {
+    let ledger = ledger();
+    let mut rows: Vec<Row> = (ledger.calls.iter())
+        .map(|((device, subject, route), calls)| {
+            let (plan, source, reason) = match route {
+                Route::Tile(choice) => (choice.map(|it| it.0), choice.map(|it| it.1), None),
+                Route::Burn(reason) => (None, None, Some(reason.to_string())),
+            };
+            Row { device: device.to_string(), problem: subject.to_string(), calls: *calls, plan, source, reason }
+        })
+        .collect();
+    rows.sort_by(|a, b| (&a.device, b.calls, &a.problem).cmp(&(&b.device, a.calls, &b.problem)));
+    Report { tile_launches: ledger.tile_launches, rows }
+}
+
+/// What decides an operation's plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Signature {
+    pub operation: &'static str,
+    pub element: Element,
+    pub space: Space,
+    /// For each operand, whether memory runs along `k`.
+    pub along_k: [bool; 2],
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Space { batch, m, n, k } = self.space;
+        let lhs = if self.along_k[0] { 'N' } else { 'T' };
+        let rhs = if self.along_k[1] { 'T' } else { 'N' };
+        write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;
+        if batch != 1 {
+            write!(f, " batch {batch}")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    Planned(Signature),
+    /// An operation that never reached planning.
+    Described(Cow<'static, str>),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Planned(signature) => signature.fmt(f),
+            Self::Described(text) => text.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Route {
+    Tile(Option<(Plan, Source)>),
+    Burn(Cow<'static, str>),
+}
+
+#[derive(Default)]
+struct Ledger {
+    tile_launches: u64,
+    calls: HashMap<(Arc<str>, Subject, Route), u64>,
+}
+
+fn ledger() -> MutexGuard<'static, Ledger> {
+    static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(Mutex::default);
+    LEDGER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn record(device: &Arc<str>, subject: Subject, route: Route) {
+    let mut ledger = ledger();
+    let on_tiles = matches!(route, Route::Tile(_));
+    ledger.tile_launches += u64::from(on_tiles);
+    let mut key = (device.clone(), subject, route);
+    if ledger.calls.len() >= MAX_ROWS && !ledger.calls.contains_key(&key) {
+        key.1 = Subject::Described("further problems".into());
+        key.2 = if on_tiles { Route::Tile(None) } else { Route::Burn("various reasons".into()) };
+    }
+    *ledger.calls.entry(key).or_default() += 1;
+}

@@ -1,0 +1,121 @@
+//! Buffers that kernels write, on the host.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::sink::{AtomicAdd, AtomicAddLaunch, Store, StoreLaunch};
+use super::{Element, Hardware, Refusal, SinkArg, spread};
+
+/// Units in a cube of the kernels that treat each line alike. Every device allows this many.
+pub const FLAT_UNITS: usize = 256;
+
+/// Memory for `elements`, rounded up so that the widest line divides it.
+pub fn allocate(client: &Client, elements: usize, element: Element) -> Handle {
+    client.empty((elements.max(1) * element.bytes()).next_multiple_of(16))
+}
+
+/// A row-major result. Rows may be pitched, and the padding is not part of it.
+#[derive(Clone, Debug)]
+pub struct Rows {
+    pub buffer: Handle,
+    pub element: Element,
+    pub columns: usize,
+    pub pitch: usize,
+}
+
+impl Rows {
+    pub fn dense(client: &Client, rows: usize, columns: usize, element: Element) -> Self {
+        Self { buffer: allocate(client, rows * columns, element), element, columns, pitch: columns }
+    }
+
+    /// Laid out as the runtime lays out its own tensors, so that the next kernel finds aligned rows.
+    pub fn pitched(client: &Client, rows: usize, columns: usize, element: Element) -> Self {
+        let layout = client.empty_tensor([rows, columns].into(), element.bytes());
+        Self { buffer: layout.memory, element, columns, pitch: layout.strides[0] }
+    }
+
+    /// The buffer's length, which with pitched rows is more than the shape's.
+    pub fn len(&self) -> usize {
+        self.buffer.size_in_used() as usize / self.element.bytes()
+    }
+
+    /// The widest line, up to `most`, that tiles every row.
+    pub fn width(&self, most: usize) -> usize {
+        let start = self.buffer.offset_start.unwrap_or(0) as usize / self.element.bytes();
+        1 << (self.columns | self.pitch | start | most).trailing_zeros()
+    }
+
+    pub fn argument(&self) -> BufferArg {
+        // SAFETY: the length is the buffer's own.
+        unsafe { BufferArg::from_raw_parts(self.buffer.clone(), self.len()) }
+    }
+
+    fn sink<K: super::Sink>(
+        &self,
+        sink: K::RuntimeArg,
+        most: usize,
+        hardware: &Hardware,
+    ) -> Result<SinkArg<K>, Refusal> {
+        let address = hardware.address_type(self.len())?;
+        Ok(SinkArg { sink, stored: self.element.stored(), width: self.width(most), pitch: self.pitch, address })
+    }
+
+    /// A sink that replaces each cell, or with `add` adds to it, in lines of at most `most`.
+    pub fn store(&self, add: bool, most: usize, hardware: &Hardware) -> Result<SinkArg<Store>, Refusal> {
+        self.sink(StoreLaunch::new(self.argument(), add), most, hardware)
+    }
+}
+
+/// An f32 buffer that is only added to. The two constructors are the only ways to one, so it never
+/// starts from whatever the memory held, and one launch consumes it.
+pub struct Accumulator(Rows);
+
+impl Accumulator {
+    pub fn zeroed(client: &Client, hardware: &Hardware, rows: Rows) -> Result<Self, Refusal> {
+        clear(client, hardware, &rows.buffer)?;
+        Ok(Self::seeded(rows))
+    }
+
+    /// Keeps the values in `rows` as the first term of each sum.
+    pub fn seeded(rows: Rows) -> Self {
+        assert_eq!(rows.element, Element::F32, "partial sums are f32");
+        Self(rows)
+    }
+
+    pub fn into_sink(self, most: usize, hardware: &Hardware) -> Result<SinkArg<AtomicAdd>, Refusal> {
+        self.0.sink(AtomicAddLaunch::new(self.0.argument()), most.min(hardware.atomic_lanes), hardware)
+    }
+}
+
+/// Sets every bit of a buffer to zero.
+pub fn clear(client: &Client, hardware: &Hardware, buffer: &Handle) -> Result<(), Refusal> {
+    fill(client, hardware, buffer, 0)
+}
+
+/// Sets every 32-bit word of a buffer.
+pub fn fill(client: &Client, hardware: &Hardware, buffer: &Handle, word: u32) -> Result<(), Refusal> {
+    let words = buffer.size_in_used() as usize / size_of::<u32>();
+    let width = 1 << (words | hardware.line(Element::F32)).trailing_zeros();
+    // SAFETY: the length is the buffer's own, and the kernel writes no line past the count it is given.
+    unsafe {
+        fill_words::launch_unchecked(
+            client,
+            spread((words / width).div_ceil(FLAT_UNITS), hardware),
+            CubeDim::new_1d(FLAT_UNITS as u32),
+            hardware.address_type(words)?,
+            width,
+            BufferArg::from_raw_parts(buffer.clone(), words),
+            words / width,
+            word,
+        );
+    }
+    Ok(())
+}
+
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn fill_words<V: Size>(lines: &mut [Vector<u32, V>], count: usize, word: u32) {
+    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    if index < count {
+        lines[index] = Vector::new(word);
+    }
+}

@@ -1,0 +1,69 @@
+//! The stream-K merge: cubes leave unfinished sums in slots, and the last to arrive adds them.
+
+use cubecl::prelude::*;
+
+use super::buffer::clear;
+use super::{Element, Grid, Hardware, Line, Refusal, Schedule, allocate};
+
+/// Scratch memory of one launch. No launch shares it, so streams cannot disturb each other.
+#[derive(CubeType, CubeLaunch)]
+pub struct Handover {
+    slots: Box<[Line]>,
+    /// Arrivals at each shared tile, indexed by the tile's first cube: a cube begins at most one
+    /// tile that it does not finish.
+    arrivals: Box<[Atomic<u32>]>,
+    #[cube(comptime)]
+    slot_lines: usize,
+}
+
+impl Handover {
+    pub fn argument(
+        client: &Client,
+        hardware: &Hardware,
+        grid: &Grid,
+        width: usize,
+    ) -> Result<HandoverLaunch, Refusal> {
+        let cells = grid.partitioning.m.tile() * grid.partitioning.n.tile();
+        let slots = allocate(client, 2 * grid.cubes * cells, Element::F32);
+        let arrivals = allocate(client, grid.cubes, Element::F32);
+        clear(client, hardware, &arrivals)?;
+        // SAFETY: the lengths are those just allocated.
+        Ok(unsafe {
+            HandoverLaunch::new(
+                BufferArg::from_raw_parts(slots, 2 * grid.cubes * cells),
+                BufferArg::from_raw_parts(arrivals, grid.cubes),
+                cells / width,
+            )
+        })
+    }
+}
+
+#[cube]
+impl Handover {
+    pub fn leave(&mut self, slot: usize, index: usize, line: Line) {
+        self.slots[slot * comptime![self.slot_lines] + index] = line;
+    }
+
+    /// Publishes this cube's part of `tile`, and tells whether all others were there already.
+    /// Every unit must call it. No cube waits for another.
+    pub fn arrive(&self, schedule: &Schedule, tile: usize) -> bool {
+        let (first, last) = schedule.sharers(tile);
+        let mut earlier = Shared::<[u32]>::new_slice(1usize);
+        sync_storage();
+        if UNIT_POS == 0 {
+            earlier[0] = self.arrivals[first].fetch_add(1u32);
+        }
+        sync_storage();
+        earlier[0] as usize == last - first
+    }
+
+    /// The sum of one line's parts, in the order of `k` whichever cube came last.
+    pub fn total(&self, schedule: &Schedule, tile: usize, index: usize) -> Line {
+        let (first, last) = schedule.sharers(tile);
+        let mut sum = Line::new(0.0f32);
+        for cube in first..last + 1 {
+            sum += self.slots[schedule.slot(cube, tile) * comptime![self.slot_lines] + index];
+        }
+        sum
+    }
+}

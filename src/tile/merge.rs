@@ -1,0 +1,112 @@
+//! The launches around a kernel that turn its cubes' sums into one result.
+
+use cubecl::prelude::*;
+
+use super::buffer::FLAT_UNITS;
+use super::handover::Handover;
+use super::sink::LineFormat;
+use super::{Accumulator, Element, Grid, Hardware, Line, Merge, OutputLaunch, Refusal, Rows, Sink, SinkArg, spread};
+
+/// A kernel that computes the jobs of a grid and writes them to any sink.
+pub trait Producer {
+    fn client(&self) -> &Client;
+    fn hardware(&self) -> &Hardware;
+    fn grid(&self) -> &Grid;
+    /// The widest line that it can write.
+    fn width(&self) -> usize;
+    fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
+}
+
+/// What happens to the values that a result's buffer holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Replace,
+    AddTo,
+}
+
+/// Runs `producer` into a tensor. An f32 tensor is its own accumulator, which saves a pass.
+pub fn merge_into_rows(producer: &impl Producer, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
+    let (client, hardware, grid) = (producer.client(), producer.hardware(), producer.grid());
+    if matches!(grid.merge, Merge::Atomic(_)) && rows.element == Element::F32 {
+        let accumulator = match destination {
+            Destination::Replace => Accumulator::zeroed(client, hardware, rows.clone())?,
+            Destination::AddTo => Accumulator::seeded(rows.clone()),
+        };
+        return produce(producer, accumulator.into_sink(producer.width(), hardware)?);
+    }
+    merge_into(producer, rows.store(destination == Destination::AddTo, producer.width(), hardware)?)
+}
+
+/// Runs `producer` so that `sink` gets each finished sum exactly once.
+pub fn merge_into<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
+    let (client, hardware, grid) = (producer.client(), producer.hardware(), producer.grid());
+    let space = &grid.space;
+    let scratch = |parts: usize| Rows::dense(client, parts * space.batch * space.m, space.n, Element::F32);
+    match grid.merge {
+        _ if space.cells() == 0 => Ok(()),
+        _ if space.k == 0 => finish(producer, &scratch(0), 0, sink),
+        Merge::Whole | Merge::StreamK(_) => produce(producer, sink),
+        Merge::Atomic(_) => {
+            let sums = scratch(1);
+            merge_into_rows(producer, &sums, Destination::Replace)?;
+            finish(producer, &sums, 1, sink)
+        }
+        Merge::Workspace(parts) => {
+            let sums = scratch(parts);
+            produce(producer, sums.store(false, producer.width(), hardware)?)?;
+            finish(producer, &sums, parts, sink)
+        }
+    }
+}
+
+fn produce<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
+    let grid = producer.grid();
+    let handover = matches!(grid.merge, Merge::StreamK(_))
+        .then(|| Handover::argument(producer.client(), producer.hardware(), grid, sink.width))
+        .transpose()?;
+    let address = sink.address;
+    producer.launch(sink.into_output(grid, handover), address)
+}
+
+fn finish<K: Sink>(producer: &impl Producer, sums: &Rows, parts: usize, sink: SinkArg<K>) -> Result<(), Refusal> {
+    let hardware = producer.hardware();
+    let lines = producer.grid().space.cells() / sink.width;
+    // SAFETY: `sums` holds `parts` dense copies of the result, and the sink's width divides its rows.
+    unsafe {
+        add_parts::launch_unchecked::<K>(
+            producer.client(),
+            spread(lines.div_ceil(FLAT_UNITS), hardware),
+            CubeDim::new_1d(FLAT_UNITS as u32),
+            hardware.address_type(sums.len())?.max(sink.address),
+            (sink.stored, sink.width),
+            sink.sink,
+            sums.argument(),
+            parts,
+            lines,
+            sums.columns / sink.width,
+            sink.pitch / sink.width,
+        );
+    }
+    Ok(())
+}
+
+/// All counts are in lines.
+#[cube(launch_unchecked, address_type = "dynamic")]
+fn add_parts<K: Sink>(
+    _format: &LineFormat,
+    sink: &mut K,
+    sums: &[Line],
+    parts: usize,
+    lines: usize,
+    row: usize,
+    pitch: usize,
+) {
+    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    if index < lines {
+        let mut sum = Line::new(0.0f32);
+        for part in 0..parts {
+            sum += sums[part * lines + index];
+        }
+        K::write(sink, index / row * pitch + index % row, sum);
+    }
+}

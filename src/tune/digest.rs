@@ -1,0 +1,77 @@
+//! A small summary of every cell of a result, so that two plans can be compared through one buffer.
+
+use cubecl::prelude::*;
+
+use crate::tile::{Element, FLAT_UNITS, Hardware, Instruction, Plan, Refusal, Rows, allocate};
+
+/// A prime, so that no tile or row length sends a fault's cells to the same few bins.
+const BINS: usize = 16_381;
+
+/// For each bin, the sum of its cells under scrambled signs, and the sum of their squares.
+pub struct Digest(Vec<[f32; 2]>);
+
+impl Digest {
+    pub fn of(client: &Client, hardware: &Hardware, result: &Rows, cells: usize) -> Result<Self, Refusal> {
+        let bins = cells.min(BINS);
+        let sums = allocate(client, 2 * bins, Element::F32);
+        fold_cells::launch(
+            client,
+            CubeCount::new_1d(bins.div_ceil(FLAT_UNITS) as u32),
+            CubeDim::new_1d(FLAT_UNITS as u32),
+            hardware.address_type(cells)?,
+            result.argument(),
+            // SAFETY: the length is the one just allocated.
+            unsafe { BufferArg::from_raw_parts(sums.clone(), 2 * bins) },
+            cells,
+            bins,
+            result.element.stored(),
+        );
+        let bytes = client.read_one(sums).map_err(|error| Refusal::Launch(error.to_string()))?;
+        Ok(Self(f32::from_bytes(&bytes).as_chunks().0[..bins].to_vec()))
+    }
+
+    /// Zeros and NaN look the same whichever terms a kernel missed.
+    pub fn can_judge(&self) -> bool {
+        self.mean_square().is_normal()
+    }
+
+    /// Whether `other` differs from this trusted digest by rounding alone.
+    pub fn matches(&self, other: &Self, tolerance: f64) -> bool {
+        let typical = self.mean_square();
+        self.0.iter().zip(&other.0).all(|([sum, squares], [other, _])| {
+            f64::from((sum - other).abs()) <= tolerance * f64::from(*squares).max(typical).sqrt()
+        })
+    }
+
+    fn mean_square(&self) -> f64 {
+        self.0.iter().map(|[_, squares]| f64::from(*squares)).sum::<f64>() / self.0.len() as f64
+    }
+}
+
+/// How far two right plans may differ, relative to a typical cell: the order of `k` f32 additions,
+/// and one rounding of the result or, in tf32, of each operand.
+pub fn tolerance(element: Element, k: usize, plans: [&Plan; 2]) -> f64 {
+    let tf32 = plans.iter().any(|plan| plan.instruction == Instruction::Matrix);
+    let rounding = match element {
+        Element::F32 if !tf32 => f64::from(f32::EPSILON),
+        Element::F32 | Element::F16 => half::f16::EPSILON.to_f64(),
+        Element::Bf16 => half::bf16::EPSILON.to_f64(),
+    };
+    4.0 * (rounding + f64::from(f32::EPSILON) * (k as f64).sqrt())
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn fold_cells<E: Numeric>(result: &[E], sums: &mut [f32], cells: usize, bins: usize, #[define(E)] _type: ElemType) {
+    let bin = ABSOLUTE_POS;
+    if bin < bins {
+        let mut signed = 0.0f32;
+        let mut squares = 0.0f32;
+        for cell in range_stepped(bin, cells, bins) {
+            let value = f32::cast_from(result[cell]);
+            signed += select((cell as u32 * 0x9E37_79B1u32) >> 31 == 0, value, -value);
+            squares += value * value;
+        }
+        sums[2 * bin] = signed;
+        sums[2 * bin + 1] = squares;
+    }
+}

@@ -1,0 +1,57 @@
+use std::time::Duration;
+
+use super::{Tunable, cost, space};
+use crate::Determinism;
+use crate::report::Signature;
+use crate::tile::{Hardware, Instruction, Load, Merge, Plan};
+
+/// A plan that a device can run, with the cost model's guess at its time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The plan.
+    pub plan: Plan,
+    /// An estimate for the largest problem of the bucket. It orders plans, and is no measurement.
+    pub estimate: Duration,
+}
+
+/// The plans for a bucket, best first. It is a pure function, so under `determinism` neither
+/// timing nor history can choose the order of a sum.
+pub fn rank<T: Tunable>(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
+    let mut ranked = Vec::new();
+    for (kernel, demand) in T::kernels(bucket, hardware) {
+        for merge in space::merges(&kernel.partitioning, &bucket.space, hardware) {
+            let plan = Plan { merge, ..kernel };
+            if keeps(determinism, &plan, bucket, hardware)
+                && plan.check_grid(&bucket.space, bucket.element, hardware).is_ok()
+            {
+                let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, &demand, hardware).min(1e9));
+                ranked.push(Candidate { plan, estimate });
+            }
+        }
+    }
+    ranked.sort_by_key(|candidate| candidate.estimate);
+    ranked
+}
+
+/// Whether a plan may run before its result has been compared with another's on this device.
+pub fn is_trusted(plan: &Plan) -> bool {
+    !matches!(plan.load, Load::Tma(_))
+}
+
+fn keeps(determinism: Determinism, plan: &Plan, bucket: &Signature, hardware: &Hardware) -> bool {
+    match determinism {
+        Determinism::Off => true,
+        Determinism::Repeatable => !matches!(plan.merge, Merge::Atomic(_)),
+        // One worker takes a cell's terms from first to last, with an instruction that only the
+        // type selects. The tiles are then free to follow the batch, since they change no sum.
+        Determinism::BatchInvariant => {
+            let on_fragments = cost::favours_fragments(bucket.element, hardware);
+            plan.merge == Merge::Whole
+                && match plan.instruction {
+                    Instruction::Matrix => on_fragments,
+                    Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1,
+                }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Generates the plans worth ranking, from the problem and the device's limits.
+
+use crate::report::Signature;
+use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Space};
+
+/// Every kernel for a product that the device can run, each with [`Merge::Whole`].
+pub fn product_kernels(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
+    let line = hardware.line(bucket.element);
+    let mut plans = Vec::new();
+    let mut add = |levels: Levels, instruction, loads: &[Load]| {
+        for partitioning in levels.partitionings(&bucket.space) {
+            let each = loads.iter().map(|&load| Plan { partitioning, instruction, load, merge: Merge::Whole });
+            plans.extend(each.filter(|plan| plan.check_tiles(bucket.element, hardware).is_ok()));
+        }
+    };
+    let staged = [Load::Staged(1), Load::Staged(2)];
+    let on_cpu = hardware.class == Class::Cpu;
+
+    let direct = Levels {
+        planes: if on_cpu { vec![[1, 1, 1]] } else { vec![[1, 1, 1], [4, 1, 1], [1, 4, 1], [1, 1, 4], [1, 1, 8]] },
+        units: factorings(hardware.plane),
+        kept_registers: if on_cpu { &[1, 2, 3, 4, 6, 8, 12, 16, 24, 32] } else { &[1, 2, 4, 8, 16] },
+        k_registers: if on_cpu { &[1, 2, 4, 8] } else { &[4, 8, 16] },
+        widths: if on_cpu { vec![1, line] } else { vec![line] },
+    };
+    add(direct, Instruction::Fma, &[Load::Direct]);
+
+    let flat = |count| factorings(count).into_iter().filter(|[_, _, k]| *k == 1);
+    let shared = Levels {
+        planes: [4, 8].into_iter().flat_map(flat).collect(),
+        units: flat(hardware.plane).collect(),
+        kept_registers: &[2, 4, 8],
+        k_registers: &[8, 16, 32],
+        widths: vec![line],
+    };
+    add(shared, Instruction::Fma, &staged);
+
+    if let Some(fragment) = hardware.fragment(bucket.element) {
+        let fragments = Levels {
+            planes: [1, 2, 4, 8].into_iter().flat_map(flat).collect(),
+            units: vec![fragment],
+            kept_registers: &[1, 2, 4],
+            k_registers: &[1, 2, 4, 8],
+            widths: vec![line],
+        };
+        add(fragments, Instruction::Matrix, &[staged[0], staged[1], Load::Tma(3), Load::Tma(4)]);
+    }
+    plans
+}
+
+/// The merges to try with a kernel: none, and those that give each processor a whole number of cubes.
+pub fn merges(partitioning: &Partitioning, space: &Space, hardware: &Hardware) -> Vec<Merge> {
+    let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
+    let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
+    let mut splits: Vec<usize> = fills.iter().map(|cubes| (cubes / tiles).min(steps)).filter(|it| *it > 1).collect();
+    splits.dedup();
+    let split = splits.into_iter().flat_map(|count| [Merge::Atomic(count), Merge::Workspace(count)]);
+    let streamed =
+        fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
+    [Merge::Whole].into_iter().chain(split).chain(streamed.map(Merge::StreamK)).collect()
+}
+
+/// The choices at each level, with counts in the order `m`, `n`, `k`.
+struct Levels {
+    planes: Vec<[usize; 3]>,
+    units: Vec<[usize; 3]>,
+    kept_registers: &'static [usize],
+    k_registers: &'static [usize],
+    widths: Vec<usize>,
+}
+
+impl Levels {
+    fn partitionings(&self, space: &Space) -> Vec<Partitioning> {
+        let mut found = Vec::new();
+        for planes in &self.planes {
+            for units in &self.units {
+                let cuts = |axis: usize, registers, extent| cuts(planes[axis], units[axis], registers, extent);
+                let (ns, ks) = (cuts(1, self.kept_registers, space.n), cuts(2, self.k_registers, space.k));
+                for m in cuts(0, self.kept_registers, space.m) {
+                    for (&n, &k) in ns.iter().flat_map(|n| ks.iter().map(move |k| (n, k))) {
+                        found.extend(self.widths.iter().map(|&width| Partitioning { m, n, k, width }));
+                    }
+                }
+            }
+        }
+        found
+    }
+}
+
+/// Register counts in rising order, up to the first whose tile covers the axis.
+fn cuts(planes: usize, units: usize, registers: &[usize], extent: usize) -> Vec<Cut> {
+    let all = registers.iter().map(|&count| Cut::new(planes, units, count));
+    let useful = all.clone().position(|cut| cut.tile() >= extent).map_or(registers.len(), |last| last + 1);
+    all.take(useful).collect()
+}
+
+/// Every way to write a power of two as a product of three.
+fn factorings(count: usize) -> Vec<[usize; 3]> {
+    let power = count.ilog2();
+    (0..=power).flat_map(|m| (0..=power - m).map(move |n| [1 << m, 1 << n, 1 << (power - m - n)])).collect()
+}

@@ -1,0 +1,66 @@
+//! Choices that outlive the process, in CubeCL's store and so in its bundles.
+
+use cubecl::prelude::DeviceProperties;
+use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
+
+use crate::report::Signature;
+use crate::tile::{Hardware, Plan};
+
+/// Raise this when a change to the kernels makes earlier timings misleading.
+const KERNEL_REVISION: u32 = 1;
+
+const BURN_WON: &str = "burn";
+const TILE_WON: &str = "tile";
+
+/// Keys and values are the text that the report prints. Nothing read here is trusted: an entry that
+/// does not parse, or that the device cannot run, costs a warning and a new tuning.
+pub struct Choices(Store<String, String>);
+
+impl Choices {
+    pub fn open(properties: &DeviceProperties, hardware: &Hardware) -> Self {
+        let (compiler, name) = (&properties.identity.fingerprint, &hardware.name);
+        let namespace = format!("burn-tile/r{KERNEL_REVISION}/{compiler}/{name}/{}", hardware.processors);
+        Self(Store::new(StoreOptions::new().storage(Namespace::new(namespace)).cache(CacheOption::Lazy)))
+    }
+
+    pub fn plan(&mut self, bucket: &Signature, hardware: &Hardware) -> Option<Plan> {
+        let key = bucket.to_string();
+        let text = self.read(&key)?;
+        let checked = text.parse::<Plan>().map_err(|error| error.to_string()).and_then(|plan| {
+            plan.check(&bucket.space, bucket.element, hardware).map_err(|refusal| refusal.to_string())?;
+            Ok(plan)
+        });
+        checked
+            .inspect_err(|cause| {
+                log::warn!("dropping the stored plan `{text}` for {bucket}: {cause}");
+                self.0.purge_key(&key);
+            })
+            .ok()
+    }
+
+    pub fn burn_wins(&mut self, bucket: &Signature) -> Option<bool> {
+        self.read(&rival_key(bucket)).map(|winner| winner == BURN_WON)
+    }
+
+    pub fn keep_plan(&mut self, bucket: &Signature, plan: Plan) {
+        self.write(bucket.to_string(), plan.to_string());
+    }
+
+    pub fn keep_burn_wins(&mut self, bucket: &Signature, wins: bool) {
+        self.write(rival_key(bucket), if wins { BURN_WON } else { TILE_WON }.into());
+    }
+
+    fn read(&mut self, key: &String) -> Option<String> {
+        self.0.remove(key)
+    }
+
+    fn write(&mut self, key: String, value: String) {
+        if let Err(error) = self.0.insert(key, value) {
+            log::warn!("a tuned choice was not stored: {error}");
+        }
+    }
+}
+
+fn rival_key(bucket: &Signature) -> String {
+    format!("{bucket} against Burn")
+}

@@ -1,0 +1,267 @@
+//! Each device's memory of its problems, and the policy of when to time them.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use cubecl::client::Client;
+
+use super::bucket::bucket;
+use super::rank::{Candidate, is_trusted, rank};
+use super::store::Choices;
+use super::trial::{self, Trial};
+use super::{Tunable, cost};
+use crate::report::{Route, Signature, Source, Subject, record};
+use crate::tile::{Hardware, Plan, Refusal, Rows};
+use crate::{Config, Determinism, Tune};
+
+/// Under `lazy`, timing our plans may cost this share of the time that a problem has used.
+const TUNING_SHARE: f64 = 0.25;
+/// Likewise for timing Burn's kernel, which first tunes itself over about this many kernels.
+const RIVAL_SHARE: f64 = 0.1;
+const RIVAL_COMPILES: f64 = 30.0;
+/// A launch that found its kernel compiled says nothing of what a compile costs.
+const LEAST_COMPILE: Duration = Duration::from_millis(100);
+/// Plans that may fail to launch before a bucket is left to Burn.
+const MAX_FAILURES: usize = 3;
+/// Past this many buckets, the less recently used half is forgotten.
+const MAX_BUCKETS: usize = 2048;
+
+/// Runs Burn's own kernel into a result.
+pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
+
+/// Why an operation is left to Burn.
+#[derive(Debug)]
+pub struct Declined(pub Cow<'static, str>);
+
+/// One try at running an operation.
+#[derive(Clone, Copy)]
+pub struct Attempt {
+    pub plan: Plan,
+    /// The plan is new: wait until its kernels have compiled, and on failure leave the operands as
+    /// they were, so that another can be tried.
+    pub confirm: bool,
+}
+
+#[derive(Clone)]
+struct Entry {
+    choice: Result<(Plan, Source), Cow<'static, str>>,
+    confirmed: bool,
+    failed: Vec<Plan>,
+    burn_wins: Option<bool>,
+    /// The model's seconds for one call. Their sum stands for the time used, since measuring it
+    /// would make the host wait for the device.
+    estimate: f64,
+    calls: u64,
+    /// Timing waits for this many calls, after operands that could not verify a plan.
+    not_before: u64,
+    last_used: u64,
+}
+
+struct Memory {
+    entries: HashMap<Signature, Entry>,
+    choices: Choices,
+    compile: Duration,
+    clock: u64,
+}
+
+pub struct Tuner {
+    pub client: Client,
+    pub hardware: Hardware,
+    pub name: Arc<str>,
+    memory: Mutex<Memory>,
+}
+
+impl Tuner {
+    pub fn of(client: &Client) -> Arc<Self> {
+        static TUNERS: Mutex<Vec<Arc<Tuner>>> = Mutex::new(Vec::new());
+        let mut tuners = TUNERS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tuner) = tuners.iter().find(|it| it.client.service_id() == client.service_id()) {
+            return tuner.clone();
+        }
+        let hardware = Hardware::of(client.properties());
+        let choices = Choices::open(client.properties(), &hardware);
+        let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
+        let tuner = Arc::new(Self { client: client.clone(), name: hardware.name.as_str().into(), hardware, memory });
+        tuners.push(tuner.clone());
+        tuner
+    }
+
+    pub fn candidates<T: Tunable>(&self, problem: &T, config: &Config) -> Vec<Candidate> {
+        rank::<T>(&bucket(&problem.signature()), &self.hardware, config.determinism)
+    }
+
+    /// Chooses a plan, has `execute` run it, and reports the outcome. With a `rival`, the answer
+    /// may be that Burn's kernel is the faster.
+    pub fn run<T: Tunable, R>(
+        &self,
+        problem: &T,
+        config: &Config,
+        rival: Option<Rival<'_>>,
+        mut execute: impl FnMut(Attempt) -> Result<R, Refusal>,
+    ) -> Result<R, Declined> {
+        let signature = problem.signature();
+        let rival = rival.filter(|_| config.admits_burn());
+        let mut entry = self.recall(problem, config);
+        entry.calls += 1;
+        self.time_if_due(problem, config, rival, &mut entry);
+
+        let outcome = loop {
+            let (plan, source) = match &entry.choice {
+                Ok(choice) => *choice,
+                Err(reason) => break Err(reason.clone()),
+            };
+            if let Some(reason) = rival.and_then(|_| self.burn_is_better(&signature, &entry)) {
+                break Err(reason.into());
+            }
+            let start = Instant::now();
+            match execute(Attempt { plan, confirm: !entry.confirmed }) {
+                Ok(result) => {
+                    if !std::mem::replace(&mut entry.confirmed, true) {
+                        let compile = &mut self.memory().compile;
+                        *compile = (*compile + start.elapsed().max(LEAST_COMPILE)) / 2;
+                    }
+                    break Ok((result, plan, source));
+                }
+                // These operands are out of reach; the next of the bucket may not be.
+                Err(refusal @ Refusal::Limit { .. }) => break Err(refusal.to_string().into()),
+                Err(refusal) => {
+                    log::warn!("{signature}: `{plan}` did not run: {refusal}");
+                    entry.failed.push(plan);
+                    entry.confirmed = false;
+                    entry.choice = match entry.failed.len() < MAX_FAILURES {
+                        true => self.model_pick(problem, config, &entry.failed).map(|it| (it.plan, Source::Model)),
+                        false => Err(refusal.to_string().into()),
+                    };
+                }
+            }
+        };
+        self.remember(&signature, entry);
+
+        match outcome {
+            Ok((result, plan, source)) => {
+                self.note(signature, plan, source);
+                Ok(result)
+            }
+            Err(reason) => {
+                record(&self.name, Subject::Planned(signature), Route::Burn(reason.clone()));
+                Err(Declined(reason))
+            }
+        }
+    }
+
+    /// Reports a run on tile kernels.
+    pub fn note(&self, signature: Signature, plan: Plan, source: Source) {
+        record(&self.name, Subject::Planned(signature), Route::Tile(Some((plan, source))));
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn recall<T: Tunable>(&self, problem: &T, config: &Config) -> Entry {
+        let bucket = bucket(&problem.signature());
+        if let Some(entry) = self.memory().entries.get(&bucket) {
+            return entry.clone();
+        }
+        let (stored, burn_wins) = match config.determinism {
+            Determinism::Off => {
+                let choices = &mut self.memory().choices;
+                (choices.plan(&bucket, &self.hardware), choices.burn_wins(&bucket))
+            }
+            _ => (None, None),
+        };
+        let pick = self.model_pick(problem, config, &[]);
+        let estimate = pick.as_ref().map_or(0.0, |it| it.estimate.as_secs_f64());
+        let choice = stored.map_or(pick.map(|it| (it.plan, Source::Model)), |plan| Ok((plan, Source::Stored)));
+        match &choice {
+            Ok((plan, source)) => log::info!("{bucket}: `{plan}` ({source:?})"),
+            Err(reason) => log::info!("{bucket}: left to Burn: {reason}"),
+        }
+        Entry {
+            choice,
+            confirmed: false,
+            failed: Vec::new(),
+            burn_wins,
+            estimate,
+            calls: 0,
+            not_before: 0,
+            last_used: 0,
+        }
+    }
+
+    fn remember(&self, signature: &Signature, entry: Entry) {
+        let mut memory = self.memory();
+        memory.clock += 1;
+        let last_used = memory.clock;
+        memory.entries.insert(bucket(signature), Entry { last_used, ..entry });
+        if memory.entries.len() > MAX_BUCKETS {
+            let mut ages: Vec<u64> = memory.entries.values().map(|it| it.last_used).collect();
+            let median = *ages.select_nth_unstable(MAX_BUCKETS / 2).1;
+            memory.entries.retain(|_, it| it.last_used > median);
+        }
+    }
+
+    fn model_pick<T: Tunable>(
+        &self,
+        problem: &T,
+        config: &Config,
+        failed: &[Plan],
+    ) -> Result<Candidate, Cow<'static, str>> {
+        // What stopped one plan is most likely in its instruction or its load path.
+        let is_new = |plan: &Plan| failed.iter().all(|it| (it.instruction, it.load) != (plan.instruction, plan.load));
+        let found = self.candidates(problem, config).into_iter().find(|it| is_trusted(&it.plan) && is_new(&it.plan));
+        found.ok_or(Cow::Borrowed("no plan fits the device's limits"))
+    }
+
+    fn burn_is_better(&self, signature: &Signature, entry: &Entry) -> Option<&'static str> {
+        match entry.burn_wins {
+            Some(wins) => wins.then_some("it was timed, and is faster"),
+            None => cost::forgoes_fragments(signature.element, &self.hardware)
+                .then_some("it has matrix instructions here, which tile kernels lack where planes vary in width"),
+        }
+    }
+
+    fn time_if_due<T: Tunable>(&self, problem: &T, config: &Config, rival: Option<Rival<'_>>, entry: &mut Entry) {
+        let Ok((plan, source)) = entry.choice else { return };
+        let rival = rival.filter(|_| entry.burn_wins.is_none());
+        if (source != Source::Model && rival.is_none()) || entry.calls < entry.not_before {
+            return;
+        }
+        let signature = problem.signature();
+        let idle = signature.space.cells() == 0 || signature.space.k == 0;
+        if idle || config.determinism != Determinism::Off || self.client.is_capturing() || cubecl::dry_run::dry_run() {
+            return;
+        }
+        let (compile, estimate, used) =
+            (self.memory().compile.as_secs_f64(), entry.estimate, entry.estimate * entry.calls as f64);
+        let is_due = |kernels: f64, share: f64| match config.tune {
+            Tune::Full => true,
+            Tune::Off => false,
+            Tune::Lazy => kernels * (compile + (trial::RUNS + 1) as f64 * estimate) <= share * used,
+        };
+
+        let bucket = bucket(&signature);
+        let trial = || Trial::new(&self.client, &self.hardware, problem);
+        let mut plan = plan;
+        if source == Source::Model {
+            if !is_due((trial::KERNELS + trial::MERGES) as f64, TUNING_SHARE) {
+                return;
+            }
+            let Some(best) = trial().best(plan, &self.candidates(problem, config)) else {
+                log::info!("{signature}: these operands cannot verify a plan, so timing waits for others");
+                entry.not_before = 2 * entry.calls;
+                return;
+            };
+            log::info!("{bucket}: `{best}` is the fastest; the model had picked `{plan}`");
+            self.memory().choices.keep_plan(&bucket, best);
+            (plan, entry.choice, entry.confirmed) = (best, Ok((best, Source::Tuned)), false);
+        }
+        if let Some(rival) = rival.filter(|_| is_due(RIVAL_COMPILES, RIVAL_SHARE)) {
+            let wins = trial().is_beaten(plan, rival);
+            self.memory().choices.keep_burn_wins(&bucket, wins);
+            entry.burn_wins = Some(wins);
+        }
+    }
+}
