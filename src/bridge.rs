@@ -66,17 +66,19 @@ impl<'a> Matmul<'a> {
             shape: tensor.meta.shape(),
             strides: tensor.meta.strides(),
         };
-        let served = || {
+        let served = || -> Result<Self, Cow<'static, str>> {
             let element = element(lhs.dtype, rhs.dtype)?;
             if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
-                return Err("an operand is storage-tiled");
+                return Err("an operand is storage-tiled".into());
             }
             let shape = result_shape(lhs.meta.shape(), rhs.meta.shape())?.into();
-            Ok(Self { tuner, product: Product::new(strided(lhs), strided(rhs), element), lhs, rhs, shape })
+            let product = Product::new(strided(lhs), strided(rhs), element);
+            tuner.hardware.check_space(&product.space, element).map_err(|refusal| refusal.to_string())?;
+            Ok(Self { tuner, product, lhs, rhs, shape })
         };
         served().map_err(|reason| {
-            record_unplanned(&tuner.name, lhs.dtype, &lhs.shape(), &rhs.shape(), reason);
-            Declined(reason.into())
+            record_unplanned(&tuner.name, lhs.dtype, &lhs.shape(), &rhs.shape(), reason.clone());
+            Declined(reason)
         })
     }
 

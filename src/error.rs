@@ -46,6 +46,15 @@ pub enum Error {
         /// The device's name.
         device: String,
     },
+    /// The problem is past a limit of the device, whatever the plan.
+    #[error("the problem is too large for {device}: {refusal}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The device's name.
+        device: String,
+        /// The limit in the way.
+        refusal: Refusal,
+    },
     /// A plan was pinned or asked for where no tile kernel can run.
     #[error("no tile kernel can run here: {0}")]
     NotServed(String),

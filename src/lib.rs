@@ -26,6 +26,8 @@ mod fusion;
 mod kernels;
 pub mod ops;
 mod report;
+#[cfg(test)]
+mod testing;
 mod tile;
 mod tune;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::tensor::{Device, Tensor};
 
 use crate::bridge::element;
-use crate::kernels::matmul::result_shape;
+use crate::kernels::matmul::{result_shape, result_space};
 use crate::tile::Element;
 use crate::tune::Tuner;
 use crate::{Config, Error, Mode};
@@ -52,10 +52,13 @@ pub fn product<const D: usize>(operation: &'static str, lhs: &Tensor<D>, rhs: &T
         Mode::Off => Err("burn-tile is off"),
         _ => tuner(lhs.device()).and_then(|tuner| Ok((tuner, element(lhs.dtype(), rhs.dtype())?))),
     };
-    if let Ok((tuner, element)) = &served
-        && !tuner.hardware.elements.contains(element)
-    {
-        return Err(Error::UnsupportedDtype { dtype: lhs.dtype().name(), device: tuner.name.to_string() });
+    if let Ok((tuner, element)) = &served {
+        let device = || tuner.name.to_string();
+        if !tuner.hardware.elements.contains(element) {
+            return Err(Error::UnsupportedDtype { dtype: lhs.dtype().name(), device: device() });
+        }
+        let fits = tuner.hardware.check_space(&result_space(&shape, lhs.dims()[D - 1]), *element);
+        fits.map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
     }
     Ok(Checked { shape, served })
 }

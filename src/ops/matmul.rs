@@ -34,8 +34,8 @@ pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
 ///
 /// # Errors
 /// [`Error::Operands`] if the shapes, types or devices do not go together,
-/// [`Error::UnsupportedDtype`] if the device lacks the type, and [`Error::UnknownSetting`] for a bad
-/// environment variable.
+/// [`Error::UnsupportedDtype`] if the device lacks the type, [`Error::TooLarge`] past its limits,
+/// and [`Error::UnknownSetting`] for a bad environment variable.
 pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tensor<D>, Error> {
     Ok(match check::product("matmul", &lhs, &rhs)?.served {
         Ok(_) => Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), None)),

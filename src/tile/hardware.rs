@@ -1,7 +1,7 @@
 use cubecl::ir::features::{AtomicUsage, Tma, TypeUsage};
 use cubecl::prelude::*;
 
-use super::{Element, Refusal};
+use super::{Element, Refusal, Space};
 
 /// Bytes in the widest load that devices issue.
 const LINE_BYTES: usize = 16;
@@ -103,6 +103,14 @@ impl Hardware {
         }
         Refusal::unless_within("elements in one index range", elements, narrow)?;
         Ok(AddressType::U32)
+    }
+
+    /// Whether a problem is within reach of any plan.
+    pub fn check_space(&self, space: &Space, element: Element) -> Result<(), Refusal> {
+        Refusal::unless_within("elements along K", space.k, i32::MAX as usize)?;
+        let result = space.cells().saturating_mul(element.bytes());
+        Refusal::unless_within("bytes in the result", result, self.max_buffer_bytes)?;
+        self.address_type(space.cells()).map(drop)
     }
 
     /// An H100 SXM as CubeCL's CUDA runtime reports it. Only the C++ compiler offers TMA.

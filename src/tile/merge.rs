@@ -27,7 +27,7 @@ pub enum Destination {
 /// Runs `producer` into a tensor. An f32 tensor is its own accumulator, which saves a pass.
 pub fn merge_into_rows(producer: &impl Producer, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
     let (client, hardware, grid) = (producer.client(), producer.hardware(), producer.grid());
-    if matches!(grid.merge, Merge::Atomic(_)) && rows.element == Element::F32 {
+    if matches!(grid.merge, Merge::Atomic(_)) && rows.element == Element::F32 && grid.cubes > 0 {
         let accumulator = match destination {
             Destination::Replace => Accumulator::zeroed(client, hardware, rows.clone())?,
             Destination::AddTo => Accumulator::seeded(rows.clone()),
@@ -59,7 +59,8 @@ pub fn merge_into<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result
     }
 }
 
-fn produce<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
+/// The main launch alone.
+pub fn produce<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
     let grid = producer.grid();
     let handover = matches!(grid.merge, Merge::StreamK(_))
         .then(|| Handover::argument(producer.client(), producer.hardware(), grid, sink.width))

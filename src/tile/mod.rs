@@ -28,6 +28,8 @@ pub use element::Element;
 pub use fragments::FragmentTile;
 pub use hardware::{Class, Hardware};
 pub use input::{Input, Operand};
+#[cfg(test)]
+pub use merge::produce;
 pub use merge::{Destination, Producer, merge_into, merge_into_rows};
 pub use notation::ParsePlanError;
 pub use output::{Output, OutputLaunch};

@@ -161,10 +161,8 @@ impl Plan {
             Merge::Whole | Merge::Workspace(_) => {}
         }
         let output = space.cells().saturating_mul(element.bytes());
-        Refusal::unless_within("bytes in the result", output, hardware.max_buffer_bytes)?;
         let allowed = output.max(SCRATCH_ALLOWANCE).min(hardware.max_buffer_bytes);
         Refusal::unless_within("bytes of scratch memory", self.scratch_bytes(space), allowed)?;
-        hardware.address_type(space.cells())?;
         Grid::new(space, self).check(hardware)
     }
 }

@@ -140,3 +140,29 @@ impl AxisMap {
         offset + rest * self.carriers.index(outermost).stride
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn axis<const N: usize>(dimensions: [(usize, usize); N]) -> Axis {
+        Axis::new(dimensions.into_iter())
+    }
+
+    #[test]
+    fn an_offset_jumps_where_a_carrier_ends() {
+        let heads = axis([(2, 100), (1, 7), (3, 8)]);
+        assert_eq!((0..heads.extent()).map(|it| heads.offset(it)).collect::<Vec<_>>(), [0, 8, 16, 100, 108, 116]);
+        assert_eq!(heads.stride(), None);
+        assert_eq!(axis([(2, 24), (3, 8)]), axis([(6, 8)]));
+    }
+
+    #[test]
+    fn ragged_rows_keep_their_lines_if_pitch_and_buffer_allow() {
+        let rows = |pitch| Projection { batch: axis([]), free: axis([(5, pitch)]), k: axis([(29, 1)]) };
+        assert_eq!(rows(32).line_width(4, 160), 4);
+        assert_eq!(rows(30).line_width(4, 160), 2);
+        assert_eq!(rows(29).line_width(4, 160), 1);
+        assert_eq!(rows(32).line_width(4, 157), 1, "the last line would pass the buffer's end");
+    }
+}

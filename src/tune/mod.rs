@@ -6,11 +6,15 @@ mod digest;
 mod rank;
 mod space;
 mod store;
+#[cfg(test)]
+mod tests;
 mod trial;
 mod tuner;
 
 pub use rank::Candidate;
 pub use tuner::{Attempt, Declined, Tuner};
+#[cfg(test)]
+pub use {bucket::bucket, rank::rank};
 
 use cubecl::client::Client;
 

@@ -20,7 +20,7 @@ pub fn product_kernels(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
         planes: if on_cpu { vec![[1, 1, 1]] } else { vec![[1, 1, 1], [4, 1, 1], [1, 4, 1], [1, 1, 4], [1, 1, 8]] },
         units: factorings(hardware.plane),
         kept_registers: if on_cpu { &[1, 2, 3, 4, 6, 8, 12, 16, 24, 32] } else { &[1, 2, 4, 8, 16] },
-        k_registers: if on_cpu { &[1, 2, 4, 8] } else { &[4, 8, 16] },
+        k_registers: if on_cpu { &[1, 2, 4, 8, 16] } else { &[4, 8, 16] },
         widths: if on_cpu { vec![1, line] } else { vec![line] },
     };
     add(direct, Instruction::Fma, &[Load::Direct]);

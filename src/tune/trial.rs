@@ -76,7 +76,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
         other.as_secs_f64() < 0.98 * tile.as_secs_f64()
     }
 
-    fn is_right(&self, plan: &Plan, trusted: &Plan, reference: &Digest) -> bool {
+    pub fn is_right(&self, plan: &Plan, trusted: &Plan, reference: &Digest) -> bool {
         let signature = self.problem.signature();
         let allowed = tolerance(signature.element, signature.space.k, [plan, trusted]);
         let cause = match self.digest(*plan) {
@@ -89,7 +89,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
     }
 
     /// Poison shows a cell that the plan left unwritten, which the previous plan's value would hide.
-    fn digest(&self, plan: Plan) -> Result<Digest, Refusal> {
+    pub fn digest(&self, plan: Plan) -> Result<Digest, Refusal> {
         fill(self.client, self.hardware, &self.result.buffer, POISON)?;
         self.problem.run(self.client, self.hardware, plan, &self.result)?;
         Digest::of(self.client, self.hardware, &self.result, self.problem.signature().space.cells())

@@ -1,0 +1,78 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use anyhow::Result;
+use burn::prelude::*;
+use cubecl::dry_run::DryRun;
+
+use crate::table::Table;
+use crate::worker::{Request, Worker, interleave};
+
+const CALLS: usize = 2000;
+const SHAPES: u64 = 10_000;
+
+pub fn run(table: &mut Table) -> Result<()> {
+    let mut sides = [Worker::warm(&[("BURN_TILE", "off")])?, Worker::warm(&[("BURN_TILE", "force")])?];
+    table.begin(&sides[0].identity()?.name, &[("figure", 40), ("value", 9)])?;
+    let times = interleave(2, |side| sides[side].ask(&Request::Dispatch(CALLS)))?;
+    table.push(vec!["stock host time of a 4x4x4 product, us".into(), format!("{:.2}", times[0] * 1e6)])?;
+    table.push(vec!["tile host time, us".into(), format!("{:.2}", times[1] * 1e6)])?;
+    table.push(vec!["tile over stock".into(), format!("{:.2}", times[1] / times[0])])?;
+
+    let part = SHAPES / 5;
+    for first in (0..SHAPES).step_by(part as usize) {
+        let bytes: usize = sides[1].ask(&Request::Shapes(first..first + part))?;
+        table.push(vec![
+            format!("heap after {} shapes, MiB", first + part),
+            format!("{:.1}", bytes as f64 / f64::from(1 << 20)),
+        ])?;
+    }
+    Ok(())
+}
+
+/// A dry run does all of the host's work and drops each launch, which leaves the device out of it.
+pub fn time_tiny_products(calls: usize, device: &Device) -> Result<f64> {
+    let operand = Tensor::<2>::from_data([[1.0; 4]; 4], device);
+    let call = || operand.clone().matmul(operand.clone());
+    call().try_into_data()?;
+    let _dry = DryRun::new();
+    let start = Instant::now();
+    let results: Vec<Tensor<2>> = (0..calls).map(|_| call()).collect();
+    device.sync()?;
+    Ok(start.elapsed().as_secs_f64() / results.len() as f64)
+}
+
+/// Each index gives a different shape, with extents spread evenly over their logarithms.
+pub fn heap_after_shapes(indices: Range<u64>, device: &Device) -> Result<usize> {
+    let _dry = DryRun::new();
+    for index in indices {
+        let mut random = fastrand::Rng::with_seed(index);
+        let [m, n] = [(); 2].map(|()| 2f64.powf(10.0 * random.f64()) as usize);
+        let k = 1 + (index * 7919 % SHAPES) as usize;
+        let _result = Tensor::<2>::empty([m, k], device).matmul(Tensor::empty([k, n], device));
+        device.sync()?;
+    }
+    Ok(HEAP.0.load(Ordering::Relaxed))
+}
+
+#[global_allocator]
+static HEAP: Counting = Counting(AtomicUsize::new(0));
+
+struct Counting(AtomicUsize);
+
+// SAFETY: both methods pass their arguments to the system allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(layout.size(), Ordering::Relaxed);
+        // SAFETY: the caller's contract is the system allocator's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        self.0.fetch_sub(layout.size(), Ordering::Relaxed);
+        // SAFETY: the pointer came from `alloc` above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}

@@ -1,0 +1,77 @@
+//! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
+
+mod determinism;
+mod dispatch;
+mod measure;
+mod picks;
+mod products;
+mod roofline;
+#[path = "../../examples/shapes/mod.rs"]
+mod shapes;
+mod startup;
+mod table;
+mod worker;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use shapes::Problem;
+use table::Table;
+
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    benchmark: Option<Benchmark>,
+    /// A list of products in place of benches/shapes.csv
+    #[arg(long, global = true, value_name = "FILE")]
+    shapes: Option<PathBuf>,
+    /// Also write the table here
+    #[arg(long, global = true, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Cargo passes this to every benchmark.
+    #[arg(long, global = true, hide = true)]
+    bench: bool,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Every product of the device's scale, bare and with bias and GELU (the default)
+    Products(products::Options),
+    /// Twelve new sequence lengths from empty caches
+    Startup,
+    /// The cost model's pick and the tuner's against a broad search
+    Picks(picks::Options),
+    /// Host time of a warm call, and memory over 10,000 shapes
+    Dispatch,
+    /// What each determinism mode costs
+    Determinism,
+    #[command(hide = true)]
+    Worker,
+}
+
+fn main() -> Result<()> {
+    env_logger::init();
+    let arguments = Arguments::parse();
+    let problems = match &arguments.shapes {
+        Some(path) => std::fs::File::open(path)
+            .map_err(Into::into)
+            .and_then(shapes::read_csv)
+            .with_context(|| path.display().to_string())?,
+        None => shapes::read_csv(&include_bytes!("../shapes.csv")[..])?,
+    };
+    let table = &mut arguments.csv.map_or(Ok(Table::default()), |path| Table::saved_to(&path))?;
+    match arguments.benchmark.unwrap_or_else(|| Benchmark::Products(products::Options::parse_from([""]))) {
+        Benchmark::Products(options) => products::run(&options, &problems, table),
+        Benchmark::Startup => startup::run(table),
+        Benchmark::Picks(options) => picks::run(&options, &problems, table),
+        Benchmark::Dispatch => dispatch::run(table),
+        Benchmark::Determinism => determinism::run(&problems, table),
+        Benchmark::Worker => measure::serve(),
+    }
+}
+
+/// The problems meant for a device, and those that name no scale.
+fn of_scale<'a>(problems: &'a [Problem], scale: &'a str) -> impl Iterator<Item = &'a Problem> {
+    problems.iter().filter(move |it| it.scale == scale || it.scale.is_empty())
+}

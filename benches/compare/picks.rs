@@ -1,0 +1,83 @@
+use anyhow::{Context, Result};
+use burn_tile::Plan;
+
+use crate::shapes::{Precision, Problem};
+use crate::table::{Table, geometric_mean, milliseconds};
+use crate::worker::{Case, Request, Worker, interleave};
+
+/// The search's leaders are timed again beside the two picks, so that luck does not crown one.
+const LEADERS: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Plans in the search: half are the model's best, and half lie at ever wider steps through the rest
+    #[arg(long, default_value_t = 80)]
+    breadth: usize,
+}
+
+pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result<()> {
+    let mut worker =
+        Worker::cold(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full"), ("MESA_SHADER_CACHE_DISABLE", "false")])?;
+    let device = worker.identity()?;
+    let columns = [
+        ("problem", 20),
+        ("space", 6),
+        ("best_ms", 9),
+        ("model_%", 7),
+        ("tuned_%", 7),
+        ("best_rank", 9),
+        ("best_plan", 0),
+    ];
+    table.begin(&device.name, &columns)?;
+    let (mut model, mut tuned) = (Vec::new(), Vec::new());
+    for problem in crate::of_scale(problems, &device.scale) {
+        let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
+        let tuned_pick = worker.prepare(&case)?.plan.context("no tile kernel ran")?;
+        let ranked: Vec<Plan> = worker.ask(&Request::Plans)?;
+        let model_pick = *ranked.iter().find(|plan| !plan.to_string().contains("tma")).context("no plan")?;
+
+        let mut searched = Vec::new();
+        for rank in search_ranks(ranked.len(), options.breadth) {
+            let mut time = || worker.ask::<f64>(&Request::Time(Some(ranked[rank])));
+            searched.push((time()?.min(time()?), ranked[rank]));
+            log::info!("{problem} rank {rank}: {:?} {}", searched[searched.len() - 1].0, ranked[rank]);
+        }
+        searched.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut finalists = Vec::new();
+        for plan in [model_pick, tuned_pick].into_iter().chain(searched.iter().take(LEADERS).map(|(_, plan)| *plan)) {
+            if !finalists.contains(&plan) {
+                finalists.push(plan);
+            }
+        }
+        let times = interleave(finalists.len(), |nth| worker.ask(&Request::Time(Some(finalists[nth]))))?;
+        let timed = || finalists.iter().zip(&times);
+        let (best_plan, best) = timed().min_by(|a, b| a.1.total_cmp(b.1)).context("no finalist")?;
+        let share = |pick: Plan| timed().find(|(plan, _)| **plan == pick).map_or(0.0, |(_, time)| best / time);
+        model.push(share(model_pick));
+        tuned.push(share(tuned_pick));
+        table.push(vec![
+            problem.to_string(),
+            ranked.len().to_string(),
+            milliseconds(*best),
+            format!("{:.0}", 100.0 * share(model_pick)),
+            format!("{:.0}", 100.0 * share(tuned_pick)),
+            ranked.iter().position(|plan| plan == best_plan).map_or(0, |rank| rank + 1).to_string(),
+            best_plan.to_string(),
+        ])?;
+    }
+    let [model, tuned] = [model, tuned].map(|shares| 100.0 * geometric_mean(&shares));
+    println!(
+        "of the best plan found: the model's pick reaches {model:.1}%, the tuned pick {tuned:.1}% (geometric means)"
+    );
+    Ok(())
+}
+
+fn search_ranks(plans: usize, breadth: usize) -> Vec<usize> {
+    let half = (breadth / 2).clamp(1, plans);
+    let ratio = plans as f64 / half as f64;
+    let mut ranks: Vec<usize> =
+        (0..half).chain((0..half).map(|nth| (half as f64 * ratio.powf(nth as f64 / half as f64)) as usize)).collect();
+    ranks.retain(|rank| *rank < plans);
+    ranks.dedup();
+    ranks
+}

@@ -1,0 +1,73 @@
+//! A byte-level GPT made of Burn's stock modules. Nothing here knows of `burn-tile`.
+
+use burn::nn::attention::generate_autoregressive_mask;
+use burn::nn::loss::CrossEntropyLossConfig;
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::{Embedding, EmbeddingConfig, Initializer, LayerNorm, LayerNormConfig, Linear, LinearConfig};
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::prelude::*;
+
+pub const VOCABULARY: usize = 256;
+
+#[derive(Config, Debug)]
+pub struct GptConfig {
+    pub context: usize,
+    pub width: usize,
+    pub heads: usize,
+    pub layers: usize,
+}
+
+#[derive(Module, Debug)]
+pub struct Gpt {
+    bytes: Embedding,
+    positions: Embedding,
+    blocks: TransformerEncoder,
+    norm: LayerNorm,
+    head: Linear,
+}
+
+impl GptConfig {
+    pub fn init(&self, device: &Device) -> Gpt {
+        let embedding = |count| {
+            EmbeddingConfig::new(count, self.width)
+                .with_initializer(Initializer::Normal { mean: 0.0, std: 0.1 })
+                .init(device)
+        };
+        let blocks = TransformerEncoderConfig::new(self.width, 4 * self.width, self.heads, self.layers);
+        Gpt {
+            bytes: embedding(VOCABULARY),
+            positions: embedding(self.context),
+            blocks: blocks.with_norm_first(true).with_dropout(0.0).init(device),
+            norm: LayerNormConfig::new(self.width).init(device),
+            head: LinearConfig::new(self.width, VOCABULARY).init(device),
+        }
+    }
+}
+
+impl Gpt {
+    /// The logits of the byte after each position.
+    pub fn forward(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
+        let (device, [batch, length]) = (bytes.device(), bytes.dims());
+        let positions = self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
+        let input = TransformerEncoderInput::new(self.bytes.forward(bytes) + positions);
+        let hidden = self.blocks.forward(input.mask_attn(generate_autoregressive_mask(batch, length, &device)));
+        self.head.forward(self.norm.forward(hidden))
+    }
+
+    /// One optimiser step on windows of equal length, each predicting its own next bytes. Returns the loss.
+    pub fn learn(self, windows: &[&[u8]], optimizer: &mut ModuleOptimizer, rate: f64, device: &Device) -> (Self, f32) {
+        let length = windows[0].len() - 1;
+        let shifted = |by: usize| byte_tensor(windows.iter().map(|window| &window[by..by + length]), device);
+        let logits = self.forward(shifted(0)).flatten(0, 1);
+        let loss = CrossEntropyLossConfig::new().init(device).forward(logits, shifted(1).flatten(0, 1));
+        let gradients = GradientsParams::from_grads(loss.backward(), &self);
+        (optimizer.step(rate, self, gradients), loss.into_scalar())
+    }
+}
+
+pub fn byte_tensor<'a>(rows: impl ExactSizeIterator<Item = &'a [u8]>, device: &Device) -> Tensor<2, Int> {
+    let count = rows.len();
+    let bytes: Vec<i32> = rows.flatten().map(|byte| i32::from(*byte)).collect();
+    let shape = [count, bytes.len() / count];
+    Tensor::from_data(TensorData::new(bytes, shape), device)
+}

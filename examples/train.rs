@@ -1,0 +1,139 @@
+//! Trains a small byte-level GPT on tile kernels. The model is stock Burn; `install` is the only change.
+
+mod gpt;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use burn::optim::AdamWConfig;
+use burn::prelude::*;
+use clap::Parser;
+use gpt::{Gpt, GptConfig, VOCABULARY, byte_tensor};
+use include_dir::{Dir, include_dir};
+use indicatif::{ProgressBar, ProgressStyle};
+
+static SOURCE: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/src");
+
+/// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
+#[derive(Parser)]
+struct Arguments {
+    /// Text to train on, taken as bytes [default: this crate's source]
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// Optimiser steps
+    #[arg(long, default_value = "200")]
+    steps: NonZeroUsize,
+    /// Windows in a step
+    #[arg(long, default_value = "32")]
+    batch: NonZeroUsize,
+    /// Bytes in a window
+    #[arg(long, default_value = "64")]
+    context: NonZeroUsize,
+    /// Size of the embeddings
+    #[arg(long, default_value = "64")]
+    width: NonZeroUsize,
+    /// Attention heads
+    #[arg(long, default_value = "2")]
+    heads: NonZeroUsize,
+    /// Transformer blocks
+    #[arg(long, default_value = "2")]
+    layers: NonZeroUsize,
+    /// AdamW's learning rate
+    #[arg(long, default_value_t = 5e-3)]
+    learning_rate: f64,
+    /// Seeds the weights, the batches and the sample
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Bytes to generate at the end
+    #[arg(long, default_value_t = 200)]
+    sample: usize,
+}
+
+fn main() -> ExitCode {
+    env_logger::init();
+    match train(&Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn train(arguments: &Arguments) -> Result<()> {
+    burn_tile::install()?;
+
+    let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
+    let (width, heads) = (arguments.width.get(), arguments.heads.get());
+    ensure!(width.is_multiple_of(heads), "--width {width} is not a multiple of --heads {heads}");
+    let text = read_text(arguments)?;
+
+    let device = Device::default().autodiff();
+    device.seed(arguments.seed);
+    let mut random = fastrand::Rng::with_seed(arguments.seed);
+    let mut model = GptConfig::new(context, width, heads, arguments.layers.get()).init(&device);
+    let mut optimizer = AdamWConfig::new().init();
+
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
+    let progress = ProgressBar::new(steps as u64).with_style(style);
+    for step in 1..=steps {
+        let start = Instant::now();
+        let windows: Vec<&[u8]> =
+            (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
+        let loss;
+        (model, loss) = model.learn(&windows, &mut optimizer, arguments.learning_rate, &device);
+
+        let status =
+            format!("loss {loss:.4}  {:.0} tokens/s", (batch * context) as f64 / start.elapsed().as_secs_f64());
+        if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10)) {
+            progress.suspend(|| println!("step {step:>4}  {status}"));
+        }
+        progress.set_message(status);
+        progress.inc(1);
+    }
+    progress.finish_and_clear();
+
+    let sample = generate(&model.valid(), &text[..context], arguments.sample, &mut random, &device.without_autodiff());
+    println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());
+    Ok(())
+}
+
+fn read_text(arguments: &Arguments) -> Result<Vec<u8>> {
+    let (name, text) = match &arguments.data {
+        Some(path) => (
+            path.display().to_string(),
+            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
+        ),
+        None => ("the embedded source".into(), concatenate(&SOURCE)),
+    };
+    let context = arguments.context;
+    ensure!(!text.is_empty(), "{name} is empty");
+    ensure!(
+        text.len() > context.get(),
+        "{name} has {} bytes, and --context {context} needs more than {context}",
+        text.len()
+    );
+    Ok(text)
+}
+
+fn concatenate(folder: &Dir<'_>) -> Vec<u8> {
+    let files = folder.files().flat_map(|file| file.contents().to_vec());
+    files.chain(folder.dirs().flat_map(concatenate)).collect()
+}
+
+/// Continues `prompt`. The window keeps its length, so every step has the same shapes.
+fn generate(model: &Gpt, prompt: &[u8], count: usize, random: &mut fastrand::Rng, device: &Device) -> Vec<u8> {
+    const TEMPERATURE: f32 = 0.7;
+    let mut text = prompt.to_vec();
+    for written in 0..count {
+        let logits = model.forward(byte_tensor([&text[written..]].into_iter(), device)).into_data();
+        let last = logits.iter::<f32>().skip((prompt.len() - 1) * VOCABULARY);
+        // The largest logit after Gumbel noise is a draw from their softmax.
+        let noisy = last.map(|logit| logit / TEMPERATURE - (-random.f32().ln()).ln());
+        text.extend((0..=u8::MAX).zip(noisy).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(byte, _)| byte));
+    }
+    text.split_off(prompt.len())
+}

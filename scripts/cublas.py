@@ -1,0 +1,80 @@
+"""Times the rows of a `products` benchmark with PyTorch (cuBLAS) on the same GPU, and prints both."""
+
+import argparse
+import csv
+import statistics
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# These follow benches/compare, so that both sides are measured alike.
+ROUNDS = 9
+BATCH_SECONDS = 0.03
+BATCH_BYTES = 64 << 20
+ROTATION_BYTES = 128 << 20
+MAX_COPIES = 8
+
+
+def seconds(row: dict[str, str], device: torch.device) -> float:
+    extents, layout = row["problem"].split()
+    m, n, k = map(int, extents.split("x"))
+    dtype = DTYPES[row["dtype"]]
+    bound = 3**0.5 / k**0.25
+
+    def operand(rows: int, columns: int, letter: str) -> torch.Tensor:
+        shape = (columns, rows) if letter == "T" else (rows, columns)
+        stored = torch.empty(shape, dtype=dtype, device=device).uniform_(-bound, bound)
+        return stored.T if letter == "T" else stored
+
+    copies = min(-(-ROTATION_BYTES // ((m + n) * k * dtype.itemsize)), MAX_COPIES)
+    operands = [(operand(m, k, layout[0]), operand(k, n, layout[1])) for _ in range(copies)]
+    bias = operand(1, n, "N")
+
+    def call(lhs: torch.Tensor, rhs: torch.Tensor) -> torch.Tensor:
+        return lhs @ rhs if row["epilogue"] == "none" else torch.nn.functional.gelu(torch.addmm(bias, lhs, rhs))
+
+    def batch(calls: int) -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        results = [call(*operands[turn % copies]) for turn in range(calls)]
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / len(results)
+
+    batch(2)
+    calls = max(min(int(BATCH_SECONDS / batch(1)), BATCH_BYTES // (m * n * dtype.itemsize)), 2)
+    return statistics.median(batch(calls) for _ in range(ROUNDS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", type=Path, help="the file that `products --csv` wrote")
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--no-tf32", action="store_true", help="for a runtime on which Burn has no tf32, such as Vulkan")
+    arguments = parser.parse_args()
+    if arguments.device.type == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch finds no CUDA device")
+
+    torch.backends.cuda.matmul.allow_tf32 = not arguments.no_tf32
+    # Tile kernels keep partial sums in f32.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    name = torch.cuda.get_device_name(arguments.device) if arguments.device.type == "cuda" else arguments.device
+    print(f"PyTorch {torch.__version__} on {name}, tf32 {'off' if arguments.no_tf32 else 'on'}")
+    print("suite,problem,dtype,epilogue,pytorch_ms,tile_ms,speedup")
+    speedups: dict[str, list[float]] = defaultdict(list)
+    with arguments.table.open(newline="") as table:
+        for row in csv.DictReader(table):
+            theirs, ours = 1e3 * seconds(row, arguments.device), float(row["tile_ms"])
+            speedups[f"{row['suite']} {row['dtype']}, epilogue {row['epilogue']}"].append(theirs / ours)
+            labels = [row[column] for column in ("suite", "problem", "dtype", "epilogue")]
+            print(*labels, f"{theirs:.4f}", ours, f"{theirs / ours:.2f}", sep=",", flush=True)
+    for group, ratios in speedups.items():
+        print(f"{group}: {statistics.geometric_mean(ratios):.2f}x PyTorch (geometric mean)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: finds or installs a Vulkan device, and keeps builds out of the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/burn-tile
+mkdir -p "$cache"
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+export BURN_DEVICE=${BURN_DEVICE:-vulkan}
+
+from_conda() {
+    local prefix=$cache/lavapipe tool
+    if ! compgen -G "$prefix/share/vulkan/icd.d/lvp_icd*.json" >/dev/null; then
+        tool=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+        echo "installing lavapipe and a Vulkan loader into $prefix" >&2
+        "$tool" create -y -q -p "$prefix" --override-channels -c conda-forge 'mesa-lavapipe>=25.3' libvulkan-loader >&2 ||
+            return 1
+    fi
+    # The loader alone goes on the path, since the prefix's other libraries would shadow the system's.
+    mkdir -p "$cache/loader"
+    ln -sf "$prefix/lib/libvulkan.so.1" "$cache/loader/"
+    export LD_LIBRARY_PATH=$cache/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    # A GPU may have lacked only the loader.
+    "$cache/probe" && return
+    VK_DRIVER_FILES=$(compgen -G "$prefix/share/vulkan/icd.d/lvp_icd*.json")
+    export VK_DRIVER_FILES
+    "$cache/probe"
+}
+
+from_distribution() {
+    [[ $EUID == 0 ]] || return 1
+    if command -v apt-get; then
+        apt-get update -q && apt-get install -qy libvulkan1 mesa-vulkan-drivers
+    elif command -v dnf; then
+        dnf install -qy vulkan-loader mesa-vulkan-drivers
+    elif command -v pacman; then
+        pacman -S --needed --noconfirm vulkan-icd-loader vulkan-swrast
+    fi >&2
+    "$cache/probe"
+}
+
+if [[ $BURN_DEVICE == vulkan || $BURN_DEVICE == wgpu ]]; then
+    rustc --edition 2024 -o "$cache/probe" "$root/scripts/probe.rs"
+    if ! { "$cache/probe" || from_conda || from_distribution; }; then
+        echo "error: found no GPU with a Vulkan driver, and no lavapipe from Mesa 25.3 or later." >&2
+        echo "Install your GPU's driver, or a recent mesa-vulkan-drivers and libvulkan1," >&2
+        echo "or micromamba, through which this script installs lavapipe." >&2
+        exit 1
+    fi
+fi

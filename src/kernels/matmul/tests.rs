@@ -1,0 +1,80 @@
+//! Plans on their own, into memory that the test controls.
+
+use cubecl::prelude::*;
+
+use super::Launch;
+use crate::Determinism;
+use crate::kernels::matmul::Product;
+use crate::testing::{client, integer_product, read};
+use crate::tile::{Destination, Element, Hardware, Merge, Plan, Rows, allocate, fill, merge_into_rows};
+use crate::tune::{Tunable, rank};
+
+const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
+
+fn run(client: &Client, product: &Product, plan: Plan, rows: &Rows, destination: Destination) {
+    let hardware = Hardware::of(client.properties());
+    merge_into_rows(&Launch::new(client, &hardware, product, plan).unwrap(), rows, destination).unwrap();
+}
+
+/// The kernel with each merge that the device has.
+fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan> {
+    let plans = MERGES.into_iter().map(|merge| Plan { merge, ..kernel });
+    plans.filter(|plan| plan.check(&product.space, Element::F32, hardware).is_ok()).collect()
+}
+
+/// Leaves NaN in the memory that the next allocations will recycle.
+fn poison_pool(client: &Client, hardware: &Hardware) {
+    let buffers: Vec<_> =
+        (4..18).flat_map(|power| [0; 3].map(|_| allocate(client, 1 << power, Element::F32))).collect();
+    buffers.iter().for_each(|buffer| fill(client, hardware, buffer, f32::NAN.to_bits()).unwrap());
+}
+
+#[test]
+fn sampled_plans_write_every_cell_of_poisoned_memory() {
+    let client = client();
+    let hardware = Hardware::of(client.properties());
+    let samples = std::env::var("BURN_TILE_TEST_PLANS").map_or(24, |count| count.parse().unwrap());
+    for seed in 0..samples {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let extents = [random.usize(1..70), random.usize(1..70), random.usize(1..700)];
+        let layout = ["NN", "NT", "TN", "TT"][seed as usize % 4];
+        let (product, expected) = integer_product(&client, extents, layout, seed);
+        let kernel = random.choice(rank::<Product>(&product.signature(), &hardware, Determinism::Off)).unwrap().plan;
+        let plans = with_merges(kernel, &product, &hardware);
+        let plan = plans[seed as usize / 4 % plans.len()];
+
+        let result = Rows::dense(&client, extents[0], extents[1], Element::F32);
+        fill(&client, &hardware, &result.buffer, f32::NAN.to_bits()).unwrap();
+        poison_pool(&client, &hardware);
+        run(&client, &product, plan, &result, Destination::Replace);
+        assert_eq!(read(&client, &result.buffer)[..expected.len()], expected, "{extents:?} {layout}: {plan}");
+    }
+}
+
+#[test]
+fn adding_to_pitched_rows_leaves_their_padding() {
+    let client = client();
+    let (product, sums) = integer_product(&client, [7, 29, 90], "NN", 1);
+    let before: Vec<f32> = (0..7 * 32).map(|index| index as f32).collect();
+    let added = |index: usize| if index % 32 < 29 { sums[index / 32 * 29 + index % 32] } else { 0.0 };
+    let expected: Vec<f32> = before.iter().enumerate().map(|(index, value)| value + added(index)).collect();
+
+    let kernel = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct whole".parse().unwrap();
+    for plan in with_merges(kernel, &product, &Hardware::of(client.properties())) {
+        let buffer = client.create_from_slice(f32::as_bytes(&before));
+        let rows = Rows { buffer, element: Element::F32, columns: 29, pitch: 32 };
+        run(&client, &product, plan, &rows, Destination::AddTo);
+        assert_eq!(read(&client, &rows.buffer), expected, "{plan}");
+    }
+}
+
+/// Some drivers end a kernel's loops after a fixed number of turns.
+#[test]
+fn a_unit_may_walk_a_million_steps() {
+    let client = client();
+    let (product, expected) = integer_product(&client, [1, 2, 1 << 20], "NT", 1);
+    let result = Rows::dense(&client, 1, 2, Element::F32);
+    let plan = "m1x1x1 n1x2x1 k1x1x1 v1 fma direct whole".parse().unwrap();
+    run(&client, &product, plan, &result, Destination::Replace);
+    assert_eq!(read(&client, &result.buffer)[..2], expected);
+}

@@ -1,0 +1,135 @@
+use cubecl::client::Client;
+
+use super::trial::Trial;
+use super::{Candidate, Tunable, bucket, cost, rank};
+use crate::Determinism;
+use crate::kernels::matmul::Product;
+use crate::report::Signature;
+use crate::testing::{client, gpu_problems, integer_product, signature};
+use crate::tile::{Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
+
+fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
+    rank::<Product>(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
+}
+
+/// The first plan on an H100 under each of CubeCL's two compilers, in each type.
+fn h100_picks(extents: [usize; 3], layout: &str) -> Vec<(Plan, Grid)> {
+    let pick = |element, tma| {
+        let problem = signature(extents, layout, element);
+        let plan = ranked(&problem, &Hardware::h100(tma))[0];
+        (plan, Grid::new(&problem.space, &plan))
+    };
+    Element::ALL.into_iter().flat_map(|element| [pick(element, false), pick(element, true)]).collect()
+}
+
+#[test]
+fn a_small_result_with_a_long_k_fills_an_h100() {
+    for (plan, grid) in h100_picks([64, 64, 262_144], "TN") {
+        assert!(grid.cubes >= 132 && grid.merge != Merge::Whole, "{plan}");
+    }
+}
+
+#[test]
+fn a_large_square_is_not_split_and_uses_fragments() {
+    for (plan, _) in h100_picks([4096; 3], "NN") {
+        assert_eq!((plan.merge, plan.instruction), (Merge::Whole, Instruction::Matrix), "{plan}");
+    }
+}
+
+#[test]
+fn skinny_products_read_their_large_operand_once() {
+    for rows in [1, 2, 5, 16] {
+        for (plan, grid) in h100_picks([rows, 4096, 14_336], "NN") {
+            assert!(plan.partitioning.m.tile() >= rows && grid.cubes >= 128, "{rows} rows: {plan}");
+        }
+        for (plan, grid) in h100_picks([512, rows, 500_000], "NN") {
+            assert!(plan.partitioning.n.tile() >= rows && grid.cubes >= 128, "{rows} columns: {plan}");
+        }
+    }
+}
+
+#[test]
+fn every_plan_of_a_bucket_fits_its_problem_and_the_scratch_allowance() {
+    for hardware in [Hardware::h100(true), Hardware::webgpu()] {
+        for problem in gpu_problems().iter().filter(|it| hardware.elements.contains(&it.element)) {
+            let plans = ranked(problem, &hardware);
+            assert!(!plans.is_empty(), "{problem}");
+            for plan in plans {
+                plan.check(&problem.space, problem.element, &hardware).unwrap();
+                let result = problem.space.cells() * problem.element.bytes();
+                assert!(plan.scratch_bytes(&problem.space) <= result.max(64 << 20), "{problem}: {plan}");
+            }
+        }
+    }
+}
+
+#[test]
+fn webgpu_splits_k_without_atomics() {
+    let plans = ranked(&signature([64, 64, 262_144], "TN", Element::F32), &Hardware::webgpu());
+    assert!(matches!(plans[0].merge, Merge::Workspace(_)), "{}", plans[0]);
+    assert!(plans.iter().all(|plan| matches!(plan.merge, Merge::Whole | Merge::Workspace(_))));
+}
+
+#[test]
+fn plans_use_only_what_the_device_has() {
+    let square = signature([512; 3], "NN", Element::F32);
+    let mut plain = Hardware { shared_bytes: 32 << 10, ..Hardware::h100(false) };
+    plain.fragments.retain(|(element, _)| *element != Element::F32);
+    let plans = ranked(&square, &plain);
+    assert!(matches!(plans[0].load, Load::Staged(_)), "{}", plans[0]);
+    assert!(plans.iter().all(|it| it.instruction == Instruction::Fma && it.shared_bytes(Element::F32) <= 32 << 10));
+
+    let has_tma = |tma| ranked(&square, &Hardware::h100(tma)).iter().any(|it| matches!(it.load, Load::Tma(_)));
+    assert!(has_tma(true) && !has_tma(false));
+}
+
+#[test]
+fn an_index_range_is_widened_or_refused() {
+    let elements = (1 << 32) + 8;
+    assert_eq!(Hardware::h100(false).address_type(elements), Ok(cubecl::prelude::AddressType::U64));
+    let refusal = Hardware::webgpu().address_type(elements).unwrap_err();
+    assert!(refusal.to_string().contains("4294967304 elements"), "{refusal}");
+}
+
+/// A product that one plan gets wrong, the faster for it.
+struct Faulty {
+    right: Product,
+    plan: Plan,
+    /// What that plan computes instead, if anything.
+    wrong: Option<Product>,
+}
+
+impl Tunable for Faulty {
+    fn signature(&self) -> Signature {
+        self.right.signature()
+    }
+
+    fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)> {
+        Product::kernels(bucket, hardware)
+    }
+
+    fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        let product = if plan == self.plan { self.wrong.as_ref() } else { Some(&self.right) };
+        product.map_or(Ok(()), |it| it.run(client, hardware, plan, result))
+    }
+}
+
+#[test]
+fn a_wrong_candidate_does_not_win() {
+    let client = client();
+    let hardware = Hardware::of(client.properties());
+    let (right, _) = integer_product(&client, [32, 32, 4096], "NN", 1);
+    let slow: Plan = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap();
+    let fast: Plan = "m1x1x8 n1x8x1 k1x1x4 v4 fma direct whole".parse().unwrap();
+    let winner = |wrong: Option<Product>| {
+        let problem = Faulty { right: right.clone(), plan: fast, wrong };
+        Trial::new(&client, &hardware, &problem).best(slow, &[Candidate { plan: fast, estimate: Default::default() }])
+    };
+    let mut short = right.clone();
+    short.space.k -= 4;
+    assert_eq!(winner(Some(short)), Some(slow), "the last step is missing");
+    assert_eq!(winner(None), Some(slow), "nothing is written");
+
+    let trial = Trial::new(&client, &hardware, &right);
+    assert!(trial.is_right(&fast, &slow, &trial.digest(slow).unwrap()));
+}

@@ -1,0 +1,120 @@
+//! Burn's own operations after `install`: what is taken over, and what is handed back.
+
+use burn::nn::LinearConfig;
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn::tensor::activation::relu;
+use burn_std::Metadata;
+use cubecl::zspace::Tiling;
+
+use crate::process::{FORCED, installed};
+use crate::reference::Host;
+use crate::support::{assert_on_tiles, launches, reinterpret};
+
+#[track_caller]
+fn assert_on_burn(reason: &str) {
+    let report = burn_tile::report();
+    assert_eq!(report.tile_launches(), 0, "{report}");
+    assert!(matches!(report.rows(), [row] if row.reason.as_deref() == Some(reason)), "{report}");
+    assert!(report.to_string().contains(reason));
+}
+
+#[test]
+fn linear_runs_on_tiles_forward_and_backward() {
+    installed(FORCED, || {
+        let (x, seed) = (Host::integers([3, 17, 29], 1), Host::integers([3, 17, 11], 2));
+        let on_host = LinearConfig::new(29, 11).init(&Device::flex().autodiff());
+        let [expected, actual] = [Device::flex().autodiff(), Device::default().autodiff()].map(|device| {
+            let (layer, x) = (on_host.clone().fork(&device), x.upload_as(DType::F32, &device).require_grad());
+            let y = layer.forward(x.clone());
+            let grads = (y.clone() * seed.upload_as(DType::F32, &device)).sum().backward();
+            (y.inner(), x.grad(&grads).unwrap(), layer.weight.grad(&grads).unwrap())
+        });
+        // The bound admits tf32, which rounds the weights.
+        Host::read(expected.0).assert_near(actual.0, 3e-3);
+        Host::read(expected.1).assert_near(actual.1, 3e-3);
+        Host::read(expected.2).assert_is(actual.2);
+        assert_on_tiles(3);
+    });
+}
+
+#[test]
+fn a_product_after_a_lone_operation_does_not_slip_past() {
+    installed(FORCED, || {
+        let (x, w) = (Host::integers([6, 9], 1), Host::integers([9, 9], 2));
+        let (left, right) = (x.upload(), w.upload());
+        x.map(|_, it| it.abs()).matmul(&w).assert_is(left.clone().abs().matmul(right.clone()));
+        x.matmul(&w).matmul(&w).assert_is(left.matmul(right.clone()).matmul(right));
+        assert_on_tiles(3);
+    });
+}
+
+#[test]
+fn integers_run_on_burn() {
+    installed(FORCED, || {
+        let x = Tensor::<2, Int>::from_data([[1, 2], [3, 4]], &Device::default());
+        assert_eq!(x.clone().matmul(x).into_data().iter::<i32>().collect::<Vec<_>>(), [7, 10, 15, 22]);
+        assert_on_burn("the operands are integers");
+    });
+}
+
+#[test]
+fn quantized_weights_run_on_burn_with_its_fusion() {
+    installed(FORCED, || {
+        let (x, w, b) = (Host::integers([4, 16], 1), Host::integers([16, 8], 2), Host::integers([1, 8], 3));
+        let scheme = Device::default().settings().quantization.scheme;
+        let weights = w.upload().quantize_dynamic(&scheme);
+        let expected =
+            x.matmul(&Host::read(weights.clone().dequantize())).map(|index, sum| (sum + b.values[index % 8]).max(0.0));
+        let (x, b) = (x.upload(), b.upload());
+        let layer = || relu(x.clone().matmul(weights.clone()) + b.clone());
+        expected.assert_near(layer(), 0.05);
+        assert_on_burn("an operand is quantized");
+        // Unfused, the product, the sum and the two halves of relu would be four.
+        let (_, kernels) = launches(layer);
+        assert!((1..=2).contains(&kernels.len()), "{kernels:?}");
+    });
+}
+
+#[test]
+fn storage_tiled_weights_run_on_burn() {
+    installed(FORCED, || {
+        let (x, w) = (Host::integers([16, 32], 1), Host::integers([32, 32], 2));
+        let stored = w.upload().reshape([2, 16, 2, 16]).swap_dims(1, 2).reshape([1024]);
+        let tiled: Tensor<2> = reinterpret(stored, |it| {
+            *it.meta =
+                Metadata::new([2, 2, 16, 16], [512, 256, 16, 1]).with_tiling(Tiling::new(&[2, 2]).unwrap()).unwrap();
+        });
+        x.matmul(&w).map(|_, sum| sum + 1.0).assert_is(x.upload().matmul(tiled) + 1.0);
+        assert_on_burn("an operand is storage-tiled");
+    });
+}
+
+#[test]
+fn off_is_stock_burn() {
+    installed(&[("BURN_TILE", "off")], || {
+        let x = Host::integers([2, 2], 1);
+        let (product, kernels) = launches(|| x.upload().matmul(x.upload()));
+        x.matmul(&x).assert_is(product);
+        assert!(!kernels.is_empty() && kernels.iter().all(|name| !name.contains("burn_tile")), "{kernels:?}");
+        x.matmul(&x).assert_is(burn_tile::ops::matmul(x.upload(), x.upload()));
+        assert_on_burn("burn-tile is off");
+    });
+}
+
+#[test]
+fn the_report_serialises() {
+    installed(FORCED, || {
+        let x = Host::integers([2, 2], 1);
+        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+        let report = burn_tile::report();
+        let json = serde_json::to_value(&report).unwrap();
+        assert_eq!(json["tile_launches"], 1);
+        let row = &json["rows"][0];
+        assert_eq!(
+            (&row["problem"], &row["calls"], &row["source"]),
+            (&"matmul f32 2x2x2 NN".into(), &1.into(), &"model".into())
+        );
+        assert_eq!(row["plan"].as_str().unwrap().parse().ok(), report.rows()[0].plan);
+    });
+}

@@ -1,0 +1,20 @@
+//! Everything that a program can see, on a real device. One binary, since each is a long link.
+
+mod custom_ops;
+mod determinism;
+mod drop_in;
+mod epilogues;
+#[path = "../../examples/gpt/mod.rs"]
+mod gpt;
+mod half_precision;
+mod hard_cases;
+mod install;
+mod process;
+mod random_programs;
+mod reference;
+mod shape_lists;
+#[path = "../../examples/shapes/mod.rs"]
+mod shapes;
+mod support;
+mod training;
+mod tuning;

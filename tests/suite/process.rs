@@ -1,0 +1,89 @@
+//! Runs a test's body in a process of its own. Burn's fusers, the configuration and the report are
+//! all process-wide, and a hang must fail rather than wait.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use tempfile::TempDir;
+use wait_timeout::ChildExt;
+
+const ROLE: &str = "BURN_TILE_TEST_ROLE";
+const ANSWER_PATH: &str = "BURN_TILE_TEST_ANSWER";
+const LIMIT: Duration = Duration::from_secs(420);
+
+pub type Variables<'a> = &'a [(&'a str, &'a str)];
+
+/// Tile kernels and the model's picks, so that a test waits for no tuning.
+pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off")];
+
+/// Runs `body` in a new process with `burn_tile::install()` done and an empty cache.
+pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
+    isolated(variables, || {
+        burn_tile::install().unwrap();
+        body();
+    });
+}
+
+/// Runs `body` in a new process with an empty cache.
+pub fn isolated(variables: Variables<'_>, body: impl FnOnce()) {
+    as_child(|_| {
+        body();
+        String::new()
+    });
+    Cache::new().run("", variables);
+}
+
+/// In a child, runs `body` on the child's role, leaves its answer for the parent, and exits.
+pub fn as_child(body: impl FnOnce(&str) -> String) {
+    if let Ok(role) = std::env::var(ROLE) {
+        env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("burn_tile=info")).init();
+        fs::write(std::env::var(ANSWER_PATH).unwrap(), body(&role)).unwrap();
+        std::process::exit(0);
+    }
+}
+
+pub struct Outcome {
+    pub answer: String,
+    pub log: String,
+}
+
+/// A folder in which children run, and in which CubeCL keeps its store.
+pub struct Cache(TempDir);
+
+impl Cache {
+    pub fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("cubecl.toml"), "[environment]\npath = { directory = \"store\" }\n").unwrap();
+        Self(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Runs the calling test again as a child. Call it from the test's own thread, or one of its name.
+    pub fn run(&self, role: &str, variables: Variables<'_>) -> Outcome {
+        let own = TempDir::new().unwrap();
+        let (log, answer) = (own.path().join("log"), own.path().join("answer"));
+        let output = File::create(&log).unwrap();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).current_dir(self.path());
+        for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "RUST_LOG"] {
+            command.env_remove(inherited);
+        }
+        command.env(ROLE, role).env(ANSWER_PATH, &answer).envs(variables.iter().copied());
+        let mut child = command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap();
+        if child.wait_timeout(LIMIT).unwrap().is_none() {
+            child.kill().unwrap();
+        }
+        let status = child.wait().unwrap();
+        let log = fs::read_to_string(log).unwrap();
+        // Only a body that ran to its end leaves an answer.
+        match fs::read_to_string(answer) {
+            Ok(answer) if status.success() => Outcome { answer, log },
+            _ => panic!("the child `{role}` failed, or ran past {LIMIT:?} ({status}):\n{log}"),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Plans to pin, and ways to see what ran.
+
+use std::sync::{Arc, Mutex};
+
+use burn::backend::{DispatchDevice, DispatchTensorKind};
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::Fusion;
+use burn_ir::{BackendIr, InitOperationIr, OperationIr, OperationOutput, TensorIr};
+use burn_tile::{Error, Plan, Refusal, ops};
+use cubecl::client::Client;
+use cubecl::logging::{LaunchObservation, LaunchObserver};
+
+pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
+pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";
+
+pub fn plan(kernel: &str, merge: &str) -> Plan {
+    format!("{kernel} {merge}").parse().unwrap()
+}
+
+/// The kernel with each merge that the device has. Every device has the first two.
+pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
+    let merges =
+        ["whole".into(), format!("workspace:{splits}"), format!("atomic:{splits}"), format!("stream-k:{splits}")];
+    let features = client().features().clone();
+    let float_atomics = features.types.atomic.keys().any(|atomic| atomic.elem_type().is_float());
+    let present = [true, true, float_atomics, features.device_memory_scope];
+    merges.iter().zip(present).filter(|(_, present)| *present).map(|(merge, _)| plan(kernel, merge)).collect()
+}
+
+/// A small kernel on the device's matrix instruction for `dtype`, if it has one.
+pub fn fragment_kernel(dtype: DType, load: &str) -> Option<String> {
+    let operand = Tensor::<2>::from_data([[1.0]], (&Device::default(), dtype));
+    let plans = ops::matmul_plans(&operand, &operand).unwrap();
+    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| text.contains("matrix"))?;
+    let [m, n, k] = [0, 1, 2].map(|axis| text.split(' ').nth(axis).unwrap().split('x').nth(1).unwrap());
+    Some(format!("m2x{m}x1 n1x{n}x2 k1x{k}x2 v4 matrix {load}"))
+}
+
+pub fn refusal<const D: usize>(result: Result<Tensor<D>, Error>) -> Refusal {
+    match result {
+        Err(Error::Plan { refusal, .. }) => refusal,
+        other => panic!("expected a refused plan, and got {:?}", other.map(|it| it.dims())),
+    }
+}
+
+/// Asserts that exactly `count` products have run, all of them on tile kernels.
+#[track_caller]
+pub fn assert_on_tiles(count: usize) {
+    let report = burn_tile::report();
+    assert!(report.rows().iter().all(|row| row.reason.is_none()), "{report}");
+    assert_eq!(report.tile_launches(), count as u64, "{report}");
+}
+
+pub fn client() -> Client {
+    match Device::default().as_dispatch() {
+        DispatchDevice::Cube(device) => device.client(),
+        other => panic!("these tests need a CubeCL device, not {other:?}"),
+    }
+}
+
+struct Names(Mutex<Vec<&'static str>>);
+
+impl LaunchObserver for Names {
+    fn launched(&self, kernel: &'static str) {
+        self.0.lock().unwrap().push(kernel);
+    }
+}
+
+/// The result of `work`, and the name of each kernel that CubeCL launched for it.
+pub fn launches<T>(work: impl FnOnce() -> T) -> (T, Vec<&'static str>) {
+    let device = Device::default();
+    device.sync().unwrap();
+    let names = Arc::new(Names(Mutex::default()));
+    let _watching = LaunchObservation::new(names.clone());
+    let result = work();
+    device.sync().unwrap();
+    (result, names.0.lock().unwrap().clone())
+}
+
+/// The same memory under other metadata, which makes layouts that Burn's API does not.
+pub fn reinterpret<const D: usize>(tensor: Tensor<1>, change: impl FnOnce(&mut CubeTensor)) -> Tensor<D> {
+    let DispatchTensorKind::Cube(lazy) = tensor.into_dispatch().kind else { panic!("not a CubeCL tensor") };
+    let lazy = lazy.float();
+    let client = lazy.client.clone();
+    let mut tensor = client.resolve_tensor_float::<CubeBackend>(lazy);
+    change(&mut tensor);
+    let (shape, dtype) = (burn::backend::TensorMetadata::shape(&tensor), tensor.dtype);
+    let out = TensorIr::uninit(client.register_tensor_handle(CubeBackend::float_tensor_handle(tensor)), shape, dtype);
+    let nothing = burn_fusion::custom::OperationFn(|_: &mut burn_ir::HandleContainer<_>| Ok(()));
+    let lazy = client
+        .register(burn_fusion::stream::StreamId::current(), OperationIr::Init(InitOperationIr { out }), nothing)
+        .output();
+    Tensor::from_primitive::<Fusion<CubeBackend>>(lazy)
+}

@@ -1,0 +1,68 @@
+//! The example's model, trained on tile kernels and on Burn's CPU backend from the same weights.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use burn::optim::AdamWConfig;
+use burn::prelude::*;
+use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
+use burn_ir::{FloatOperationIr, OperationIr};
+
+use crate::gpt::{Gpt, GptConfig};
+use crate::process::{FORCED, installed};
+use crate::support::assert_on_tiles;
+
+const STEPS: usize = 12;
+const CONTEXT: usize = 32;
+
+struct Products(AtomicUsize);
+
+impl FusionObserver for Products {
+    fn registered(&self, operation: &OperationIr) {
+        self.0.fetch_add(
+            usize::from(matches!(operation, OperationIr::Float(_, FloatOperationIr::Matmul(_)))),
+            Ordering::Relaxed,
+        );
+    }
+
+    fn block_starts(&self, _: BlockOperations<'_>) {}
+
+    fn block_ran(&self) {}
+}
+
+fn losses(mut model: Gpt, device: &Device) -> Vec<f32> {
+    let text = include_bytes!("../../examples/gpt/mod.rs");
+    let mut optimizer = AdamWConfig::new().init();
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut losses = Vec::new();
+    for _ in 0..STEPS {
+        let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - CONTEXT)..][..=CONTEXT]).collect();
+        let loss;
+        (model, loss) = model.learn(&windows, &mut optimizer, 1e-2, device);
+        losses.push(loss);
+    }
+    losses
+}
+
+#[test]
+fn a_stock_model_trains_with_every_product_on_tiles() {
+    installed(FORCED, || {
+        let products = Arc::new(Products(AtomicUsize::new(0)));
+        let _watching = FusionObservation::new(products.clone());
+        let (host, device) = (Device::flex().autodiff(), Device::default().autodiff());
+        host.seed(0);
+        let model = GptConfig::new(CONTEXT, 16, 2, 1).init(&host);
+        // Parameters are drawn at first use, so both runs must fork from a model that has been used.
+        model.forward(crate::gpt::byte_tensor([&[0; CONTEXT][..]].into_iter(), &host));
+        let (actual, expected) = (losses(model.clone().fork(&device), &device), losses(model, &host));
+        device.sync().unwrap();
+
+        assert!(actual[STEPS - 1] < actual[0] - 1.0, "{actual:?}");
+        assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-3), "{actual:?} against {expected:?}");
+        // Seven linear layers and attention's two products, each once forward and twice backward.
+        assert_eq!(products.0.load(Ordering::Relaxed), STEPS * 9 * 3);
+        assert_on_tiles(STEPS * 9 * 3);
+        let report = burn_tile::report();
+        assert!(report.rows().iter().any(|row| row.plan.unwrap().to_string().contains("atomic")), "{report}");
+    });
+}

@@ -1,0 +1,193 @@
+//! When plans are timed, and what becomes of the choices.
+
+use std::fs;
+use std::path::PathBuf;
+
+use burn::prelude::*;
+use burn_tile::Source;
+use cubecl::bundle::BundleFormat;
+use cubecl::launched::LaunchedKernels;
+use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
+
+use crate::process::{Cache, Variables, as_child, installed};
+use crate::reference::Host;
+use crate::support::{assert_on_tiles, launches};
+
+const FULL: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")];
+
+/// Runs one product and answers with the source of its plan, then the plan.
+fn product_in_child() {
+    as_child(|role| {
+        burn_tile::install().unwrap();
+        let (lhs, rhs) = (Host::integers([2, 300], 1), Host::integers([300, 8], 2));
+        let (left, right) = (lhs.upload(), rhs.upload());
+        if let Some(bundle) = role.strip_prefix("import ") {
+            cubecl::bundle::import(&*cubecl::bundle::open(bundle).unwrap());
+        }
+        lhs.matmul(&rhs).assert_is(left.matmul(right));
+        assert_on_tiles(1);
+        if role == "export" {
+            cubecl::environment::bundle().save("plans.bundle", BundleFormat::Flat).unwrap();
+        }
+        if let Some(text) = role.strip_prefix("overwrite ") {
+            overwrite_stored_plans(text);
+        }
+        let report = burn_tile::report();
+        format!("{:?} {}", report.rows()[0].source.unwrap(), report.rows()[0].plan.unwrap())
+    });
+}
+
+fn overwrite_stored_plans(text: &str) {
+    let ours = cubecl::environment::namespaces().into_iter().find(|it| it.namespace.starts_with("burn-tile/")).unwrap();
+    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::new(ours.namespace)));
+    let key = "matmul f32 2x8x384 NN".to_string();
+    assert!(store.purge_key(&key).is_some(), "the key's format is part of stored data");
+    store.insert(key, text.into()).unwrap();
+}
+
+fn store_files(cache: &Cache) -> Vec<PathBuf> {
+    let files: Vec<PathBuf> = fs::read_dir(cache.path().join("store")).unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    files
+}
+
+#[test]
+fn a_choice_persists_and_ships_in_a_bundle() {
+    product_in_child();
+    let cache = Cache::new();
+    let tuned = cache.run("export", FULL);
+    assert!(tuned.answer.starts_with("Tuned") && tuned.log.contains("is the fastest"), "{}", tuned.log);
+    let stored = tuned.answer.replace("Tuned", "Stored");
+    assert_eq!(cache.run("", FULL).answer, stored);
+    assert_eq!(
+        Cache::new().run(&format!("import {}", cache.path().join("plans.bundle").display()), &[]).answer,
+        stored
+    );
+}
+
+#[test]
+fn a_stale_entry_costs_a_warning_and_a_new_tuning() {
+    product_in_child();
+    let cache = Cache::new();
+    for stale in ["no plan at all", "m64x32x1 n8x32x1 k1x1x1 v4 fma direct whole"] {
+        cache.run(&format!("overwrite {stale}"), FULL);
+        let next = cache.run("", FULL);
+        assert!(next.answer.starts_with("Tuned") && next.log.contains("dropping the stored plan"), "{}", next.log);
+    }
+    // This text is the stored format of the first release, which later ones must still read.
+    let released = "m1x1x2 n1x8x1 k1x1x4 v1 fma direct workspace:2";
+    cache.run(&format!("overwrite {released}"), FULL);
+    assert_eq!(cache.run("", FULL).answer, format!("Stored {released}"));
+}
+
+#[test]
+fn a_truncated_or_unwritable_cache_costs_a_tuning() {
+    product_in_child();
+    let cache = Cache::new();
+    cache.run("", FULL);
+    for file in store_files(&cache) {
+        let bytes = fs::read(&file).unwrap();
+        fs::write(&file, &bytes[..bytes.len().min(1500) / 2]).unwrap();
+    }
+    assert!(cache.run("", FULL).answer.starts_with("Tuned"));
+
+    // Permissions do not stop root, but nobody can make a folder where a file is.
+    let blocked = Cache::new();
+    fs::write(blocked.path().join("store"), "").unwrap();
+    let outcome = blocked.run("", &[FULL[0], FULL[1], ("RUST_LOG", "warn")]);
+    assert!(outcome.answer.starts_with("Tuned") && outcome.log.contains("WARN"), "{}", outcome.log);
+}
+
+#[test]
+fn processes_may_tune_into_one_cache_at_once() {
+    product_in_child();
+    let cache = Cache::new();
+    let name = std::thread::current().name().unwrap().to_string();
+    let answers: Vec<String> = std::thread::scope(|scope| {
+        let spawn = |_| {
+            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, || cache.run("", FULL).answer).unwrap()
+        };
+        [(); 3].map(spawn).into_iter().map(|it| it.join().unwrap().replace("Tuned", "Stored")).collect()
+    });
+    assert!(answers.contains(&cache.run("", FULL).answer));
+}
+
+#[test]
+fn lazy_compiles_one_kernel_at_first_and_tunes_once_hot() {
+    installed(&[("BURN_TILE", "force")], || {
+        let (lhs, rhs) = (Host::integers([256, 512], 1), Host::integers([512, 256], 2));
+        let (left, right) = (lhs.upload(), rhs.upload());
+        let call = || left.clone().matmul(right.clone());
+        let (first, kernels) = launches(call);
+        assert_eq!(kernels.iter().filter(|name| name.contains("tile_product")).count(), 1, "{kernels:?}");
+        lhs.matmul(&rhs).assert_is(first);
+
+        let calls_from = |source| {
+            burn_tile::report().rows().iter().filter(|it| it.source == Some(source)).map(|it| it.calls).sum::<u64>()
+        };
+        while calls_from(Source::Tuned) == 0 {
+            let _results: Vec<_> = (0..100).map(|_| call()).collect();
+            Device::default().sync().unwrap();
+        }
+        assert!(calls_from(Source::Model) > 100);
+        lhs.matmul(&rhs).assert_is(call());
+    });
+}
+
+#[test]
+fn operands_that_cannot_verify_a_plan_postpone_tuning() {
+    installed(FULL, || {
+        let (zeros, x) = (Host::from_fn([8, 8], |_| 0.0), Host::integers([8, 8], 1));
+        zeros.assert_is(zeros.upload().matmul(x.upload()));
+        assert_eq!(burn_tile::report().rows()[0].source, Some(Source::Model));
+        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+        assert!(burn_tile::report().rows().iter().any(|row| row.source == Some(Source::Tuned)));
+    });
+}
+
+#[test]
+fn full_times_burns_kernel_too_and_keeps_the_faster() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        let x = Host::integers([2, 2], 1);
+        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+        let launched = LaunchedKernels::new();
+        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+        assert_eq!(launched.finish().len(), 1);
+        format!("{:?}", burn_tile::report().rows()[0].reason)
+    });
+    let cache = Cache::new();
+    let [first, second] = [(); 2].map(|()| cache.run("", &[("BURN_TILE_TUNE", "full")]));
+    assert!(first.log.contains("and Burn's kernel") && !second.log.contains("and Burn's kernel"), "{}", first.log);
+    assert_eq!(first.answer, second.answer);
+}
+
+#[test]
+fn tuning_holds_no_second_copy_of_a_large_result() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        let (column, row) = (Host::integers([5000, 1], 1), Host::integers([1, 5000], 2));
+        let product = column.upload().matmul(row.upload());
+        let corner = product.clone().slice(s![4999.., 4999..]).into_scalar::<f32>();
+        assert_eq!(f64::from(corner), column.values[4999] * row.values[4999]);
+        assert_on_tiles(1);
+        product.device().memory_pool_usage().unwrap().bytes_reserved.to_string()
+    });
+    let reserved = |tune| Cache::new().run("", &[FULL[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();
+    assert!(reserved("full") < reserved("off") + 5000 * 5000 * size_of::<f32>());
+}
+
+#[test]
+fn nothing_is_tuned_during_graph_capture() {
+    installed(FULL, || {
+        let (lhs, rhs) = (Host::integers([4, 5000], 1), Host::integers([5000, 8], 2));
+        let (left, right) = (lhs.upload(), rhs.upload());
+        let mut graph = burn::tensor::capture(&Device::default(), || left.clone().matmul(right.clone()));
+        for _ in 0..2 {
+            // SAFETY: the operands outlive the graph, and nothing else uses them.
+            lhs.matmul(&rhs).assert_is(unsafe { graph.replay() }.clone());
+        }
+        let report = burn_tile::report();
+        assert!(matches!(report.rows(), [row] if row.source == Some(Source::Model)), "{report}");
+    });
+}
