@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::{DType, Shape, TensorMetadata};
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
@@ -56,11 +58,22 @@ pub struct Matmul<'a> {
     pub product: Product,
     lhs: &'a CubeTensor,
     rhs: &'a CubeTensor,
+    summed: &'a [usize],
     shape: Shape,
 }
 
 impl<'a> Matmul<'a> {
     pub fn new(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Declined> {
+        Self::summed(tuner, lhs, rhs, &[])
+    }
+
+    /// The product, summed over the batch dimensions `summed`.
+    pub fn summed(
+        tuner: &'a Tuner,
+        lhs: &'a CubeTensor,
+        rhs: &'a CubeTensor,
+        summed: &'a [usize],
+    ) -> Result<Self, Declined> {
         let strided = |tensor: &'a CubeTensor| Strided {
             buffer: &tensor.handle,
             shape: tensor.meta.shape(),
@@ -71,10 +84,11 @@ impl<'a> Matmul<'a> {
             if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
                 return Err("an operand is storage-tiled".into());
             }
-            let shape = result_shape(lhs.meta.shape(), rhs.meta.shape())?.into();
-            let product = Product::new(strided(lhs), strided(rhs), element);
+            let mut shape = result_shape(lhs.meta.shape(), rhs.meta.shape())?;
+            summed.iter().for_each(|&dim| shape[dim] = 1);
+            let product = Product::new(strided(lhs), strided(rhs), summed, element);
             tuner.hardware.check_space(&product.space, element).map_err(|refusal| refusal.to_string())?;
-            Ok(Self { tuner, product, lhs, rhs, shape })
+            Ok(Self { tuner, product, lhs, rhs, summed, shape: shape.into() })
         };
         served().map_err(|reason| {
             record_unplanned(&tuner.name, lhs.dtype, &lhs.shape(), &rhs.shape(), reason.clone());
@@ -96,10 +110,11 @@ impl<'a> Matmul<'a> {
             execute(&launch, confirm && self.confirm([&self.lhs.handle, &self.rhs.handle]).is_ok())
         };
         let on_burn = |result: &Rows| {
-            let result = self.tensor(result.buffer.clone());
-            let done =
-                matmul(self.lhs.clone(), self.rhs.clone(), Some(result), MatmulStrategy::default(), self.lhs.dtype);
-            done.map(drop).map_err(|error| Refusal::Launch(error.to_string()))
+            let result = self.summed.is_empty().then(|| self.tensor(result.buffer.clone()));
+            let product = matmul(self.lhs.clone(), self.rhs.clone(), result, MatmulStrategy::default(), self.lhs.dtype);
+            let product = product.map_err(|error| Refusal::Launch(error.to_string()))?;
+            self.summed.iter().fold(product, |tensor, &dim| CubeBackend::float_sum_dim(tensor, dim));
+            Ok(())
         };
         match choice {
             Choice::Any => tuner.run(&self.product, config, Some(&on_burn), attempt),

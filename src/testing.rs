@@ -46,6 +46,7 @@ pub fn product(signature: &Signature, mut buffer: impl FnMut(usize) -> Handle) -
     Product::new(
         Strided { buffer: &lhs, shape: &[m, k], strides: &left },
         Strided { buffer: &rhs, shape: &[k, n], strides: &[right[1], right[0]] },
+        &[],
         signature.element,
     )
 }

@@ -49,6 +49,14 @@ impl Tracer {
         Self { bindings, product, operations: Vec::new(), fuser, sum }
     }
 
+    pub fn product(&self) -> &TensorIr {
+        &self.product
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.operations.is_empty()
+    }
+
     /// Adds `operation` to the trace if it can be.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
         if self.fuser.can_fuse(operation) {
@@ -61,7 +69,7 @@ impl Tracer {
     }
 
     pub fn finish(&self) -> Option<Epilogue> {
-        (!self.operations.is_empty()).then(|| Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone() })
+        (!self.is_empty()).then(|| Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone() })
     }
 
     /// `Linear` multiplies `[rows, n]` and then unfolds the rows into batch dimensions, which Burn's

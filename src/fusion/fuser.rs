@@ -1,9 +1,11 @@
 //! Finds the stretch of a queue that one product can run.
 
+use std::slice;
+
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::CubeOptimization;
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
-use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, OperationIr};
+use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
 
 use super::epilogue::Tracer;
 use super::segment::{Fused, Segment};
@@ -25,13 +27,28 @@ pub fn as_product(operation: &OperationIr) -> Option<(MatmulOpIr, Choice)> {
     }
 }
 
+/// The dimensions and the result, if `operation` sums `product` over batch dimensions and is its last
+/// use. That is how Burn takes the gradient of a broadcast weight, and it is one product with a longer K.
+fn as_batch_sum<'a>(operation: &'a OperationIr, product: &TensorIr) -> Option<(&'a [usize], &'a TensorIr)> {
+    let (input, dimensions, out) = match operation {
+        OperationIr::NumericFloat(_, NumericOperationIr::SumDim(it)) => (&it.input, slice::from_ref(&it.axis), &it.out),
+        OperationIr::NumericFloat(_, NumericOperationIr::SumDims(it)) => (&it.input, &it.axes[..], &it.out),
+        _ => return None,
+    };
+    let is_batch = |dimension: &usize| dimension + 2 < input.shape.rank();
+    (input.id == product.id && input.status == TensorStatus::ReadWrite && dimensions.iter().all(is_batch))
+        .then_some((dimensions, out))
+}
+
 /// Whether an operation only names memory anew, so that running it alone costs no fusion.
 fn is_view(operation: &OperationIr) -> bool {
     use BaseOperationIr::{Expand, Permute, Reshape, SwapDims};
-    matches!(
-        operation,
-        OperationIr::Init(_) | OperationIr::BaseFloat(Reshape(_) | SwapDims(_) | Permute(_) | Expand(_))
-    )
+    match operation {
+        OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => {
+            matches!(base, Reshape(_) | SwapDims(_) | Permute(_) | Expand(_))
+        }
+        other => matches!(other, OperationIr::Init(_)),
+    }
 }
 
 #[derive(Clone)]
@@ -45,12 +62,14 @@ enum State {
     Rescuing,
     Fusing {
         product: usize,
+        /// The batch dimensions that the next operation summed over.
+        summed: Vec<usize>,
         tracer: Box<Tracer>,
         open: bool,
     },
 }
 
-/// A segment is views, one product, and then element-wise operations and views of other tensors.
+/// A segment is views, one product, any sum over its batch, and then element-wise operations and views of other tensors.
 /// The views run first, on Burn: that is how a bias, which `Linear` reshapes after its product,
 /// still reaches the product's last pass.
 #[derive(Clone)]
@@ -68,9 +87,11 @@ impl TileFuser {
 
     pub fn segment(&self) -> Segment {
         match &self.state {
-            State::Fusing { product, tracer, .. } => {
-                let (tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
-                let fused = Fused { position: *product, tensors, choice, epilogue: tracer.finish() };
+            State::Fusing { product, summed, tracer, .. } => {
+                let (mut tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
+                tensors.out = tracer.product().clone();
+                let fused =
+                    Fused { position: *product, tensors, summed: summed.clone(), choice, epilogue: tracer.finish() };
                 Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), Some(fused))
             }
             _ => Segment::new(self.device.clone(), self.operations[..1].to_vec(), vec![0], None),
@@ -96,16 +117,22 @@ impl OperationFuser<CubeOptimization> for TileFuser {
                 self.state = match as_product(operation) {
                     Some((product, _)) => {
                         let tracer = Box::new(Tracer::new(&self.device, product.out));
-                        State::Fusing { product: position, tracer, open: true }
+                        State::Fusing { product: position, summed: Vec::new(), tracer, open: true }
                     }
                     None => State::Blocked,
                 }
             }
             State::Blocked if as_product(operation).is_some() => return self.state = State::Rescuing,
-            State::Fusing { tracer, open: open @ true, .. } => {
-                *open = tracer.take(operation);
-                if !*open {
-                    return;
+            State::Fusing { product, summed, tracer, open: open @ true } => {
+                // A pinned plan was checked against the product as it was written.
+                let is_pinned = matches!(as_product(&self.operations[*product]), Some((_, Choice::Pinned(_))));
+                match as_batch_sum(operation, tracer.product()).filter(|_| tracer.is_empty() && !is_pinned) {
+                    Some((dimensions, sum)) => {
+                        summed.extend(dimensions);
+                        **tracer = Tracer::new(&self.device, sum.clone());
+                    }
+                    None if tracer.take(operation) => {}
+                    None => return *open = false,
                 }
             }
             _ => return,

@@ -3,6 +3,7 @@
 mod epilogue;
 mod fuser;
 mod replay;
+mod search;
 mod segment;
 mod sink;
 mod watch;
@@ -36,8 +37,12 @@ pub fn install_with(config: Config) -> Result<(), Error> {
     if !*installed {
         // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
         remove("").map_err(refused)?;
-        if config.clone().activate().mode != Mode::Off {
+        let active = config.clone().activate();
+        if active.mode != Mode::Off {
             register(Provider).map_err(refused)?;
+            if !active.admits_burn() {
+                search::keep_queue_order();
+            }
             watch::start();
         }
         *installed = true;

@@ -4,6 +4,7 @@ use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFusionHandle, CubeOptimization, FallbackOperation};
 use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
 use burn_cubecl_fusion::optim::matmul::MatmulFuser;
+use burn_cubecl_fusion::optim::reduce::{ReduceFuser, ReduceSettings};
 use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
 use burn_ir::OperationIr;
@@ -20,8 +21,11 @@ impl Replay {
     pub fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
         let mut steps = Vec::new();
         while !positions.is_empty() {
-            let mut fusers: [Box<dyn OperationFuser<CubeOptimization>>; 2] =
-                [Box::new(MatmulFuser::new(device.clone())), Box::new(ElementWiseFuser::new(device.clone()))];
+            let mut fusers: [Box<dyn OperationFuser<CubeOptimization>>; 3] = [
+                Box::new(MatmulFuser::new(device.clone())),
+                Box::new(ReduceFuser::new(device.clone(), ReduceSettings::Always)),
+                Box::new(ElementWiseFuser::new(device.clone())),
+            ];
             for fuser in &mut fusers {
                 positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
             }

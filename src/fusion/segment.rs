@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use burn_cubecl::fusion::{CubeFusionHandle, FusedOperation};
+use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::OperationFuser;
@@ -13,13 +14,15 @@ use super::epilogue::Epilogue;
 use super::fuser::TileFuser;
 use super::replay::{Fallback, Replay};
 use super::watch;
-use crate::bridge::{Choice, Matmul};
+use crate::bridge::{Choice, Matmul, element};
 use crate::tune::{Declined, Tuner};
 
 /// A product and what follows it in the same launch.
 pub struct Fused {
     pub position: usize,
+    /// The operands, and their product after any sum over the batch dimensions `summed`.
     pub tensors: MatmulOpIr,
+    pub summed: Vec<usize>,
     pub choice: Choice,
     pub epilogue: Option<Epilogue>,
 }
@@ -31,19 +34,20 @@ pub struct Segment {
     /// Positions of the operations that run first, one by one.
     unfused: Vec<usize>,
     fused: Option<Fused>,
-    replay: Option<Replay>,
+    /// For a declined segment: with the product, and without it.
+    replays: [Option<Replay>; 2],
 }
 
 impl Segment {
     pub fn new(device: CubeDevice, operations: Vec<OperationIr>, unfused: Vec<usize>, fused: Option<Fused>) -> Self {
-        Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replay: None }
+        Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replays: [None, None] }
     }
 
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
     fn run_on_tiles(&self, fused: &Fused, context: &mut Context<CubeFusionHandle>) -> Result<(), Declined> {
         let operands = peek(context, &fused.tensors.lhs).zip(peek(context, &fused.tensors.rhs));
         let (lhs, rhs) = operands.ok_or(Declined("an operand failed".into()))?;
-        let matmul = Matmul::new(&self.tuner, &lhs, &rhs)?;
+        let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
         let Some(epilogue) = &fused.epilogue else {
             let result = matmul.compute(fused.choice)?;
             context.handles.register_handle(context.tensors[&fused.tensors.out.id].id, result.into());
@@ -62,6 +66,22 @@ impl Segment {
                 inputs.into_iter().for_each(|(id, handle)| context.handles.register_handle(id, handle));
             })
         })
+    }
+
+    /// Burn reads a storage-tiled operand only with matrix instructions, so on a device without them
+    /// it is laid out as rows again. Tells whether an operand is still tiled.
+    fn untile_if_unreadable(&self, fused: &Fused, context: &mut Context<CubeFusionHandle>) -> bool {
+        let mut stays_tiled = false;
+        for relative in [&fused.tensors.lhs, &fused.tensors.rhs] {
+            let Some(operand) = peek(context, relative).filter(|it| it.meta.is_tiled()) else { continue };
+            let has_fragments = |element| self.tuner.hardware.fragments.iter().any(|(input, _)| *input == element);
+            if element(operand.dtype, operand.dtype).map_or(true, has_fragments) {
+                stays_tiled = true;
+            } else {
+                context.handles.register_handle(context.tensors[&relative.id].id, untile(operand).into());
+            }
+        }
+        stays_tiled
     }
 }
 
@@ -101,11 +121,15 @@ impl FusedOperation for Segment {
         let Some(fused) = &self.fused else { return };
         watch::claim();
         if self.run_on_tiles(fused, context).is_err() {
-            let rest = (fused.position..self.operations.len()).filter(|position| !self.unfused.contains(position));
-            let replay = self
-                .replay
-                .get_or_insert_with(|| Replay::new(&self.device, &self.operations, &rest.collect::<Vec<_>>()));
-            replay.run(context, fallback);
+            let stays_tiled = self.untile_if_unreadable(fused, context);
+            if stays_tiled {
+                // Burn's fused kernels panic on such an operand.
+                fallback(fused.position).run(context);
+            }
+            let first = fused.position + usize::from(stays_tiled);
+            let rest = (first..self.operations.len()).filter(|position| !self.unfused.contains(position));
+            let replay = || Replay::new(&self.device, &self.operations, &rest.collect::<Vec<_>>());
+            self.replays[usize::from(stays_tiled)].get_or_insert_with(replay).run(context, fallback);
         }
     }
 

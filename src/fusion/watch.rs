@@ -40,7 +40,7 @@ impl FusionObserver for Watch {
 
     fn block_ran(&self) {
         if let Some(MatmulOpIr { lhs, rhs, .. }) = UNCLAIMED.take() {
-            let reason = element(lhs.dtype, rhs.dtype).err().unwrap_or("Burn drained its queue unfused");
+            let reason = element(lhs.dtype, rhs.dtype).err().unwrap_or("Burn's fusion search passed it over");
             record_unplanned(&self.device, lhs.dtype, &lhs.shape, &rhs.shape, reason);
         }
     }

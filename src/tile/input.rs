@@ -39,7 +39,9 @@ impl Operand {
     /// The extents and strides of a tensor map over this operand, if one can describe it.
     pub fn tensor_map_layout(&self) -> Option<([usize; 3], [usize; 3])> {
         let (inner, outer) = self.projection.inner_and_outer();
-        let (pitch, slab) = (outer.stride()?, self.projection.batch.stride()?);
+        let lone_row = inner.extent().next_multiple_of(TMA_ALIGNMENT);
+        let pitch = if outer.extent() == 1 { lone_row } else { outer.stride()? };
+        let slab = self.projection.batch.stride()?;
         let aligned = |stride: usize| (stride * self.element.bytes()).is_multiple_of(TMA_ALIGNMENT);
         let rows = pitch * outer.extent();
         let (batches, slab) = if slab == 0 { (1, rows) } else { (self.projection.batch.extent(), slab) };

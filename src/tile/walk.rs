@@ -29,8 +29,18 @@ pub fn walk_direct<E: Numeric, S: Numeric, L: Size, R: Size>(
         Reader::new::<E, S, L>(lhs, job, job.m + tile.place.m, p.m, p),
         Reader::new::<E, S, R>(rhs, job, job.n + tile.place.n, p.n, p),
     );
-    for step in job.first..min(job.end, job.edge) {
-        tile.add_direct::<E, S, L, R>(lhs, rhs, &readers, step * depth, false);
+    // The test comes last because lavapipe runs the rest of a loop's body after its exit, with every
+    // lane off, and still makes the loads that all lanes share. Those would pass the end of `k`.
+    let end = min(job.end, job.edge);
+    let mut step = job.first;
+    if step < end {
+        loop {
+            tile.add_direct::<E, S, L, R>(lhs, rhs, &readers, step * depth, false);
+            step += 1;
+            if step == end {
+                break;
+            }
+        }
     }
     if job.end > job.edge {
         tile.add_direct::<E, S, L, R>(lhs, rhs, &readers, job.edge * depth, true);

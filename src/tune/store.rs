@@ -19,8 +19,9 @@ pub struct Choices(Store<String, String>);
 impl Choices {
     pub fn open(properties: &DeviceProperties, hardware: &Hardware) -> Self {
         let (compiler, name) = (&properties.identity.fingerprint, &hardware.name);
+        // CubeCL's version is left out, so that plans outlast an upgrade.
         let namespace = format!("burn-tile/r{KERNEL_REVISION}/{compiler}/{name}/{}", hardware.processors);
-        Self(Store::new(StoreOptions::new().storage(Namespace::new(namespace)).cache(CacheOption::Lazy)))
+        Self(Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy)))
     }
 
     pub fn plan(&mut self, bucket: &Signature, hardware: &Hardware) -> Option<Plan> {

@@ -50,6 +50,47 @@ fn a_product_after_a_lone_operation_does_not_slip_past() {
 }
 
 #[test]
+fn a_sum_over_the_batch_becomes_a_longer_k() {
+    installed(FORCED, || {
+        let (x, grad) = (Host::integers([2, 3, 10, 5], 1), Host::integers([2, 3, 10, 6], 2));
+        let programs: [fn(Tensor<4>, Tensor<4>) -> Tensor<4>; 5] = [
+            |x, grad| x.transpose().matmul(grad).sum_dims(&[0, 1]),
+            |x, grad| x.transpose().matmul(grad).sum_dim(0) * 2.0,
+            |x, grad| x.transpose().matmul(grad.slice(s![..1, ..1])).sum_dim(1),
+            // These two still need the batched product.
+            |x, grad| x.transpose().matmul(grad).sum_dim(2),
+            |x, grad| {
+                let product = x.transpose().matmul(grad);
+                product.clone().sum_dim(0) + product
+            },
+        ];
+        for program in programs {
+            let on = |device| program(x.upload_as(DType::F32, &device), grad.upload_as(DType::F32, &device));
+            Host::read(on(Device::flex())).assert_is(on(Device::default()));
+        }
+        assert_on_tiles(5);
+        let report = burn_tile::report();
+        let problems: Vec<_> =
+            report.rows().iter().map(|row| (&row.problem["matmul f32 ".len()..], row.calls)).collect();
+        let expected = [("5x6x10 TN batch 6", 2), ("10x6x30 TN", 1), ("5x6x20 TN batch 3", 1), ("5x6x60 TN", 1)];
+        assert_eq!(problems, expected);
+    });
+}
+
+#[test]
+fn a_product_in_the_tail_of_a_drained_queue_does_not_slip_past() {
+    installed(FORCED, || {
+        let (x, w) = (Host::integers([6, 9], 1), Host::integers([9, 9], 2));
+        let (left, right) = (x.upload(), w.upload());
+        // A chain that is still open keeps Burn searching until the read.
+        let unrelated = w.upload().abs() + 1.0;
+        x.map(|_, it| it.abs() + 1.0).matmul(&w).assert_is((left.abs() + 1.0).matmul(right));
+        w.map(|_, it| it.abs() + 1.0).assert_is(unrelated);
+        assert_on_tiles(1);
+    });
+}
+
+#[test]
 fn integers_run_on_burn() {
     installed(FORCED, || {
         let x = Tensor::<2, Int>::from_data([[1, 2], [3, 4]], &Device::default());

@@ -83,6 +83,22 @@ fn an_odd_number_of_stages_reads_nothing_past_k() {
 }
 
 #[test]
+fn loads_that_a_whole_plane_shares_stop_at_k() {
+    installed(FORCED, || {
+        // With rows this far apart, one step too many leaves the device's memory altogether.
+        const PITCH: usize = 3 << 20;
+        for k in [8, 5] {
+            let lhs = Host::integers([32, k], 1);
+            let spread = Tensor::<1>::ones([k * PITCH], &Device::default());
+            let rhs: Tensor<2> = reinterpret(spread, |it| *it.meta = Metadata::new([k, 8], [PITCH, 1]));
+            let product = ops::matmul_with(lhs.upload(), rhs, plan("m1x8x1 n1x1x8 k1x1x8 v4 fma direct", "whole"));
+            lhs.matmul(&Host::from_fn([k, 8], |_| 1.0)).assert_is(product.unwrap());
+        }
+        assert_on_tiles(2);
+    });
+}
+
+#[test]
 fn a_plan_tuned_on_aligned_rows_serves_its_unaligned_neighbour() {
     installed(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")], || {
         check([256, 64], [64, 16]);

@@ -39,7 +39,7 @@ fn product_in_child() {
 
 fn overwrite_stored_plans(text: &str) {
     let ours = cubecl::environment::namespaces().into_iter().find(|it| it.namespace.starts_with("burn-tile/")).unwrap();
-    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::new(ours.namespace)));
+    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::from(ours.namespace)));
     let key = "matmul f32 2x8x384 NN".to_string();
     assert!(store.purge_key(&key).is_some(), "the key's format is part of stored data");
     store.insert(key, text.into()).unwrap();

@@ -44,22 +44,25 @@ pub struct Product {
 impl Product {
     /// The shapes have one rank, and [`result_shape`] accepts them.
     ///
-    /// Trailing batch dimensions along which `rhs` does not change become part of `m`, so that a
-    /// tile of weights is read once for many rows.
-    pub fn new(lhs: Strided<'_>, rhs: Strided<'_>, element: Element) -> Self {
-        let rows = lhs.shape.len() - 2;
+    /// The batch dimensions `summed` become part of `k`. Trailing ones along which `rhs` does not
+    /// change become part of `m`, so that a tile of weights is read once for many rows.
+    pub fn new(lhs: Strided<'_>, rhs: Strided<'_>, summed: &[usize], element: Element) -> Self {
+        let (rows, columns) = (lhs.shape.len() - 2, lhs.shape.len() - 1);
         let extent = |dim: usize| if lhs.shape[dim] == 1 { rhs.shape[dim] } else { lhs.shape[dim] };
         let stride = |tensor: Strided<'_>, dim: usize| if tensor.shape[dim] == 1 { 0 } else { tensor.strides[dim] };
-        let batches = (0..rows).rposition(|dim| stride(rhs, dim) != 0).map_or(0, |dim| dim + 1);
+        let (summed, kept): (Vec<usize>, Vec<usize>) = (0..rows).partition(|dim| summed.contains(dim));
+        let (batch, folded) = kept.split_at(kept.iter().rposition(|&dim| stride(rhs, dim) != 0).map_or(0, |it| it + 1));
 
-        let batch = |tensor| Axis::new((0..batches).map(|dim| (extent(dim), stride(tensor, dim))));
-        let single =
-            |tensor: Strided<'_>, dim: usize| Axis::new([(tensor.shape[dim], tensor.strides[dim])].into_iter());
-        let folded = (batches..rows).map(|dim| (extent(dim), stride(lhs, dim)));
-        let m = Axis::new(folded.chain([(lhs.shape[rows], lhs.strides[rows])]));
-
-        let left = Projection { batch: batch(lhs), free: m, k: single(lhs, rows + 1) };
-        let right = Projection { batch: batch(rhs), free: single(rhs, rows + 1), k: single(rhs, rows) };
+        let axis = |tensor: Strided<'_>, batch: &[usize], own: Option<usize>| {
+            let outer = batch.iter().map(|&dim| (extent(dim), stride(tensor, dim)));
+            Axis::new(outer.chain(own.map(|dim| (tensor.shape[dim], tensor.strides[dim]))))
+        };
+        let projection = |tensor, folded, free, k| Projection {
+            batch: axis(tensor, batch, None),
+            free: axis(tensor, folded, Some(free)),
+            k: axis(tensor, &summed, Some(k)),
+        };
+        let (left, right) = (projection(lhs, folded, rows, columns), projection(rhs, &[], columns, rows));
         let operand = |tensor: Strided<'_>, projection| Operand { buffer: tensor.buffer.clone(), element, projection };
         Self {
             space: Space {
