@@ -1,5 +1,6 @@
 //! Trains a small byte-level GPT on tile kernels. The model is stock Burn; `install` is the only change.
 
+mod corpus;
 mod gpt;
 
 use std::num::NonZeroUsize;
@@ -7,15 +8,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
 use gpt::{Gpt, GptConfig, VOCABULARY, byte_tensor};
-use include_dir::{Dir, include_dir};
 use indicatif::{ProgressBar, ProgressStyle};
-
-static SOURCE: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/src");
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]
@@ -69,7 +67,7 @@ fn train(arguments: &Arguments) -> Result<()> {
     let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
     let (width, heads) = (arguments.width.get(), arguments.heads.get());
     ensure!(width.is_multiple_of(heads), "--width {width} is not a multiple of --heads {heads}");
-    let text = read_text(arguments)?;
+    let text = corpus::read(arguments.data.as_deref(), context)?;
 
     let device = Device::default().autodiff();
     device.seed(arguments.seed);
@@ -99,29 +97,6 @@ fn train(arguments: &Arguments) -> Result<()> {
     let sample = generate(&model.valid(), &text[..context], arguments.sample, &mut random, &device.without_autodiff());
     println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());
     Ok(())
-}
-
-fn read_text(arguments: &Arguments) -> Result<Vec<u8>> {
-    let (name, text) = match &arguments.data {
-        Some(path) => (
-            path.display().to_string(),
-            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
-        ),
-        None => ("the embedded source".into(), concatenate(&SOURCE)),
-    };
-    let context = arguments.context;
-    ensure!(!text.is_empty(), "{name} is empty");
-    ensure!(
-        text.len() > context.get(),
-        "{name} has {} bytes, and --context {context} needs more than {context}",
-        text.len()
-    );
-    Ok(text)
-}
-
-fn concatenate(folder: &Dir<'_>) -> Vec<u8> {
-    let files = folder.files().flat_map(|file| file.contents().to_vec());
-    files.chain(folder.dirs().flat_map(concatenate)).collect()
 }
 
 /// Continues `prompt`. The window keeps its length, so every step has the same shapes.

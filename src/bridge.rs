@@ -96,18 +96,19 @@ impl<'a> Matmul<'a> {
         })
     }
 
-    /// Has `execute` run the chosen plan, and others if that one fails.
+    /// Has `execute` run the chosen plan, and others if that one fails. Its flag is [`Attempt::confirm`].
     pub fn run<R>(
         &self,
         choice: Choice,
-        mut execute: impl FnMut(&Launch<'_>, bool) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&Launch<'_>, &mut bool) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
         let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
         let tuner = self.tuner;
-        let mut attempt = |Attempt { plan, confirm }| {
-            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, plan)?;
+        let mut attempt = |Attempt { plan, confirm }: &mut Attempt| {
+            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, *plan)?;
             // An operand that already carries an error passes it on, through no fault of the plan.
-            execute(&launch, confirm && self.confirm([&self.lhs.handle, &self.rhs.handle]).is_ok())
+            *confirm = *confirm && self.confirm([&self.lhs.handle, &self.rhs.handle]).is_ok();
+            execute(&launch, confirm)
         };
         let on_burn = |result: &Rows| {
             let result = self.summed.is_empty().then(|| self.tensor(result.buffer.clone()));
@@ -121,7 +122,7 @@ impl<'a> Matmul<'a> {
             Choice::Tile => tuner.run(&self.product, config, None, attempt),
             Choice::Pinned(plan) => {
                 // The caller has checked the plan, so a failure is the device's, and reaches whoever reads the result.
-                let result = attempt(Attempt { plan, confirm: false });
+                let result = attempt(&mut Attempt { plan, confirm: false });
                 let result = result.unwrap_or_else(|refusal| panic!("the pinned plan `{plan}` did not run: {refusal}"));
                 tuner.note(self.product.signature(), plan, Source::Pinned);
                 Ok(result)
@@ -136,7 +137,7 @@ impl<'a> Matmul<'a> {
             let element = self.product.element();
             let result = Rows::pitched(&self.tuner.client, rows, columns, element);
             merge_into_rows(launch, &result, Destination::Replace)?;
-            if confirm {
+            if *confirm {
                 self.confirm([&result.buffer])?;
             }
             Ok(self.pitched_tensor(result.buffer, result.pitch))
@@ -147,7 +148,12 @@ impl<'a> Matmul<'a> {
     pub fn add_to(&self, target: &CubeTensor) -> Result<(), Declined> {
         let columns = self.product.space.n;
         let rows = Rows { buffer: target.handle.clone(), element: self.product.element(), columns, pitch: columns };
-        self.run(Choice::Tile, |launch, _| merge_into_rows(launch, &rows, Destination::AddTo))
+        self.run(Choice::Tile, |launch, confirm| {
+            *confirm = *confirm && self.confirm([&rows.buffer]).is_ok();
+            merge_into_rows(launch, &rows, Destination::AddTo)?;
+            // A failure spoils this target for its reader, but the next call gets another plan.
+            if *confirm { self.confirm([&rows.buffer]) } else { Ok(()) }
+        })
     }
 
     /// Waits for the kernels that write `buffers` to compile, but not to run.

@@ -34,7 +34,8 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
         let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
         let tuned_pick = worker.prepare(&case)?.plan.context("no tile kernel ran")?;
         let ranked: Vec<Plan> = worker.ask(&Request::Plans)?;
-        let model_pick = *ranked.iter().find(|plan| !plan.to_string().contains("tma")).context("no plan")?;
+        let needs_timing = |plan: &Plan| ["tma", "stream-k"].iter().any(|word| plan.to_string().contains(word));
+        let model_pick = *ranked.iter().find(|plan| !needs_timing(plan)).context("no plan")?;
 
         let mut searched = Vec::new();
         for rank in search_ranks(ranked.len(), options.breadth) {

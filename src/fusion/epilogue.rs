@@ -1,6 +1,6 @@
 //! Traces the element-wise operations that follow a product, with Burn's own engine.
 
-use burn::backend::Shape;
+use burn::backend::{DType, Shape};
 use burn_cubecl::CubeDevice;
 use burn_cubecl_fusion::engine::codegen::ir::FuseArg;
 use burn_cubecl_fusion::engine::fuser::TraceOperationFuser;
@@ -59,6 +59,10 @@ impl Tracer {
 
     /// Adds `operation` to the trace if it can be.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
+        // Packed values come in lines that may be wider than any that the plan writes.
+        if operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_))) {
+            return false;
+        }
         if self.fuser.can_fuse(operation) {
             self.fuser.fuse(operation);
             self.operations.push(operation.clone());

@@ -13,6 +13,8 @@ use crate::bridge::Choice;
 
 /// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
 const WINNING_SCORE: u64 = 1 << 40;
+/// Views cost no bindings, so nothing else would end a run of them.
+const MAX_VIEWS: usize = 64;
 
 /// The operands of a float product, Burn's or our custom op, and who chooses its kernel.
 pub fn as_product(operation: &OperationIr) -> Option<(MatmulOpIr, Choice)> {
@@ -62,6 +64,8 @@ enum State {
     Rescuing,
     Fusing {
         product: usize,
+        /// The position of the product's last sum, or its own.
+        last_sum: usize,
         /// The batch dimensions that the next operation summed over.
         summed: Vec<usize>,
         tracer: Box<Tracer>,
@@ -87,11 +91,11 @@ impl TileFuser {
 
     pub fn segment(&self) -> Segment {
         match &self.state {
-            State::Fusing { product, summed, tracer, .. } => {
+            State::Fusing { product, last_sum, summed, tracer, .. } => {
                 let (mut tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
                 tensors.out = tracer.product().clone();
-                let fused =
-                    Fused { position: *product, tensors, summed: summed.clone(), choice, epilogue: tracer.finish() };
+                let (summed, epilogue) = (summed.clone(), tracer.finish());
+                let fused = Fused { position: *product, last_sum: *last_sum, tensors, summed, choice, epilogue };
                 Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), Some(fused))
             }
             _ => Segment::new(self.device.clone(), self.operations[..1].to_vec(), vec![0], None),
@@ -102,7 +106,9 @@ impl TileFuser {
     fn can_hoist(&self, view: &OperationIr) -> bool {
         let fused = self.operations.iter().enumerate().filter(|(index, _)| !self.views.contains(index));
         let mut touched = fused.flat_map(|(_, operation)| operation.nodes());
-        is_view(view) && !touched.any(|tensor| view.inputs().any(|input| input.id == tensor.id))
+        is_view(view)
+            && self.views.len() < MAX_VIEWS
+            && !touched.any(|tensor| view.inputs().any(|input| input.id == tensor.id))
     }
 }
 
@@ -117,18 +123,19 @@ impl OperationFuser<CubeOptimization> for TileFuser {
                 self.state = match as_product(operation) {
                     Some((product, _)) => {
                         let tracer = Box::new(Tracer::new(&self.device, product.out));
-                        State::Fusing { product: position, summed: Vec::new(), tracer, open: true }
+                        State::Fusing { product: position, last_sum: position, summed: Vec::new(), tracer, open: true }
                     }
                     None => State::Blocked,
                 }
             }
             State::Blocked if as_product(operation).is_some() => return self.state = State::Rescuing,
-            State::Fusing { product, summed, tracer, open: open @ true } => {
+            State::Fusing { product, last_sum, summed, tracer, open: open @ true } => {
                 // A pinned plan was checked against the product as it was written.
                 let is_pinned = matches!(as_product(&self.operations[*product]), Some((_, Choice::Pinned(_))));
                 match as_batch_sum(operation, tracer.product()).filter(|_| tracer.is_empty() && !is_pinned) {
                     Some((dimensions, sum)) => {
                         summed.extend(dimensions);
+                        *last_sum = position;
                         **tracer = Tracer::new(&self.device, sum.clone());
                     }
                     None if tracer.take(operation) => {}

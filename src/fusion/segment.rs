@@ -20,6 +20,8 @@ use crate::tune::{Declined, Tuner};
 /// A product and what follows it in the same launch.
 pub struct Fused {
     pub position: usize,
+    /// The epilogue's operations come after this position.
+    pub last_sum: usize,
     /// The operands, and their product after any sum over the batch dimensions `summed`.
     pub tensors: MatmulOpIr,
     pub summed: Vec<usize>,
@@ -44,28 +46,39 @@ impl Segment {
     }
 
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
-    fn run_on_tiles(&self, fused: &Fused, context: &mut Context<CubeFusionHandle>) -> Result<(), Declined> {
+    fn run_on_tiles(
+        &self,
+        fused: &Fused,
+        context: &mut Context<CubeFusionHandle>,
+        fallback: Fallback<'_>,
+    ) -> Result<(), Declined> {
         let operands = peek(context, &fused.tensors.lhs).zip(peek(context, &fused.tensors.rhs));
         let (lhs, rhs) = operands.ok_or(Declined("an operand failed".into()))?;
         let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
-        let Some(epilogue) = &fused.epilogue else {
+        // An empty product launches nothing, yet its epilogue may have results that are not empty.
+        let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0) else {
             let result = matmul.compute(fused.choice)?;
             context.handles.register_handle(context.tensors[&fused.tensors.out.id].id, result.into());
+            self.fused_from(fused.last_sum + 1).for_each(|position| fallback(position).run(context));
             return Ok(());
         };
         matmul.run(fused.choice, |launch, confirm| {
-            if !confirm {
+            if !*confirm {
                 return epilogue.run(launch, &self.device, context);
             }
             let inputs = held(context, self.operations.iter().flat_map(OperationIr::inputs));
-            let sound = matmul.confirm(inputs.iter().map(|(_, it)| &it.handle)).is_ok();
+            *confirm = matmul.confirm(inputs.iter().map(|(_, it)| &it.handle)).is_ok();
             epilogue.run(launch, &self.device, context)?;
             let outputs = held(context, self.operations.iter().flat_map(OperationIr::outputs));
-            let written = outputs.iter().filter(|_| sound).map(|(_, it)| &it.handle);
+            let written = outputs.iter().filter(|_| *confirm).map(|(_, it)| &it.handle);
             matmul.confirm(written).inspect_err(|_| {
                 inputs.into_iter().for_each(|(id, handle)| context.handles.register_handle(id, handle));
             })
         })
+    }
+
+    fn fused_from(&self, first: usize) -> impl Iterator<Item = usize> {
+        (first..self.operations.len()).filter(|position| !self.unfused.contains(position))
     }
 
     /// Burn reads a storage-tiled operand only with matrix instructions, so on a device without them
@@ -120,15 +133,14 @@ impl FusedOperation for Segment {
         }
         let Some(fused) = &self.fused else { return };
         watch::claim();
-        if self.run_on_tiles(fused, context).is_err() {
+        if self.run_on_tiles(fused, context, fallback).is_err() {
             let stays_tiled = self.untile_if_unreadable(fused, context);
             if stays_tiled {
                 // Burn's fused kernels panic on such an operand.
                 fallback(fused.position).run(context);
             }
-            let first = fused.position + usize::from(stays_tiled);
-            let rest = (first..self.operations.len()).filter(|position| !self.unfused.contains(position));
-            let replay = || Replay::new(&self.device, &self.operations, &rest.collect::<Vec<_>>());
+            let rest: Vec<usize> = self.fused_from(fused.position + usize::from(stays_tiled)).collect();
+            let replay = || Replay::new(&self.device, &self.operations, &rest);
             self.replays[usize::from(stays_tiled)].get_or_insert_with(replay).run(context, fallback);
         }
     }

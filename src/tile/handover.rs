@@ -8,12 +8,16 @@ use super::{Element, Grid, Hardware, Line, Refusal, Schedule, allocate};
 /// Scratch memory of one launch. No launch shares it, so streams cannot disturb each other.
 #[derive(CubeType, CubeLaunch)]
 pub struct Handover {
-    slots: Box<[Line]>,
+    /// The bits of f32 sums. Vulkan orders only atomic and specially marked accesses between cubes,
+    /// and CubeCL marks none.
+    slots: Box<[Atomic<u32>]>,
     /// Arrivals at each shared tile, indexed by the tile's first cube: a cube begins at most one
     /// tile that it does not finish.
     arrivals: Box<[Atomic<u32>]>,
     #[cube(comptime)]
     slot_lines: usize,
+    #[cube(comptime)]
+    width: usize,
 }
 
 impl Handover {
@@ -33,6 +37,7 @@ impl Handover {
                 BufferArg::from_raw_parts(slots, 2 * grid.cubes * cells),
                 BufferArg::from_raw_parts(arrivals, grid.cubes),
                 cells / width,
+                width,
             )
         })
     }
@@ -41,7 +46,15 @@ impl Handover {
 #[cube]
 impl Handover {
     pub fn leave(&mut self, slot: usize, index: usize, line: Line) {
-        self.slots[slot * comptime![self.slot_lines] + index] = line;
+        #[unroll]
+        for lane in 0..self.width {
+            self.slots[self.word(slot, index, lane)].store(u32::reinterpret(line.extract(lane)));
+        }
+    }
+
+    /// Each lane has a stretch of its own, so that neighbouring units touch neighbouring words.
+    fn word(&self, slot: usize, index: usize, #[comptime] lane: usize) -> usize {
+        (slot * comptime![self.width] + lane) * comptime![self.slot_lines] + index
     }
 
     /// Publishes this cube's part of `tile`, and tells whether all others were there already.
@@ -62,7 +75,12 @@ impl Handover {
         let (first, last) = schedule.sharers(tile);
         let mut sum = Line::new(0.0f32);
         for cube in first..last + 1 {
-            sum += self.slots[schedule.slot(cube, tile) * comptime![self.slot_lines] + index];
+            let slot = schedule.slot(cube, tile);
+            #[unroll]
+            for lane in 0..self.width {
+                let part = f32::reinterpret(self.slots[self.word(slot, index, lane)].load());
+                sum.insert(lane, sum.extract(lane) + part);
+            }
         }
         sum
     }

@@ -29,6 +29,8 @@ pub struct Hardware {
     pub max_grid: [usize; 3],
     pub max_buffer_bytes: usize,
     pub max_vector: usize,
+    /// The most elements that 32-bit indices reach, with room for a tile's overhang.
+    pub narrow_range: usize,
     pub wide_addresses: bool,
     /// The most f32 lanes that one atomic add takes; 0 without float atomics.
     pub atomic_lanes: usize,
@@ -74,6 +76,7 @@ impl Hardware {
             max_grid: [x, y, z].map(|side| side as usize),
             max_buffer_bytes: properties.memory.max_page_size as usize,
             max_vector: hardware.max_vector_size,
+            narrow_range: i32::MAX as usize,
             wide_addresses: features.supports_address(AddressType::U64),
             atomic_lanes: [4, 2, 1].into_iter().find(adds).unwrap_or(0),
             device_scope: features.device_memory_scope,
@@ -95,13 +98,12 @@ impl Hardware {
         found.filter(|_| self.fixed_plane).map(|(_, shape)| *shape)
     }
 
-    /// The narrowest index type that reaches `elements`, with room for a tile's overhang.
+    /// The narrowest index type that reaches `elements`.
     pub fn address_type(&self, elements: usize) -> Result<AddressType, Refusal> {
-        let narrow = i32::MAX as usize;
-        if elements > narrow && self.wide_addresses {
+        if elements > self.narrow_range && self.wide_addresses {
             return Ok(AddressType::U64);
         }
-        Refusal::unless_within("elements in one index range", elements, narrow)?;
+        Refusal::unless_within("elements in one index range", elements, self.narrow_range)?;
         Ok(AddressType::U32)
     }
 
@@ -113,7 +115,7 @@ impl Hardware {
         self.address_type(space.cells()).map(drop)
     }
 
-    /// An H100 SXM as CubeCL's CUDA runtime reports it. Only the C++ compiler offers TMA.
+    /// An H100 SXM as CubeCL's CUDA runtime reports it. Only the C++ compiler offers TMA and vector atomics.
     #[cfg(test)]
     pub fn h100(tma: bool) -> Self {
         Self {
@@ -126,8 +128,9 @@ impl Hardware {
             max_grid: [i32::MAX as usize, 65_535, 65_535],
             max_buffer_bytes: 20 << 30,
             max_vector: usize::MAX,
+            narrow_range: i32::MAX as usize,
             wide_addresses: true,
-            atomic_lanes: 4,
+            atomic_lanes: if tma { 4 } else { 1 },
             device_scope: true,
             tma,
             elements: Element::ALL.to_vec(),

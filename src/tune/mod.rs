@@ -14,7 +14,7 @@ mod tuner;
 pub use rank::Candidate;
 pub use tuner::{Attempt, Declined, Tuner};
 #[cfg(test)]
-pub use {bucket::bucket, rank::rank};
+pub use {bucket::bucket, rank::is_trusted, rank::rank};
 
 use cubecl::client::Client;
 
@@ -28,6 +28,9 @@ pub trait Tunable: Sync {
 
     /// Every kernel that might suit the problems of a bucket, with its cost apart from the merge.
     fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)>;
+
+    /// Whether these operands take `plan`'s own path, so that running it says something of the plan.
+    fn exercises(&self, plan: &Plan) -> bool;
 
     /// Replaces `result` with the bare result, and touches nothing else.
     fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal>;
@@ -46,6 +49,10 @@ impl Tunable for Product {
     fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)> {
         let kernels = space::product_kernels(bucket, hardware).into_iter();
         kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
+    }
+
+    fn exercises(&self, plan: &Plan) -> bool {
+        self.suits(plan.load)
     }
 
     fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {

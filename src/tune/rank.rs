@@ -34,9 +34,10 @@ pub fn rank<T: Tunable>(bucket: &Signature, hardware: &Hardware, determinism: De
     ranked
 }
 
-/// Whether a plan may run before its result has been compared with another's on this device.
+/// Whether a plan may run before its result has been compared with another's on this device. TMA
+/// has never run, and stream-K's ordering between cubes only on a CPU's coherent memory.
 pub fn is_trusted(plan: &Plan) -> bool {
-    !matches!(plan.load, Load::Tma(_))
+    !matches!(plan.load, Load::Tma(_)) && !matches!(plan.merge, Merge::StreamK(_))
 }
 
 fn keeps(determinism: Determinism, plan: &Plan, bucket: &Signature, hardware: &Hardware) -> bool {

@@ -1,6 +1,6 @@
 //! Choices that outlive the process, in CubeCL's store and so in its bundles.
 
-use cubecl::prelude::DeviceProperties;
+use cubecl::client::Client;
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
 use crate::report::Signature;
@@ -17,10 +17,13 @@ const TILE_WON: &str = "tile";
 pub struct Choices(Store<String, String>);
 
 impl Choices {
-    pub fn open(properties: &DeviceProperties, hardware: &Hardware) -> Self {
-        let (compiler, name) = (&properties.identity.fingerprint, &hardware.name);
+    pub fn open(client: &Client, hardware: &Hardware) -> Self {
+        // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
+        let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
+        let Hardware { name, processors, .. } = hardware;
+        let target = &client.properties().identity.fingerprint;
         // CubeCL's version is left out, so that plans outlast an upgrade.
-        let namespace = format!("burn-tile/r{KERNEL_REVISION}/{compiler}/{name}/{}", hardware.processors);
+        let namespace = format!("burn-tile/r{KERNEL_REVISION}/{compiler}/{target}/{name}/{processors}");
         Self(Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy)))
     }
 

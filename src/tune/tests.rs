@@ -1,22 +1,22 @@
 use cubecl::client::Client;
 
 use super::trial::Trial;
-use super::{Candidate, Tunable, bucket, cost, rank};
+use super::{Candidate, Tunable, bucket, cost, is_trusted, rank};
 use crate::Determinism;
 use crate::kernels::matmul::Product;
 use crate::report::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
-use crate::tile::{Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
+use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
 
 fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
     rank::<Product>(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
 }
 
-/// The first plan on an H100 under each of CubeCL's two compilers, in each type.
+/// In each type, an H100's untimed pick under CubeCL's default compiler, and its best plan under the C++ one.
 fn h100_picks(extents: [usize; 3], layout: &str) -> Vec<(Plan, Grid)> {
     let pick = |element, tma| {
         let problem = signature(extents, layout, element);
-        let plan = ranked(&problem, &Hardware::h100(tma))[0];
+        let plan = ranked(&problem, &Hardware::h100(tma)).into_iter().find(|it| tma || is_trusted(it)).unwrap();
         (plan, Grid::new(&problem.space, &plan))
     };
     Element::ALL.into_iter().flat_map(|element| [pick(element, false), pick(element, true)]).collect()
@@ -91,6 +91,15 @@ fn an_index_range_is_widened_or_refused() {
     assert!(refusal.to_string().contains("4294967304 elements"), "{refusal}");
 }
 
+#[test]
+fn operands_that_no_tensor_map_describes_do_not_vouch_for_tma() {
+    let plan = "m1x16x1 n1x16x1 k1x8x1 v4 matrix tma:3 whole".parse().unwrap();
+    let (mut product, _) = integer_product(&client(), [32, 32, 64], "NN", 1);
+    assert!(product.exercises(&plan));
+    product.lhs.projection.free = Axis::new([(32, 63)].into_iter());
+    assert!(!product.exercises(&plan));
+}
+
 /// A product that one plan gets wrong, the faster for it.
 struct Faulty {
     right: Product,
@@ -106,6 +115,10 @@ impl Tunable for Faulty {
 
     fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)> {
         Product::kernels(bucket, hardware)
+    }
+
+    fn exercises(&self, plan: &Plan) -> bool {
+        self.right.exercises(plan)
     }
 
     fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {

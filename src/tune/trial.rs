@@ -46,7 +46,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
         let verified = |plan: &Plan| self.is_right(plan, &trusted, &reference);
 
         let mut finalists = vec![trusted];
-        for Candidate { plan, .. } in ranked {
+        for plan in ranked.iter().map(|it| &it.plan).filter(|plan| self.problem.exercises(plan)) {
             if finalists.len() < KERNELS && finalists.iter().all(|other| kernel(other) != kernel(plan)) {
                 finalists.push(*plan);
             }

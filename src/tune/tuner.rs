@@ -40,7 +40,8 @@ pub struct Declined(pub Cow<'static, str>);
 pub struct Attempt {
     pub plan: Plan,
     /// The plan is new: wait until its kernels have compiled, and on failure leave the operands as
-    /// they were, so that another can be tried.
+    /// they were, so that another can be tried. Whoever cannot tell, because an input already
+    /// carries an error, clears this.
     pub confirm: bool,
 }
 
@@ -81,7 +82,7 @@ impl Tuner {
             return tuner.clone();
         }
         let hardware = Hardware::of(client.properties());
-        let choices = Choices::open(client.properties(), &hardware);
+        let choices = Choices::open(client, &hardware);
         let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
         let tuner = Arc::new(Self { client: client.clone(), name: hardware.name.as_str().into(), hardware, memory });
         tuners.push(tuner.clone());
@@ -99,7 +100,7 @@ impl Tuner {
         problem: &T,
         config: &Config,
         rival: Option<Rival<'_>>,
-        mut execute: impl FnMut(Attempt) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&mut Attempt) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
         let signature = problem.signature();
         let rival = rival.filter(|_| config.admits_burn());
@@ -116,9 +117,11 @@ impl Tuner {
                 break Err(reason.into());
             }
             let start = Instant::now();
-            match execute(Attempt { plan, confirm: !entry.confirmed }) {
+            let mut attempt = Attempt { plan, confirm: !entry.confirmed };
+            match execute(&mut attempt) {
                 Ok(result) => {
-                    if !std::mem::replace(&mut entry.confirmed, true) {
+                    if attempt.confirm {
+                        entry.confirmed = true;
                         let compile = &mut self.memory().compile;
                         *compile = (*compile + start.elapsed().max(LEAST_COMPILE)) / 2;
                     }

@@ -9,7 +9,7 @@ use burn_tile::ops;
 
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
-use crate::support::{DIRECT, STAGED, assert_on_tiles, fragment_kernel, launches, with_every_merge};
+use crate::support::{DIRECT, STAGED, assert_on_tiles, fragment_kernel, launches, plan, with_every_merge};
 
 /// A launch of Burn's would be an epilogue that did not fuse.
 #[track_caller]
@@ -89,5 +89,47 @@ fn an_operand_may_also_be_the_residual_or_be_reshaped() {
         let product = left.clone().matmul(right);
         expected.assert_is(product + left.reshape([144]).reshape([12, 12]));
         assert_on_tiles(2);
+    });
+}
+
+#[test]
+fn an_empty_product_still_yields_the_rest_of_its_epilogue() {
+    installed(FORCED, || {
+        let (w, b) = (Host::integers([5, 12], 1), Host::integers([1, 12], 2));
+        let (x, weights, bias) = (Tensor::<2>::empty([0, 5], &Device::default()), w.upload(), b.upload());
+        let ((scale, y), _) = launches(|| {
+            let product = x.matmul(weights);
+            let scale = bias.clone() + 7.0;
+            (scale.clone(), product * scale)
+        });
+        b.map(|_, it| it + 7.0).assert_is(scale);
+        assert_eq!(y.into_data().shape().dims(), [0, 12]);
+        assert_on_tiles(1);
+    });
+}
+
+#[test]
+fn a_packed_residual_is_right_under_a_plan_that_writes_single_cells() {
+    installed(FORCED, || {
+        let (x, w) = (Host::integers([4, 9], 1), Host::integers([9, 16], 2));
+        let scheme = Device::default().settings().quantization.scheme;
+        let packed = Host::integers([4, 16], 3).upload().quantize_dynamic(&scheme);
+        let residual = Host::read(packed.clone().dequantize());
+        let product = ops::matmul_with(x.upload(), w.upload(), plan("m1x1x4 n1x8x1 k1x1x1 v1 fma direct", "whole"));
+        let actual = product.unwrap() + packed.dequantize();
+        x.matmul(&w).map(|index, sum| sum + residual.values[index]).assert_near(actual, 1e-5);
+        assert_on_tiles(1);
+    });
+}
+
+#[test]
+fn thousands_of_views_may_follow_a_product() {
+    installed(FORCED, || {
+        let x = Host::integers([4, 4], 1);
+        let product = x.upload().matmul(x.upload());
+        let views: Vec<Tensor<1>> = (0..4096).map(|_| x.upload().reshape([16])).collect();
+        x.matmul(&x).assert_is(product);
+        x.assert_is(views[4095].clone().reshape([4, 4]));
+        assert_on_tiles(1);
     });
 }

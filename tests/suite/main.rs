@@ -1,5 +1,7 @@
 //! Everything that a program can see, on a real device. One binary, since each is a long link.
 
+#[path = "../../examples/corpus/mod.rs"]
+mod corpus;
 mod custom_ops;
 mod determinism;
 mod drop_in;

@@ -8,6 +8,7 @@ use burn::prelude::*;
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
 use burn_ir::{FloatOperationIr, OperationIr};
 
+use crate::corpus;
 use crate::gpt::{Gpt, GptConfig};
 use crate::process::{FORCED, installed};
 use crate::support::assert_on_tiles;
@@ -65,4 +66,22 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         let report = burn_tile::report();
         assert!(report.rows().iter().any(|row| row.plan.unwrap().to_string().contains("atomic")), "{report}");
     });
+}
+
+#[test]
+fn text_is_taken_as_it_is_or_refused_in_a_line_that_names_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("plays.txt");
+    let assert_refused = |cause: &str| {
+        let message = format!("{:#}", corpus::read(Some(&path), 4).unwrap_err());
+        assert!(message.contains("plays.txt") && message.contains(cause) && !message.contains('\n'), "{message}");
+    };
+    assert_refused("cannot read");
+    for (text, cause) in [("", "is empty"), ("four", "has 4 bytes")] {
+        std::fs::write(&path, text).unwrap();
+        assert_refused(cause);
+    }
+    std::fs::write(&path, b"\xff\0a\r\n").unwrap();
+    assert_eq!(corpus::read(Some(&path), 4).unwrap(), b"\xff\0a\r\n");
+    assert!(String::from_utf8(corpus::read(None, 4).unwrap()).unwrap().contains("pub fn install()"));
 }

@@ -22,7 +22,7 @@ use crate::testing::{self, gpu_problems};
 use crate::tile::{
     Accumulator, Element, Grid, Hardware, Load, Merge, OutputLaunch, Plan, Producer, Refusal, Rows, Sink, produce,
 };
-use crate::tune::{bucket, rank};
+use crate::tune::{bucket, is_trusted, rank};
 
 /// Compiles where a [`Launch`] would launch.
 struct Export<'a>(Launch<'a>, RefCell<String>);
@@ -109,11 +109,16 @@ fn source(client: &Client, hardware: &Hardware, problem: &Signature, plan: Plan)
 fn every_h100_pick_compiles_to_cuda() {
     let client = testing::client();
     for problem in gpu_problems() {
-        // The model's pick under CubeCL's default compiler, and its best TMA plan under the C++ one.
-        for tma in [false, true] {
+        // Under the default compiler's limits, the untimed pick and the best plan; and the best TMA plan.
+        let kinds = [
+            (false, is_trusted as fn(&Plan) -> bool),
+            (false, |_| true),
+            (true, |plan| matches!(plan.load, Load::Tma(_))),
+        ];
+        for (tma, is_wanted) in kinds {
             let hardware = Hardware::h100(tma);
-            let mut plans = rank::<Product>(&bucket(&problem), &hardware, Determinism::Off).into_iter();
-            let plan = plans.find(|it| matches!(it.plan.load, Load::Tma(_)) == tma).unwrap().plan;
+            let plans = rank::<Product>(&bucket(&problem), &hardware, Determinism::Off);
+            let plan = plans.iter().map(|it| it.plan).find(is_wanted).unwrap();
             let source = source(&client, &hardware, &problem, plan);
             assert!(source.contains("__global__"), "{problem}: {plan}");
             if let Some(folder) = std::env::var_os("BURN_TILE_TEST_CUDA_SOURCES") {

@@ -22,7 +22,7 @@ impl<'a> Launch<'a> {
         mut plan: Plan,
     ) -> Result<Self, Refusal> {
         plan.check(&product.space, product.element(), hardware)?;
-        if matches!(plan.load, Load::Tma(_)) && !product.suits_tma() {
+        if !product.suits(plan.load) {
             plan.load = Load::Staged(2);
         }
         Ok(Self { client, hardware, product, plan, grid: Grid::new(&product.space, &plan) })

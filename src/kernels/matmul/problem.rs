@@ -1,6 +1,6 @@
 use cubecl::server::Handle;
 
-use crate::tile::{Axis, Element, Operand, Projection, Space};
+use crate::tile::{Axis, Element, Load, Operand, Projection, Space};
 
 /// A tensor as a framework holds it.
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ impl Product {
         self.lhs.element
     }
 
-    pub fn suits_tma(&self) -> bool {
-        self.lhs.tensor_map_layout().is_some() && self.rhs.tensor_map_layout().is_some()
+    pub fn suits(&self, load: Load) -> bool {
+        !matches!(load, Load::Tma(_)) || [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some())
     }
 }

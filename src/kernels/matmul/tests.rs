@@ -68,6 +68,21 @@ fn adding_to_pitched_rows_leaves_their_padding() {
     }
 }
 
+/// A range of zero gives a small product the kernels of an operand past 2^31 elements.
+#[test]
+fn wide_indices_are_right_or_refused() {
+    let client = client();
+    let hardware = Hardware { narrow_range: 0, ..Hardware::of(client.properties()) };
+    let (product, expected) = integer_product(&client, [7, 28, 90], "TN", 1);
+    for plan in with_merges("m1x1x4 n1x8x4 k1x1x4 v4 fma direct whole".parse().unwrap(), &product, &hardware) {
+        let result = Rows::dense(&client, 7, 28, Element::F32);
+        fill(&client, &Hardware::of(client.properties()), &result.buffer, f32::NAN.to_bits()).unwrap();
+        let outcome = product.run(&client, &hardware, plan, &result);
+        assert_eq!(outcome.is_ok(), hardware.wide_addresses, "{plan}: {outcome:?}");
+        assert_eq!(read(&client, &result.buffer) == expected, hardware.wide_addresses, "{plan}");
+    }
+}
+
 /// Some drivers end a kernel's loops after a fixed number of turns.
 #[test]
 fn a_unit_may_walk_a_million_steps() {
@@ -77,4 +92,18 @@ fn a_unit_may_walk_a_million_steps() {
     let plan = "m1x1x1 n1x2x1 k1x1x1 v1 fma direct whole".parse().unwrap();
     run(&client, &product, plan, &result, Destination::Replace);
     assert_eq!(read(&client, &result.buffer)[..2], expected);
+}
+
+#[test]
+#[cfg(feature = "wgpu")]
+fn wgsl_splits_k_without_atomics() {
+    use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
+    let client = <WgpuRuntime<WgslCompiler> as cubecl_runtime::runtime::Runtime>::client(&Default::default());
+    let (product, expected) = integer_product(&client, [19, 36, 333], "NT", 1);
+    for kernel in ["m1x1x4 n1x2x4 k1x4x4 v4 fma direct", "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2"] {
+        let plan = format!("{kernel} workspace:3").parse().unwrap();
+        let result = Rows::dense(&client, 19, 36, Element::F32);
+        product.run(&client, &Hardware::webgpu(), plan, &result).unwrap();
+        assert_eq!(read(&client, &result.buffer), expected, "{plan}");
+    }
 }
