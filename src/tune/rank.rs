@@ -20,7 +20,7 @@ pub struct Candidate {
 pub fn rank<T: Tunable>(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
     let mut ranked = Vec::new();
     for (kernel, demand) in T::kernels(bucket, hardware) {
-        for merge in space::merges(&kernel.partitioning, &bucket.space, hardware) {
+        for merge in space::merges(&kernel.partitioning, bucket, hardware) {
             let plan = Plan { merge, ..kernel };
             if keeps(determinism, &plan, bucket, hardware)
                 && plan.check_grid(&bucket.space, bucket.element, hardware).is_ok()

@@ -1,5 +1,7 @@
 //! Generates the plans worth ranking, from the problem and the device's limits.
 
+use std::collections::BTreeSet;
+
 use crate::report::Signature;
 use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Space};
 
@@ -48,12 +50,18 @@ pub fn product_kernels(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
     plans
 }
 
-/// The merges to try with a kernel: none, and those that give each processor a whole number of cubes.
-pub fn merges(partitioning: &Partitioning, space: &Space, hardware: &Hardware) -> Vec<Merge> {
+/// The merges to try with a kernel: none, those that give each processor a whole number of cubes,
+/// and on a CPU those whose stretch of both operands stays in a cache from one tile to the next.
+pub fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> {
+    let space = &bucket.space;
     let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
     let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
-    let mut splits: Vec<usize> = fills.iter().map(|cubes| (cubes / tiles).min(steps)).filter(|it| *it > 1).collect();
-    splits.dedup();
+    let mut splits = fills.map(|cubes| cubes / tiles).to_vec();
+    if hardware.class == Class::Cpu && tiles > space.batch {
+        let operands = (space.m + space.n).saturating_mul(space.k * bucket.element.bytes());
+        splits.extend([128 << 10, 512 << 10, 2 << 20].map(|cache| operands / cache));
+    }
+    let splits: BTreeSet<usize> = splits.into_iter().map(|count| count.min(steps)).filter(|it| *it > 1).collect();
     let split = splits.into_iter().flat_map(|count| [Merge::Atomic(count), Merge::Workspace(count)]);
     let streamed =
         fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
