@@ -43,13 +43,16 @@ def faults(name: str, ptx: str, log: str) -> list[str]:
     # A product with one row or column does no more arithmetic than it loads.
     is_vector = "1" in extents.split("x")
     wide_loads = has(r"ld\.global[.\w:]*\.(v4\.[fbu]32|v2\.[fbu]64)")
+    (registers,), (stack,) = (re.findall(rf"(\d+) {what}", log) for what in ("registers", "bytes stack frame"))
+    # With registers to spare, the assembler still parks a value or two if that fits one more cube.
+    allowed_stack = 16 if int(registers) < 255 else 0
     rules = {
         "no bulk or 16-byte loads": has(r"cp\.async\.bulk\.tensor") if "tma:" in name else wide_loads,
         "no matrix instructions": has(r"mma\.sync") or ("matrix" not in name and (element == "f32" or is_vector)),
         "float atomics do not follow the plan": has(r"\b(atom|red)\.[.\w]*f32") == ("atomic:" in name),
         "a counter does not follow the plan": has(r"\b(atom|red)\.[.\w]*u32") == ("stream-k:" in name),
         "local memory": not has(r"\.local\b"),
-        "spilled registers": "0 bytes stack frame, 0 bytes spill stores" in log,
+        "spilled registers": int(stack) <= allowed_stack,
     }
     return [fault for fault, holds in rules.items() if not holds]
 

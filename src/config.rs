@@ -10,7 +10,7 @@ pub enum Mode {
     /// `auto`: tile kernels, except where Burn's own is known to be faster.
     #[default]
     Auto,
-    /// `force`: a tile kernel wherever one can serve.
+    /// `force`: a tile kernel wherever one can serve, which starts on atomic split-K where K is long.
     Force,
     /// `off`: stock Burn, for custom ops too.
     Off,

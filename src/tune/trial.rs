@@ -13,6 +13,8 @@ use crate::tile::{Hardware, Merge, Plan, Refusal, Rows, fill};
 pub const KERNELS: usize = 8;
 /// Further merges and split counts timed with the best kernel.
 pub const MERGES: usize = 4;
+/// Kernels that are timed again beside those merges, so that one unlucky round drops no winner.
+const SURVIVORS: usize = 3;
 /// Timed runs of each plan; the fastest counts, since noise only adds time.
 pub const RUNS: usize = 5;
 /// NaN in f32, and twice over in f16 and bf16.
@@ -45,19 +47,21 @@ impl<'a, T: Tunable> Trial<'a, T> {
         let kernel = |plan: &Plan| Plan { merge: Merge::Whole, ..*plan };
         let verified = |plan: &Plan| self.is_right(plan, &trusted, &reference);
 
-        let mut finalists = vec![trusted];
+        let mut entrants = Vec::new();
         for plan in ranked.iter().map(|it| &it.plan).filter(|plan| self.problem.exercises(plan)) {
-            if finalists.len() < KERNELS && finalists.iter().all(|other| kernel(other) != kernel(plan)) {
-                finalists.push(*plan);
+            if entrants.len() < KERNELS && entrants.iter().all(|other| kernel(other) != kernel(plan)) {
+                entrants.push(*plan);
             }
         }
-        finalists.retain(|plan| *plan == trusted || verified(plan));
-        let leader = self.fastest(&finalists)?;
+        entrants.retain(|plan| *plan != trusted && verified(plan));
+        entrants.insert(0, trusted);
+        let mut finalists = self.fastest_first(&entrants);
+        finalists.truncate(SURVIVORS);
 
-        let siblings =
-            ranked.iter().map(|it| it.plan).filter(|plan| kernel(plan) == kernel(&leader) && *plan != leader);
-        let finalists: Vec<Plan> = [leader].into_iter().chain(siblings.take(MERGES).filter(verified)).collect();
-        self.fastest(&finalists)
+        let is_sibling = |plan: &Plan| kernel(plan) == kernel(&finalists[0]) && !entrants.contains(plan);
+        let siblings: Vec<Plan> = ranked.iter().map(|it| it.plan).filter(is_sibling).take(MERGES).collect();
+        finalists.extend(siblings.into_iter().filter(verified));
+        self.fastest_first(&finalists).first().copied()
     }
 
     /// Whether `rival` is faster than `plan` by more than noise.
@@ -96,17 +100,18 @@ impl<'a, T: Tunable> Trial<'a, T> {
     }
 
     /// Plans take turns, so that a drifting clock favours none.
-    fn fastest(&self, plans: &[Plan]) -> Option<Plan> {
-        let mut times = vec![Duration::MAX; plans.len()];
+    fn fastest_first(&self, plans: &[Plan]) -> Vec<Plan> {
+        let mut timed: Vec<(Plan, Duration)> = plans.iter().map(|plan| (*plan, Duration::MAX)).collect();
         for _ in 0..RUNS {
-            for (plan, time) in plans.iter().zip(&mut times) {
+            for (plan, time) in &mut timed {
                 *time = (*time).min(self.time(&|result| self.problem.run(self.client, self.hardware, *plan, result)));
             }
         }
-        for (plan, time) in plans.iter().zip(&times) {
+        timed.sort_by_key(|(_, time)| *time);
+        for (plan, time) in &timed {
             log::debug!("{}: `{plan}` took {time:?}", self.problem.signature());
         }
-        plans.iter().zip(times).min_by_key(|(_, time)| *time).map(|(plan, _)| *plan)
+        timed.into_iter().map(|(plan, _)| plan).collect()
     }
 
     /// A run that fails or cannot be timed takes for ever.

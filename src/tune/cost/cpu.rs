@@ -1,35 +1,75 @@
-//! What a step costs where a plane is the SIMD lanes of a host core. The figures are fitted to
-//! timings under lavapipe.
+//! What a step costs where a plane is the SIMD lanes of a host core. The figures are cycles, fitted
+//! to timings under lavapipe.
 
 use super::{Demand, Rates};
 use crate::report::Signature;
-use crate::tile::{Cut, Hardware, Instruction, Load, Plan};
+use crate::tile::{Cut, Instruction, Load, Plan};
 
 pub const RATES: Rates =
-    Rates { hertz: 4e9, memory_bytes: 8.0, latency: 0.0, launch: 100_000.0, store: 16.0, atomic: 56.0 };
+    Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
 
-pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
-    let (p, space, bytes) = (&plan.partitioning, &bucket.space, bucket.element.bytes());
+/// A longer step takes seconds to compile, and is rarely the faster.
+const MAX_INSTRUCTIONS: usize = 1300;
+const MAX_SUMS: usize = 128;
+
+/// What a plane spends on one operand in a step.
+struct Loads {
+    cycles: f64,
+    spill: f64,
+    instructions: usize,
+}
+
+pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
+    let (p, space) = (&plan.partitioning, &bucket.space);
+    let (lhs, rhs) =
+        (loads(bucket, plan, p.m, bucket.along_k[0], space.m), loads(bucket, plan, p.n, bucket.along_k[1], space.n));
     let sums = p.m.registers * p.n.registers;
-    let far = (space.m + space.n) * space.k * bytes > 1 << 20;
-    let mut code = sums * p.k.registers;
-    let mut load = |free: Cut, along_k: bool, extent: usize| {
-        let elements = free.registers * p.k.registers;
-        let lines = elements / if along_k { p.k.run(p.width) } else { free.run(p.width) };
-        let uniform = free.workers() * p.k.workers() == 1 && plan.load == Load::Direct;
-        code += if uniform { 4 * lines } else { 8 * elements };
-        let issue =
-            if uniform { elements as f64 + 2.0 * lines as f64 } else { 27.0 * elements as f64 + 0.5 * lines as f64 };
-        let cache_lines = if along_k { 0 } else { p.k.tile() * (free.tile() * bytes).div_ceil(64) };
-        issue + cache_lines as f64 * if far { 10.8 * ((extent * bytes) as f64 / 256.0).min(1.0) } else { 3.8 }
+    let instructions = sums * p.k.registers + lhs.instructions + rhs.instructions;
+    let planes = p.planes() as f64;
+    let math = match plan.instruction {
+        Instruction::Fma => planes * 0.8 * (sums * p.k.registers) as f64,
+        // Emulated, and taken as one lane at a time.
+        Instruction::Matrix => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
     };
-    let loads = load(p.m, bucket.along_k[0], space.m) + load(p.n, bucket.along_k[1], space.n);
-    let carried = 1.3 * sums.min(24) as f64 + 3.2 * sums.saturating_sub(24) as f64;
-    let mut busy = p.planes() as f64 * (70.0 + 0.5 * (sums * p.k.registers) as f64 + carried + loads);
-    if plan.instruction == Instruction::Matrix {
-        busy *= 1000.0;
-    }
-    let _ = hardware;
-    let fixed = 200.0 + 1.3 * (p.m.registers * sums) as f64 + (30 * sums * (p.k.workers() - 1)) as f64;
-    (sums <= 128 && code <= 2000).then_some(Demand { busy, alone: busy, fixed, resident: 1 })
+    // Sums past the vector registers go to the stack at each step.
+    let overhead = 88.0 + 1.8 * excess(sums, 24) + 0.35 * excess(instructions, 600);
+    let busy = math + planes * (overhead + lhs.cycles + rhs.cycles);
+
+    let scattered = if p.m.units > 1 { p.m.tile().min(space.m) * p.n.tile().min(space.n) } else { 0 };
+    let drain = 1.7 * (p.m.registers * sums) as f64 + 11.0 * (sums * (p.k.workers() - 1)) as f64;
+    let fixed = 1100.0 + drain + 2.8 * scattered as f64;
+    let spill = planes * (lhs.spill + rhs.spill);
+    (sums <= MAX_SUMS && instructions <= MAX_INSTRUCTIONS).then_some(Demand {
+        busy,
+        alone: busy,
+        spill,
+        fixed,
+        resident: 1,
+    })
+}
+
+fn loads(bucket: &Signature, plan: &Plan, free: Cut, along_k: bool, extent: usize) -> Loads {
+    let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
+    let elements = free.registers * p.k.registers;
+    // A load that all lanes share is nearly free. Any other is a gather, which waits out each
+    // cache miss, and so costs more the larger its operand.
+    let (issue, instructions) = if free.workers() * p.k.workers() == 1 && plan.load == Load::Direct {
+        (excess(elements, 128), 4 * elements / if along_k { p.k } else { free }.run(p.width))
+    } else {
+        let operand = extent as f64 * (bucket.space.k * bytes) as f64;
+        (elements as f64 * (9.0 + 37.0 * operand / (operand + 2e6)), 8 * elements)
+    };
+    // Rows that lie a kilobyte apart compete for cache sets and for the prefetcher.
+    let (rivals, pitch, spill) = if along_k {
+        (4.0 * free.tile().min(extent) as f64, bucket.space.k, 5.0 * (free.tile() * p.k.tile() * bytes) as f64 / 64.0)
+    } else {
+        let lines = (free.tile() * bytes).div_ceil(64) as f64;
+        let sparse = ((extent * bytes) as f64 / 256.0).min(1.0);
+        (23.0 * lines * excess(p.k.tile(), 4), extent, 20.0 * lines * sparse * p.k.tile() as f64)
+    };
+    Loads { cycles: issue + if pitch * bytes >= 1024 { rivals } else { 0.0 }, spill, instructions }
+}
+
+fn excess(count: usize, free: usize) -> f64 {
+    count.saturating_sub(free) as f64
 }

@@ -3,10 +3,10 @@
 
 use super::{Demand, Rates};
 use crate::report::Signature;
-use crate::tile::{Cut, Hardware, Instruction, Load, Plan};
+use crate::tile::{Cut, Element, Hardware, Instruction, Load, Plan};
 
 pub const RATES: Rates =
-    Rates { hertz: 1.75e9, memory_bytes: 13.0, latency: 700.0, launch: 4_000.0, store: 0.2, atomic: 0.6 };
+    Rates { hertz: 1.75e9, memory_bytes: 13.0, cache: 50e6, latency: 700.0, launch: 4_000.0, store: 0.2, atomic: 0.6 };
 
 pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
     // A processor issues for four planes at once, and has one port of 128 bytes to L1 and shared
@@ -28,8 +28,13 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
         Load::Staged(_) => step_bytes / 4 / units + step_bytes / (p.width * bytes * units) * 2,
         Load::Tma(_) => 0,
     };
-    let operands =
-        (p.m.registers + p.n.registers) * if plan.instruction == Instruction::Fma { p.k.run(p.width) } else { 4 };
+    let held = match (plan.instruction, bucket.element) {
+        (Instruction::Fma, _) => p.k.run(p.width),
+        // The assembler loads tf32 fragments several deep.
+        (Instruction::Matrix, Element::F32) => 4 * (p.k.registers - 1).clamp(1, 3),
+        (Instruction::Matrix, _) => 4,
+    };
+    let operands = (p.m.registers + p.n.registers) * held;
     let registers = 32 + sums + in_flight + operands;
 
     // A plane's load costs one turn of the port for each stretch of memory that it touches.
@@ -82,5 +87,5 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     ];
     let resident = fits.into_iter().min().filter(|cubes| *cubes > 0 && registers <= 232)?;
     let collecting = if plan.instruction == Instruction::Fma { (p.k.workers() - 1) * sums } else { 0 };
-    Some(Demand { busy, alone, fixed: 100.0 + 2.0 * collecting as f64, resident })
+    Some(Demand { busy, alone, spill: 0.0, fixed: 100.0 + 2.0 * collecting as f64, resident })
 }

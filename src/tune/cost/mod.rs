@@ -11,6 +11,8 @@ struct Rates {
     hertz: f64,
     /// Bytes from main memory, with all processors asking.
     memory_bytes: f64,
+    /// The bytes of a cube's operands at which half of a step's [spill](Demand::spill) is paid.
+    cache: f64,
     /// Until a load from main memory arrives.
     latency: f64,
     launch: f64,
@@ -26,6 +28,8 @@ pub struct Demand {
     busy: f64,
     /// Cycles that a step takes at least, however idle the processor.
     alone: f64,
+    /// Further cycles of a step whose operands have left the cache since the last tile.
+    spill: f64,
     /// Cycles to start and finish a tile, besides writing it.
     fixed: f64,
     /// Cubes that fit on a processor at once.
@@ -36,7 +40,7 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
     let rates = if hardware.class == Class::Gpu { &gpu::RATES } else { &cpu::RATES };
     let (space, p) = (&bucket.space, &plan.partitioning);
     let grid = Grid::new(space, plan);
-    let (share, cells) = (grid.share as f64, space.cells() as f64);
+    let (share, cells, bytes) = (grid.share as f64, space.cells() as f64, bucket.element.bytes() as f64);
     let tile_cells = (p.m.tile().min(space.m) * p.n.tile().min(space.n)) as f64;
     // Streaming cubes are at different places along `k`, so they share less through the caches.
     let (jobs, steps) = match grid.merge {
@@ -44,20 +48,21 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
         _ => (1.0, share),
     };
     let write = tile_cells * if matches!(grid.merge, Merge::Atomic(_)) { rates.atomic } else { rates.store };
+    let walked = (space.m + space.n) as f64 * (grid.share * p.k.tile()).min(space.k) as f64 * bytes;
+    let busy = demand.busy + demand.spill * walked / (walked + rates.cache);
 
     // The busiest processor runs its cubes in waves of as many as are resident.
     let wave = |cubes: usize| {
         let ends = jobs * (cubes as f64 * (write + demand.fixed) + rates.latency);
-        steps * demand.alone.max(cubes as f64 * demand.busy) + ends
+        steps * demand.alone.max(cubes as f64 * busy) + ends
     };
     let mine = grid.cubes.div_ceil(hardware.processors);
     let last = mine % demand.resident;
     let compute = (mine / demand.resident) as f64 * wave(demand.resident) + if last > 0 { wave(last) } else { 0.0 };
 
     let all = hardware.processors as f64;
-    let stream = |bytes: f64| bytes / (rates.memory_bytes * all);
     let operands = space.batch as f64 * (space.m + space.n) as f64 * space.k as f64;
-    let memory = stream((operands + cells) * bucket.element.bytes() as f64);
+    let memory = (operands + cells) * bytes / (rates.memory_bytes * all);
     let pass = |parts: f64| rates.launch + (parts + 1.0) * cells * rates.store / all + parts * rates.latency / 8.0;
     let merge = match grid.merge {
         Merge::Whole => 0.0,
@@ -77,7 +82,7 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
 pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
     match hardware.class {
         Class::Gpu => gpu::product_step(bucket, plan, hardware),
-        Class::Cpu => cpu::product_step(bucket, plan, hardware),
+        Class::Cpu => cpu::product_step(bucket, plan),
     }
 }
 
