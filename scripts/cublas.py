@@ -12,7 +12,7 @@ import torch
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # These follow benches/compare, so that both sides are measured alike.
-ROUNDS = 9
+ROUNDS = 15
 BATCH_SECONDS = 0.03
 BATCH_BYTES = 64 << 20
 ROTATION_BYTES = 128 << 20

@@ -44,14 +44,20 @@ pub fn time_tiny_products(calls: usize, device: &Device) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64() / results.len() as f64)
 }
 
-/// Each index gives a different shape, with extents spread evenly over their logarithms.
+/// Each index gives a different shape. Extents are multiples of 8 from 32 up, which reaches thousands of
+/// buckets with few kernels, so that CubeCL's cache of those does not hide the tuner's own memory.
 pub fn heap_after_shapes(indices: Range<u64>, device: &Device) -> Result<usize> {
+    const EXTENTS: u64 = 22;
+    let operand = |rows: usize, columns: usize, transposed: bool| match transposed {
+        true => Tensor::<2>::empty([columns, rows], device).transpose(),
+        false => Tensor::empty([rows, columns], device),
+    };
     let _dry = DryRun::new();
     for index in indices {
+        let digits = [0, 1, 2].map(|place| index * 7919 / EXTENTS.pow(place) % EXTENTS);
+        let [m, n, k] = digits.map(|digit| 8 * (4.0 * 1.21f64.powi(digit as i32)).round() as usize);
         let mut random = fastrand::Rng::with_seed(index);
-        let [m, n] = [(); 2].map(|()| 2f64.powf(10.0 * random.f64()) as usize);
-        let k = 1 + (index * 7919 % SHAPES) as usize;
-        let _result = Tensor::<2>::empty([m, k], device).matmul(Tensor::empty([k, n], device));
+        let _result = operand(m, k, random.bool()).matmul(operand(k, n, random.bool()));
         device.sync()?;
     }
     Ok(HEAP.0.load(Ordering::Relaxed))

@@ -13,7 +13,7 @@ use crate::shapes::{Precision, Problem};
 use crate::table::median;
 
 /// Timed batches of each contender. They take turns, so that a drifting clock favours none.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Case {

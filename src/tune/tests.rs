@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use cubecl::client::Client;
 
-use super::trial::Trial;
+use super::trial::{Trial, race};
 use super::{Candidate, Tunable, bucket, cost, is_trusted, rank};
 use crate::Determinism;
 use crate::kernels::matmul::Product;
@@ -145,4 +147,11 @@ fn a_wrong_candidate_does_not_win() {
 
     let trial = Trial::new(&client, &hardware, &right);
     assert!(trial.is_right(&fast, &slow, &trial.digest(slow).unwrap()));
+}
+
+#[test]
+fn one_lucky_run_or_a_drifting_clock_does_not_decide_a_race() {
+    let mut times = [[100, 120], [300, 360], [200, 40], [500, 600], [50, 60]].into_iter().flatten();
+    let lags = race(2, 5, |_| Duration::from_secs(times.next().unwrap()));
+    assert_eq!(lags, [1.0, 1.2]);
 }

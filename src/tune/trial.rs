@@ -14,9 +14,10 @@ pub const KERNELS: usize = 8;
 /// Further merges and split counts timed with the best kernel.
 pub const MERGES: usize = 4;
 /// Kernels that are timed again beside those merges, so that one unlucky round drops no winner.
-const SURVIVORS: usize = 3;
-/// Timed runs of each plan; the fastest counts, since noise only adds time.
-pub const RUNS: usize = 5;
+const SURVIVORS: usize = 4;
+/// Timed runs of each plan among the kernels, and among the finalists.
+const HEAT_RUNS: usize = 5;
+pub const FINAL_RUNS: usize = 15;
 /// NaN in f32, and twice over in f16 and bf16.
 const POISON: u32 = 0x7fc0_7fc0;
 
@@ -55,13 +56,13 @@ impl<'a, T: Tunable> Trial<'a, T> {
         }
         entrants.retain(|plan| *plan != trusted && verified(plan));
         entrants.insert(0, trusted);
-        let mut finalists = self.fastest_first(&entrants);
+        let mut finalists = self.fastest_first(&entrants, HEAT_RUNS);
         finalists.truncate(SURVIVORS);
 
         let is_sibling = |plan: &Plan| kernel(plan) == kernel(&finalists[0]) && !entrants.contains(plan);
         let siblings: Vec<Plan> = ranked.iter().map(|it| it.plan).filter(is_sibling).take(MERGES).collect();
         finalists.extend(siblings.into_iter().filter(verified));
-        self.fastest_first(&finalists).first().copied()
+        self.fastest_first(&finalists, FINAL_RUNS).first().copied()
     }
 
     /// Whether `rival` is faster than `plan` by more than noise.
@@ -71,13 +72,10 @@ impl<'a, T: Tunable> Trial<'a, T> {
         if rival(&self.result).is_err() {
             return false;
         }
-        let (mut tile, mut other) = (Duration::MAX, Duration::MAX);
-        for _ in 0..RUNS {
-            tile = tile.min(self.time(&ours));
-            other = other.min(self.time(rival));
-        }
-        log::info!("{}: `{plan}` took {tile:?}, and Burn's kernel {other:?}", self.problem.signature());
-        other.as_secs_f64() < 0.98 * tile.as_secs_f64()
+        let lags = race(2, FINAL_RUNS, |side| self.time(if side == 0 { &ours } else { rival }));
+        let ratio = lags[1] / lags[0];
+        log::info!("{}: Burn's kernel took {ratio:.2} times as long as `{plan}`", self.problem.signature());
+        ratio < 0.98
     }
 
     pub fn is_right(&self, plan: &Plan, trusted: &Plan, reference: &Digest) -> bool {
@@ -99,17 +97,12 @@ impl<'a, T: Tunable> Trial<'a, T> {
         Digest::of(self.client, self.hardware, &self.result, self.problem.signature().space.cells())
     }
 
-    /// Plans take turns, so that a drifting clock favours none.
-    fn fastest_first(&self, plans: &[Plan]) -> Vec<Plan> {
-        let mut timed: Vec<(Plan, Duration)> = plans.iter().map(|plan| (*plan, Duration::MAX)).collect();
-        for _ in 0..RUNS {
-            for (plan, time) in &mut timed {
-                *time = (*time).min(self.time(&|result| self.problem.run(self.client, self.hardware, *plan, result)));
-            }
-        }
-        timed.sort_by_key(|(_, time)| *time);
-        for (plan, time) in &timed {
-            log::debug!("{}: `{plan}` took {time:?}", self.problem.signature());
+    fn fastest_first(&self, plans: &[Plan], rounds: usize) -> Vec<Plan> {
+        let run = |nth: usize| self.time(&|result| self.problem.run(self.client, self.hardware, plans[nth], result));
+        let mut timed: Vec<(Plan, f64)> = plans.iter().copied().zip(race(plans.len(), rounds, run)).collect();
+        timed.sort_by(|a, b| a.1.total_cmp(&b.1));
+        for (plan, lag) in &timed {
+            log::debug!("{}: `{plan}` took {lag:.3} times the fastest", self.problem.signature());
         }
         timed.into_iter().map(|(plan, _)| plan).collect()
     }
@@ -122,4 +115,16 @@ impl<'a, T: Tunable> Trial<'a, T> {
             _ => Duration::MAX,
         }
     }
+}
+
+/// Each contender's median time as a multiple of its round's fastest. Comparing within a round
+/// cancels a clock or a neighbour's load that drifts.
+pub fn race(contenders: usize, rounds: usize, mut time: impl FnMut(usize) -> Duration) -> Vec<f64> {
+    let mut lags = vec![Vec::new(); contenders];
+    for _ in 0..rounds {
+        let times: Vec<f64> = (0..contenders).map(|nth| time(nth).as_secs_f64().max(1e-9)).collect();
+        let fastest = times.iter().copied().fold(f64::INFINITY, f64::min);
+        lags.iter_mut().zip(times).for_each(|(lags, time)| lags.push(time / fastest));
+    }
+    lags.iter_mut().map(|lags| *lags.select_nth_unstable_by(rounds / 2, f64::total_cmp).1).collect()
 }

@@ -249,7 +249,7 @@ impl Tuner {
         let is_due = |kernels: f64, share: f64| match config.tune {
             Tune::Full => true,
             Tune::Off => false,
-            Tune::Lazy => kernels * (compile + (trial::RUNS + 1) as f64 * estimate) <= share * used,
+            Tune::Lazy => kernels * (compile + trial::FINAL_RUNS as f64 * estimate) <= share * used,
         };
 
         let bucket = bucket(&signature);

@@ -9,8 +9,8 @@ use crate::support::assert_on_tiles;
 fn repeatable_gives_the_same_bits_in_every_call_and_process() {
     as_child(|role| {
         burn_tile::install().unwrap();
-        let (lhs, rhs) = (Host::noise([4, 60_000], DType::F32, 1), Host::noise([60_000, 8], DType::F32, 2));
-        let results: Vec<_> = (0..10).map(|_| Host::read(lhs.upload().matmul(rhs.upload())).values).collect();
+        let [lhs, rhs] = [1, 2].map(|seed| Host::noise([100_000, 16], DType::F32, seed).upload());
+        let results: Vec<_> = (0..10).map(|_| Host::read(lhs.clone().transpose().matmul(rhs.clone())).values).collect();
         assert_on_tiles(10);
         if role == "repeatable" {
             let plan = burn_tile::report().rows()[0].plan.unwrap().to_string();

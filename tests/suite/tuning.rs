@@ -158,7 +158,7 @@ fn full_times_burns_kernel_too_and_keeps_the_faster() {
     });
     let cache = Cache::new();
     let [first, second] = [(); 2].map(|()| cache.run("", &[("BURN_TILE_TUNE", "full")]));
-    assert!(first.log.contains("and Burn's kernel") && !second.log.contains("and Burn's kernel"), "{}", first.log);
+    assert!(first.log.contains("Burn's kernel took") && !second.log.contains("Burn's kernel took"), "{}", first.log);
     assert_eq!(first.answer, second.answer);
 }
 
