@@ -63,6 +63,7 @@ impl<K: Sink> Output<K> {
     }
 
     /// Ends a job. Under stream-K, the last cube to end its part of a tile writes the tile.
+    #[allow(clippy::collapsible_if, reason = "each condition decides whether the next is evaluated, or even expanded")]
     pub fn close(&mut self, schedule: &Schedule, job: &Job) {
         if comptime![self.streamed] {
             if !job.whole {
