@@ -2,11 +2,13 @@ use anyhow::{Context, Result};
 use burn_tile::Plan;
 
 use crate::shapes::{Precision, Problem};
-use crate::table::{Table, geometric_mean, milliseconds};
-use crate::worker::{Case, Request, Worker, interleave};
+use crate::table::{Table, geometric_mean, median, milliseconds};
+use crate::worker::{Case, Request, Worker, interleave, take_turns};
 
-/// The search's leaders are timed again beside the two picks, so that luck does not crown one.
+/// The search's leaders are timed again, and their winner afresh beside the two picks, so that the
+/// luck that crowned it does not count against them.
 const LEADERS: usize = 4;
+const FINAL_ROUNDS: usize = 45;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -44,22 +46,27 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
             log::info!("{problem} rank {rank}: {:?} {}", searched[searched.len() - 1].0, ranked[rank]);
         }
         searched.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let leaders: Vec<Plan> = searched.iter().take(LEADERS).map(|(_, plan)| *plan).collect();
+        let times = interleave(leaders.len(), |nth| worker.ask(&Request::Time(Some(leaders[nth]))))?;
+        let (winner, _) = leaders.iter().zip(times).min_by(|a, b| a.1.total_cmp(&b.1)).context("no leader")?;
+
         let mut finalists = Vec::new();
-        for plan in [model_pick, tuned_pick].into_iter().chain(searched.iter().take(LEADERS).map(|(_, plan)| *plan)) {
+        for plan in [model_pick, tuned_pick, *winner] {
             if !finalists.contains(&plan) {
                 finalists.push(plan);
             }
         }
-        let times = interleave(finalists.len(), |nth| worker.ask(&Request::Time(Some(finalists[nth]))))?;
-        let timed = || finalists.iter().zip(&times);
-        let (best_plan, best) = timed().min_by(|a, b| a.1.total_cmp(b.1)).context("no finalist")?;
-        let share = |pick: Plan| timed().find(|(plan, _)| **plan == pick).map_or(0.0, |(_, time)| best / time);
+        let rounds = take_turns(finalists.len(), FINAL_ROUNDS, |nth| worker.ask(&Request::Time(Some(finalists[nth]))))?;
+        let timed = || finalists.iter().zip(&rounds);
+        let share =
+            |pick: Plan| timed().find(|(plan, _)| **plan == pick).map_or(0.0, |(_, it)| share_of_best(it, &rounds));
+        let (best_plan, best) = timed().max_by(|a, b| share(*a.0).total_cmp(&share(*b.0))).context("no finalist")?;
         model.push(share(model_pick));
         tuned.push(share(tuned_pick));
         table.push(vec![
             problem.to_string(),
             ranked.len().to_string(),
-            milliseconds(*best),
+            milliseconds(median(best.clone())),
             format!("{:.0}", 100.0 * share(model_pick)),
             format!("{:.0}", 100.0 * share(tuned_pick)),
             ranked.iter().position(|plan| plan == best_plan).map_or(0, |rank| rank + 1).to_string(),
@@ -71,6 +78,13 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
         "of the best plan found: the model's pick reaches {model:.1}%, the tuned pick {tuned:.1}% (geometric means)"
     );
     Ok(())
+}
+
+/// A plan's speed over that of the finalist which beats it by most, compared round by round. It is
+/// a finalist itself, so this is at most 1.
+fn share_of_best(times: &[f64], finalists: &[Vec<f64>]) -> f64 {
+    let against = |rival: &Vec<f64>| median(rival.iter().zip(times).map(|(theirs, ours)| theirs / ours).collect());
+    finalists.iter().map(against).fold(1.0, f64::min)
 }
 
 fn search_ranks(plans: usize, breadth: usize) -> Vec<usize> {

@@ -123,12 +123,17 @@ impl Drop for Worker {
 }
 
 /// The median answer of each of `count` contenders, measured in turns.
-pub fn interleave(count: usize, mut measure: impl FnMut(usize) -> Result<f64>) -> Result<Vec<f64>> {
+pub fn interleave(count: usize, measure: impl FnMut(usize) -> Result<f64>) -> Result<Vec<f64>> {
+    Ok(take_turns(count, ROUNDS, measure)?.into_iter().map(median).collect())
+}
+
+/// Each contender's answer in each round.
+pub fn take_turns(count: usize, rounds: usize, mut measure: impl FnMut(usize) -> Result<f64>) -> Result<Vec<Vec<f64>>> {
     let mut samples = vec![Vec::new(); count];
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         for (contender, samples) in samples.iter_mut().enumerate() {
             samples.push(measure(contender)?);
         }
     }
-    Ok(samples.into_iter().map(median).collect())
+    Ok(samples)
 }

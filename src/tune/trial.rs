@@ -7,17 +7,23 @@ use cubecl::future::block_on;
 
 use super::digest::{Digest, tolerance};
 use super::{Candidate, Tunable};
-use crate::tile::{Hardware, Merge, Plan, Refusal, Rows, fill};
+use crate::tile::{Hardware, Merge, Partitioning, Plan, Refusal, Rows, fill};
 
-/// Different kernels timed for a problem; each costs a compile.
-pub const KERNELS: usize = 8;
+/// Different kernels timed for a problem.
+const KERNELS: usize = 8;
 /// Further merges and split counts timed with the best kernel.
-pub const MERGES: usize = 4;
+const MERGES: usize = 4;
 /// Kernels that are timed again beside those merges, so that one unlucky round drops no winner.
 const SURVIVORS: usize = 4;
-/// Timed runs of each plan among the kernels, and among the finalists.
-const HEAT_RUNS: usize = 5;
-pub const FINAL_RUNS: usize = 15;
+const FINALISTS: usize = 3;
+/// Rounds grow as the field shrinks, since the plans that remain are harder to tell apart.
+const HEAT_ROUNDS: usize = 5;
+const SEMIFINAL_ROUNDS: usize = 9;
+const FINAL_ROUNDS: usize = 45;
+/// What [`Trial::best`] costs at most.
+pub const COMPILES: usize = KERNELS + MERGES;
+pub const RUNS: usize =
+    COMPILES + KERNELS * HEAT_ROUNDS + (SURVIVORS + MERGES) * SEMIFINAL_ROUNDS + FINALISTS * FINAL_ROUNDS;
 /// NaN in f32, and twice over in f16 and bf16.
 const POISON: u32 = 0x7fc0_7fc0;
 
@@ -46,23 +52,25 @@ impl<'a, T: Tunable> Trial<'a, T> {
     pub fn best(&self, trusted: Plan, ranked: &[Candidate]) -> Option<Plan> {
         let reference = self.digest(trusted).ok().filter(Digest::can_judge)?;
         let kernel = |plan: &Plan| Plan { merge: Merge::Whole, ..*plan };
+        // Two widths of the same tiles take nearly the same time, so only one gets a place.
+        let tiles = |plan: &Plan| Plan { partitioning: Partitioning { width: 1, ..plan.partitioning }, ..kernel(plan) };
         let verified = |plan: &Plan| self.is_right(plan, &trusted, &reference);
 
         let mut entrants = Vec::new();
         for plan in ranked.iter().map(|it| &it.plan).filter(|plan| self.problem.exercises(plan)) {
-            if entrants.len() < KERNELS && entrants.iter().all(|other| kernel(other) != kernel(plan)) {
+            if entrants.len() < KERNELS && entrants.iter().all(|other| tiles(other) != tiles(plan)) {
                 entrants.push(*plan);
             }
         }
         entrants.retain(|plan| *plan != trusted && verified(plan));
         entrants.insert(0, trusted);
-        let mut finalists = self.fastest_first(&entrants, HEAT_RUNS);
-        finalists.truncate(SURVIVORS);
+        let mut field = self.fastest(SURVIVORS, &entrants, HEAT_ROUNDS);
 
-        let is_sibling = |plan: &Plan| kernel(plan) == kernel(&finalists[0]) && !entrants.contains(plan);
+        let is_sibling = |plan: &Plan| kernel(plan) == kernel(&field[0]) && !entrants.contains(plan);
         let siblings: Vec<Plan> = ranked.iter().map(|it| it.plan).filter(is_sibling).take(MERGES).collect();
-        finalists.extend(siblings.into_iter().filter(verified));
-        self.fastest_first(&finalists, FINAL_RUNS).first().copied()
+        field.extend(siblings.into_iter().filter(verified));
+        let finalists = self.fastest(FINALISTS, &field, SEMIFINAL_ROUNDS);
+        self.fastest(1, &finalists, FINAL_ROUNDS).pop()
     }
 
     /// Whether `rival` is faster than `plan` by more than noise.
@@ -72,7 +80,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
         if rival(&self.result).is_err() {
             return false;
         }
-        let lags = race(2, FINAL_RUNS, |side| self.time(if side == 0 { &ours } else { rival }));
+        let lags = race(2, FINAL_ROUNDS, |side| self.time(if side == 0 { &ours } else { rival }));
         let ratio = lags[1] / lags[0];
         log::info!("{}: Burn's kernel took {ratio:.2} times as long as `{plan}`", self.problem.signature());
         ratio < 0.98
@@ -97,14 +105,14 @@ impl<'a, T: Tunable> Trial<'a, T> {
         Digest::of(self.client, self.hardware, &self.result, self.problem.signature().space.cells())
     }
 
-    fn fastest_first(&self, plans: &[Plan], rounds: usize) -> Vec<Plan> {
+    fn fastest(&self, count: usize, plans: &[Plan], rounds: usize) -> Vec<Plan> {
         let run = |nth: usize| self.time(&|result| self.problem.run(self.client, self.hardware, plans[nth], result));
         let mut timed: Vec<(Plan, f64)> = plans.iter().copied().zip(race(plans.len(), rounds, run)).collect();
         timed.sort_by(|a, b| a.1.total_cmp(&b.1));
         for (plan, lag) in &timed {
             log::debug!("{}: `{plan}` took {lag:.3} times the fastest", self.problem.signature());
         }
-        timed.into_iter().map(|(plan, _)| plan).collect()
+        timed.into_iter().take(count).map(|(plan, _)| plan).collect()
     }
 
     /// A run that fails or cannot be timed takes for ever.

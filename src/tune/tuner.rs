@@ -18,9 +18,10 @@ use crate::{Config, Determinism, Mode, Tune};
 
 /// Under `lazy`, timing our plans may cost this share of the time that a problem has used.
 const TUNING_SHARE: f64 = 0.25;
-/// Likewise for timing Burn's kernel, which first tunes itself over about this many kernels.
+/// Likewise for timing Burn's kernel, which first tunes itself with about this many compiles and runs.
 const RIVAL_SHARE: f64 = 0.1;
-const RIVAL_COMPILES: f64 = 30.0;
+const RIVAL_COMPILES: usize = 30;
+const RIVAL_RUNS: usize = 450;
 /// A launch that found its kernel compiled says nothing of what a compile costs.
 const LEAST_COMPILE: Duration = Duration::from_millis(100);
 /// K is long from this multiple of the batch times the longer side of the result.
@@ -246,17 +247,17 @@ impl Tuner {
         }
         let (compile, estimate, used) =
             (self.memory().compile.as_secs_f64(), entry.estimate, entry.estimate * entry.calls as f64);
-        let is_due = |kernels: f64, share: f64| match config.tune {
+        let is_due = |compiles: usize, runs: usize, share: f64| match config.tune {
             Tune::Full => true,
             Tune::Off => false,
-            Tune::Lazy => kernels * (compile + trial::FINAL_RUNS as f64 * estimate) <= share * used,
+            Tune::Lazy => compiles as f64 * compile + runs as f64 * estimate <= share * used,
         };
 
         let bucket = bucket(&signature);
         let trial = || Trial::new(&self.client, &self.hardware, problem);
         let mut plan = plan;
         if source == Source::Model {
-            if !is_due((trial::KERNELS + trial::MERGES) as f64, TUNING_SHARE) {
+            if !is_due(trial::COMPILES, trial::RUNS, TUNING_SHARE) {
                 return;
             }
             let Some(best) = trial().best(plan, &self.candidates(problem, config)) else {
@@ -268,7 +269,7 @@ impl Tuner {
             self.memory().choices.keep_plan(&bucket, best);
             (plan, entry.choice, entry.confirmed) = (best, Ok((best, Source::Tuned)), false);
         }
-        if let Some(rival) = rival.filter(|_| is_due(RIVAL_COMPILES, RIVAL_SHARE)) {
+        if let Some(rival) = rival.filter(|_| is_due(RIVAL_COMPILES, RIVAL_RUNS, RIVAL_SHARE)) {
             let wins = trial().is_beaten(plan, rival);
             self.memory().choices.keep_burn_wins(&bucket, wins);
             entry.burn_wins = Some(wins);
