@@ -3,6 +3,7 @@
 mod bucket;
 mod cost;
 mod digest;
+mod pick;
 mod rank;
 mod space;
 mod store;

@@ -3,12 +3,12 @@ use std::time::Duration;
 use cubecl::client::Client;
 
 use super::trial::{Trial, race};
-use super::{Candidate, Tunable, bucket, cost, is_trusted, rank};
-use crate::Determinism;
+use super::{Candidate, Tunable, bucket, cost, is_trusted, pick, rank};
 use crate::kernels::matmul::Product;
 use crate::report::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
 use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
+use crate::{Config, Determinism, Tune};
 
 fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
     rank::<Product>(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
@@ -154,4 +154,21 @@ fn one_lucky_run_or_a_drifting_clock_does_not_decide_a_race() {
     let mut times = [[100, 120], [300, 360], [200, 40], [500, 600], [50, 60]].into_iter().flatten();
     let lags = race(2, 5, |_| Duration::from_secs(times.next().unwrap()));
     assert_eq!(lags, [1.0, 1.2]);
+}
+
+#[test]
+fn a_compiled_kernel_is_picked_only_if_it_is_close_and_timing_can_replace_it() {
+    let plan = |rows, merge| format!("m1x8x{rows} n1x1x8 k1x1x4 v4 fma direct {merge}").parse::<Plan>().unwrap();
+    let (best, close, far) = (plan(4, "whole"), plan(3, "workspace:2"), plan(2, "whole"));
+    let ranked = [(best, 100), (close, 105), (far, 120)]
+        .map(|(plan, micros)| Candidate { plan, estimate: Duration::from_micros(micros) });
+    let problem = signature([64; 3], "NN", Element::F32);
+    let pick =
+        |config: Config, compiled| pick::untimed(ranked.to_vec(), &problem, &config, &[], &[compiled]).unwrap().plan;
+
+    assert_eq!(pick(Config::default(), plan(3, "workspace:16")), close);
+    assert_eq!(pick(Config::default(), plan(3, "atomic:2")), best);
+    assert_eq!(pick(Config::default(), far), best);
+    assert_eq!(pick(Config::default().with_tune(Tune::Off), close), best);
+    assert_eq!(pick(Config::default().with_determinism(Determinism::Repeatable), close), best);
 }

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use cubecl::client::Client;
 
 use super::bucket::bucket;
-use super::rank::{Candidate, is_trusted, rank};
+use super::rank::{Candidate, rank};
 use super::store::Choices;
 use super::trial::{self, Trial};
-use super::{Tunable, cost};
+use super::{Tunable, cost, pick};
 use crate::report::{Route, Signature, Source, Subject, record};
-use crate::tile::{Hardware, Merge, Plan, Refusal, Rows};
-use crate::{Config, Determinism, Mode, Tune};
+use crate::tile::{Hardware, Plan, Refusal, Rows};
+use crate::{Config, Determinism, Tune};
 
 /// Under `lazy`, timing our plans may cost this share of the time that a problem has used.
 const TUNING_SHARE: f64 = 0.25;
@@ -24,8 +24,6 @@ const RIVAL_COMPILES: usize = 30;
 const RIVAL_RUNS: usize = 450;
 /// A launch that found its kernel compiled says nothing of what a compile costs.
 const LEAST_COMPILE: Duration = Duration::from_millis(100);
-/// K is long from this multiple of the batch times the longer side of the result.
-const LONG_K: usize = 32;
 /// Plans that may fail to launch before a bucket is left to Burn.
 const MAX_FAILURES: usize = 3;
 /// Past this many buckets, the less recently used half is forgotten.
@@ -215,15 +213,13 @@ impl Tuner {
         config: &Config,
         failed: &[Plan],
     ) -> Result<Candidate, Cow<'static, str>> {
-        // What stopped one plan is most likely in its instruction or its load path.
-        let is_new = |plan: &Plan| failed.iter().all(|it| (it.instruction, it.load) != (plan.instruction, plan.load));
-        let mut usable = self.candidates(problem, config);
-        usable.retain(|it| is_trusted(&it.plan) && is_new(&it.plan));
-        // `force` is how a model is tried on split-K, even on a device that fills without it.
-        let space = bucket(&problem.signature()).space;
-        let splits = config.mode == Mode::Force && space.k / LONG_K >= space.batch.saturating_mul(space.m.max(space.n));
-        let atomic = usable.iter().find(|it| splits && matches!(it.plan.merge, Merge::Atomic(_)));
-        atomic.or(usable.first()).copied().ok_or(Cow::Borrowed("no plan fits the device's limits"))
+        let bucket = bucket(&problem.signature());
+        let memory = self.memory();
+        let related = memory.entries.iter().filter(|(other, it)| it.confirmed && pick::may_drift_to(other, &bucket));
+        let compiled: Vec<Plan> = related.filter_map(|(_, it)| Some(it.choice.as_ref().ok()?.0)).collect();
+        drop(memory);
+        pick::untimed(self.candidates(problem, config), &bucket, config, failed, &compiled)
+            .ok_or(Cow::Borrowed("no plan fits the device's limits"))
     }
 
     fn burn_is_better(&self, signature: &Signature, entry: &Entry) -> Option<&'static str> {

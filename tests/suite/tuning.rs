@@ -135,6 +135,23 @@ fn lazy_compiles_one_kernel_at_first_and_tunes_once_hot() {
 }
 
 #[test]
+fn lazy_spares_compiles_as_a_length_grows() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        let weights = Host::integers([32, 64], 1);
+        let launched = LaunchedKernels::new();
+        for length in [4, 8, 16, 24, 32, 64] {
+            let rows = Host::integers([length, 32], 2);
+            rows.matmul(&weights).assert_is(rows.upload().matmul(weights.upload()));
+        }
+        assert_on_tiles(6);
+        launched.finish().len().to_string()
+    });
+    let kernels = |tune| Cache::new().run("", &[FULL[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();
+    assert!(kernels("lazy") < kernels("off"));
+}
+
+#[test]
 fn operands_that_cannot_verify_a_plan_postpone_tuning() {
     installed(FULL, || {
         let (zeros, x) = (Host::from_fn([8, 8], |_| 0.0), Host::integers([8, 8], 1));
