@@ -28,7 +28,9 @@ pub struct Options {
 
 pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result<()> {
     let mut stock = Worker::warm(&[("BURN_TILE", "off")])?;
-    let mut tile = Worker::warm(&[("BURN_TILE", &options.mode), ("BURN_TILE_TUNE", &options.tune)])?;
+    // Stored choices from an earlier run would stand in for the model's picks.
+    let spawn = if options.tune == "full" { Worker::warm } else { Worker::cold };
+    let mut tile = spawn(&[("BURN_TILE", &options.mode), ("BURN_TILE_TUNE", &options.tune)])?;
     let device = stock.identity()?;
     let columns = [
         ("suite", 7),
