@@ -16,7 +16,7 @@ const MAX_ROWS: usize = 1024;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Source {
-    /// The cost model's first pick, untimed.
+    /// The cost model's pick, untimed.
     Model,
     /// Timed in this process.
     Tuned,
