@@ -57,20 +57,19 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
             }
         }
         let rounds = take_turns(finalists.len(), FINAL_ROUNDS, |nth| worker.ask(&Request::Time(Some(finalists[nth]))))?;
-        let timed = || finalists.iter().zip(&rounds);
-        let share =
-            |pick: Plan| timed().find(|(plan, _)| **plan == pick).map_or(0.0, |(_, it)| share_of_best(it, &rounds));
-        let (best_plan, best) = timed().max_by(|a, b| share(*a.0).total_cmp(&share(*b.0))).context("no finalist")?;
+        let shares: Vec<f64> = rounds.iter().map(|times| share_of_best(times, &rounds)).collect();
+        let best = (0..shares.len()).max_by(|a, b| shares[*a].total_cmp(&shares[*b])).context("no finalist")?;
+        let share = |pick: Plan| finalists.iter().position(|plan| *plan == pick).map_or(0.0, |nth| shares[nth]);
         model.push(share(model_pick));
         tuned.push(share(tuned_pick));
         table.push(vec![
             problem.to_string(),
             ranked.len().to_string(),
-            milliseconds(median(best.clone())),
+            milliseconds(median(rounds[best].clone())),
             format!("{:.0}", 100.0 * share(model_pick)),
             format!("{:.0}", 100.0 * share(tuned_pick)),
-            ranked.iter().position(|plan| plan == best_plan).map_or(0, |rank| rank + 1).to_string(),
-            best_plan.to_string(),
+            ranked.iter().position(|plan| *plan == finalists[best]).map_or(0, |rank| rank + 1).to_string(),
+            finalists[best].to_string(),
         ])?;
     }
     let [model, tuned] = [model, tuned].map(|shares| 100.0 * geometric_mean(&shares));
