@@ -20,7 +20,7 @@ const FINALISTS: usize = 3;
 const HEAT_ROUNDS: usize = 5;
 const SEMIFINAL_ROUNDS: usize = 9;
 const FINAL_ROUNDS: usize = 45;
-/// What [`Trial::best`] costs at most.
+/// About what [`Trial::best`] costs.
 pub const COMPILES: usize = KERNELS + MERGES;
 pub const RUNS: usize =
     COMPILES + KERNELS * HEAT_ROUNDS + (SURVIVORS + MERGES) * SEMIFINAL_ROUNDS + FINALISTS * FINAL_ROUNDS;
