@@ -37,6 +37,15 @@ pub enum Error {
         /// The other's.
         second: String,
     },
+    /// An option has a value that means nothing.
+    #[error("{operation}: {cause}")]
+    #[non_exhaustive]
+    Option {
+        /// The function that was called.
+        operation: &'static str,
+        /// The option, its value and what it may be.
+        cause: String,
+    },
     /// The device cannot store the operands' type.
     #[error("{device} has no {dtype} support")]
     #[non_exhaustive]

@@ -1,8 +1,8 @@
 //! Split-K tile kernels for [Burn](https://burn.dev).
 //!
-//! [`install`] runs an unmodified model's matrix products on tile kernels, forward and backward,
-//! fused with the element-wise operations that follow them. [`ops`] has the same kernels as
-//! differentiable functions, and [`report()`] tells what ran where.
+//! [`install`] runs an unmodified model's products and reductions on tile kernels, forward and
+//! backward, fused with the element-wise operations around them. [`ops`] has these kernels and
+//! fused ones as differentiable functions, [`nn`] has modules on them, and [`report()`] tells what ran where.
 //!
 //! ```
 //! use burn::prelude::*;
@@ -13,7 +13,7 @@
 //! let x = Tensor::<2>::ones([8, 4096], &device);
 //! let gram = x.clone().matmul(x.transpose());
 //! assert_eq!(gram.max().into_scalar::<f32>(), 4096.0);
-//! assert_eq!(burn_tile::report().tile_launches(), 1);
+//! assert_eq!(burn_tile::report().tile_launches(), 2);
 //! # Ok::<(), burn_tile::Error>(())
 //! ```
 
@@ -24,6 +24,7 @@ mod config;
 mod error;
 mod fusion;
 mod kernels;
+pub mod nn;
 pub mod ops;
 mod report;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 
 use crate::Plan;
-use crate::tile::{Element, Space};
+use crate::tile::{Element, Fold, Space};
 
 /// Problems past this many share one row for tile kernels and one for Burn's.
 const MAX_ROWS: usize = 1024;
@@ -107,10 +107,24 @@ pub fn report() -> Report {
     Report { tile_launches: ledger.tile_launches, rows }
 }
 
+/// Which kernel runs an operation, and so which plans it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    Product,
+    Fold {
+        fold: Fold,
+        /// Whether each row is walked again, to write a result for each term.
+        sweeps: bool,
+        /// Whether its results are plain sums, which an accumulator can take.
+        adds: bool,
+    },
+}
+
 /// What decides an operation's plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Signature {
     pub operation: &'static str,
+    pub family: Family,
     pub element: Element,
     pub space: Space,
     /// For each operand, whether memory runs along `k`.
@@ -121,6 +135,9 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
+        if self.family != Family::Product {
+            return write!(f, "{} {} {n}x{k} {lhs}", self.operation, self.element);
+        }
         let rhs = if self.along_k[1] { 'T' } else { 'N' };
         write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;
         if batch != 1 {

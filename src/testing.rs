@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::kernels::matmul::{Product, Strided};
-use crate::report::Signature;
+use crate::report::{Family, Signature};
 use crate::tile::{Element, Space};
 
 pub fn client() -> Client {
@@ -23,7 +23,7 @@ pub fn read(client: &Client, buffer: &Handle) -> Vec<f32> {
 /// `layout` is written as in the report, such as `TN`.
 pub fn signature([m, n, k]: [usize; 3], layout: &str, element: Element) -> Signature {
     let along_k = [layout.starts_with('N'), layout.ends_with('T')];
-    Signature { operation: "matmul", element, space: Space { batch: 1, m, n, k }, along_k }
+    Signature { operation: "matmul", family: Family::Product, element, space: Space { batch: 1, m, n, k }, along_k }
 }
 
 /// The benchmark's rows for a GPU, in each type.

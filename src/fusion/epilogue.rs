@@ -1,4 +1,4 @@
-//! Traces the element-wise operations that follow a product, with Burn's own engine.
+//! Traces the element-wise operations that follow a product or a reduction, with Burn's own engine.
 
 use burn::backend::{DType, Shape};
 use burn_cubecl::CubeDevice;
@@ -28,11 +28,9 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(device: &CubeDevice, product: TensorIr) -> Self {
-        let client = device.client();
-        // Two operands, and stream-K's two buffers where it can run.
-        let ours = if client.features().device_memory_scope { 4 } else { 2 };
-        Self::empty(client.properties().hardware.max_bindings.saturating_sub(ours), product)
+    /// The kernel itself has `taken` bindings.
+    pub fn new(device: &CubeDevice, product: TensorIr, taken: u32) -> Self {
+        Self::empty(device.client().properties().hardware.max_bindings.saturating_sub(taken), product)
     }
 
     fn empty(bindings: u32, product: TensorIr) -> Self {

@@ -1,19 +1,22 @@
-//! The drop-in door: a fuser that takes over Burn's own products.
+//! The drop-in door: fusers that take over Burn's own operations.
 
+mod context;
 mod epilogue;
-mod fuser;
+mod product;
+mod reduction;
 mod replay;
 mod search;
-mod segment;
 mod sink;
 mod watch;
 
 use std::sync::{Mutex, PoisonError};
 
-use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFuser, OptimizationProvider, RegistryError, register, remove};
+use burn_cubecl::fusion::{RegistryError, register, remove};
 
 use crate::{Config, Error, Mode};
+
+/// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
+const WINNING_SCORE: u64 = 1 << 40;
 
 /// Runs every model in this process on tile kernels, as the environment configures.
 ///
@@ -39,7 +42,8 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         remove("").map_err(refused)?;
         let active = config.clone().activate();
         if active.mode != Mode::Off {
-            register(Provider).map_err(refused)?;
+            register(product::Provider).map_err(refused)?;
+            register(reduction::Provider).map_err(refused)?;
             if !active.admits_burn() {
                 search::keep_queue_order();
             }
@@ -58,15 +62,5 @@ fn refused(error: RegistryError) -> Error {
     match error {
         RegistryError::ServiceRunning => Error::InstalledLate,
         other => Error::Registration(other.to_string()),
-    }
-}
-
-struct Provider;
-
-impl OptimizationProvider for Provider {
-    type Operation = segment::Segment;
-
-    fn fuser(&self, device: &CubeDevice) -> CubeFuser {
-        CubeFuser::new(fuser::TileFuser::new(device.clone()))
     }
 }

@@ -1,5 +1,7 @@
 //! Runs a declined segment as stock Burn would have, with its own fusers.
 
+use std::collections::HashMap;
+
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFusionHandle, CubeOptimization, FallbackOperation};
 use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
@@ -14,11 +16,28 @@ pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 /// Positions in the segment, and the optimization that covers them, unless they run one by one.
 struct Step(Vec<usize>, Option<CubeOptimization>);
 
-pub struct Replay(Vec<Step>);
+/// A segment's replays, each planned once.
+#[derive(Default)]
+pub struct Replays(HashMap<Vec<usize>, Replay>);
+
+impl Replays {
+    pub fn run(
+        &mut self,
+        device: &CubeDevice,
+        operations: &[OperationIr],
+        positions: Vec<usize>,
+        context: &mut Context<CubeFusionHandle>,
+        fallback: Fallback<'_>,
+    ) {
+        self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it)).run(context, fallback);
+    }
+}
+
+struct Replay(Vec<Step>);
 
 impl Replay {
     /// Covers `positions` of `operations` from the front, each time with the best bid.
-    pub fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
+    fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
         let mut steps = Vec::new();
         while !positions.is_empty() {
             let mut fusers: [Box<dyn OperationFuser<CubeOptimization>>; 3] = [
@@ -39,7 +58,7 @@ impl Replay {
         Self(steps)
     }
 
-    pub fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
         for Step(positions, optimization) in &mut self.0 {
             match optimization {
                 Some(optimization) => optimization.run(context, &|index| fallback(positions[index])),

@@ -17,13 +17,13 @@ use burn_ir::{TensorId, TensorIr};
 use cubecl::prelude::*;
 
 use super::epilogue::Epilogue;
-use crate::tile::{Element, Line, Producer, Refusal, Sink, SinkArg, Width, merge_into};
+use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width};
 
 impl Epilogue {
     /// Runs `producer` with this epilogue in its last pass, and registers the epilogue's results.
     pub fn run(
         &self,
-        producer: &impl Producer,
+        producer: &impl Drain,
         device: &cubecl::Device,
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(), Refusal> {
@@ -41,7 +41,7 @@ struct Runner<'a, P> {
     sum: &'a FuseArg,
 }
 
-impl<P: Producer> Vectorization for Runner<'_, P> {
+impl<P: Drain> Vectorization for Runner<'_, P> {
     /// Burn's own choice, among the widths that the kernel can write.
     fn vectorization<'a>(
         &self,
@@ -56,13 +56,13 @@ impl<P: Producer> Vectorization for Runner<'_, P> {
         axis: VectorizationAxis,
     ) {
         let writable =
-            |width: &usize| *width <= self.producer.width() && self.producer.grid().space.n.is_multiple_of(*width);
+            |width: &usize| *width <= self.producer.width() && self.producer.columns().is_multiple_of(*width);
         let widths: Vec<usize> = widths.iter().copied().filter(writable).collect();
         ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, &widths, max, axis);
     }
 }
 
-impl<P: Producer> TraceRunner for Runner<'_, P> {
+impl<P: Drain> TraceRunner for Runner<'_, P> {
     type Error = Refusal;
 
     fn run<'a>(
@@ -73,17 +73,17 @@ impl<P: Producer> TraceRunner for Runner<'_, P> {
         configs: &'a [FuseBlockConfig],
     ) -> Result<(), Refusal> {
         let config = configs[0].clone();
-        let (width, pitch) = (config.width, self.producer.grid().space.n);
+        let (width, pitch) = (config.width, self.producer.columns());
         Refusal::unless_within("elements in the epilogue's vectors", width, self.producer.width())?;
         let address = inputs.required_address_type().max(outputs.required_address_type());
         let sink = FusedLaunch::new(inputs, outputs, config, self.sum.clone());
-        merge_into(self.producer, SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
+        self.producer.drain(SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
     }
 }
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Fused {
-    inputs: Reads,
+    inputs: ReadOnly<GlobalArgs>,
     outputs: GlobalArgs,
     #[cube(comptime)]
     config: FuseBlockConfig,
@@ -99,9 +99,9 @@ impl Sink for Fused {
         let mut values = Registry::<FuseArg, Line>::new();
         values.insert(comptime![sum.clone()], line);
         multi_block_variables_init(&config, &mut sink.outputs.variables);
-        let mut locals = init_locals(&sink.inputs.tensors, &mut sink.outputs, &config);
+        let mut locals = init_locals(&sink.inputs.inner, &mut sink.outputs, &config);
         fuse_on_write::<f32, Width>(
-            &sink.inputs.tensors,
+            &sink.inputs.inner,
             &mut sink.outputs,
             &mut locals,
             index,
@@ -109,28 +109,5 @@ impl Sink for Fused {
             comptime![vec![sum]],
             &config,
         );
-    }
-}
-
-/// The inputs of a sink. A sink as a whole is mutable, and CubeCL marks every buffer that a failed
-/// launch could have written as spoiled, so these are declared read-only.
-#[derive(CubeType)]
-pub struct Reads {
-    tensors: GlobalArgs,
-}
-
-impl LaunchArg for Reads {
-    type RuntimeArg = GlobalArgsLaunch;
-    type CompilationArg = <GlobalArgs as LaunchArg>::CompilationArg;
-
-    fn register(tensors: Self::RuntimeArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        launcher.declare_io(BufferIOAttr::ReadOnly);
-        let registered = GlobalArgs::register(tensors, launcher);
-        launcher.declare_io(BufferIOAttr::ReadWrite);
-        registered
-    }
-
-    fn expand(tensors: &Self::CompilationArg, builder: &mut KernelBuilder) -> ReadsExpand {
-        ReadsExpand { tensors: GlobalArgs::expand(tensors, builder) }
     }
 }

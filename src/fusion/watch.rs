@@ -1,16 +1,25 @@
-//! Reports the products that Burn runs without asking any fuser, so that the report misses none.
+//! Reports the operations that Burn runs without a tile fuser, so that the report misses none.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
-use burn_ir::{FloatOperationIr, IntOperationIr, MatmulOpIr, OperationIr};
+use burn_ir::{FloatOperationIr, IntOperationIr, OperationIr, TensorIr};
 
+use super::reduction::Reduction;
 use crate::bridge::{element, record_unplanned};
 
+const PASSED_OVER: &str = "Burn's fusion search passed it over";
+
+struct Unclaimed {
+    operation: &'static str,
+    operands: Vec<TensorIr>,
+    reason: &'static str,
+}
+
 thread_local! {
-    /// The product of the block that this thread is running, until a segment claims it.
-    static UNCLAIMED: RefCell<Option<MatmulOpIr>> = const { RefCell::new(None) };
+    /// Those of the block that this thread is running, until a segment claims them.
+    static UNCLAIMED: RefCell<Vec<Unclaimed>> = const { RefCell::new(Vec::new()) };
 }
 
 struct Watch {
@@ -24,24 +33,32 @@ pub fn start() {
 }
 
 pub fn claim() {
-    UNCLAIMED.set(None);
+    UNCLAIMED.with_borrow_mut(Vec::clear);
 }
 
 impl FusionObserver for Watch {
     fn registered(&self, _: &OperationIr) {}
 
     fn block_starts(&self, block: BlockOperations<'_>) {
-        UNCLAIMED.set(block.iter().find_map(|operation| match operation {
-            OperationIr::Float(_, FloatOperationIr::Matmul(product))
-            | OperationIr::Int(IntOperationIr::Matmul(product)) => Some(product.clone()),
-            _ => None,
-        }));
+        let is_chain = block.iter().nth(1).is_some();
+        let unclaimed = block.iter().filter_map(|operation| match operation {
+            OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
+                let reason = element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(PASSED_OVER);
+                Some(Unclaimed { operation: "matmul", operands: vec![it.lhs.clone(), it.rhs.clone()], reason })
+            }
+            other => Reduction::of(other).map(|it| Unclaimed {
+                operation: it.reducer.name(),
+                operands: vec![it.input],
+                reason: if is_chain { "Burn fuses it into a longer chain" } else { PASSED_OVER },
+            }),
+        });
+        UNCLAIMED.set(unclaimed.collect());
     }
 
     fn block_ran(&self) {
-        if let Some(MatmulOpIr { lhs, rhs, .. }) = UNCLAIMED.take() {
-            let reason = element(lhs.dtype, rhs.dtype).err().unwrap_or("Burn's fusion search passed it over");
-            record_unplanned(&self.device, lhs.dtype, &lhs.shape, &rhs.shape, reason);
+        for Unclaimed { operation, operands, reason } in UNCLAIMED.take() {
+            let shapes: Vec<&[usize]> = operands.iter().map(|it| &it.shape[..]).collect();
+            record_unplanned(&self.device, operation, operands[0].dtype, &shapes, reason);
         }
     }
 }

@@ -2,65 +2,123 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::kind::Basic;
+use burn::tensor::{DType, Device, Tensor};
 
-use crate::bridge::element;
+use crate::bridge::{element, record_unplanned};
 use crate::kernels::matmul::{result_shape, result_space};
-use crate::tile::Element;
+use crate::tile::{Element, Space};
 use crate::tune::Tuner;
 use crate::{Config, Error, Mode};
 
-/// An operand and its name in messages.
-pub type Named<'a, const D: usize> = (&'static str, &'a Tensor<D>);
-
-pub fn mismatch<const D: usize>(
-    operation: &'static str,
-    cause: &'static str,
-    first: Named<'_, D>,
-    second: Named<'_, D>,
-) -> Error {
-    let describe = |(name, tensor): Named<'_, D>| {
-        format!("{name} is {:?} {} on {:?}", tensor.dims(), tensor.dtype().name(), tensor.device().without_autodiff())
-    };
-    Error::Operands { operation, cause, first: describe(first), second: describe(second) }
+/// An operand as messages describe it.
+pub struct Named {
+    name: &'static str,
+    pub shape: Vec<usize>,
+    dtype: DType,
+    device: Device,
 }
 
-/// Two operands are on one device and, unless one is quantized, of one type.
-pub fn alike<const D: usize>(operation: &'static str, first: Named<'_, D>, second: Named<'_, D>) -> Result<(), Error> {
-    let types = [first.1.dtype(), second.1.dtype()];
-    if first.1.device() != second.1.device() {
-        Err(mismatch(operation, "the devices differ", first, second))
-    } else if types[0] != types[1] && types.iter().all(|it| it.is_float()) {
-        Err(mismatch(operation, "the types differ", first, second))
-    } else {
-        Ok(())
+pub fn named<const D: usize, K: Basic>(name: &'static str, tensor: &Tensor<D, K>) -> Named {
+    Named { name, shape: tensor.dims().to_vec(), dtype: tensor.dtype(), device: tensor.device() }
+}
+
+/// The tile kernels' device and type, or why Burn's kernels must run.
+pub type Served = Result<(Arc<Tuner>, Element), &'static str>;
+
+/// The checks of the function with this name.
+#[derive(Clone, Copy)]
+pub struct Check(pub &'static str);
+
+impl Check {
+    pub fn require(self, holds: bool, cause: &'static str, first: &Named, second: &Named) -> Result<(), Error> {
+        if holds { Ok(()) } else { Err(self.mismatch(cause, first, second)) }
+    }
+
+    pub fn mismatch(self, cause: &'static str, first: &Named, second: &Named) -> Error {
+        let describe = |Named { name, shape, dtype, device }: &Named| {
+            format!("{name} is {shape:?} {} on {:?}", dtype.name(), device.clone().without_autodiff())
+        };
+        Error::Operands { operation: self.0, cause, first: describe(first), second: describe(second) }
+    }
+
+    /// Two operands are on one device and, if both are plain floats, of one type.
+    pub fn alike(self, first: &Named, second: &Named) -> Result<(), Error> {
+        self.require(first.device == second.device, "the devices differ", first, second)?;
+        let differ = first.dtype != second.dtype && first.dtype.is_float() && second.dtype.is_float();
+        self.require(!differ, "the types differ", first, second)
+    }
+
+    /// The shape of a product whose operands go together, and where it runs.
+    pub fn product(self, lhs: &Named, rhs: &Named) -> Result<(Vec<usize>, Served), Error> {
+        self.alike(lhs, rhs)?;
+        let shape = result_shape(&lhs.shape, &rhs.shape).map_err(|cause| self.mismatch(cause, lhs, rhs))?;
+        let served = served([lhs, rhs], result_space(&shape, lhs.shape[shape.len() - 1]))?;
+        Ok((shape, served))
+    }
+
+    /// Whether tile kernels serve these float operands over `space`. If not, the report says why.
+    pub fn serves<'a>(
+        self,
+        operands: impl IntoIterator<Item = &'a Named> + Clone,
+        space: Space,
+    ) -> Result<bool, Error> {
+        let served = served(operands.clone(), space)?;
+        if let Err(reason) = served {
+            self.leave_to_burn(operands.into_iter().take(1), reason);
+        }
+        Ok(served.is_ok())
+    }
+
+    pub fn leave_to_burn<'a>(self, operands: impl IntoIterator<Item = &'a Named>, reason: &'static str) {
+        let operands: Vec<&Named> = operands.into_iter().collect();
+        let shapes: Vec<&[usize]> = operands.iter().map(|it| &it.shape[..]).collect();
+        let device = format!("{:?}", operands[0].device.clone().without_autodiff());
+        record_unplanned(&device.into(), self.0, operands[0].dtype, &shapes, reason);
     }
 }
 
-/// A product whose operands go together.
-pub struct Checked {
-    pub shape: Vec<usize>,
-    /// The tile kernels' device and type, or why Burn's kernel must run.
-    pub served: Result<(Arc<Tuner>, Element), &'static str>,
+/// Reports that `operation` runs on Burn's kernels.
+pub fn leave_to_burn<const D: usize>(operation: &'static str, input: &Tensor<D>, reason: &'static str) {
+    Check(operation).leave_to_burn([&named("input", input)], reason);
 }
 
-pub fn product<const D: usize>(operation: &'static str, lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Checked, Error> {
-    let (left, right) = (("lhs", lhs), ("rhs", rhs));
-    alike(operation, left, right)?;
-    let shape = result_shape(&lhs.dims(), &rhs.dims()).map_err(|cause| mismatch(operation, cause, left, right))?;
+/// The space of a fold along one dimension.
+pub fn rows(shape: &[usize], dim: usize) -> Space {
+    let others = shape.iter().enumerate().filter(|(other, _)| *other != dim);
+    Space { batch: 1, m: 1, n: others.map(|(_, extent)| extent).product(), k: shape[dim] }
+}
+
+/// The panic of the functions that do not return their error.
+#[track_caller]
+pub fn or_panic<T>(result: Result<T, Error>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+fn served<'a>(operands: impl IntoIterator<Item = &'a Named>, space: Space) -> Result<Served, Error> {
+    let mut operands = operands.into_iter();
+    let first = operands.next().expect("an operation has an operand");
     let served = match Config::active()?.mode {
         Mode::Off => Err("burn-tile is off"),
-        _ => tuner(lhs.device()).and_then(|tuner| Ok((tuner, element(lhs.dtype(), rhs.dtype())?))),
+        _ => tuner(first.device.clone()).and_then(|tuner| {
+            operands.try_for_each(|other| element(first.dtype, other.dtype).map(drop))?;
+            Ok((tuner, element(first.dtype, first.dtype)?))
+        }),
     };
     if let Ok((tuner, element)) = &served {
         let device = || tuner.name.to_string();
         if !tuner.hardware.elements.contains(element) {
-            return Err(Error::UnsupportedDtype { dtype: lhs.dtype().name(), device: device() });
+            return Err(Error::UnsupportedDtype { dtype: first.dtype.name(), device: device() });
         }
-        let fits = tuner.hardware.check_space(&result_space(&shape, lhs.dims()[D - 1]), *element);
-        fits.map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
+        tuner
+            .hardware
+            .check_space(&space, *element)
+            .map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
     }
-    Ok(Checked { shape, served })
+    Ok(served)
 }
 
 fn tuner(device: Device) -> Result<Arc<Tuner>, &'static str> {

@@ -2,8 +2,7 @@ use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
 use super::backend::TileOps;
-use super::check::{self, Checked};
-use crate::bridge::record_unplanned;
+use super::check::{Check, named, or_panic};
 use crate::kernels::matmul::result_space;
 use crate::tune::Candidate;
 use crate::{Error, Plan};
@@ -24,10 +23,7 @@ use crate::{Error, Plan};
 /// Where [`try_matmul`] gives an error.
 #[track_caller]
 pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
-    match try_matmul(lhs, rhs) {
-        Ok(result) => result,
-        Err(error) => panic!("{error}"),
-    }
+    or_panic(try_matmul(lhs, rhs))
 }
 
 /// [`matmul`], with an error in place of a panic.
@@ -37,10 +33,12 @@ pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
 /// [`Error::UnsupportedDtype`] if the device lacks the type, [`Error::TooLarge`] past its limits,
 /// and [`Error::UnknownSetting`] for a bad environment variable.
 pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tensor<D>, Error> {
-    Ok(match check::product("matmul", &lhs, &rhs)?.served {
-        Ok(_) => Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), None)),
-        Err(reason) => on_burn(lhs, rhs, reason),
-    })
+    let (check, operands) = (Check("matmul"), [named("lhs", &lhs), named("rhs", &rhs)]);
+    if let Err(reason) = check.product(&operands[0], &operands[1])?.1 {
+        check.leave_to_burn(&operands, reason);
+        return Ok(lhs.matmul(rhs));
+    }
+    Ok(Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), None)))
 }
 
 /// [`matmul`] with a pinned plan, whatever the tuner or the determinism mode would choose. The
@@ -60,7 +58,7 @@ pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tens
 /// Those of [`try_matmul`]; [`Error::Plan`], which names the limit, if the device cannot run the
 /// plan; and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
-    let Checked { shape, served } = check::product("matmul_with", &lhs, &rhs)?;
+    let (shape, served) = Check("matmul_with").product(&named("lhs", &lhs), &named("rhs", &rhs))?;
     let (tuner, element) = served.map_err(|reason| Error::NotServed(reason.into()))?;
     plan.check(&result_space(&shape, lhs.dims()[D - 1]), element, &tuner.hardware).map_err(|refusal| Error::Plan {
         plan: Box::new(plan),
@@ -79,13 +77,12 @@ pub fn matmul_accumulate<const D: usize>(
     lhs: Tensor<D>,
     rhs: Tensor<D>,
 ) -> Result<Tensor<D>, Error> {
-    const NAME: &str = "matmul_accumulate";
-    let Checked { shape, served } = check::product(NAME, &lhs, &rhs)?;
-    check::alike(NAME, ("target", &target), ("lhs", &lhs))?;
-    if shape != target.dims() {
-        let factor = if shape[D - 1] == target.dims()[D - 1] { ("lhs", &lhs) } else { ("rhs", &rhs) };
-        return Err(check::mismatch(NAME, "the target is not shaped like the product", ("target", &target), factor));
-    }
+    let check = Check("matmul_accumulate");
+    let [sum, left, right] = [named("target", &target), named("lhs", &lhs), named("rhs", &rhs)];
+    let (shape, served) = check.product(&left, &right)?;
+    check.alike(&sum, &left)?;
+    let factor = if shape[D - 1] == sum.shape[D - 1] { &left } else { &right };
+    check.require(shape == sum.shape, "the target is not shaped like the product", &sum, factor)?;
     Ok(match served {
         Ok(_) if target.dtype() == lhs.dtype() => {
             let [target, lhs, rhs] = [target, lhs, rhs].map(Tensor::into_dispatch);
@@ -102,8 +99,8 @@ pub fn matmul_accumulate<const D: usize>(
 /// # Errors
 /// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
-    let (tuner, _) =
-        check::product("matmul_plans", lhs, rhs)?.served.map_err(|reason| Error::NotServed(reason.into()))?;
+    let (_, served) = Check("matmul_plans").product(&named("lhs", lhs), &named("rhs", rhs))?;
+    let (tuner, _) = served.map_err(|reason| Error::NotServed(reason.into()))?;
     let [lhs, rhs] = [resolve(lhs)?, resolve(rhs)?];
     let matmul =
         crate::bridge::Matmul::new(&tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
@@ -119,10 +116,4 @@ fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<burn_cubecl::tensor::Cu
         }
         _ => Err(Error::NotServed("the tensor is not on a CubeCL device".into())),
     }
-}
-
-fn on_burn<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, reason: &'static str) -> Tensor<D> {
-    let device = format!("{:?}", lhs.device().without_autodiff());
-    record_unplanned(&device.into(), lhs.dtype(), &lhs.dims(), &rhs.dims(), reason);
-    lhs.matmul(rhs)
 }

@@ -6,9 +6,22 @@
 
 mod autodiff;
 mod backend;
+mod call;
+mod call_autodiff;
 mod check;
+mod linear;
+mod loss;
 mod matmul;
+mod norm;
+mod operands;
+mod softmax;
 
+pub(crate) use check::{leave_to_burn, or_panic};
+pub use linear::{linear, linear_with};
+pub use loss::{LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with};
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
+pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm};
+pub use softmax::{log_softmax, softmax};
 
+pub use crate::kernels::activation::Activation;
 pub use crate::tune::Candidate;

@@ -1,5 +1,7 @@
 //! Buffers that kernels write, on the host.
 
+use std::ops::Range;
+
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
@@ -50,19 +52,26 @@ impl Rows {
         unsafe { BufferArg::from_raw_parts(self.buffer.clone(), self.len()) }
     }
 
-    fn sink<K: super::Sink>(
+    /// Some of the columns. The first must lie where the device can bind a buffer.
+    pub fn columns(&self, range: &Range<usize>) -> Self {
+        let buffer = self.buffer.clone().offset_start((range.start * self.element.bytes()) as u64);
+        Self { buffer, columns: range.len(), ..*self }
+    }
+
+    /// A sink that writes these rows in lines of at most `most`. `sink` is told their width.
+    pub fn sink<K: super::Sink>(
         &self,
-        sink: K::RuntimeArg,
         most: usize,
         hardware: &Hardware,
+        sink: impl FnOnce(usize) -> K::RuntimeArg,
     ) -> Result<SinkArg<K>, Refusal> {
-        let address = hardware.address_type(self.len())?;
-        Ok(SinkArg { sink, stored: self.element.stored(), width: self.width(most), pitch: self.pitch, address })
+        let (address, width) = (hardware.address_type(self.len())?, self.width(most));
+        Ok(SinkArg { sink: sink(width), stored: self.element.stored(), width, pitch: self.pitch, address })
     }
 
     /// A sink that replaces each cell, or with `add` adds to it, in lines of at most `most`.
     pub fn store(&self, add: bool, most: usize, hardware: &Hardware) -> Result<SinkArg<Store>, Refusal> {
-        self.sink(StoreLaunch::new(self.argument(), add), most, hardware)
+        self.sink(most, hardware, |_| StoreLaunch::new(self.argument(), add))
     }
 }
 
@@ -83,7 +92,7 @@ impl Accumulator {
     }
 
     pub fn into_sink(self, most: usize, hardware: &Hardware) -> Result<SinkArg<AtomicAdd>, Refusal> {
-        self.0.sink(AtomicAddLaunch::new(self.0.argument()), most.min(hardware.atomic_lanes), hardware)
+        self.0.sink(most.min(hardware.atomic_lanes), hardware, |_| AtomicAddLaunch::new(self.0.argument()))
     }
 }
 

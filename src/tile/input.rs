@@ -25,6 +25,16 @@ impl Operand {
         1 << self.buffer.offset_start.unwrap_or(0).trailing_zeros().min(TMA_ALIGNMENT.ilog2())
     }
 
+    /// See [`Projection::whole_lines`].
+    pub fn whole_lines(&self, along_k: bool, most: usize) -> usize {
+        self.projection.whole_lines(along_k, most.min(self.aligned_bytes() / self.element.bytes()))
+    }
+
+    pub fn buffer_argument(&self) -> BufferArg {
+        // SAFETY: the length is the buffer's own.
+        unsafe { BufferArg::from_raw_parts(self.buffer.clone(), self.len()) }
+    }
+
     /// Elements in each load, when `free` is the cut of this operand's kept axis.
     pub fn width(&self, free: Cut, plan: &Plan) -> usize {
         let p = &plan.partitioning;
@@ -66,8 +76,7 @@ impl Operand {
             BulkSourceLaunch::new(TensorMapArg::new(tile, tensor, self.element.in_fragments()), shape[0])
         });
         InputLaunch::new(
-            // SAFETY: the length is the buffer's own.
-            unsafe { BufferArg::from_raw_parts(self.buffer.clone(), self.len()) },
+            self.buffer_argument(),
             self.projection.batch.argument(),
             self.projection.free.argument(),
             self.projection.k.argument(),

@@ -17,6 +17,34 @@ pub trait Producer {
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
 }
 
+/// Anything that gives each of its finished values to a sink exactly once.
+pub trait Drain {
+    fn client(&self) -> &Client;
+    /// The widest line that it can write.
+    fn width(&self) -> usize;
+    /// Cells in a row of the result.
+    fn columns(&self) -> usize;
+    fn drain<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal>;
+}
+
+impl<P: Producer> Drain for P {
+    fn client(&self) -> &Client {
+        Producer::client(self)
+    }
+
+    fn width(&self) -> usize {
+        Producer::width(self)
+    }
+
+    fn columns(&self) -> usize {
+        self.grid().space.n
+    }
+
+    fn drain<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
+        merge_into(self, sink)
+    }
+}
+
 /// What happens to the values that a result's buffer holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {

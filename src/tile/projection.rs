@@ -89,6 +89,20 @@ pub struct Projection {
 }
 
 impl Projection {
+    /// The projection of a fold whose rows are the dimensions `kept` and whose terms are along `folded`.
+    pub fn of_fold(shape: &[usize], strides: &[usize], kept: &[usize], folded: &[usize]) -> Self {
+        let axis = |dimensions: &[usize]| Axis::new(dimensions.iter().map(|&dim| (shape[dim], strides[dim])));
+        Self { batch: Axis::default(), free: axis(kept), k: axis(folded) }
+    }
+
+    /// The widest line, up to `most`, that tiles `k` or the free axis with nothing hanging over.
+    pub fn whole_lines(&self, along_k: bool, most: usize) -> usize {
+        let (inner, outer) = if along_k { (&self.k, &self.free) } else { (&self.free, &self.k) };
+        widest(most, |width| {
+            inner.holds_lines(width) && inner.extent().is_multiple_of(width) && outer.is_aligned(width)
+        })
+    }
+
     /// Whether memory runs along `k` rather than along the free axis.
     pub fn runs_along_k(&self) -> bool {
         self.k.pace() <= self.free.pace()
@@ -108,14 +122,17 @@ impl Projection {
     /// The widest line, up to `most`, that reads this operand from a buffer of `len` elements.
     pub fn line_width(&self, most: usize, len: usize) -> usize {
         let (inner, outer) = self.inner_and_outer();
-        let fits = |width: &usize| {
-            inner.holds_lines(*width)
-                && outer.is_aligned(*width)
-                && self.batch.is_aligned(*width)
-                && self.span().next_multiple_of(*width) <= len
-        };
-        (1..=most.ilog2()).rev().map(|power| 1 << power).find(fits).unwrap_or(1)
+        widest(most, |width| {
+            inner.holds_lines(width)
+                && outer.is_aligned(width)
+                && self.batch.is_aligned(width)
+                && self.span().next_multiple_of(width) <= len
+        })
     }
+}
+
+fn widest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    (1..=most.ilog2()).rev().map(|power| 1 << power).find(|width| fits(*width)).unwrap_or(1)
 }
 
 /// An [`Axis`] on the device.

@@ -3,6 +3,7 @@
 mod bucket;
 mod cost;
 mod digest;
+mod folds;
 mod pick;
 mod rank;
 mod space;
@@ -13,22 +14,22 @@ mod trial;
 mod tuner;
 
 pub use rank::Candidate;
-pub use tuner::{Attempt, Declined, Tuner};
+pub use tuner::{Attempt, Declined, Rival, Tuner};
 #[cfg(test)]
 pub use {bucket::bucket, rank::is_trusted, rank::rank};
 
 use cubecl::client::Client;
 
 use crate::kernels::matmul::{Launch, Product};
-use crate::report::Signature;
-use crate::tile::{Destination, Hardware, Plan, Refusal, Rows, merge_into_rows};
+use crate::report::{Family, Signature};
+use crate::tile::{Destination, Element, Hardware, Plan, Refusal, Rows, merge_into_rows};
 
 /// A problem of any kernel family, as the tuner needs it.
 pub trait Tunable: Sync {
     fn signature(&self) -> Signature;
 
-    /// Every kernel that might suit the problems of a bucket, with its cost apart from the merge.
-    fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)>;
+    /// The rows, columns and type of the result that [`Self::run`] writes.
+    fn result(&self) -> ([usize; 2], Element);
 
     /// Whether these operands take `plan`'s own path, so that running it says something of the plan.
     fn exercises(&self, plan: &Plan) -> bool;
@@ -41,15 +42,15 @@ impl Tunable for Product {
     fn signature(&self) -> Signature {
         Signature {
             operation: "matmul",
+            family: Family::Product,
             element: self.element(),
             space: self.space,
             along_k: [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()),
         }
     }
 
-    fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)> {
-        let kernels = space::product_kernels(bucket, hardware).into_iter();
-        kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
+    fn result(&self) -> ([usize; 2], Element) {
+        ([self.space.batch * self.space.m, self.space.n], self.element())
     }
 
     fn exercises(&self, plan: &Plan) -> bool {

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
-use super::{Tunable, cost, space};
+use super::cost::{self, Demand};
+use super::{folds, space};
 use crate::Determinism;
-use crate::report::Signature;
-use crate::tile::{Hardware, Instruction, Load, Merge, Plan};
+use crate::report::{Family, Signature};
+use crate::tile::{Hardware, Instruction, Load, Merge, Plan, Refusal};
 
 /// A plan that a device can run, with the cost model's guess at its time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,21 +18,42 @@ pub struct Candidate {
 
 /// The plans for a bucket, best first. It is a pure function, so under `determinism` neither
 /// timing nor history can choose the order of a sum.
-pub fn rank<T: Tunable>(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
+pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
+    let candidate = |plan: Plan, demand: &Demand| {
+        let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, demand, hardware).min(1e9));
+        Candidate { plan, estimate }
+    };
+    let kernels = match bucket.family {
+        Family::Fold { .. } if determinism == Determinism::BatchInvariant => {
+            let (plan, demand) = folds::invariant(bucket, hardware);
+            return vec![candidate(plan, &demand)];
+        }
+        Family::Fold { .. } => folds::kernels(bucket, hardware),
+        Family::Product => {
+            let kernels = space::product_kernels(bucket, hardware).into_iter();
+            kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
+        }
+    };
     let mut ranked = Vec::new();
-    for (kernel, demand) in T::kernels(bucket, hardware) {
+    for (kernel, demand) in kernels {
         for merge in space::merges(&kernel.partitioning, bucket, hardware) {
             let plan = Plan { merge, ..kernel };
-            if keeps(determinism, &plan, bucket, hardware)
-                && plan.check_grid(&bucket.space, bucket.element, hardware).is_ok()
-            {
-                let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, &demand, hardware).min(1e9));
-                ranked.push(Candidate { plan, estimate });
+            if keeps(determinism, &plan, bucket, hardware) && check_merge(&plan, bucket, hardware).is_ok() {
+                ranked.push(candidate(plan, &demand));
             }
         }
     }
     ranked.sort_by_key(|candidate| candidate.estimate);
     ranked
+}
+
+/// Whether a bucket can take a plan whose tiles are known to fit the device.
+pub fn check_merge(plan: &Plan, bucket: &Signature, hardware: &Hardware) -> Result<(), Refusal> {
+    if let Family::Fold { fold, adds, .. } = bucket.family {
+        plan.check_fold(fold, hardware)?;
+        Refusal::unless(adds || !matches!(plan.merge, Merge::Atomic(_)), "only a plain sum is merged atomically")?;
+    }
+    plan.check_grid(&bucket.space, bucket.element, hardware)
 }
 
 /// Whether a plan may run before its result has been compared with another's on this device. TMA

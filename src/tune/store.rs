@@ -3,6 +3,7 @@
 use cubecl::client::Client;
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
+use super::rank::check_merge;
 use crate::report::Signature;
 use crate::tile::{Hardware, Plan};
 
@@ -31,7 +32,8 @@ impl Choices {
         let key = bucket.to_string();
         let text = self.read(&key)?;
         let checked = text.parse::<Plan>().map_err(|error| error.to_string()).and_then(|plan| {
-            plan.check(&bucket.space, bucket.element, hardware).map_err(|refusal| refusal.to_string())?;
+            let fits = plan.check_tiles(bucket.element, hardware).and_then(|()| check_merge(&plan, bucket, hardware));
+            fits.map_err(|refusal| refusal.to_string())?;
             Ok(plan)
         });
         checked

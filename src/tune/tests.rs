@@ -11,7 +11,7 @@ use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan,
 use crate::{Config, Determinism, Tune};
 
 fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
-    rank::<Product>(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
+    rank(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
 }
 
 /// In each type, an H100's untimed pick under CubeCL's default compiler, and its best plan under the C++ one.
@@ -115,8 +115,8 @@ impl Tunable for Faulty {
         self.right.signature()
     }
 
-    fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, cost::Demand)> {
-        Product::kernels(bucket, hardware)
+    fn result(&self) -> ([usize; 2], Element) {
+        self.right.result()
     }
 
     fn exercises(&self, plan: &Plan) -> bool {

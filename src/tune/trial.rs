@@ -37,14 +37,8 @@ pub struct Trial<'a, T> {
 
 impl<'a, T: Tunable> Trial<'a, T> {
     pub fn new(client: &'a Client, hardware: &'a Hardware, problem: &'a T) -> Self {
-        let signature = problem.signature();
-        let space = signature.space;
-        Self {
-            client,
-            hardware,
-            problem,
-            result: Rows::dense(client, space.batch * space.m, space.n, signature.element),
-        }
+        let ([rows, columns], element) = problem.result();
+        Self { client, hardware, problem, result: Rows::dense(client, rows, columns, element) }
     }
 
     /// The fastest plan whose result matches `trusted`'s, or `None` if these operands cannot tell
@@ -102,7 +96,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
     pub fn digest(&self, plan: Plan) -> Result<Digest, Refusal> {
         fill(self.client, self.hardware, &self.result.buffer, POISON)?;
         self.problem.run(self.client, self.hardware, plan, &self.result)?;
-        Digest::of(self.client, self.hardware, &self.result, self.problem.signature().space.cells())
+        Digest::of(self.client, self.hardware, &self.result, self.problem.result().0.iter().product())
     }
 
     fn fastest(&self, count: usize, plans: &[Plan], rounds: usize) -> Vec<Plan> {

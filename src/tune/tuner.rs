@@ -12,7 +12,7 @@ use super::rank::{Candidate, rank};
 use super::store::Choices;
 use super::trial::{self, Trial};
 use super::{Tunable, cost, pick};
-use crate::report::{Route, Signature, Source, Subject, record};
+use crate::report::{Family, Route, Signature, Source, Subject, record};
 use crate::tile::{Hardware, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};
 
@@ -91,7 +91,7 @@ impl Tuner {
     }
 
     pub fn candidates<T: Tunable>(&self, problem: &T, config: &Config) -> Vec<Candidate> {
-        rank::<T>(&bucket(&problem.signature()), &self.hardware, config.determinism)
+        rank(&bucket(&problem.signature()), &self.hardware, config.determinism)
     }
 
     /// Chooses a plan, has `execute` run it, and reports the outcome. With a `rival`, the answer
@@ -225,7 +225,7 @@ impl Tuner {
     fn burn_is_better(&self, signature: &Signature, entry: &Entry) -> Option<&'static str> {
         match entry.burn_wins {
             Some(wins) => wins.then_some("it was timed, and is faster"),
-            None => cost::forgoes_fragments(signature.element, &self.hardware)
+            None => (signature.family == Family::Product && cost::forgoes_fragments(signature.element, &self.hardware))
                 .then_some("it has matrix instructions here, which tile kernels lack where planes vary in width"),
         }
     }

@@ -6,13 +6,17 @@ mod custom_ops;
 mod determinism;
 mod drop_in;
 mod epilogues;
+mod fused_ops;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
 mod half_precision;
 mod hard_cases;
 mod install;
+mod losses;
+mod modules;
 mod process;
 mod random_programs;
+mod reductions;
 mod reference;
 mod shape_lists;
 #[path = "../../examples/shapes/mod.rs"]
@@ -20,3 +24,4 @@ mod shapes;
 mod support;
 mod training;
 mod tuning;
+mod twin;

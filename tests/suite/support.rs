@@ -1,5 +1,6 @@
 //! Plans to pin, and ways to see what ran.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use burn::backend::{DispatchDevice, DispatchTensorKind};
@@ -50,8 +51,23 @@ pub fn refusal<const D: usize>(result: Result<Tensor<D>, Error>) -> Refusal {
 #[track_caller]
 pub fn assert_on_tiles(count: usize) {
     let report = burn_tile::report();
-    assert!(report.rows().iter().all(|row| row.reason.is_none()), "{report}");
-    assert_eq!(report.tile_launches(), count as u64, "{report}");
+    assert_eq!(calls_on_tiles("matmul"), count, "{report}");
+}
+
+/// How often `operation` has run, which must have been on tile kernels every time.
+#[track_caller]
+pub fn calls_on_tiles(operation: &str) -> usize {
+    let report = burn_tile::report();
+    let rows = report.rows().iter().filter(|row| row.problem.split(' ').next() == Some(operation));
+    assert!(rows.clone().all(|row| row.reason.is_none()), "{report}");
+    rows.map(|row| row.calls as usize).sum()
+}
+
+/// The plans that `operation` has run with.
+pub fn plans_of(operation: &str) -> Vec<String> {
+    let report = burn_tile::report();
+    let rows = report.rows().iter().filter(|row| row.problem.split(' ').next() == Some(operation));
+    rows.filter_map(|row| Some(row.plan?.to_string())).collect()
 }
 
 pub fn client() -> Client {
@@ -94,4 +110,36 @@ pub fn reinterpret<const D: usize>(tensor: Tensor<1>, change: impl FnOnce(&mut C
         .register(burn_fusion::stream::StreamId::current(), OperationIr::Init(InitOperationIr { out }), nothing)
         .output();
     Tensor::from_primitive::<Fusion<CubeBackend>>(lazy)
+}
+
+pub fn stores(dtype: DType) -> bool {
+    let stored = burn::backend::cubecl::dtype_to_elem_type(dtype);
+    client().features().type_usage(stored).contains(cubecl::ir::features::TypeUsage::Buffer)
+}
+
+pub fn multiplies_in_tf32() -> bool {
+    let tf32 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::TF32);
+    client().features().matmul.cmma.iter().any(|it| it.a_type == tf32)
+}
+
+struct Peak(Client, AtomicU64);
+
+impl LaunchObserver for Peak {
+    fn launched(&self, _: &'static str) {
+        self.1.fetch_max(bytes_in_use(&self.0), Ordering::Relaxed);
+    }
+}
+
+pub fn bytes_in_use(client: &Client) -> u64 {
+    client.memory_report(cubecl::MemoryScope::Device).usage().bytes_in_use
+}
+
+/// The result of `work`, and the most device memory that it had added at any of its launches.
+pub fn peak_bytes<T>(work: impl FnOnce() -> T) -> (T, usize) {
+    Device::default().sync().unwrap();
+    let (before, peak) = (bytes_in_use(&client()), Arc::new(Peak(client(), AtomicU64::new(0))));
+    let _watching = LaunchObservation::new(peak.clone());
+    let result = work();
+    Device::default().sync().unwrap();
+    (result, peak.1.load(Ordering::Relaxed).saturating_sub(before) as usize)
 }

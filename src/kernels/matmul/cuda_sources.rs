@@ -117,7 +117,7 @@ fn every_h100_pick_compiles_to_cuda() {
         ];
         for (tma, is_wanted) in kinds {
             let hardware = Hardware::h100(tma);
-            let plans = rank::<Product>(&bucket(&problem), &hardware, Determinism::Off);
+            let plans = rank(&bucket(&problem), &hardware, Determinism::Off);
             let plan = plans.iter().map(|it| it.plan).find(is_wanted).unwrap();
             let source = source(&client, &hardware, &problem, plan);
             assert!(source.contains("__global__"), "{problem}: {plan}");

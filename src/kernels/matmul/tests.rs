@@ -39,7 +39,7 @@ fn sampled_plans_write_every_cell_of_poisoned_memory() {
         let extents = [random.usize(1..70), random.usize(1..70), random.usize(1..700)];
         let layout = ["NN", "NT", "TN", "TT"][seed as usize % 4];
         let (product, expected) = integer_product(&client, extents, layout, seed);
-        let kernel = random.choice(rank::<Product>(&product.signature(), &hardware, Determinism::Off)).unwrap().plan;
+        let kernel = random.choice(rank(&product.signature(), &hardware, Determinism::Off)).unwrap().plan;
         let plans = with_merges(kernel, &product, &hardware);
         let plan = plans[seed as usize / 4 % plans.len()];
 

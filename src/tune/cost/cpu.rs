@@ -48,6 +48,15 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     })
 }
 
+pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
+    let p = &plan.partitioning;
+    let planes = p.planes() as f64;
+    let busy = trips * planes * (40.0 + 12.0 * (p.n.registers * p.k.registers) as f64);
+    let fixed = 1100.0 + planes * 200.0 * f64::from(p.k.workers().ilog2());
+    let _ = bucket;
+    Demand { busy, alone: busy, spill: 0.0, fixed, resident: 1 }
+}
+
 fn loads(bucket: &Signature, plan: &Plan, free: Cut, along_k: bool, extent: usize) -> Loads {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
     let elements = free.registers * p.k.registers;

@@ -3,7 +3,7 @@
 mod cpu;
 mod gpu;
 
-use crate::report::Signature;
+use crate::report::{Family, Signature};
 use crate::tile::{Class, Element, Grid, Hardware, Merge, Plan};
 
 /// What a class of device does, in cycles of one processor.
@@ -83,6 +83,15 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     match hardware.class {
         Class::Gpu => gpu::product_step(bucket, plan, hardware),
         Class::Cpu => cpu::product_step(bucket, plan),
+    }
+}
+
+pub fn fold_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Demand {
+    // A sweep reads each term again, and writes one.
+    let trips = if matches!(bucket.family, Family::Fold { sweeps: true, .. }) { 3.0 } else { 1.0 };
+    match hardware.class {
+        Class::Gpu => gpu::fold_step(bucket, plan, trips),
+        Class::Cpu => cpu::fold_step(bucket, plan, trips),
     }
 }
 

@@ -1,46 +1,21 @@
-//! Burn's tensors as the kernels' problems: what the two doors share.
+//! Products of Burn's tensors.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{DType, Shape, TensorMetadata};
+use burn::backend::{Shape, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
+use super::{confirm, element, record_unplanned};
 use crate::Config;
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
-use crate::report::{Route, Source, Subject, record};
-use crate::tile::{Destination, Element, Plan, Refusal, Rows, merge_into_rows};
+use crate::report::Source;
+use crate::tile::{Destination, Plan, Refusal, Rows, merge_into_rows};
 use crate::tune::{Attempt, Declined, Tunable, Tuner};
-
-/// The tile kernels' type for operands of these types, or why they have none.
-pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
-    match (lhs, rhs) {
-        (DType::F32, DType::F32) => Ok(Element::F32),
-        (DType::F16, DType::F16) => Ok(Element::F16),
-        (DType::BF16, DType::BF16) => Ok(Element::Bf16),
-        (DType::QFloat(_), _) | (_, DType::QFloat(_)) => Err("an operand is quantized"),
-        _ if !lhs.is_float() => Err("the operands are integers"),
-        _ if lhs != rhs => Err("the operands differ in type"),
-        _ => Err("tile kernels take f32, f16 and bf16"),
-    }
-}
-
-/// Reports a product that never reached planning.
-pub fn record_unplanned(
-    device: &Arc<str>,
-    dtype: DType,
-    lhs: &[usize],
-    rhs: &[usize],
-    reason: impl Into<Cow<'static, str>>,
-) {
-    let problem = format!("matmul {} {lhs:?} @ {rhs:?}", dtype.name());
-    record(device, Subject::Described(problem.into()), Route::Burn(reason.into()));
-}
 
 /// Who chooses a product's kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,7 +66,7 @@ impl<'a> Matmul<'a> {
             Ok(Self { tuner, product, lhs, rhs, summed, shape: shape.into() })
         };
         served().map_err(|reason| {
-            record_unplanned(&tuner.name, lhs.dtype, &lhs.shape(), &rhs.shape(), reason.clone());
+            record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone());
             Declined(reason)
         })
     }
@@ -156,9 +131,8 @@ impl<'a> Matmul<'a> {
         })
     }
 
-    /// Waits for the kernels that write `buffers` to compile, but not to run.
     pub fn confirm<'h>(&self, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
-        self.tuner.client.check(buffers).map_err(|error| Refusal::Launch(error.to_string()))
+        confirm(&self.tuner.client, buffers)
     }
 
     fn tensor(&self, buffer: Handle) -> CubeTensor {

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
+use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFusionHandle, FusedOperation};
 use burn_cubecl::kernel::untile;
-use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
-use burn_ir::{BackendIr, MatmulOpIr, OperationIr, TensorHandle, TensorId, TensorIr};
+use burn_ir::{MatmulOpIr, OperationIr};
 
-use super::epilogue::Epilogue;
 use super::fuser::TileFuser;
-use super::replay::{Fallback, Replay};
-use super::watch;
 use crate::bridge::{Choice, Matmul, element};
+use crate::fusion::context::{guarded, peek};
+use crate::fusion::epilogue::Epilogue;
+use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::watch;
 use crate::tune::{Declined, Tuner};
 
 /// A product and what follows it in the same launch.
@@ -36,13 +36,12 @@ pub struct Segment {
     /// Positions of the operations that run first, one by one.
     unfused: Vec<usize>,
     fused: Option<Fused>,
-    /// For a declined segment: with the product, and without it.
-    replays: [Option<Replay>; 2],
+    replays: Replays,
 }
 
 impl Segment {
     pub fn new(device: CubeDevice, operations: Vec<OperationIr>, unfused: Vec<usize>, fused: Option<Fused>) -> Self {
-        Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replays: [None, None] }
+        Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replays: Replays::default() }
     }
 
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
@@ -63,16 +62,8 @@ impl Segment {
             return Ok(());
         };
         matmul.run(fused.choice, |launch, confirm| {
-            if !*confirm {
-                return epilogue.run(launch, &self.device, context);
-            }
-            let inputs = held(context, self.operations.iter().flat_map(OperationIr::inputs));
-            *confirm = matmul.confirm(inputs.iter().map(|(_, it)| &it.handle)).is_ok();
-            epilogue.run(launch, &self.device, context)?;
-            let outputs = held(context, self.operations.iter().flat_map(OperationIr::outputs));
-            let written = outputs.iter().filter(|_| *confirm).map(|(_, it)| &it.handle);
-            matmul.confirm(written).inspect_err(|_| {
-                inputs.into_iter().for_each(|(id, handle)| context.handles.register_handle(id, handle));
+            guarded(&self.tuner.client, &self.operations, context, confirm, |context| {
+                epilogue.run(launch, &self.device, context)
             })
         })
     }
@@ -96,21 +87,6 @@ impl Segment {
         }
         stays_tiled
     }
-}
-
-/// Those of `tensors` that have memory now, by their global ids.
-fn held<'a>(
-    context: &Context<CubeFusionHandle>,
-    tensors: impl Iterator<Item = &'a TensorIr>,
-) -> Vec<(TensorId, CubeFusionHandle)> {
-    let ids = tensors.map(|tensor| context.tensors[&tensor.id].id);
-    ids.filter_map(|id| Some((id, context.handles.get_handle_ref(&id)?.clone()))).collect()
-}
-
-fn peek(context: &Context<CubeFusionHandle>, relative: &TensorIr) -> Option<CubeTensor> {
-    let tensor = &context.tensors[&relative.id];
-    let handle = context.handles.get_handle_ref(&tensor.id)?.clone();
-    Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
 }
 
 impl FusedOperation for Segment {
@@ -139,9 +115,8 @@ impl FusedOperation for Segment {
                 // Burn's fused kernels panic on such an operand.
                 fallback(fused.position).run(context);
             }
-            let rest: Vec<usize> = self.fused_from(fused.position + usize::from(stays_tiled)).collect();
-            let replay = || Replay::new(&self.device, &self.operations, &rest);
-            self.replays[usize::from(stays_tiled)].get_or_insert_with(replay).run(context, fallback);
+            let rest = self.fused_from(fused.position + usize::from(stays_tiled)).collect();
+            self.replays.run(&self.device, &self.operations, rest, context, fallback);
         }
     }
 

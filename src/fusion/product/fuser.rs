@@ -7,12 +7,12 @@ use burn_cubecl::fusion::CubeOptimization;
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
 
-use super::epilogue::Tracer;
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
+use crate::fusion::WINNING_SCORE;
+use crate::fusion::epilogue::Tracer;
+use crate::fusion::reduction::Reduction;
 
-/// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
-const WINNING_SCORE: u64 = 1 << 40;
 /// Views cost no bindings, so nothing else would end a run of them.
 const MAX_VIEWS: usize = 64;
 
@@ -53,13 +53,18 @@ fn is_view(operation: &OperationIr) -> bool {
     }
 }
 
+fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {
+    // Two operands, and stream-K's two buffers where it can run.
+    Tracer::new(device, product, if device.client().features().device_memory_scope { 4 } else { 2 })
+}
+
 #[derive(Clone)]
 enum State {
     /// Nothing but views so far.
     Waiting,
     /// Something else came first.
     Blocked,
-    /// A product came after something else. When no fuser bids, Burn runs that product unfused
+    /// A product or a reduction came after something else. When no fuser bids, Burn runs it unfused
     /// along with the head; the lowest bid on the first operation alone makes it search again.
     Rescuing,
     Fusing {
@@ -122,13 +127,16 @@ impl OperationFuser<CubeOptimization> for TileFuser {
             State::Waiting => {
                 self.state = match as_product(operation) {
                     Some((product, _)) => {
-                        let tracer = Box::new(Tracer::new(&self.device, product.out));
+                        let tracer = Box::new(tracer(&self.device, product.out));
                         State::Fusing { product: position, last_sum: position, summed: Vec::new(), tracer, open: true }
                     }
+                    None if position > 0 && Reduction::of(operation).is_some() => State::Rescuing,
                     None => State::Blocked,
                 }
             }
-            State::Blocked if as_product(operation).is_some() => return self.state = State::Rescuing,
+            State::Blocked if as_product(operation).is_some() || Reduction::of(operation).is_some() => {
+                return self.state = State::Rescuing;
+            }
             State::Fusing { product, last_sum, summed, tracer, open: open @ true } => {
                 // A pinned plan was checked against the product as it was written.
                 let is_pinned = matches!(as_product(&self.operations[*product]), Some((_, Choice::Pinned(_))));
@@ -136,7 +144,7 @@ impl OperationFuser<CubeOptimization> for TileFuser {
                     Some((dimensions, sum)) => {
                         summed.extend(dimensions);
                         *last_sum = position;
-                        **tracer = Tracer::new(&self.device, sum.clone());
+                        **tracer = self::tracer(&self.device, sum.clone());
                     }
                     None if tracer.take(operation) => {}
                     None => return *open = false,

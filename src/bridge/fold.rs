@@ -1,0 +1,169 @@
+//! Runs any fold through the tuner.
+
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::tensor::contiguous_strides;
+use cubecl::client::Client;
+use cubecl::server::Handle;
+
+use super::{confirm, element};
+use crate::Config;
+use crate::report::{Family, Signature};
+use crate::tile::{Element, Fold, FoldLaunch, Folding, Hardware, Operand, Plan, Projection, Refusal, Rows};
+use crate::tune::{Attempt, Declined, Rival, Tunable, Tuner};
+
+/// Which dimensions of a shape are a fold's rows, and which hold each row's terms.
+pub struct Axes {
+    pub shape: Vec<usize>,
+    pub kept: Vec<usize>,
+    pub folded: Vec<usize>,
+}
+
+impl Axes {
+    pub fn new(shape: &[usize], folded: impl IntoIterator<Item = usize>) -> Self {
+        let folded: Vec<usize> = folded.into_iter().collect();
+        Self { shape: shape.to_vec(), kept: (0..shape.len()).filter(|dim| !folded.contains(dim)).collect(), folded }
+    }
+
+    /// Each token's features are its terms.
+    pub fn tokens(shape: &[usize]) -> Self {
+        Self::new(shape, [shape.len() - 1])
+    }
+
+    /// Each feature's terms are one from each token.
+    pub fn features(shape: &[usize]) -> Self {
+        Self::new(shape, 0..shape.len() - 1)
+    }
+
+    pub fn dense(&self) -> Projection {
+        self.project(&contiguous_strides(&self.shape))
+    }
+
+    /// A tensor of this shape, or of its trailing dimensions, which is then broadcast.
+    pub fn operand(&self, tensor: &CubeTensor) -> Operand {
+        let mut strides = vec![0; self.shape.len() - tensor.meta.strides().len()];
+        strides.extend(tensor.meta.strides().iter());
+        let element = element(tensor.dtype, tensor.dtype).expect("callers check the type");
+        Operand { buffer: tensor.handle.clone(), element, projection: self.project(&strides) }
+    }
+
+    fn project(&self, strides: &[usize]) -> Projection {
+        Projection::of_fold(&self.shape, strides, &self.kept, &self.folded)
+    }
+}
+
+/// A fold of Burn's tensors.
+pub struct Task<'a> {
+    pub tuner: &'a Tuner,
+    pub name: &'static str,
+    pub folding: Folding,
+    /// The rows and columns of the result that shows whether a plan is right.
+    result: [usize; 2],
+    result_element: Element,
+    sweeps: bool,
+    adds: bool,
+    inputs: Vec<Handle>,
+}
+
+type Body<'a, R> = &'a (dyn Fn(&FoldLaunch<'_>, &Rows) -> Result<R, Refusal> + Sync);
+
+impl<'a> Task<'a> {
+    /// A fold whose result has a cell for each row.
+    pub fn reducing(tuner: &'a Tuner, name: &'static str, folding: Folding, operands: &[&Operand]) -> Self {
+        let folding = folding.reading(operands.iter().copied());
+        let inputs = operands.iter().map(|it| it.buffer.clone()).collect();
+        let (result, result_element) = ([1, folding.space().n], folding.element);
+        let adds = matches!(folding.fold, Fold::Sums(_));
+        Self { tuner, name, folding, result, result_element, sweeps: false, adds, inputs }
+    }
+
+    /// A fold whose result has a cell for each term. Lines run along the last dimension.
+    pub fn sweeping(tuner: &'a Tuner, name: &'static str, fold: Fold, axes: &Axes, operands: &[&Operand]) -> Self {
+        let along_k = axes.folded.contains(&(axes.shape.len() - 1));
+        let folding = Folding::new(fold, operands[0].element, axes.dense(), along_k);
+        let task = Self::reducing(tuner, name, folding, operands);
+        let space = task.folding.space();
+        Self { result: [space.n, space.k], sweeps: true, adds: false, ..task }
+    }
+
+    pub fn with_result(self, result: [usize; 2], result_element: Element) -> Self {
+        Self { result, result_element, ..self }
+    }
+
+    /// Rules out an atomic merge, for sums that are not themselves the result.
+    pub fn merged_in_order(self) -> Self {
+        Self { adds: false, ..self }
+    }
+
+    /// Names further buffers that the fold reads.
+    pub fn with_inputs<'h>(mut self, inputs: impl IntoIterator<Item = &'h Handle>) -> Self {
+        self.inputs.extend(inputs.into_iter().cloned());
+        self
+    }
+
+    pub fn new_result(&self) -> Rows {
+        Rows::dense(&self.tuner.client, self.result[0], self.result[1], self.result_element)
+    }
+
+    /// Runs `body`, which fills the result that it is given. The tuner may call it many times, so it
+    /// allocates whatever else it writes.
+    pub fn run<R>(&self, body: Body<'_, R>) -> Result<(Handle, R), Declined> {
+        self.run_as(&|launch, result| body(launch, result).map(drop), None, |plan, confirming| {
+            let result = self.new_result();
+            let rest = body(&self.launch(&self.folding, plan)?, &result)?;
+            if *confirming {
+                confirm(&self.tuner.client, [&result.buffer])?;
+            }
+            Ok((result.buffer, rest))
+        })
+    }
+
+    /// Chooses a plan by timing `bare`, and has `execute` run it. Its flag is [`Attempt::confirm`].
+    pub fn run_as<R>(
+        &self,
+        bare: Body<'_, ()>,
+        rival: Option<Rival<'_>>,
+        mut execute: impl FnMut(Plan, &mut bool) -> Result<R, Refusal>,
+    ) -> Result<R, Declined> {
+        let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
+        self.tuner.run(&Timed { task: self, bare }, config, rival, |Attempt { plan, confirm: confirming }| {
+            // An operand that already carries an error passes it on, through no fault of the plan.
+            *confirming = *confirming && confirm(&self.tuner.client, &self.inputs).is_ok();
+            execute(*plan, confirming)
+        })
+    }
+
+    pub fn launch<'f>(&'f self, folding: &'f Folding, plan: Plan) -> Result<FoldLaunch<'f>, Refusal> {
+        self.tuner.hardware.check_space(&folding.space(), folding.element)?;
+        FoldLaunch::new(&self.tuner.client, &self.tuner.hardware, folding, plan)
+    }
+}
+
+struct Timed<'a> {
+    task: &'a Task<'a>,
+    bare: Body<'a, ()>,
+}
+
+impl Tunable for Timed<'_> {
+    fn signature(&self) -> Signature {
+        let Task { name, folding, sweeps, adds, .. } = self.task;
+        Signature {
+            operation: name,
+            family: Family::Fold { fold: folding.fold, sweeps: *sweeps, adds: *adds },
+            element: folding.element,
+            space: folding.space(),
+            along_k: [folding.along_k; 2],
+        }
+    }
+
+    fn result(&self) -> ([usize; 2], Element) {
+        (self.task.result, self.task.result_element)
+    }
+
+    fn exercises(&self, _: &Plan) -> bool {
+        true
+    }
+
+    fn run(&self, _: &Client, _: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        (self.bare)(&self.task.launch(&self.task.folding, plan)?, result)
+    }
+}

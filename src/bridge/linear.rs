@@ -1,0 +1,68 @@
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+
+use super::fold::{Axes, Task};
+use super::{Choice, Matmul, Reduce, confirm, dense_tensor, whole_buffer};
+use crate::kernels::activation::*;
+use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
+use crate::tile::{Drain, Folding, Rows, Totals};
+use crate::tune::{Declined, Tuner};
+
+/// `activation(input @ weight + bias)` for matrices, and with `keep` what the activation was given.
+pub fn forward(
+    tuner: &Tuner,
+    [input, weight]: [&CubeTensor; 2],
+    bias: Option<&CubeTensor>,
+    activation: Activation,
+    keep: bool,
+) -> Result<Vec<CubeTensor>, Declined> {
+    let matmul = Matmul::new(tuner, input, weight)?;
+    let (space, element) = (matmul.product.space, matmul.product.element());
+    let bias = bias.cloned().map(into_contiguous);
+    let buffers = matmul.run(Choice::Tile, |launch, confirming| {
+        let new = || Rows::dense(&tuner.client, space.m, space.n, element);
+        let (output, before) = (new(), keep.then(new));
+        let aligned = bias.as_ref().map(|bias| Rows { buffer: bias.handle.clone(), ..output.clone() });
+        let most = aligned.map_or(launch.width(), |bias| bias.width(launch.width()));
+        let sink = output.sink::<Activate>(most, &tuner.hardware, |width| {
+            let before = before.as_ref().map(Rows::argument).into();
+            let bias = bias.as_ref().map(whole_buffer).into();
+            ActivateLaunch::new(output.argument(), before, bias, space.n / width, activation)
+        })?;
+        *confirming = *confirming && confirm(&tuner.client, bias.iter().map(|it| &it.handle)).is_ok();
+        launch.drain(sink)?;
+        if *confirming {
+            confirm(&tuner.client, [&output.buffer])?;
+        }
+        Ok([output].into_iter().chain(before))
+    })?;
+    Ok(buffers.map(|rows| dense_tensor(input, [space.m, space.n], rows.buffer, input.dtype)).collect())
+}
+
+/// The bias's gradient, and the gradient before the activation.
+pub fn deactivate(
+    tuner: &Tuner,
+    [before, gradient]: [&CubeTensor; 2],
+    activation: Activation,
+) -> Result<Vec<CubeTensor>, Declined> {
+    let axes = Axes::features(before.meta.shape());
+    let [x, dy] = [before, gradient].map(|it| axes.operand(it));
+    let folding = Folding::new(Reducer::Sum.fold(), x.element, axes.dense(), false);
+    let space = folding.space();
+    let (sums, result) = Task::reducing(tuner, "activation-backward", folding, &[&x, &dy]).run(&|launch, sums| {
+        let result = Rows::dense(launch.client, space.k, space.n, x.element);
+        let source = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
+        launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
+        Ok(result.buffer)
+    })?;
+    Ok(vec![
+        dense_tensor(before, [space.n], sums, before.dtype),
+        dense_tensor(before, axes.shape, result, before.dtype),
+    ])
+}
+
+/// The sum of a matrix's rows.
+pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
+    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &[0]).compute()?;
+    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums.values, gradient.dtype))
+}

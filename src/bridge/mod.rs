@@ -1,0 +1,66 @@
+//! Burn's tensors as the kernels' problems: what the two doors share.
+
+mod fold;
+pub mod linear;
+pub mod loss;
+mod matmul;
+pub mod norm;
+mod reduce;
+pub mod softmax;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use burn::backend::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::{BufferArg, Client};
+use cubecl::server::Handle;
+pub use matmul::{Choice, Matmul};
+pub use reduce::Reduce;
+
+use crate::report::{Route, Subject, record};
+use crate::tile::{Element, Refusal};
+
+/// The tile kernels' type for operands of these types, or why they have none.
+pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
+    match (lhs, rhs) {
+        (DType::F32, DType::F32) => Ok(Element::F32),
+        (DType::F16, DType::F16) => Ok(Element::F16),
+        (DType::BF16, DType::BF16) => Ok(Element::Bf16),
+        (DType::QFloat(_), _) | (_, DType::QFloat(_)) => Err("an operand is quantized"),
+        _ if !lhs.is_float() => Err("the operands are integers"),
+        _ if lhs != rhs => Err("the operands differ in type"),
+        _ => Err("tile kernels take f32, f16 and bf16"),
+    }
+}
+
+/// Reports an operation that never reached planning.
+pub fn record_unplanned(
+    device: &Arc<str>,
+    operation: &str,
+    dtype: DType,
+    shapes: &[&[usize]],
+    reason: impl Into<Cow<'static, str>>,
+) {
+    let shapes: Vec<String> = shapes.iter().map(|shape| format!("{shape:?}")).collect();
+    let problem = format!("{operation} {} {}", dtype.name(), shapes.join(" @ "));
+    record(device, Subject::Described(problem.into()), Route::Burn(reason.into()));
+}
+
+/// Waits for the kernels that write `buffers` to compile, but not to run.
+pub fn confirm<'h>(client: &Client, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
+    client.check(buffers).map_err(|error| Refusal::Launch(error.to_string()))
+}
+
+/// A row-major tensor over `buffer`, on the device of `like`.
+fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, dtype: DType) -> CubeTensor {
+    CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape.into(), buffer, dtype)
+}
+
+/// The elements of a tensor that is known to be dense.
+fn whole_buffer(tensor: &CubeTensor) -> BufferArg {
+    // SAFETY: the length is the buffer's own.
+    unsafe {
+        BufferArg::from_raw_parts(tensor.handle.clone(), tensor.handle.size_in_used() as usize / tensor.dtype.size())
+    }
+}

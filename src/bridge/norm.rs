@@ -1,0 +1,92 @@
+use burn::backend::DType;
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
+
+use super::fold::{Axes, Task};
+use super::{dense_tensor, whole_buffer};
+use crate::kernels::norm::*;
+use crate::tile::{Element, Fold, Folding, Operand, Rows, Totals};
+use crate::tune::{Declined, Tuner};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Norm {
+    /// Layer norm if so, and RMS norm if not.
+    pub centred: bool,
+    pub epsilon: f32,
+}
+
+/// The result, the statistics, and with a residual its sum with the input.
+pub fn forward(
+    tuner: &Tuner,
+    norm: Norm,
+    (input, residual): (&CubeTensor, Option<&CubeTensor>),
+    (gamma, beta): (&CubeTensor, Option<&CubeTensor>),
+) -> Result<Vec<CubeTensor>, Declined> {
+    let axes = Axes::tokens(input.meta.shape());
+    let [x, gamma] = [input, gamma].map(|it| axes.operand(it));
+    let [residual, beta] = [residual, beta].map(|it| it.map(|it| axes.operand(it)));
+    let operands: Vec<&Operand> = [&x, &gamma].into_iter().chain(&residual).chain(&beta).collect();
+    let (name, fold) = if norm.centred { ("layer-norm", Fold::Moments) } else { ("rms-norm", Fold::Sums(1)) };
+    let task = Task::sweeping(tuner, name, fold, &axes, &operands);
+    let space = task.folding.space();
+
+    let (output, (statistics, sum)) = task.run(&|launch, output| {
+        let statistics = Rows::dense(launch.client, space.n, 2, Element::F32);
+        let sum = residual.as_ref().map(|_| task.new_result());
+        let summed = || SummedLaunch::new(x.view(), residual.as_ref().map(Operand::view).into());
+        let spread = || SpreadLaunch::new(space.k as f32, norm.epsilon);
+        let sweep = NormaliseLaunch::new(
+            summed(),
+            gamma.view(),
+            beta.as_ref().map(Operand::view).into(),
+            output.dense_argument(),
+            sum.as_ref().map(Rows::dense_argument).into(),
+            spread(),
+        );
+        let keep = KeepStatisticsLaunch::new(statistics.argument(), spread());
+        launch.run::<Summed, KeepStatistics, Normalise>(summed(), keep, sweep)?;
+        Ok((statistics.buffer, sum.map(|it| it.buffer)))
+    })?;
+    let like_input = |buffer| dense_tensor(input, axes.shape.clone(), buffer, input.dtype);
+    let statistics = dense_tensor(input, [space.n, 2], statistics, DType::F32);
+    Ok([like_input(output), statistics].into_iter().chain(sum.map(like_input)).collect())
+}
+
+pub fn input_gradient(
+    tuner: &Tuner,
+    centred: bool,
+    [input, gradient, statistics, gamma]: [&CubeTensor; 4],
+) -> Result<CubeTensor, Declined> {
+    let axes = Axes::tokens(input.meta.shape());
+    let [x, dy, gamma] = [input, gradient, gamma].map(|it| axes.operand(it));
+    let name = if centred { "layer-norm-backward" } else { "rms-norm-backward" };
+    let task = Task::sweeping(tuner, name, Fold::Sums(1 + usize::from(centred)), &axes, &[&x, &dy, &gamma]);
+    let (result, ()) = task.run(&|launch, result| {
+        let saved = || SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics));
+        let features = launch.folding.space().k as f32;
+        let sweep = InputGradientLaunch::new(saved(), gamma.view(), result.dense_argument(), features);
+        launch.run::<NormPull, (), InputGradient>(NormPullLaunch::new(saved(), gamma.view()), (), sweep)
+    })?;
+    Ok(dense_tensor(input, axes.shape, result, input.dtype))
+}
+
+/// The gradients of gamma and beta, as the two rows of one tensor.
+pub fn parameter_gradients(
+    tuner: &Tuner,
+    [input, gradient, statistics]: [&CubeTensor; 3],
+) -> Result<CubeTensor, Declined> {
+    let axes = Axes::features(input.meta.shape());
+    let [x, dy] = [input, gradient].map(|it| axes.operand(it));
+    let folding = Folding::new(Fold::Sums(2), x.element, axes.dense(), false);
+    let features = folding.space().n;
+    let task = Task::reducing(tuner, "norm-parameters", folding, &[&x, &dy]).with_result([2, features], x.element);
+    let (result, ()) = task.run(&|launch, result| {
+        let terms = ParameterGradientsLaunch::new(SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics)));
+        launch.reduce_into_rows::<ParameterGradients>(
+            terms,
+            result,
+            Totals { value_step: features, ..Totals::default() },
+        )
+    })?;
+    Ok(dense_tensor(input, [2, features], result, input.dtype))
+}

@@ -1,0 +1,170 @@
+//! The element-wise operations before a reduction, traced by Burn's own engine, as a kernel's source.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use burn::backend::DType;
+use burn_cubecl::CubeDevice;
+use burn_cubecl_fusion::CubeFusionHandle;
+use burn_cubecl_fusion::engine::codegen::ir::{
+    FuseArg, FuseBlockConfig, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
+};
+use burn_cubecl_fusion::engine::codegen::kernel::{fuse_on_read, init_locals};
+use burn_cubecl_fusion::engine::fuser::TraceOperationFuser;
+use burn_cubecl_fusion::engine::launch::FuseTraceLauncher;
+use burn_cubecl_fusion::engine::launch::runner::{TraceRunner, Vectorization, VectorizationAxis, VectorizationHandle};
+use burn_cubecl_fusion::engine::launch::vectorization::Vect;
+use burn_cubecl_fusion::engine::settings::{FuseSettings, RefLayoutSetting};
+use burn_cubecl_fusion::engine::trace::FuseTrace;
+use burn_cubecl_fusion::optim::elemwise::ElemwiseRunner;
+use burn_fusion::OperationFuser;
+use burn_fusion::stream::Context;
+use burn_ir::{OperationIr, TensorId, TensorIr};
+use cubecl::prelude::*;
+
+use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
+
+#[derive(Clone)]
+pub struct PrologueTracer {
+    fuser: TraceOperationFuser,
+    made: Vec<TensorId>,
+    reads_packed: bool,
+}
+
+impl PrologueTracer {
+    pub fn new(device: &CubeDevice) -> Self {
+        // Values and indices.
+        const OURS: u32 = 2;
+        let bindings = device.client().properties().hardware.max_bindings.saturating_sub(OURS);
+        Self { fuser: TraceOperationFuser::new(bindings, settings()), made: Vec::new(), reads_packed: false }
+    }
+
+    /// Adds `operation` to the trace if it can be.
+    pub fn take(&mut self, operation: &OperationIr) -> bool {
+        let fits = self.fuser.can_fuse(operation);
+        if fits {
+            self.fuser.fuse(operation);
+            self.made.extend(operation.outputs().map(|it| it.id));
+            self.reads_packed |= operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_)));
+        }
+        fits
+    }
+
+    /// The trace as the source of `input`, if it makes that tensor and nothing larger.
+    pub fn finish(&self, input: &TensorIr) -> Option<Prologue> {
+        if self.reads_packed || !self.made.contains(&input.id) {
+            return None;
+        }
+        let mut fuser = self.fuser.clone();
+        let [term] = fuser.next_block([input], settings(), false);
+        let trace = fuser.finish();
+        // A view's result refers to its input by position, which only a kernel's first argument can.
+        (trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty())
+            .then_some(Prologue { trace, term })
+    }
+}
+
+fn settings() -> FuseSettings {
+    // Spots count in row-major order, and the next plan needs the inputs if a launch fails.
+    FuseSettings { inplace: false, ref_layout: RefLayoutSetting::OnlyContiguous, ..FuseSettings::default() }
+}
+
+pub struct Prologue {
+    pub trace: FuseTrace,
+    term: FuseArg,
+}
+
+impl Prologue {
+    pub fn bindings(&self) -> u32 {
+        (self.trace.resources.inputs.len() + self.trace.resources.outputs.len()) as u32
+    }
+
+    /// Takes the trace's inputs from `context` and registers its results. Returns the source, and
+    /// `folding` with the lines that the source reads, which are at most `width` wide.
+    pub fn bind(
+        &self,
+        folding: &Folding,
+        width: usize,
+        device: &CubeDevice,
+        context: &mut Context<CubeFusionHandle>,
+    ) -> Result<(TracedLaunch, Folding), Refusal> {
+        let binder = Binder { width: width.min(folding.width), bound: Cell::new(None) };
+        let launched = FuseTraceLauncher::new(&self.trace, &binder).launch(&device.client(), device, context);
+        let bound = binder.bound.into_inner().filter(|_| launched.is_ok());
+        let (inputs, outputs, config) = bound.ok_or(Refusal::Launch("the prologue has no layout".into()))?;
+        let is_wide = inputs.required_address_type().max(outputs.required_address_type()) == AddressType::U64;
+        let reach = if is_wide { usize::MAX } else { folding.reach };
+        let folding = Folding { width: config.width, reach, ..folding.clone() };
+        Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone()), folding))
+    }
+}
+
+/// Keeps the arguments that Burn has laid out, since the epilogue's are needed too before a launch.
+struct Binder {
+    width: usize,
+    bound: Cell<Option<(GlobalArgsLaunch, GlobalArgsLaunch, FuseBlockConfig)>>,
+}
+
+impl Vectorization for Binder {
+    /// One width for every tensor. Burn's engine counts positions in the lines of whichever it takes as
+    /// its reference, and those must be the kernel's.
+    fn vectorization<'a>(
+        &self,
+        context: &Context<CubeFusionHandle>,
+        vectorizations: &mut BTreeMap<TensorId, Vect>,
+        inputs: impl Iterator<Item = VectorizationHandle<'a>>,
+        outputs: impl Iterator<Item = &'a TensorIr>,
+        reshaped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
+        swapped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
+        widths: &[VectorSize],
+        max: VectorSize,
+        axis: VectorizationAxis,
+    ) {
+        ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, widths, max, axis);
+        let aligned = |it: &&mut Vect| !it.is_broadcast();
+        let width = vectorizations.values_mut().filter(aligned).map(|it| it.vector_size()).fold(self.width, usize::min);
+        vectorizations.values_mut().filter(aligned).for_each(|it| *it = Vect::Aligned(width));
+    }
+}
+
+impl TraceRunner for Binder {
+    type Error = ();
+
+    fn run<'a>(
+        &'a self,
+        _: &'a Client,
+        inputs: GlobalArgsLaunch,
+        outputs: GlobalArgsLaunch,
+        configs: &'a [FuseBlockConfig],
+    ) -> Result<(), ()> {
+        self.bound.set(Some((inputs, outputs, configs[0].clone())));
+        Ok(())
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Traced {
+    inputs: ReadOnly<GlobalArgs>,
+    outputs: GlobalArgs,
+    #[cube(comptime)]
+    config: FuseBlockConfig,
+    #[cube(comptime)]
+    term: FuseArg,
+}
+
+#[cube]
+impl Source for Traced {
+    fn read(source: &mut Self, spot: Spot) -> Terms {
+        let config = comptime![source.config.clone()];
+        let wanted = comptime! {
+        let mut wanted = Sequence::new();
+        wanted.push(source.term.clone());
+        wanted
+        };
+        multi_block_variables_init(&config, &mut source.outputs.variables);
+        let mut locals = init_locals(&source.inputs.inner, &mut source.outputs, &config);
+        let inputs = &source.inputs.inner;
+        let values = fuse_on_read::<Held, Lanes>(inputs, &mut source.outputs, &mut locals, spot.line, wanted, &config);
+        Terms::cast_from(values[0usize])
+    }
+}

@@ -1,0 +1,193 @@
+//! Runs what the fuser found, now that sizes and strides are known.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::{CubeFusionHandle, FusedOperation};
+use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::OperationFuser;
+use burn_fusion::stream::Context;
+use burn_ir::{OperationIr, TensorIr};
+use cubecl::client::Client;
+use cubecl::server::Handle;
+
+use super::Reduction;
+use super::fuser::ReductionFuser;
+use super::prologue::{Prologue, Traced};
+use crate::bridge::{Reduce, element, record_unplanned};
+use crate::fusion::context::{guarded, peek};
+use crate::fusion::epilogue::Epilogue;
+use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::watch;
+use crate::kernels::reduce::{Values, ValuesLaunch};
+use crate::tile::{Drain, Fold, FoldLaunch, Pass, Refusal, Sink, SinkArg, Totals, View};
+use crate::tune::{Declined, Tuner};
+
+pub struct Segment {
+    device: CubeDevice,
+    tuner: Arc<Tuner>,
+    operations: Vec<OperationIr>,
+    position: usize,
+    reduction: Reduction,
+    /// Without one, the operations before the reduction run first, on Burn.
+    prologue: Option<Prologue>,
+    epilogue: Option<Epilogue>,
+    replays: Replays,
+}
+
+impl Segment {
+    pub fn new(
+        device: CubeDevice,
+        operations: Vec<OperationIr>,
+        position: usize,
+        reduction: Reduction,
+        prologue: Option<Prologue>,
+        epilogue: Option<Epilogue>,
+    ) -> Self {
+        let (tuner, replays) = (Tuner::of(&device.client()), Replays::default());
+        Self { tuner, device, operations, position, reduction, prologue, epilogue, replays }
+    }
+
+    fn replay(&mut self, positions: Range<usize>, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+        self.replays.run(&self.device, &self.operations, positions.collect(), context, fallback);
+    }
+
+    /// Leaves the context as it was if it declines. `traces` tells whether to use the two.
+    fn run_on_tiles(&self, traces: bool, context: &mut Context<CubeFusionHandle>) -> Result<(), Declined> {
+        let Reduction { reducer, input, dimensions, indices, .. } = &self.reduction;
+        let shape = context.tensors[&input.id].shape.clone();
+        let unserved = |reason: &'static str| {
+            record_unplanned(&self.tuner.name, reducer.name(), input.dtype, &[&shape], reason);
+            Declined(reason.into())
+        };
+        if matches!(reducer.fold(), Fold::Extreme { .. }) && dimensions.iter().any(|&dim| shape[dim] == 0) {
+            return Err(unserved("an empty axis has no extreme"));
+        }
+        let (prologue, epilogue) =
+            (self.prologue.as_ref().filter(|_| traces), self.epilogue.as_ref().filter(|_| traces));
+        let tensor = match prologue {
+            Some(_) => self.like_input(context),
+            None => peek(context, input),
+        };
+        let reduce = match (prologue, &tensor) {
+            (_, Some(tensor)) if tensor.meta.is_tiled() => return Err(unserved("an operand is storage-tiled")),
+            (Some(_), sample) => {
+                let element = element(input.dtype, input.dtype).map_err(unserved)?;
+                Reduce::of_virtual(&self.tuner, *reducer, (&shape, element), dimensions, sample.as_ref())
+            }
+            (None, Some(tensor)) => Reduce::of_tensor(&self.tuner, *reducer, tensor, dimensions),
+            (None, None) => return Err(Declined("an operand failed".into())),
+        };
+        let reduce = reduce.with_indices(indices.as_ref().map(|it| it.dtype));
+        reduce.run(true, |plan, confirm| {
+            guarded(&self.tuner.client, &self.operations, context, confirm, |context| match prologue {
+                Some(prologue) => {
+                    let width = plan.partitioning.width;
+                    let (source, folding) = prologue.bind(&reduce.task.folding, width, &self.device, context)?;
+                    let launch = reduce.task.launch(&folding, plan)?;
+                    self.write::<Values<Traced>>(&reduce, &launch, ValuesLaunch::new(source), epilogue, context)
+                }
+                None => {
+                    let launch = reduce.task.launch(&reduce.task.folding, plan)?;
+                    self.write::<Values<View>>(&reduce, &launch, reduce.terms()?, epilogue, context)
+                }
+            })
+        })
+    }
+
+    /// One of the prologue's inputs with the shape and type of what it makes.
+    fn like_input(&self, context: &Context<CubeFusionHandle>) -> Option<CubeTensor> {
+        let input = &self.reduction.input;
+        let read = self.operations[..self.position].iter().flat_map(OperationIr::inputs);
+        read.filter(|it| it.shape == input.shape && it.dtype == input.dtype).find_map(|it| peek(context, it))
+    }
+
+    fn write<T: Pass>(
+        &self,
+        reduce: &Reduce<'_>,
+        launch: &FoldLaunch<'_>,
+        terms: T::RuntimeArg,
+        epilogue: Option<&Epilogue>,
+        context: &mut Context<CubeFusionHandle>,
+    ) -> Result<(), Refusal> {
+        let (totals, indices) = reduce.totals();
+        if let Some(epilogue) = epilogue {
+            return epilogue.run(&Reducing::<T>(launch, Cell::new(Some((terms, totals)))), &self.device, context);
+        }
+        let values = reduce.task.new_result();
+        launch.reduce_into_rows::<T>(terms, &values, totals)?;
+        let results =
+            [self.reduction.values.as_ref().zip(Some(values.buffer)), self.reduction.indices.as_ref().zip(indices)];
+        results.into_iter().flatten().for_each(|(tensor, buffer)| self.register(tensor, buffer, context));
+        Ok(())
+    }
+
+    fn register(&self, relative: &TensorIr, buffer: Handle, context: &mut Context<CubeFusionHandle>) {
+        let TensorIr { id, shape, dtype, .. } = context.tensors[&relative.id].clone();
+        let tensor = CubeTensor::new_contiguous(self.tuner.client.clone(), self.device.clone(), shape, buffer, dtype);
+        context.handles.register_handle(id, tensor.into());
+    }
+}
+
+/// A launch that waits only for its sink.
+struct Reducing<'a, T: Pass>(&'a FoldLaunch<'a>, Cell<Option<(T::RuntimeArg, Totals)>>);
+
+impl<T: Pass> Drain for Reducing<'_, T> {
+    fn client(&self) -> &Client {
+        self.0.client
+    }
+
+    fn width(&self) -> usize {
+        self.0.sink_width()
+    }
+
+    fn columns(&self) -> usize {
+        self.0.folding.space().n
+    }
+
+    fn drain<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
+        let (terms, totals) = self.1.take().expect("an epilogue launches once");
+        self.0.reduce::<T, K>(terms, sink, totals)
+    }
+}
+
+impl FusedOperation for Segment {
+    const NAME: &'static str = "BurnTileReduction";
+
+    /// Tracing the operations again gives the rest.
+    type State = Vec<OperationIr>;
+
+    fn num_ops_fused(&self) -> usize {
+        self.operations.len()
+    }
+
+    fn max_relative_shape_id(&self) -> Option<usize> {
+        let traces = self.prologue.iter().map(|it| &it.trace).chain(self.epilogue.iter().map(|it| &it.trace));
+        traces.filter_map(|trace| trace.max_relative_shape_id()).max()
+    }
+
+    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+        watch::claim();
+        // An empty tensor has no spots, yet the operations around it may have results that are not empty.
+        let traces = context.tensors[&self.reduction.input.id].shape.num_elements() > 0;
+        let first = if traces && self.prologue.is_some() { 0 } else { self.position };
+        self.replay(0..first, context, fallback);
+        match self.run_on_tiles(traces, context) {
+            Ok(()) if traces => {}
+            Ok(()) => self.replay(self.position + 1..self.operations.len(), context, fallback),
+            Err(_) => self.replay(first..self.operations.len(), context, fallback),
+        }
+    }
+
+    fn to_state(&self) -> Self::State {
+        self.operations.clone()
+    }
+
+    fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
+        let mut fuser = ReductionFuser::new(device.clone());
+        operations.iter().for_each(|operation| fuser.fuse(operation));
+        fuser.segment()
+    }
+}

@@ -1,0 +1,111 @@
+//! A linear layer's bias and activation, as a product's sink and as a reduction's source.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use cubecl::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::tile::{Dense, Line, ReadOnly, Sink, Source, Spot, Stored, Terms, View, Width};
+
+/// The slope of both GELUs' inner functions at zero, √(2/π).
+const SLOPE: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const CUBIC: f32 = 0.044_715;
+
+/// What follows a linear layer's bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Activation {
+    /// Nothing.
+    #[default]
+    Identity,
+    /// Burn's `relu`.
+    Relu,
+    /// Burn's `gelu`, through the error function.
+    Gelu,
+    /// Burn's `gelu_approximate`, through `tanh`, as in GPT-2.
+    GeluApproximate,
+    /// Burn's `silu`.
+    Silu,
+}
+
+/// Every activation is its input times a gate. This gives the gate and its derivative.
+#[cube]
+fn gate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> (Vector<f32, N>, Vector<f32, N>) {
+    let (half, one) = (Vector::<f32, N>::new(0.5f32), Vector::<f32, N>::new(1.0f32));
+    if comptime![activation == Activation::Gelu] {
+        let density = (-half * x * x).exp() * Vector::new(comptime![SLOPE / 2.0]);
+        (half + half * (x * Vector::new(FRAC_1_SQRT_2)).erf(), density)
+    } else if comptime![activation == Activation::GeluApproximate] {
+        // (1 + tanh u) / 2 is the logistic function of 2u, which overflows on no device.
+        let (slope, square) = (Vector::<f32, N>::new(comptime![2.0 * SLOPE]), x * x * Vector::new(CUBIC));
+        let gate = one / (one + (-slope * x * (one + square)).exp());
+        (gate, gate * (one - gate) * slope * (one + square * Vector::new(3.0f32)))
+    } else {
+        let gate = one / (one + (-x).exp());
+        (gate, gate * (one - gate))
+    }
+}
+
+#[cube]
+fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
+    let zero = Vector::<f32, N>::new(0.0f32);
+    match comptime![activation] {
+        Activation::Identity => x,
+        Activation::Relu => select_many(x.less_equal(&zero), zero, x),
+        _ => x * gate::<N>(x, activation).0,
+    }
+}
+
+/// Writes `activation(sum + bias)`, and for the backward pass `sum + bias` too.
+#[derive(CubeType, CubeLaunch)]
+pub struct Activate {
+    output: Box<[Vector<Stored, Width>]>,
+    before: ComptimeOption<Box<[Vector<Stored, Width>]>>,
+    bias: ComptimeOption<ReadOnly<Box<[Vector<Stored, Width>]>>>,
+    lines_in_row: usize,
+    #[cube(comptime)]
+    activation: Activation,
+}
+
+#[cube]
+impl Sink for Activate {
+    fn write(sink: &mut Self, index: usize, line: Line) {
+        let mut sum = line;
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &sink.bias {
+            sum += Line::cast_from(bias.inner[index % sink.lines_in_row]);
+        }
+        #[comptime]
+        if let ComptimeOption::Some(before) = &mut sink.before {
+            before[index] = Vector::cast_from(sum);
+        }
+        sink.output[index] = Vector::cast_from(activate::<Width>(sum, comptime![sink.activation]));
+    }
+}
+
+/// The gradient before the activation. It is written as it is read, so that the sum which gives
+/// the bias's gradient costs no pass of its own.
+#[derive(CubeType, CubeLaunch)]
+pub struct Deactivate {
+    before: View,
+    gradient: View,
+    result: Dense,
+    #[cube(comptime)]
+    activation: Activation,
+}
+
+#[cube]
+impl Source for Deactivate {
+    fn read(source: &mut Self, spot: Spot) -> Terms {
+        let (x, gradient) = (source.before.at(spot), source.gradient.at(spot));
+        let zero = Terms::new(0.0f32);
+        let result = if comptime![source.activation == Activation::Relu] {
+            select_many(x.less_equal(&zero), zero, gradient)
+        } else {
+            let (gate, slope) = gate(x, comptime![source.activation]);
+            gradient * (gate + x * slope)
+        };
+        source.result.write(spot, result);
+        result
+    }
+}

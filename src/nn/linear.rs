@@ -1,0 +1,45 @@
+use burn::module::Param;
+use burn::nn::LinearConfig;
+use burn::prelude::*;
+
+use crate::ops::{self, Activation, or_panic};
+
+/// Burn's `Linear`, with an optional activation in the same kernel.
+#[derive(Module, Debug)]
+#[non_exhaustive]
+pub struct Linear {
+    /// Shaped `[inputs, outputs]`.
+    pub weight: Param<Tensor<2>>,
+    /// Shaped `[outputs]`.
+    pub bias: Option<Param<Tensor<1>>>,
+    #[module(skip)]
+    activation: Activation,
+}
+
+impl Linear {
+    /// Initialises the parameters as `config.init(device)` does.
+    pub fn new(config: &LinearConfig, device: &Device) -> Self {
+        config.init(device).into()
+    }
+
+    /// Applies `activation` to the output. It is no part of a checkpoint.
+    #[must_use]
+    pub fn with_activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// `[.., inputs]` to `[.., outputs]`.
+    ///
+    /// # Panics
+    /// Where [`ops::linear_with`] gives an error.
+    #[track_caller]
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        or_panic(ops::linear_with(input, self.weight.val(), self.bias.as_ref().map(Param::val), self.activation))
+    }
+}
+
+impl From<burn::nn::Linear> for Linear {
+    fn from(stock: burn::nn::Linear) -> Self {
+        Self { weight: stock.weight, bias: stock.bias, activation: Activation::Identity }
+    }
+}

@@ -1,0 +1,21 @@
+//! Burn's modules on the fused [`ops`](crate::ops).
+//!
+//! Each is made from Burn's own config and has the same parameters, so a checkpoint of either loads
+//! into the other.
+//!
+//! ```
+//! use burn::nn::LinearConfig;
+//! use burn::prelude::*;
+//!
+//! let (config, device) = (LinearConfig::new(4, 3), Device::default());
+//! let fused = burn_tile::nn::Linear::new(&config, &device).load_record(config.init(&device).into_record());
+//! assert_eq!(fused.forward(Tensor::<2>::ones([2, 4], &device)).dims(), [2, 3]);
+//! ```
+
+mod head;
+mod linear;
+mod norm;
+
+pub use head::LossHead;
+pub use linear::Linear;
+pub use norm::{LayerNorm, RmsNorm};

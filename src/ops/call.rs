@@ -1,0 +1,113 @@
+//! The fused kernels as plain values, so that one path through dispatch, autodiff and the queue serves all.
+
+use burn::backend::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
+
+use crate::bridge::loss::{Head, Loss};
+use crate::bridge::norm::Norm;
+use crate::bridge::{linear, norm, softmax};
+use crate::kernels::activation::Activation;
+use crate::tune::{Declined, Tuner};
+
+/// Each variant lists its float inputs and its outputs. The losses also take labels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Call {
+    /// input → output
+    Softmax { dim: usize, log: bool },
+    /// output, gradient → gradient
+    SoftmaxBackward { dim: usize, log: bool },
+    /// input, residual?, gamma, beta? → output, statistics, sum?
+    Norm { norm: Norm, residual: bool },
+    /// input, gradient, statistics, gamma → gradient
+    NormBackward { centred: bool },
+    /// input, gradient, statistics → the gradients of gamma and beta, stacked
+    NormParameters,
+    /// input, weight, bias? → output, and with `keep` the value before the activation
+    Linear { activation: Activation, keep: bool },
+    /// value before the activation, gradient → the bias's gradient, gradient
+    Deactivate(Activation),
+    /// gradient → the bias's gradient
+    BiasGradient,
+    /// logits → loss, statistics, share
+    CrossEntropy { smoothing: f32 },
+    /// logits, statistics, share, gradient → gradient
+    CrossEntropyBackward { smoothing: f32 },
+    /// hidden, weight, bias? → loss, statistics, share
+    Head { smoothing: f32 },
+    /// statistics, share, gradient, hidden, weight, bias? → those `wanted` of the last three's gradients
+    HeadBackward { smoothing: f32, wanted: [bool; 3] },
+}
+
+impl Call {
+    pub fn outputs(self, inputs: &[(Shape, DType)]) -> Vec<(Shape, DType)> {
+        let first = inputs[0].clone();
+        let (shape, dtype) = (&first.0, first.1);
+        let (tokens, features) = (shape[..shape.rank() - 1].iter().product(), shape[shape.rank() - 1]);
+        let statistics = (Shape::new([tokens, 2]), DType::F32);
+        match self {
+            Self::Softmax { .. }
+            | Self::SoftmaxBackward { .. }
+            | Self::NormBackward { .. }
+            | Self::CrossEntropyBackward { .. } => vec![first],
+            Self::Norm { residual, .. } => {
+                [first.clone(), statistics].into_iter().chain(residual.then_some(first)).collect()
+            }
+            Self::NormParameters => vec![([2, features].into(), dtype)],
+            Self::Linear { keep, .. } => vec![([tokens, inputs[1].0[1]].into(), dtype); 1 + usize::from(keep)],
+            Self::Deactivate(_) => vec![([features].into(), dtype), first],
+            Self::BiasGradient => vec![([features].into(), dtype)],
+            Self::CrossEntropy { .. } | Self::Head { .. } => {
+                vec![([1].into(), dtype), statistics, ([1].into(), DType::F32)]
+            }
+            Self::HeadBackward { wanted, .. } => {
+                inputs[3..].iter().zip(wanted).filter(|(_, wanted)| *wanted).map(|(input, _)| input.clone()).collect()
+            }
+        }
+    }
+
+    pub fn run(self, inputs: &[CubeTensor], labels: Option<&CubeTensor>) -> Result<Vec<CubeTensor>, Declined> {
+        let tuner = &Tuner::of(&inputs[0].client);
+        let loss = |classes: &CubeTensor, smoothing| {
+            Loss::new(tuner, labels.expect("a loss has labels"), classes.meta.shape()[1], smoothing)
+        };
+        let alone = |tensor| vec![tensor];
+        match (self, inputs) {
+            (Self::Softmax { dim, log }, [input]) => softmax::forward(tuner, input, dim, log).map(alone),
+            (Self::SoftmaxBackward { dim, log }, [output, gradient]) => {
+                softmax::backward(tuner, output, gradient, dim, log).map(alone)
+            }
+            (Self::Norm { norm, residual: false }, [input, gamma, beta @ ..]) => {
+                norm::forward(tuner, norm, (input, None), (gamma, beta.first()))
+            }
+            (Self::Norm { norm, residual: true }, [input, residual, gamma, beta @ ..]) => {
+                norm::forward(tuner, norm, (input, Some(residual)), (gamma, beta.first()))
+            }
+            (Self::NormBackward { centred }, [input, gradient, statistics, gamma]) => {
+                norm::input_gradient(tuner, centred, [input, gradient, statistics, gamma]).map(alone)
+            }
+            (Self::NormParameters, [input, gradient, statistics]) => {
+                norm::parameter_gradients(tuner, [input, gradient, statistics]).map(alone)
+            }
+            (Self::Linear { activation, keep }, [input, weight, bias @ ..]) => {
+                linear::forward(tuner, [input, weight], bias.first(), activation, keep)
+            }
+            (Self::Deactivate(activation), [before, gradient]) => {
+                linear::deactivate(tuner, [before, gradient], activation)
+            }
+            (Self::BiasGradient, [gradient]) => linear::bias_gradient(tuner, gradient).map(alone),
+            (Self::CrossEntropy { smoothing }, [logits]) => loss(logits, smoothing).of_logits(logits),
+            (Self::CrossEntropyBackward { smoothing }, [logits, statistics, share, gradient]) => {
+                loss(logits, smoothing).logit_gradient([logits, statistics, share, gradient]).map(alone)
+            }
+            (Self::Head { smoothing }, [hidden, weight, bias @ ..]) => {
+                loss(weight, smoothing).of_head(&Head::new(hidden, weight, bias.first()))
+            }
+            (Self::HeadBackward { smoothing, wanted }, [statistics, share, gradient, hidden, weight, bias @ ..]) => {
+                let head = Head::new(hidden, weight, bias.first());
+                loss(weight, smoothing).head_gradients(&head, [statistics, share, gradient], wanted)
+            }
+            _ => unreachable!("{self:?} was given {} inputs", inputs.len()),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The backward passes of the fused ops, each of which is further calls.
+
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Slice, TensorMetadata};
+use burn_autodiff::checkpoint::base::Checkpointer;
+use burn_autodiff::checkpoint::strategy::CheckpointStrategy;
+use burn_autodiff::grads::Gradients;
+use burn_autodiff::ops::{Backward, Ops, OpsKind, binary};
+use burn_autodiff::{Autodiff, NodeId};
+
+use super::backend::FusedOps;
+use super::call::Call;
+use super::operands::Operands;
+use crate::kernels::activation::Activation;
+
+impl<B: FusedOps, C: CheckpointStrategy> FusedOps for Autodiff<B, C> {
+    /// Returns the outputs that have gradients: the first, and a norm's sum.
+    fn tile_call(call: Call, Operands { floats: mut inputs, labels }: Operands<Self>) -> Vec<FloatTensor<Self>> {
+        let is_tracked = inputs.iter().any(|input| input.is_tracked());
+        let call = match call {
+            // ReLU's result tells where it let its input through.
+            Call::Linear { activation, .. } => Call::Linear {
+                activation,
+                keep: is_tracked && !matches!(activation, Activation::Identity | Activation::Relu),
+            },
+            other => other,
+        };
+        let mut extras = run::<B>(call, inputs.iter().map(|it| it.primitive().clone()).collect(), labels.clone());
+        let output = extras.remove(0);
+        let mut sum = None;
+        match call {
+            Call::Softmax { .. } | Call::Linear { activation: Activation::Relu, .. } => extras.push(output.clone()),
+            Call::Norm { residual: true, .. } => {
+                let prep = Backward::<B, 2>::prepare::<C>(SumBackward, [inputs[0].node(), inputs[1].node()]);
+                let summed = prep.compute_bound().stateless(extras.remove(1));
+                inputs.splice(..2, [summed.clone()]);
+                sum = Some(summed);
+            }
+            _ => {}
+        }
+        let state = Kept { call, inputs: Vec::new(), extras, labels };
+        let output = match inputs.len() {
+            1 => record::<B, C, 1>(&inputs, state, output),
+            2 => record::<B, C, 2>(&inputs, state, output),
+            _ => record::<B, C, 3>(&inputs, state, output),
+        };
+        [output].into_iter().chain(sum).collect()
+    }
+}
+
+fn run<B: FusedOps>(call: Call, floats: Vec<FloatTensor<B>>, labels: Option<IntTensor<B>>) -> Vec<FloatTensor<B>> {
+    B::tile_call(call, Operands { floats, labels })
+}
+
+/// What a backward pass needs: some inputs, through the checkpointer, and the forward pass's further outputs.
+#[derive(Clone, Debug)]
+struct Kept<B: FusedOps> {
+    call: Call,
+    inputs: Vec<Option<NodeId>>,
+    extras: Vec<FloatTensor<B>>,
+    labels: Option<IntTensor<B>>,
+}
+
+fn record<B: FusedOps, C: CheckpointStrategy, const PARENTS: usize>(
+    inputs: &[FloatTensor<Autodiff<B, C>>],
+    state: Kept<B>,
+    output: FloatTensor<B>,
+) -> FloatTensor<Autodiff<B, C>> {
+    let prep = Backward::<B, PARENTS>::prepare::<C>(CallBackward, std::array::from_fn(|nth| inputs[nth].node()));
+    match prep.compute_bound().stateful() {
+        OpsKind::UnTracked(prep) => prep.finish(output),
+        OpsKind::Tracked(mut prep) => {
+            let is_needed = |nth: usize| match state.call {
+                Call::Softmax { .. } => false,
+                Call::Linear { .. } => nth < 2 && inputs[1 - nth].is_tracked(),
+                Call::Norm { .. } => nth < 2,
+                _ => true,
+            };
+            let inputs = (0..PARENTS).map(|nth| is_needed(nth).then(|| prep.checkpoint(&inputs[nth]))).collect();
+            prep.finish(Kept { inputs, ..state }, output)
+        }
+    }
+}
+
+#[derive(Debug)]
+struct CallBackward;
+
+impl<B: FusedOps, const PARENTS: usize> Backward<B, PARENTS> for CallBackward {
+    type State = Kept<B>;
+
+    fn backward(self, ops: Ops<Kept<B>, PARENTS>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
+        let Kept { call, inputs, extras, labels } = ops.state;
+        let inputs: Vec<Option<FloatTensor<B>>> =
+            inputs.into_iter().map(|id| id.map(|id| checkpointer.retrieve_node_output(id))).collect();
+        let wanted = std::array::from_fn(|nth| ops.parents.get(nth).is_some_and(Option::is_some));
+        let gradient = grads.consume::<B>(&ops.node);
+        let gradients = Backwards::<B> { inputs, extras, gradient, wanted }.of(call, labels);
+        for (parent, gradient) in ops.parents.into_iter().zip(gradients) {
+            if let Some(parent) = parent {
+                grads.register::<B>(parent.id, gradient.expect("each tracked input gets a gradient"));
+            }
+        }
+    }
+}
+
+struct Backwards<B: FusedOps> {
+    inputs: Vec<Option<FloatTensor<B>>>,
+    extras: Vec<FloatTensor<B>>,
+    gradient: FloatTensor<B>,
+    wanted: [bool; 3],
+}
+
+impl<B: FusedOps> Backwards<B> {
+    fn of(self, call: Call, labels: Option<IntTensor<B>>) -> [Option<FloatTensor<B>>; 3] {
+        let inputs = || self.inputs.iter().flatten().cloned();
+        let known = || self.extras.iter().chain([&self.gradient]).cloned();
+        match call {
+            Call::Softmax { dim, log } => {
+                [run::<B>(Call::SoftmaxBackward { dim, log }, known().collect(), None).pop(), None, None]
+            }
+            Call::Norm { norm, .. } => self.of_norm(norm.centred),
+            Call::Linear { activation, .. } => self.of_linear(activation),
+            Call::CrossEntropy { smoothing } => {
+                let call = Call::CrossEntropyBackward { smoothing };
+                [run::<B>(call, inputs().chain(known()).collect(), labels).pop(), None, None]
+            }
+            Call::Head { smoothing } => {
+                let call = Call::HeadBackward { smoothing, wanted: self.wanted };
+                let mut gradients = run::<B>(call, known().chain(inputs()).collect(), labels).into_iter();
+                self.wanted.map(|wanted| wanted.then(|| gradients.next()).flatten())
+            }
+            backward => unreachable!("{backward:?} is never recorded"),
+        }
+    }
+
+    fn of_norm(self, centred: bool) -> [Option<FloatTensor<B>>; 3] {
+        let [input, gamma] = [0, 1].map(|nth| self.inputs[nth].clone().expect("a norm keeps both"));
+        let (saved, features) = (vec![input, self.gradient, self.extras[0].clone()], gamma.shape());
+        let stacked =
+            (self.wanted[1] || self.wanted[2]).then(|| run::<B>(Call::NormParameters, saved.clone(), None).remove(0));
+        let row = |nth: usize| {
+            let stacked = stacked.clone().filter(|_| self.wanted[1 + nth])?;
+            Some(B::float_reshape(
+                B::float_slice(stacked, &[Slice::from(nth..nth + 1), Slice::full()]),
+                features.clone(),
+            ))
+        };
+        let for_input = || run::<B>(Call::NormBackward { centred }, [saved, vec![gamma]].concat(), None).remove(0);
+        [self.wanted[0].then(for_input), row(0), row(1)]
+    }
+
+    fn of_linear(mut self, activation: Activation) -> [Option<FloatTensor<B>>; 3] {
+        let (for_bias, gradient) = match self.extras.pop() {
+            Some(before) => {
+                let mut results = run::<B>(Call::Deactivate(activation), vec![before, self.gradient], None);
+                (Some(results.remove(0)), results.remove(0))
+            }
+            None => {
+                let sum = || run::<B>(Call::BiasGradient, vec![self.gradient.clone()], None).remove(0);
+                (self.wanted[2].then(sum), self.gradient)
+            }
+        };
+        let [input, weight] = [0, 1].map(|nth| self.inputs[nth].take().map(B::float_transpose));
+        let for_weight = input.map(|input| B::tile_matmul(input, gradient.clone(), None));
+        // Last, so that whatever takes this gradient can join its kernel.
+        [weight.map(|weight| B::tile_matmul(gradient, weight, None)), for_weight, for_bias]
+    }
+}
+
+/// The backward of a norm's input plus its residual, which have one shape.
+#[derive(Debug)]
+struct SumBackward;
+
+impl<B: FusedOps> Backward<B, 2> for SumBackward {
+    type State = ();
+
+    fn backward(self, ops: Ops<(), 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+        binary::<B, _, _>(ops.parents, ops.node, grads, |gradient| gradient, |gradient| gradient);
+    }
+}

@@ -1,0 +1,215 @@
+//! What a stretch of terms comes to, and how two stretches combine.
+
+use cubecl::prelude::*;
+
+use super::{Lanes, Terms};
+
+/// What the fields of a [`Tally`] mean. Every fold is associative and commutative up to rounding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fold {
+    /// This many sums, from `a` on. With none, rows are only rewritten.
+    Sums(usize),
+    Product,
+    /// `a` is the extreme, or NaN if any term is. If `marked`, `mark` is where it first occurs.
+    Extreme {
+        greatest: bool,
+        marked: bool,
+    },
+    /// `a` is the greatest term, and `b` the sum of `exp(term - a)`. If `summed`, `c` is a plain sum.
+    Exponentials {
+        summed: bool,
+    },
+    /// `a` is the mean, `b` the sum of squared distances from it, and `c` the count.
+    Moments,
+}
+
+impl Fold {
+    /// The 32-bit words that a tally takes in memory.
+    pub fn words(self) -> usize {
+        match self {
+            Self::Sums(count) => count,
+            Self::Product => 1,
+            Self::Extreme { marked, .. } => 1 + usize::from(marked),
+            Self::Exponentials { summed } => 2 + usize::from(summed),
+            Self::Moments => 3,
+        }
+    }
+
+    pub fn is_marked(self) -> bool {
+        matches!(self, Self::Extreme { marked: true, .. })
+    }
+
+    fn neutral(self) -> f32 {
+        match self {
+            Self::Sums(_) | Self::Moments => 0.0,
+            Self::Product => 1.0,
+            Self::Extreme { greatest: true, .. } => f32::NEG_INFINITY,
+            Self::Extreme { greatest: false, .. } => f32::INFINITY,
+            // Finite, so that a stretch of masked terms is never shifted by -inf into NaN.
+            Self::Exponentials { .. } => f32::MIN,
+        }
+    }
+}
+
+/// One tally in each lane.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Tally {
+    pub a: Terms,
+    pub b: Terms,
+    pub c: Terms,
+    pub mark: Vector<u32, Lanes>,
+    #[cube(comptime)]
+    pub fold: Fold,
+}
+
+impl DerefExpand for TallyExpand {
+    type Target = Self;
+
+    fn __expand_deref_method(&self, _: &Scope) -> Self {
+        *self
+    }
+}
+
+#[cube]
+impl Tally {
+    pub fn empty(#[comptime] fold: Fold) -> Tally {
+        let zero = Terms::new(0.0f32);
+        Tally { a: Terms::new(comptime![fold.neutral()]), b: zero, c: zero, mark: Vector::new(u32::MAX), fold }
+    }
+
+    /// A tally of the same fold with these fields.
+    pub fn like(&self, a: Terms, b: Terms, c: Terms) -> Tally {
+        Tally { a, b, c, mark: Vector::new(u32::MAX), fold: comptime![self.fold] }
+    }
+
+    /// The tally of some terms under [`Fold::Exponentials`], at one exponential each.
+    pub fn of_exponentials(&self, terms: &Sequence<Terms>, sum: Terms) -> Tally {
+        let mut greatest = Terms::new(f32::MIN);
+        #[unroll]
+        for i in 0..terms.len() {
+            greatest = max(greatest, terms[i]);
+        }
+        let mut total = Terms::new(0.0f32);
+        #[unroll]
+        for i in 0..terms.len() {
+            total += (terms[i] - greatest).exp();
+        }
+        self.like(greatest, total, sum)
+    }
+
+    pub fn absorb(&mut self, other: Tally) {
+        match comptime![self.fold] {
+            Fold::Sums(_) => {
+                self.a += other.a;
+                self.b += other.b;
+                self.c += other.c;
+            }
+            Fold::Product => self.a *= other.a,
+            Fold::Extreme { greatest, marked } => {
+                let beyond = if greatest { other.a.greater_than(&self.a) } else { other.a.less_than(&self.a) };
+                let mut wins = beyond.or(other.a.is_nan());
+                if marked {
+                    let lost = self.a.is_nan();
+                    let ties = select_many(lost, other.a.is_nan(), other.a.equal(&self.a));
+                    wins = select_many(ties, other.mark.less_than(&self.mark), wins);
+                    self.mark = select_many(wins, other.mark, self.mark);
+                }
+                self.a = select_many(wins, other.a, self.a);
+            }
+            Fold::Exponentials { .. } => {
+                let grows = other.a.greater_than(&self.a);
+                let shrink = (-(other.a - self.a).abs()).exp();
+                self.b = select_many(grows, self.b * shrink + other.b, other.b * shrink + self.b);
+                self.a = select_many(grows, other.a, self.a);
+                self.c += other.c;
+            }
+            Fold::Moments => {
+                let count = self.c + other.c;
+                let gap = other.a - self.a;
+                let shift = gap * (other.c / max(count, Terms::new(1.0f32)));
+                self.b += other.b + shift * self.c * gap;
+                self.a += shift;
+                self.c = count;
+            }
+        }
+    }
+
+    pub fn replace(&mut self, other: Tally) {
+        self.a = other.a;
+        self.b = other.b;
+        self.c = other.c;
+        self.mark = other.mark;
+    }
+
+    /// Gives every lane the tally of all lanes.
+    pub fn join_lanes(&mut self, #[comptime] lanes: usize) {
+        let mut joined = Tally::empty(comptime![self.fold]);
+        joined.replace(self.lane(0usize));
+        #[unroll]
+        for lane in 1..lanes {
+            joined.absorb(self.lane(lane));
+        }
+        self.replace(joined);
+    }
+
+    fn lane(&self, #[comptime] lane: usize) -> Tally {
+        Tally {
+            a: Terms::new(self.a.extract(lane)),
+            b: Terms::new(self.b.extract(lane)),
+            c: Terms::new(self.c.extract(lane)),
+            mark: Vector::new(self.mark.extract(lane)),
+            fold: comptime![self.fold],
+        }
+    }
+
+    pub fn field(&self, #[comptime] nth: usize) -> Terms {
+        if comptime![nth == 0] {
+            self.a
+        } else if comptime![nth == 1] {
+            self.b
+        } else {
+            self.c
+        }
+    }
+
+    /// Stores the first `cells` lanes: lanes `lane_step` apart, and words `word_step` apart.
+    pub fn store(&self, memory: &mut [u32], at: usize, steps: (usize, usize), #[comptime] cells: usize) {
+        let (lane_step, word_step) = steps;
+        let fold = comptime![self.fold];
+        #[unroll]
+        for word in 0..comptime![fold.words()] {
+            #[unroll]
+            for lane in 0..cells {
+                let bits = if comptime![fold.is_marked() && word == 1] {
+                    self.mark.extract(lane)
+                } else {
+                    u32::reinterpret(self.field(word).extract(lane))
+                };
+                memory[at + word * word_step + lane * lane_step] = bits;
+            }
+        }
+    }
+
+    /// Reads what [`Self::store`] left. A single cell goes to every lane.
+    pub fn load(&self, memory: &[u32], at: usize, steps: (usize, usize), #[comptime] cells: usize) -> Tally {
+        let (lane_step, word_step) = steps;
+        let fold = comptime![self.fold];
+        let mut words = Sequence::<Vector<u32, Lanes>>::new();
+        let mut fields = Sequence::<Terms>::new();
+        #[unroll]
+        for word in 0..3usize {
+            let mut bits = Vector::<u32, Lanes>::new(0u32);
+            if comptime![word < fold.words()] {
+                bits = Vector::new(memory[at + word * word_step]);
+                #[unroll]
+                for lane in 1..cells {
+                    bits.insert(lane, memory[at + word * word_step + lane * lane_step]);
+                }
+            }
+            words.push(bits);
+            fields.push(Terms::reinterpret(bits));
+        }
+        Tally { a: fields[0usize], b: fields[1usize], c: fields[2usize], mark: words[1usize], fold }
+    }
+}
