@@ -1,4 +1,5 @@
-//! Trains a small byte-level GPT on tile kernels. The model is stock Burn; `install` is the only change.
+//! Trains a small byte-level GPT on tile kernels. The model is stock Burn, and `install` the only
+//! change; `--fused` runs the same weights on the fused modules.
 
 mod corpus;
 mod gpt;
@@ -12,7 +13,8 @@ use anyhow::{Result, ensure};
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
-use gpt::{Gpt, GptConfig, VOCABULARY, byte_tensor};
+use gpt::fused::FusedGpt;
+use gpt::{GptConfig, LanguageModel, VOCABULARY, byte_tensor};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
@@ -21,6 +23,9 @@ struct Arguments {
     /// Text to train on, taken as bytes [default: this crate's source]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    /// Use the fused modules of burn_tile::nn, from the same initial weights
+    #[arg(long)]
+    fused: bool,
     /// Optimiser steps
     #[arg(long, default_value = "200")]
     steps: NonZeroUsize,
@@ -52,7 +57,7 @@ struct Arguments {
 
 fn main() -> ExitCode {
     env_logger::init();
-    match train(&Arguments::parse()) {
+    match run(&Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -61,18 +66,27 @@ fn main() -> ExitCode {
     }
 }
 
-fn train(arguments: &Arguments) -> Result<()> {
+fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::install()?;
 
-    let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
-    let (width, heads) = (arguments.width.get(), arguments.heads.get());
+    let (context, width, heads) = (arguments.context.get(), arguments.width.get(), arguments.heads.get());
     ensure!(width.is_multiple_of(heads), "--width {width} is not a multiple of --heads {heads}");
     let text = corpus::read(arguments.data.as_deref(), context)?;
 
     let device = Device::default().autodiff();
     device.seed(arguments.seed);
+    let config = GptConfig::new(context, width, heads, arguments.layers.get());
+    // Burn draws a parameter at its first use. A record uses them all, in an order that `--fused` does not change.
+    let weights = config.init(&device).into_record();
+    match arguments.fused {
+        true => train(FusedGpt::new(&config, &device).load_record(weights), &text, arguments, device),
+        false => train(config.init(&device).load_record(weights), &text, arguments, device),
+    }
+}
+
+fn train(mut model: impl LanguageModel, text: &[u8], arguments: &Arguments, device: Device) -> Result<()> {
+    let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
     let mut random = fastrand::Rng::with_seed(arguments.seed);
-    let mut model = GptConfig::new(context, width, heads, arguments.layers.get()).init(&device);
     let mut optimizer = AdamWConfig::new().init();
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
@@ -100,11 +114,17 @@ fn train(arguments: &Arguments) -> Result<()> {
 }
 
 /// Continues `prompt`. The window keeps its length, so every step has the same shapes.
-fn generate(model: &Gpt, prompt: &[u8], count: usize, random: &mut fastrand::Rng, device: &Device) -> Vec<u8> {
+fn generate(
+    model: &impl LanguageModel,
+    prompt: &[u8],
+    count: usize,
+    random: &mut fastrand::Rng,
+    device: &Device,
+) -> Vec<u8> {
     const TEMPERATURE: f32 = 0.7;
     let mut text = prompt.to_vec();
     for written in 0..count {
-        let logits = model.forward(byte_tensor([&text[written..]].into_iter(), device)).into_data();
+        let logits = model.logits(byte_tensor([&text[written..]].into_iter(), device)).into_data();
         let last = logits.iter::<f32>().skip((prompt.len() - 1) * VOCABULARY);
         // The largest logit after Gumbel noise is a draw from their softmax.
         let noisy = last.map(|logit| logit / TEMPERATURE - (-random.f32().ln()).ln());

@@ -113,11 +113,22 @@ pub(crate) enum Family {
     Product,
     Fold {
         fold: Fold,
+        terms: Work,
         /// Whether each row is walked again, to write a result for each term.
         sweeps: bool,
         /// Whether its results are plain sums, which an accumulator can take.
         adds: bool,
     },
+}
+
+/// What a fold does to get a term.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    Read,
+    /// It runs the element-wise operations that came before it.
+    Traced,
+    /// It does the arithmetic of its own operation.
+    Computed,
 }
 
 /// What decides an operation's plan.
@@ -135,8 +146,9 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
-        if self.family != Family::Product {
-            return write!(f, "{} {} {n}x{k} {lhs}", self.operation, self.element);
+        if let Family::Fold { terms, .. } = self.family {
+            let fused = if terms == Work::Traced { " fused" } else { "" };
+            return write!(f, "{} {} {n}x{k} {lhs}{fused}", self.operation, self.element);
         }
         let rhs = if self.along_k[1] { 'T' } else { 'N' };
         write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;

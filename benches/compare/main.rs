@@ -2,7 +2,10 @@
 
 mod determinism;
 mod dispatch;
+#[path = "../../examples/gpt/mod.rs"]
+mod gpt;
 mod measure;
+mod operations;
 mod picks;
 mod products;
 mod roofline;
@@ -11,6 +14,7 @@ mod shapes;
 mod startup;
 mod table;
 mod worker;
+mod workload;
 
 use std::path::PathBuf;
 
@@ -38,6 +42,8 @@ struct Arguments {
 enum Benchmark {
     /// Every product of the device's scale, bare and with bias and GELU (the default)
     Products(products::Options),
+    /// Reductions, fused ops and training steps
+    Operations(operations::Options),
     /// Twelve new sequence lengths from empty caches
     Startup,
     /// The cost model's pick and the tuner's against a broad search
@@ -63,6 +69,7 @@ fn main() -> Result<()> {
     let table = &mut arguments.csv.map_or(Ok(Table::default()), |path| Table::saved_to(&path))?;
     match arguments.benchmark.unwrap_or_else(|| Benchmark::Products(products::Options::parse_from([""]))) {
         Benchmark::Products(options) => products::run(&options, &problems, table),
+        Benchmark::Operations(options) => operations::run(&options, table),
         Benchmark::Startup => startup::run(table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),

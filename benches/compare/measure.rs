@@ -15,11 +15,14 @@ use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::json;
 
-use crate::worker::{Case, Identity, Prepared, Request};
+use crate::worker::{Case, Identity, Loaded, Prepared, Request};
+use crate::workload::Call;
 use crate::{dispatch, roofline, startup};
 
 /// A timed batch lasts about this long, so that the wait at its end is a small part of it.
 const BATCH_SECONDS: f64 = 0.03;
+/// A call this long is a batch by itself.
+const SLOW_SECONDS: f64 = 0.2;
 /// A batch keeps its results, since fusion skips those that nobody holds.
 const BATCH_BYTES: usize = 64 << 20;
 /// Copies of the operands take turns until they pass any GPU's last-level cache.
@@ -32,6 +35,7 @@ pub fn serve() -> Result<()> {
     let DispatchDevice::Cube(cube) = device.as_dispatch() else { bail!("{device:?} is not a CubeCL device") };
     let client = cube.client();
     let mut bench: Option<Bench> = None;
+    let mut loaded: Option<(Call, usize)> = None;
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
             Request::Identify => {
@@ -51,6 +55,17 @@ pub fn serve() -> Result<()> {
                 json!(bench.insert(Bench::new(case, &device)).prepare(&client)?)
             }
             Request::Time(plan) => json!(bench.as_ref().context("no case is prepared")?.time(plan)?),
+            Request::Load(workload, fused) => {
+                drop(loaded.take());
+                let mut call = workload.prepare(fused, &device);
+                let (answer, result_bytes) = sample(&mut call, &client, &device)?;
+                loaded = Some((call, result_bytes));
+                json!(answer)
+            }
+            Request::TimeLoaded => {
+                let (call, result_bytes) = loaded.as_mut().context("no workload is loaded")?;
+                json!(time_batch(&device, *result_bytes, |_| Ok(call()))?)
+            }
             Request::Plans => {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| it.plan).collect::<Vec<_>>())
@@ -100,15 +115,10 @@ impl Bench {
         let error = self.worst_error(self.call(0, None)?);
         self.device.sync()?;
 
-        let before = (burn_tile::report(), bytes_in_use(client));
-        let peak = Arc::new(Peak { client: client.clone(), bytes: AtomicU64::new(0) });
-        let watching = LaunchObservation::new(peak.clone());
-        let _result = self.call(0, None)?;
-        self.device.sync()?;
-        drop(watching);
-        let extra_bytes = peak.bytes.load(Ordering::Relaxed).saturating_sub(before.1 + self.result_bytes() as u64);
-        let plan =
-            burn_tile::report().rows().iter().find(|row| !before.0.rows().contains(row)).and_then(|row| row.plan);
+        let before = burn_tile::report();
+        let (_result, peak) = peak_bytes(client, &self.device, || self.call(0, None))?;
+        let extra_bytes = peak.saturating_sub(self.result_bytes() as u64);
+        let plan = burn_tile::report().rows().iter().find(|row| !before.rows().contains(row)).and_then(|row| row.plan);
         Ok(Prepared { error, extra_bytes, plan })
     }
 
@@ -139,17 +149,49 @@ impl Bench {
         errors.map(|error| if error.is_finite() { error } else { f64::MAX }).fold(0.0, f64::max)
     }
 
-    /// One call, which also compiles a new plan, sizes the batch that is timed.
     fn time(&self, plan: Option<Plan>) -> Result<f64> {
-        let batch = |calls: usize| -> Result<f64> {
-            let start = Instant::now();
-            let results = (0..calls).map(|turn| self.call(turn, plan)).collect::<Result<Vec<_>>>()?;
-            self.device.sync()?;
-            Ok(start.elapsed().as_secs_f64() / results.len() as f64)
-        };
-        let calls = (BATCH_SECONDS / batch(1)?) as usize;
-        batch(calls.min(BATCH_BYTES / self.result_bytes()).max(2))
+        time_batch(&self.device, self.result_bytes(), |turn| self.call(turn, plan))
     }
+}
+
+/// The seconds of one call. A first call, which also compiles a new plan, sizes the batch that is timed.
+fn time_batch<T>(device: &Device, result_bytes: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<f64> {
+    let mut batch = |calls: usize| -> Result<f64> {
+        let start = Instant::now();
+        let results = (0..calls).map(&mut call).collect::<Result<Vec<_>>>()?;
+        device.sync()?;
+        Ok(start.elapsed().as_secs_f64() / results.len() as f64)
+    };
+    let first = batch(1)?;
+    batch(((BATCH_SECONDS / first) as usize).min(BATCH_BYTES / result_bytes).max(if first < SLOW_SECONDS {
+        2
+    } else {
+        1
+    }))
+}
+
+/// Runs a workload twice, since its first call also tunes. Gives the bytes of its results too.
+fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Loaded, usize)> {
+    const SAMPLES: usize = 64;
+    call().into_iter().for_each(|result| drop(result.into_data()));
+    let (results, peak) = peak_bytes(client, device, || Ok(call()))?;
+    let values: Vec<Vec<f64>> = results.into_iter().map(|result| result.into_data().iter().collect()).collect();
+    let result_bytes: usize = values.iter().map(|it| 4 * it.len()).sum();
+    let spread = |values: &Vec<f64>| (0..SAMPLES).map(|nth| values[nth * (values.len() - 1) / (SAMPLES - 1)]).collect();
+    Ok((
+        Loaded { samples: values.iter().map(spread).collect(), extra_bytes: peak.saturating_sub(result_bytes as u64) },
+        result_bytes,
+    ))
+}
+
+/// The result of `work`, and the most device memory that it had added at any launch.
+fn peak_bytes<T>(client: &Client, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
+    device.sync()?;
+    let (before, peak) = (bytes_in_use(client), Arc::new(Peak { client: client.clone(), bytes: AtomicU64::new(0) }));
+    let _watching = LaunchObservation::new(peak.clone());
+    let result = work()?;
+    device.sync()?;
+    Ok((result, peak.bytes.load(Ordering::Relaxed).saturating_sub(before)))
 }
 
 fn bytes_in_use(client: &Client) -> u64 {

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use crate::shapes::{Precision, Problem};
 use crate::table::median;
+use crate::workload::Workload;
 
 /// Timed batches of each contender. They take turns, so that a drifting clock favours none.
 const ROUNDS: usize = 15;
@@ -33,6 +34,10 @@ pub enum Request {
     Prepare(Case),
     /// The seconds of one call of the prepared case, with a pinned plan or as Burn's own operation.
     Time(Option<Plan>),
+    /// Prepares and runs a workload, on `burn-tile`'s own functions if so told. Answered by [`Loaded`].
+    Load(Workload, bool),
+    /// The seconds of one call of the loaded workload.
+    TimeLoaded,
     /// The prepared case's plans, in the model's order.
     Plans,
     /// The seconds that a layer takes over these sequence lengths.
@@ -58,6 +63,14 @@ pub struct Prepared {
     pub extra_bytes: u64,
     /// `None` where Burn's kernel ran.
     pub plan: Option<Plan>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Loaded {
+    /// Values spread over each result of the second call. JSON has no NaN, so one ends the run.
+    pub samples: Vec<Vec<f64>>,
+    /// The most device memory in use during that call, beyond the operands and the results.
+    pub extra_bytes: u64,
 }
 
 pub struct Worker {

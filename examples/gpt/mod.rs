@@ -1,4 +1,6 @@
-//! A byte-level GPT made of Burn's stock modules. Nothing here knows of `burn-tile`.
+//! A byte-level GPT made of Burn's stock modules. Nothing in this file knows of `burn-tile`.
+
+pub mod fused;
 
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::loss::CrossEntropyLossConfig;
@@ -44,9 +46,8 @@ impl GptConfig {
     }
 }
 
-impl Gpt {
-    /// The logits of the byte after each position.
-    pub fn forward(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
+impl LanguageModel for Gpt {
+    fn logits(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
         let (device, [batch, length]) = (bytes.device(), bytes.dims());
         let positions = self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
         let input = TransformerEncoderInput::new(self.bytes.forward(bytes) + positions);
@@ -54,12 +55,22 @@ impl Gpt {
         self.head.forward(self.norm.forward(hidden))
     }
 
+    fn loss(&self, bytes: Tensor<2, Int>, targets: Tensor<1, Int>) -> Tensor<1> {
+        CrossEntropyLossConfig::new().init(&bytes.device()).forward(self.logits(bytes).flatten(0, 1), targets)
+    }
+}
+
+pub trait LanguageModel: Module {
+    /// The logits of the byte after each position.
+    fn logits(&self, bytes: Tensor<2, Int>) -> Tensor<3>;
+
+    fn loss(&self, bytes: Tensor<2, Int>, targets: Tensor<1, Int>) -> Tensor<1>;
+
     /// One optimiser step on windows of equal length, each predicting its own next bytes. Returns the loss.
-    pub fn learn(self, windows: &[&[u8]], optimizer: &mut ModuleOptimizer, rate: f64, device: &Device) -> (Self, f32) {
+    fn learn(self, windows: &[&[u8]], optimizer: &mut ModuleOptimizer, rate: f64, device: &Device) -> (Self, f32) {
         let length = windows[0].len() - 1;
         let shifted = |by: usize| byte_tensor(windows.iter().map(|window| &window[by..by + length]), device);
-        let logits = self.forward(shifted(0)).flatten(0, 1);
-        let loss = CrossEntropyLossConfig::new().init(device).forward(logits, shifted(1).flatten(0, 1));
+        let loss = self.loss(shifted(0), shifted(1).flatten(0, 1));
         let gradients = GradientsParams::from_grads(loss.backward(), &self);
         (optimizer.step(rate, self, gradients), loss.into_scalar())
     }

@@ -7,7 +7,7 @@ use cubecl::server::Handle;
 
 use super::{confirm, element};
 use crate::Config;
-use crate::report::{Family, Signature};
+use crate::report::{Family, Signature, Work};
 use crate::tile::{Element, Fold, FoldLaunch, Folding, Hardware, Operand, Plan, Projection, Refusal, Rows};
 use crate::tune::{Attempt, Declined, Rival, Tunable, Tuner};
 
@@ -59,6 +59,7 @@ pub struct Task<'a> {
     /// The rows and columns of the result that shows whether a plan is right.
     result: [usize; 2],
     result_element: Element,
+    terms: Work,
     sweeps: bool,
     adds: bool,
     inputs: Vec<Handle>,
@@ -73,7 +74,7 @@ impl<'a> Task<'a> {
         let inputs = operands.iter().map(|it| it.buffer.clone()).collect();
         let (result, result_element) = ([1, folding.space().n], folding.element);
         let adds = matches!(folding.fold, Fold::Sums(_));
-        Self { tuner, name, folding, result, result_element, sweeps: false, adds, inputs }
+        Self { tuner, name, folding, result, result_element, terms: Work::Computed, sweeps: false, adds, inputs }
     }
 
     /// A fold whose result has a cell for each term. Lines run along the last dimension.
@@ -83,6 +84,10 @@ impl<'a> Task<'a> {
         let task = Self::reducing(tuner, name, folding, operands);
         let space = task.folding.space();
         Self { result: [space.n, space.k], sweeps: true, adds: false, ..task }
+    }
+
+    pub fn with_terms(self, terms: Work) -> Self {
+        Self { terms, ..self }
     }
 
     pub fn with_result(self, result: [usize; 2], result_element: Element) -> Self {
@@ -145,10 +150,10 @@ struct Timed<'a> {
 
 impl Tunable for Timed<'_> {
     fn signature(&self) -> Signature {
-        let Task { name, folding, sweeps, adds, .. } = self.task;
+        let Task { name, folding, terms, sweeps, adds, .. } = self.task;
         Signature {
             operation: name,
-            family: Family::Fold { fold: folding.fold, sweeps: *sweeps, adds: *adds },
+            family: Family::Fold { fold: folding.fold, terms: *terms, sweeps: *sweeps, adds: *adds },
             element: folding.element,
             space: folding.space(),
             along_k: [folding.along_k; 2],

@@ -64,5 +64,5 @@ pub fn deactivate(
 /// The sum of a matrix's rows.
 pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
     let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &[0]).compute()?;
-    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums.values, gradient.dtype))
+    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
 }

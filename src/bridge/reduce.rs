@@ -12,14 +12,9 @@ use cubecl::server::Handle;
 
 use super::fold::{Axes, Task};
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
+use crate::report::Work;
 use crate::tile::{Element, FoldLaunch, Folding, Operand, Plan, Refusal, Rows, Totals, View};
 use crate::tune::{Declined, Tuner};
-
-/// A reduction's result, in the order of the kept dimensions.
-pub struct Reduced {
-    pub values: Handle,
-    pub indices: Option<Handle>,
-}
 
 pub struct Reduce<'a> {
     pub task: Task<'a>,
@@ -38,7 +33,7 @@ impl<'a> Reduce<'a> {
         let operand = Axes::new(input.meta.shape(), folded).operand(input);
         let layout = operand.projection.clone();
         let folding = Folding::new(reducer.fold(), operand.element, layout, operand.projection.runs_along_k());
-        let task = Task::reducing(tuner, reducer.name(), folding, &[&operand]);
+        let task = Task::reducing(tuner, reducer.name(), folding, &[&operand]).with_terms(Work::Read);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample: Some((input, operand)), index_type: None }
     }
 
@@ -54,7 +49,7 @@ impl<'a> Reduce<'a> {
         let folding = Folding::new(reducer.fold(), element, axes.dense(), axes.dense().runs_along_k());
         let sample = sample.map(|tensor| (tensor, axes.operand(tensor)));
         let operands: Vec<&Operand> = sample.iter().map(|(_, operand)| operand).collect();
-        let task = Task::reducing(tuner, reducer.name(), folding, &operands);
+        let task = Task::reducing(tuner, reducer.name(), folding, &operands).with_terms(Work::Traced);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample, index_type: None }
     }
 
@@ -92,19 +87,16 @@ impl<'a> Reduce<'a> {
             self.on_burn((*tensor).clone());
             Ok(())
         };
-        self.task.run_as(&|launch, result| self.bare(launch, result).map(drop), rivalled.then_some(&on_burn), execute)
+        self.task.run_as(&|launch, result| self.bare(launch, result), rivalled.then_some(&on_burn), execute)
     }
 
-    /// The reduction of a tensor, on tile kernels.
-    pub fn compute(&self) -> Result<Reduced, Declined> {
-        let (values, indices) = self.task.run(&|launch, result| self.bare(launch, result))?;
-        Ok(Reduced { values, indices })
+    /// The values of a reduction of a tensor, in the order of the kept dimensions.
+    pub fn compute(&self) -> Result<Handle, Declined> {
+        Ok(self.task.run(&|launch, result| self.bare(launch, result))?.0)
     }
 
-    fn bare(&self, launch: &FoldLaunch<'_>, result: &Rows) -> Result<Option<Handle>, Refusal> {
-        let (totals, indices) = self.totals();
-        launch.reduce_into_rows::<Values<View>>(self.terms()?, result, totals)?;
-        Ok(indices)
+    fn bare(&self, launch: &FoldLaunch<'_>, result: &Rows) -> Result<(), Refusal> {
+        launch.reduce_into_rows::<Values<View>>(self.terms()?, result, self.totals().0)
     }
 
     fn on_burn(&self, input: CubeTensor) -> CubeTensor {

@@ -44,9 +44,7 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         if active.mode != Mode::Off {
             register(product::Provider).map_err(refused)?;
             register(reduction::Provider).map_err(refused)?;
-            if !active.admits_burn() {
-                search::keep_queue_order();
-            }
+            search::keep_queue_order();
             watch::start();
         }
         *installed = true;

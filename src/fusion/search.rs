@@ -1,4 +1,4 @@
-//! Makes Burn's fusion search offer every product to the fusers.
+//! Makes Burn's fusion search offer every product and reduction to the fusers.
 
 use std::sync::Arc;
 

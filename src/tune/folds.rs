@@ -1,17 +1,21 @@
 //! The plans of a fold.
 
 use super::cost::{self, Demand};
-use crate::report::Signature;
+use crate::report::{Family, Signature, Work};
 use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan};
 
 /// Every kernel worth ranking, each with [`Merge::Whole`].
 pub fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
     let on_cpu = hardware.class == Class::Cpu;
     let (line, plane) = (hardware.line(bucket.element), hardware.plane);
-    let sizes = if on_cpu { vec![plane, 8 * plane] } else { vec![128, 256] };
-    let lines: &[usize] = if on_cpu { &[1, 2, 4, 8] } else { &[1, 2, 4] };
+    // Units in a cube, and the lines that each may take in a step.
+    let sizes: &[(usize, &[usize])] = match bucket.family {
+        _ if !on_cpu => &[(128, &[1, 2, 4]), (256, &[1, 2, 4])],
+        Family::Fold { terms: Work::Read, .. } => &[(plane, &[1, 2, 4, 8]), (1, &[4, 8, 16])],
+        _ => &[(plane, &[1, 2, 4])],
+    };
     let mut plans = Vec::new();
-    for units in sizes {
+    for &(units, lines) in sizes {
         for workers in (0..=units.ilog2()).map(|power| 1 << power) {
             plans.extend(lines.iter().map(|&lines| plan(bucket, hardware, [units / workers, workers], lines, line)));
         }

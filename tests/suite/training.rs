@@ -9,9 +9,10 @@ use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
 use burn_ir::{FloatOperationIr, OperationIr};
 
 use crate::corpus;
-use crate::gpt::{Gpt, GptConfig};
+use crate::gpt::fused::FusedGpt;
+use crate::gpt::{GptConfig, LanguageModel};
 use crate::process::{FORCED, installed};
-use crate::support::assert_on_tiles;
+use crate::support::{assert_on_tiles, calls_on_tiles};
 
 const STEPS: usize = 12;
 const CONTEXT: usize = 32;
@@ -31,7 +32,7 @@ impl FusionObserver for Products {
     fn block_ran(&self) {}
 }
 
-fn losses(mut model: Gpt, device: &Device) -> Vec<f32> {
+fn losses(mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
     let text = include_bytes!("../../examples/gpt/mod.rs");
     let mut optimizer = AdamWConfig::new().init();
     let mut random = fastrand::Rng::with_seed(0);
@@ -54,7 +55,7 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         host.seed(0);
         let model = GptConfig::new(CONTEXT, 16, 2, 1).init(&host);
         // Parameters are drawn at first use, so both runs must fork from a model that has been used.
-        model.forward(crate::gpt::byte_tensor([&[0; CONTEXT][..]].into_iter(), &host));
+        model.logits(crate::gpt::byte_tensor([&[0; CONTEXT][..]].into_iter(), &host));
         let (actual, expected) = (losses(model.clone().fork(&device), &device), losses(model, &host));
         device.sync().unwrap();
 
@@ -65,6 +66,21 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         assert_on_tiles(STEPS * 9 * 3);
         let report = burn_tile::report();
         assert!(report.rows().iter().any(|row| row.plan.unwrap().to_string().contains("atomic")), "{report}");
+        assert!(calls_on_tiles("sum") > STEPS * 7, "{report}");
+    });
+}
+
+#[test]
+fn the_fused_model_follows_the_stock_loss_curve() {
+    installed(FORCED, || {
+        let (host, device) = (Device::flex().autodiff(), Device::default().autodiff());
+        let config = GptConfig::new(CONTEXT, 16, 2, 2);
+        host.seed(0);
+        let weights = config.init(&host).into_record();
+        let actual = losses(FusedGpt::new(&config, &device).load_record(weights.clone()), &device);
+        let expected = losses(config.init(&host).load_record(weights), &host);
+        assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-3), "{actual:?} against {expected:?}");
+        assert_eq!(["layer-norm", "softmax", "cross-entropy-mean"].map(calls_on_tiles), [5 * STEPS, 2 * STEPS, STEPS]);
     });
 }
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use burn::backend::DType;
+use burn::backend::{DType, Shape};
 use burn_cubecl::CubeDevice;
 use burn_cubecl_fusion::CubeFusionHandle;
 use burn_cubecl_fusion::engine::codegen::ir::{
@@ -59,8 +59,11 @@ impl PrologueTracer {
         let [term] = fuser.next_block([input], settings(), false);
         let trace = fuser.finish();
         // A view's result refers to its input by position, which only a kernel's first argument can.
-        (trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty())
-            .then_some(Prologue { trace, term })
+        (trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty()).then_some(Prologue {
+            trace,
+            made: input.id,
+            term,
+        })
     }
 }
 
@@ -71,6 +74,7 @@ fn settings() -> FuseSettings {
 
 pub struct Prologue {
     pub trace: FuseTrace,
+    made: TensorId,
     term: FuseArg,
 }
 
@@ -88,7 +92,11 @@ impl Prologue {
         device: &CubeDevice,
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(TracedLaunch, Folding), Refusal> {
-        let binder = Binder { width: width.min(folding.width), bound: Cell::new(None) };
+        let binder = Binder {
+            shape: context.tensors[&self.made].shape.clone(),
+            width: width.min(folding.width),
+            bound: Cell::new(None),
+        };
         let launched = FuseTraceLauncher::new(&self.trace, &binder).launch(&device.client(), device, context);
         let bound = binder.bound.into_inner().filter(|_| launched.is_ok());
         let (inputs, outputs, config) = bound.ok_or(Refusal::Launch("the prologue has no layout".into()))?;
@@ -101,13 +109,14 @@ impl Prologue {
 
 /// Keeps the arguments that Burn has laid out, since the epilogue's are needed too before a launch.
 struct Binder {
+    shape: Shape,
     width: usize,
     bound: Cell<Option<(GlobalArgsLaunch, GlobalArgsLaunch, FuseBlockConfig)>>,
 }
 
 impl Vectorization for Binder {
-    /// One width for every tensor. Burn's engine counts positions in the lines of whichever it takes as
-    /// its reference, and those must be the kernel's.
+    /// One width for every tensor of the full shape. Burn's engine counts positions in the lines of
+    /// whichever it takes as its reference, and those must be the kernel's.
     fn vectorization<'a>(
         &self,
         context: &Context<CubeFusionHandle>,
@@ -121,9 +130,12 @@ impl Vectorization for Binder {
         axis: VectorizationAxis,
     ) {
         ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, widths, max, axis);
-        let aligned = |it: &&mut Vect| !it.is_broadcast();
-        let width = vectorizations.values_mut().filter(aligned).map(|it| it.vector_size()).fold(self.width, usize::min);
-        vectorizations.values_mut().filter(aligned).for_each(|it| *it = Vect::Aligned(width));
+        let full = context.tensors.values().filter(|it| it.shape == self.shape);
+        let width =
+            full.filter_map(|it| vectorizations.get(&it.id)).map(Vect::vector_size).fold(self.width, usize::min);
+        for lines in vectorizations.values_mut().filter(|it| !it.is_broadcast()) {
+            *lines = Vect::Aligned(if lines.vector_size() >= width { width } else { 1 });
+        }
     }
 }
 

@@ -75,7 +75,8 @@ impl<'a> FoldLaunch<'a> {
         let width = p.width.min(folding.width);
         let (rows, depth) = if folding.along_k { (1, width) } else { (width, 1) };
         let n = Cut { registers: rows, ..p.n };
-        let k = Cut { registers: p.k.registers.next_multiple_of(depth), ..p.k };
+        // A unit takes as many terms in a step however narrow its lines are.
+        let k = Cut { registers: (p.k.registers * p.n.registers).div_ceil(rows).next_multiple_of(depth), ..p.k };
         let plan = Plan { partitioning: Partitioning { n, k, width, ..p }, ..plan };
         let grid = Grid::new(&space, &plan);
         grid.check(hardware)?;

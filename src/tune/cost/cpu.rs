@@ -2,8 +2,8 @@
 //! to timings under lavapipe.
 
 use super::{Demand, Rates};
-use crate::report::Signature;
-use crate::tile::{Cut, Instruction, Load, Plan};
+use crate::report::{Family, Signature};
+use crate::tile::{Cut, Fold, Instruction, Load, Plan};
 
 pub const RATES: Rates =
     Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
@@ -50,11 +50,18 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
 
 pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
     let p = &plan.partitioning;
-    let planes = p.planes() as f64;
-    let busy = trips * planes * (40.0 + 12.0 * (p.n.registers * p.k.registers) as f64);
-    let fixed = 1100.0 + planes * 200.0 * f64::from(p.k.workers().ilog2());
-    let _ = bucket;
-    Demand { busy, alone: busy, spill: 0.0, fixed, resident: 1 }
+    let elements = (p.n.registers * p.k.registers) as f64;
+    // A lone unit's loads are shared by all lanes, and nearly free, but it does its arithmetic a term at a time.
+    let (each, missing, start) = match (p.units_per_plane(), bucket.family) {
+        (1, Family::Fold { fold: Fold::Extreme { marked, .. }, .. }) => (if marked { 9.0 } else { 4.0 }, 6.0, 330.0),
+        (1, _) => (1.7, 6.0, 330.0),
+        _ => (37.0 * trips, 60.0, 1500.0),
+    };
+    let busy = 60.0 * trips + elements * each;
+    // Each tile of wide rows is one more strided walk through the same memory.
+    let pitch = (bucket.space.n * bucket.element.bytes()) as f64;
+    let spill = if bucket.along_k[0] { 0.0 } else { elements * missing * (pitch / 1024.0).min(1.0) };
+    Demand { busy, alone: busy, spill, fixed: start + 175.0 * f64::from(p.k.workers().ilog2()), resident: 1 }
 }
 
 fn loads(bucket: &Signature, plan: &Plan, free: Cut, along_k: bool, extent: usize) -> Loads {

@@ -1,0 +1,192 @@
+//! The worker's side of the benchmarks beyond bare products.
+
+use std::fmt;
+
+use burn::nn::loss::CrossEntropyLossConfig;
+use burn::nn::{LayerNormConfig, RmsNormConfig};
+use burn::optim::AdamWConfig;
+use burn::prelude::*;
+use burn::tensor::activation;
+use burn_tile::{nn, ops};
+use serde::{Deserialize, Serialize};
+
+use crate::gpt::fused::FusedGpt;
+use crate::gpt::{GptConfig, LanguageModel};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Max,
+    Argmax,
+    /// The square root of the sum of squares.
+    Norm,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum RowOp {
+    Softmax,
+    LogSoftmax,
+    LayerNorm,
+    RmsNorm,
+    CrossEntropy,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Workload {
+    /// Along a dimension, or over everything.
+    Reduce(Reduction, [usize; 2], Option<usize>),
+    /// Forward and backward.
+    Rows(RowOp, [usize; 2]),
+    /// A linear layer and its loss, forward and backward: tokens, features, classes.
+    Head([usize; 3]),
+    /// One step of the training example, with its default settings.
+    GptStep,
+}
+
+/// One call. It returns every result, flat, since fusion skips those that nobody holds.
+pub type Call = Box<dyn FnMut() -> Vec<Tensor<1>>>;
+
+impl Workload {
+    /// With `fused`, it uses `burn-tile`'s own functions in place of Burn's.
+    pub fn prepare(self, fused: bool, device: &Device) -> Call {
+        let tracked = device.clone().autodiff();
+        match self {
+            Self::Reduce(reduction, shape, dim) => {
+                let x = noise(shape, 1, device) + 0.25;
+                Box::new(move || vec![reduce(reduction, x.clone(), dim)])
+            }
+            Self::Rows(operation, shape) => rows(operation, shape, fused, &tracked),
+            Self::Head([tokens, features, classes]) => {
+                let hidden = noise([tokens, features], 1, &tracked).require_grad();
+                let weight = (noise([features, classes], 2, &tracked) / (features as f32).sqrt()).require_grad();
+                let (targets, stock) =
+                    (targets(tokens, classes, &tracked), CrossEntropyLossConfig::new().init(&tracked));
+                Box::new(move || {
+                    let loss = match fused {
+                        true => ops::linear_cross_entropy(hidden.clone(), weight.clone(), targets.clone()),
+                        false => stock.forward(hidden.clone().matmul(weight.clone()), targets.clone()),
+                    };
+                    let gradients = loss.backward();
+                    vec![loss, flat(hidden.grad(&gradients).unwrap()), flat(weight.grad(&gradients).unwrap())]
+                })
+            }
+            Self::GptStep => {
+                let config = GptConfig::new(64, 64, 2, 2);
+                let host = Device::flex();
+                host.seed(0);
+                let weights = config.init(&host).into_record();
+                match fused {
+                    true => steps(FusedGpt::new(&config, &tracked).load_record(weights), tracked),
+                    false => steps(config.init(&tracked).load_record(weights), tracked),
+                }
+            }
+        }
+    }
+
+    /// The least that a call must read and write, where that is what bounds it.
+    pub fn bytes(self) -> Option<usize> {
+        match self {
+            Self::Reduce(_, [rows, columns], _) => Some(4 * rows * columns),
+            Self::Rows(RowOp::CrossEntropy, [rows, columns]) => Some(3 * 4 * rows * columns),
+            Self::Rows(_, [rows, columns]) => Some(5 * 4 * rows * columns),
+            Self::Head(_) | Self::GptStep => None,
+        }
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Reduce(reduction, [rows, columns], None) => write!(f, "{reduction:?} {rows}x{columns}"),
+            Self::Reduce(reduction, [rows, columns], Some(dim)) => {
+                write!(f, "{reduction:?} {rows}x{columns} dim {dim}")
+            }
+            Self::Rows(operation, [rows, columns]) => write!(f, "{operation:?} {rows}x{columns}"),
+            Self::Head([tokens, features, classes]) => write!(f, "Head {tokens}x{features}x{classes}"),
+            Self::GptStep => write!(f, "GPT step"),
+        }
+    }
+}
+
+fn reduce(reduction: Reduction, x: Tensor<2>, dim: Option<usize>) -> Tensor<1> {
+    match (reduction, dim) {
+        (Reduction::Sum, None) => x.sum(),
+        (Reduction::Mean, None) => x.mean(),
+        (Reduction::Max, None) => x.max(),
+        (Reduction::Argmax, None) => flat(x).argmax(0).float(),
+        (Reduction::Norm, None) => x.square().sum().sqrt(),
+        (Reduction::Sum, Some(dim)) => flat(x.sum_dim(dim)),
+        (Reduction::Mean, Some(dim)) => flat(x.mean_dim(dim)),
+        (Reduction::Max, Some(dim)) => flat(x.max_dim(dim)),
+        (Reduction::Argmax, Some(dim)) => flat(x.argmax(dim).float()),
+        (Reduction::Norm, Some(dim)) => flat(x.square().sum_dim(dim).sqrt()),
+    }
+}
+
+fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Call {
+    type Forward = Box<dyn Fn(Tensor<2>) -> Tensor<2>>;
+    let (layer, rms) = (LayerNormConfig::new(shape[1]), RmsNormConfig::new(shape[1]));
+    let (layer_norms, rms_norms) =
+        ((layer.init(device), nn::LayerNorm::new(&layer, device)), (rms.init(device), nn::RmsNorm::new(&rms, device)));
+    let (targets, loss) = (targets(shape[0], shape[1], device), CrossEntropyLossConfig::new().init(device));
+    let (forward, parameters): (Forward, _) = match (operation, fused) {
+        (RowOp::Softmax, false) => (Box::new(|x| activation::softmax(x, 1)), vec![]),
+        (RowOp::Softmax, true) => (Box::new(|x| ops::softmax(x, 1)), vec![]),
+        (RowOp::LogSoftmax, false) => (Box::new(|x| activation::log_softmax(x, 1)), vec![]),
+        (RowOp::LogSoftmax, true) => (Box::new(|x| ops::log_softmax(x, 1)), vec![]),
+        (RowOp::CrossEntropy, false) => (Box::new(move |x| loss.forward(x, targets.clone()).unsqueeze()), vec![]),
+        (RowOp::CrossEntropy, true) => (Box::new(move |x| ops::cross_entropy(x, targets.clone()).unsqueeze()), vec![]),
+        (RowOp::LayerNorm, false) => {
+            let parameters = [Some(layer_norms.0.gamma.clone()), layer_norms.0.beta.clone()];
+            (Box::new(move |x| layer_norms.0.forward(x)), parameters.into_iter().flatten().collect())
+        }
+        (RowOp::LayerNorm, true) => {
+            let parameters = [Some(layer_norms.1.gamma.clone()), layer_norms.1.beta.clone()];
+            (Box::new(move |x| layer_norms.1.forward(x)), parameters.into_iter().flatten().collect())
+        }
+        (RowOp::RmsNorm, false) => {
+            let parameters = vec![rms_norms.0.gamma.clone()];
+            (Box::new(move |x| rms_norms.0.forward(x)), parameters)
+        }
+        (RowOp::RmsNorm, true) => {
+            let parameters = vec![rms_norms.1.gamma.clone()];
+            (Box::new(move |x| rms_norms.1.forward(x)), parameters)
+        }
+    };
+    let x = noise(shape, 1, device).require_grad();
+    // What comes back to the operation must differ along a row, or its gradient would be zero.
+    let pull = noise(if matches!(operation, RowOp::CrossEntropy) { [1, 1] } else { shape }, 2, device);
+    Box::new(move || {
+        let y = forward(x.clone());
+        let gradients = (y.clone() * pull.clone()).backward();
+        let parameters = parameters.iter().map(|it| it.grad(&gradients).unwrap());
+        [flat(y), flat(x.grad(&gradients).unwrap())].into_iter().chain(parameters).collect()
+    })
+}
+
+fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
+    let text = include_bytes!("workload.rs");
+    let (mut model, mut optimizer, mut random) = (Some(model), AdamWConfig::new().init(), fastrand::Rng::with_seed(0));
+    Box::new(move || {
+        let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - 64)..][..=64]).collect();
+        let (learnt, loss) = model.take().unwrap().learn(&windows, &mut optimizer, 5e-3, &device);
+        model = Some(learnt);
+        vec![Tensor::from_data([loss], &device)]
+    })
+}
+
+/// Drawn on the host, so that both sides of a comparison get the same values.
+pub fn noise<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_| 2.0 * random.f32() - 1.0).collect();
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+fn targets(tokens: usize, classes: usize, device: &Device) -> Tensor<1, Int> {
+    Tensor::from_data(TensorData::new((0..tokens).map(|it| (it * 7919 % classes) as i32).collect(), [tokens]), device)
+}
+
+pub fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    tensor.reshape([-1])
+}
