@@ -1,4 +1,4 @@
-//! Short random graphs of views, products and element-wise operations, with tensors reused and
+//! Short random graphs of views, products, reductions and element-wise operations, with tensors reused and
 //! dropped, against Burn's CPU backend. They exercise the fuser's choice of segments.
 
 use burn::prelude::*;
@@ -24,7 +24,7 @@ fn run(seed: u64, device: &Device) -> Vec<Host<2>> {
             index => live[index].clone(),
         };
         let x = operand(&mut random);
-        let result = match random.u8(..10) {
+        let result = match random.u8(..13) {
             0 | 1 => tame(x.matmul(operand(&mut random))),
             2 => tame(burn_tile::ops::matmul(x, operand(&mut random))),
             3 => tame(x.matmul(operand(&mut random)) + bias.clone().unsqueeze()),
@@ -36,6 +36,9 @@ fn run(seed: u64, device: &Device) -> Vec<Host<2>> {
             6 => x.reshape([SIDE * SIDE]).reshape([SIDE, SIDE]),
             7 => tame(x - operand(&mut random)),
             8 => x.abs(),
+            9 => tame(x.sum_dim(random.usize(..2)) - operand(&mut random)),
+            10 => tame(((x * operand(&mut random)).max_dim(random.usize(..2)) - 1.0).expand([SIDE, SIDE])),
+            11 => tame(x.clone().abs().argmin(1).float() + x.sum().unsqueeze() + operand(&mut random)),
             _ => tame(x.clone().matmul(x.clone()) - x.transpose()),
         };
         live.push(result);
