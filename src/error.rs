@@ -37,6 +37,15 @@ pub enum Error {
         /// The other's.
         second: String,
     },
+    /// Shapes and options do not make a problem, as when a window is larger than its padded input.
+    #[error("{operation}: {cause}")]
+    #[non_exhaustive]
+    Shape {
+        /// The function that was called.
+        operation: &'static str,
+        /// What is wrong, with its numbers.
+        cause: String,
+    },
     /// An option has a value that means nothing.
     #[error("{operation}: {cause}")]
     #[non_exhaustive]

@@ -29,7 +29,7 @@ pub mod ops;
 mod report;
 #[cfg(test)]
 mod testing;
-mod tile;
+pub mod tile;
 mod tune;
 
 pub use config::{Config, Determinism, Mode, Tune};

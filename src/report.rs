@@ -111,6 +111,8 @@ pub fn report() -> Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Product,
+    /// A user's arithmetic, under those of a product's plans that load directly.
+    Custom,
     Fold {
         fold: Fold,
         terms: Work,

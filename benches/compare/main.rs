@@ -1,11 +1,15 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
+#[path = "../../examples/cnn/mod.rs"]
+mod cnn;
+mod convolution;
 mod determinism;
 mod dispatch;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
 mod measure;
 mod operations;
+mod packing;
 mod picks;
 mod products;
 mod roofline;
@@ -42,8 +46,10 @@ struct Arguments {
 enum Benchmark {
     /// Every product of the device's scale, bare and with bias and GELU (the default)
     Products(products::Options),
-    /// Reductions, fused ops and training steps
+    /// Reductions, fused ops, convolutions and training steps
     Operations(operations::Options),
+    /// Packed against unpacked weights, for 1 to 16 rows
+    Packing(packing::Options),
     /// Twelve new sequence lengths from empty caches
     Startup,
     /// The cost model's pick and the tuner's against a broad search
@@ -70,6 +76,7 @@ fn main() -> Result<()> {
     match arguments.benchmark.unwrap_or_else(|| Benchmark::Products(products::Options::parse_from([""]))) {
         Benchmark::Products(options) => products::run(&options, &problems, table),
         Benchmark::Operations(options) => operations::run(&options, table),
+        Benchmark::Packing(options) => packing::run(&options, table),
         Benchmark::Startup => startup::run(table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),

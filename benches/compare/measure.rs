@@ -16,7 +16,7 @@ use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::json;
 
 use crate::worker::{Case, Identity, Loaded, Prepared, Request};
-use crate::workload::Call;
+use crate::workload::{Call, Held};
 use crate::{dispatch, roofline, startup};
 
 /// A timed batch lasts about this long, so that the wait at its end is a small part of it.
@@ -173,9 +173,9 @@ fn time_batch<T>(device: &Device, result_bytes: usize, mut call: impl FnMut(usiz
 /// Runs a workload twice, since its first call also tunes. Gives the bytes of its results too.
 fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Loaded, usize)> {
     const SAMPLES: usize = 64;
-    call().into_iter().for_each(|result| drop(result.into_data()));
+    call().into_iter().for_each(|result| drop(result.read()));
     let (results, peak) = peak_bytes(client, device, || Ok(call()))?;
-    let values: Vec<Vec<f64>> = results.into_iter().map(|result| result.into_data().iter().collect()).collect();
+    let values: Vec<Vec<f64>> = results.into_iter().map(Held::read).collect();
     let result_bytes: usize = values.iter().map(|it| 4 * it.len()).sum();
     let spread = |values: &Vec<f64>| (0..SAMPLES).map(|nth| values[nth * (values.len() - 1) / (SAMPLES - 1)]).collect();
     Ok((

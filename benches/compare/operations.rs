@@ -1,9 +1,10 @@
-//! Reductions, fused ops and whole training steps, beside stock Burn.
+//! Reductions, fused ops, convolutions and whole training steps, beside stock Burn.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
+use crate::convolution::{Layer, Pass};
 use crate::roofline::Ceilings;
 use crate::shapes::Precision;
 use crate::table::{Table, geometric_mean, milliseconds};
@@ -28,7 +29,7 @@ struct Suite {
 }
 
 /// A GPU gets `scale` times the rows.
-fn suites(scale: usize) -> [Suite; 7] {
+fn suites(scale: usize) -> [Suite; 12] {
     use Reduction::*;
     let reduce = |reduction, rows: usize, columns, dim| Workload::Reduce(reduction, [scale * rows, columns], dim);
     let tall = vec![
@@ -62,6 +63,10 @@ fn suites(scale: usize) -> [Suite; 7] {
     .map(|(operation, rows, columns)| Workload::Rows(operation, [scale * rows, columns]))
     .into();
     let heads = [64, 640].map(|tokens| Workload::Head([scale * tokens, if scale == 1 { 64 } else { 768 }, 50_257]));
+    let (resnet, others) = (Layer::resnet(scale > 1), Layer::others(scale > 1));
+    let passes = |layers: &[Layer], passes: &[Pass]| {
+        passes.iter().flat_map(|pass| layers.iter().map(|layer| Workload::Convolve(*layer, *pass))).collect()
+    };
     let suite = |name, fused, workloads| Suite { name, fused, workloads };
     [
         suite("tall", false, tall),
@@ -71,6 +76,11 @@ fn suites(scale: usize) -> [Suite; 7] {
         suite("head", true, heads.into()),
         suite("step-drop-in", false, vec![Workload::GptStep]),
         suite("step-fused", true, vec![Workload::GptStep]),
+        suite("conv-weight", false, passes(&resnet, &[Pass::WeightGradient])),
+        suite("conv-forward", false, passes(&resnet, &[Pass::Forward])),
+        suite("conv-input", false, passes(&resnet, &[Pass::InputGradient])),
+        suite("conv-others", false, passes(&others, &[Pass::WeightGradient, Pass::Forward, Pass::InputGradient])),
+        suite("step-cnn", false, vec![Workload::CnnStep]),
     ]
 }
 
@@ -81,7 +91,7 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
     let ceilings: Option<Ceilings> = stock.ask(&Request::Ceilings(Precision::F32))?;
     let columns = [
         ("suite", 12),
-        ("problem", 32),
+        ("problem", 46),
         ("stock_ms", 9),
         ("tile_ms", 9),
         ("speedup", 7),
@@ -100,7 +110,7 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
             let theirs: Loaded = stock.ask(&Request::Load(workload, false))?;
             let ours: Loaded = tile.ask(&Request::Load(workload, fused))?;
             // No wrong kernel is ever timed. The bound admits tf32.
-            let difference = difference(&theirs, &ours);
+            let difference = theirs.difference(&ours);
             ensure!(difference < 5e-3, "{workload} differs from stock Burn by {difference}");
 
             let times = interleave(2, |side| [&mut stock, &mut tile][side].ask(&Request::TimeLoaded))?;
@@ -124,13 +134,4 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
         println!("{suite}: {:.2}x stock Burn (geometric mean), worst row {worst:.2}x", geometric_mean(ratios));
     }
     Ok(())
-}
-
-/// The worst sample's distance, relative to the largest of its tensor.
-fn difference(theirs: &Loaded, ours: &Loaded) -> f64 {
-    let each = theirs.samples.iter().zip(&ours.samples).flat_map(|(theirs, ours)| {
-        let largest = theirs.iter().fold(f64::MIN_POSITIVE, |most, it| most.max(it.abs()));
-        theirs.iter().zip(ours).map(move |(a, b)| (a - b).abs() / largest)
-    });
-    each.fold(0.0, f64::max)
 }

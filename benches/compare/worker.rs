@@ -73,6 +73,17 @@ pub struct Loaded {
     pub extra_bytes: u64,
 }
 
+impl Loaded {
+    /// The worst sample's distance, relative to the largest of its tensor.
+    pub fn difference(&self, other: &Self) -> f64 {
+        let each = self.samples.iter().zip(&other.samples).flat_map(|(own, others)| {
+            let largest = own.iter().fold(f64::MIN_POSITIVE, |most, it| most.max(it.abs()));
+            own.iter().zip(others).map(move |(a, b)| (a - b).abs() / largest)
+        });
+        each.fold(0.0, f64::max)
+    }
+}
+
 pub struct Worker {
     child: Child,
     answers: BufReader<ChildStdout>,

@@ -10,8 +10,10 @@ use burn::tensor::activation;
 use burn_tile::{nn, ops};
 use serde::{Deserialize, Serialize};
 
+use crate::cnn::Cnn;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
+use crate::{convolution, packing};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reduction {
@@ -42,10 +44,29 @@ pub enum Workload {
     Head([usize; 3]),
     /// One step of the training example, with its default settings.
     GptStep,
+    Convolve(convolution::Layer, convolution::Pass),
+    /// One step of the vision example's model, at its default batch and size.
+    CnnStep,
+    Linear(packing::Layer),
 }
 
-/// One call. It returns every result, flat, since fusion skips those that nobody holds.
-pub type Call = Box<dyn FnMut() -> Vec<Tensor<1>>>;
+/// A result of any rank. Flattening it instead would time a copy of one that has its channels last.
+pub struct Held(Box<dyn FnOnce() -> TensorData>);
+
+impl<const D: usize> From<Tensor<D>> for Held {
+    fn from(tensor: Tensor<D>) -> Self {
+        Self(Box::new(|| tensor.into_data()))
+    }
+}
+
+impl Held {
+    pub fn read(self) -> Vec<f64> {
+        self.0().iter().collect()
+    }
+}
+
+/// One call. It returns every result, since fusion skips those that nobody holds.
+pub type Call = Box<dyn FnMut() -> Vec<Held>>;
 
 impl Workload {
     /// With `fused`, it uses `burn-tile`'s own functions in place of Burn's.
@@ -54,7 +75,7 @@ impl Workload {
         match self {
             Self::Reduce(reduction, shape, dim) => {
                 let x = noise(shape, 1, device) + 0.25;
-                Box::new(move || vec![reduce(reduction, x.clone(), dim)])
+                Box::new(move || vec![reduce(reduction, x.clone(), dim).into()])
             }
             Self::Rows(operation, shape) => rows(operation, shape, fused, &tracked),
             Self::Head([tokens, features, classes]) => {
@@ -68,7 +89,7 @@ impl Workload {
                         false => stock.forward(hidden.clone().matmul(weight.clone()), targets.clone()),
                     };
                     let gradients = loss.backward();
-                    vec![loss, flat(hidden.grad(&gradients).unwrap()), flat(weight.grad(&gradients).unwrap())]
+                    vec![loss.into(), hidden.grad(&gradients).unwrap().into(), weight.grad(&gradients).unwrap().into()]
                 })
             }
             Self::GptStep => {
@@ -81,6 +102,9 @@ impl Workload {
                     false => steps(config.init(&tracked).load_record(weights), tracked),
                 }
             }
+            Self::Convolve(layer, pass) => layer.prepare(pass, device),
+            Self::CnnStep => cnn_steps(tracked),
+            Self::Linear(layer) => layer.prepare(fused, device),
         }
     }
 
@@ -90,7 +114,7 @@ impl Workload {
             Self::Reduce(_, [rows, columns], _) => Some(4 * rows * columns),
             Self::Rows(RowOp::CrossEntropy, [rows, columns]) => Some(3 * 4 * rows * columns),
             Self::Rows(_, [rows, columns]) => Some(5 * 4 * rows * columns),
-            Self::Head(_) | Self::GptStep => None,
+            _ => None,
         }
     }
 }
@@ -105,6 +129,9 @@ impl fmt::Display for Workload {
             Self::Rows(operation, [rows, columns]) => write!(f, "{operation:?} {rows}x{columns}"),
             Self::Head([tokens, features, classes]) => write!(f, "Head {tokens}x{features}x{classes}"),
             Self::GptStep => write!(f, "GPT step"),
+            Self::Convolve(layer, pass) => write!(f, "{pass:?} {layer}"),
+            Self::CnnStep => write!(f, "CNN step"),
+            Self::Linear(layer) => write!(f, "{layer:?}"),
         }
     }
 }
@@ -160,8 +187,8 @@ fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Ca
     Box::new(move || {
         let y = forward(x.clone());
         let gradients = (y.clone() * pull.clone()).backward();
-        let parameters = parameters.iter().map(|it| it.grad(&gradients).unwrap());
-        [flat(y), flat(x.grad(&gradients).unwrap())].into_iter().chain(parameters).collect()
+        let parameters = parameters.iter().map(|it| it.grad(&gradients).unwrap().into());
+        [y.into(), x.grad(&gradients).unwrap().into()].into_iter().chain(parameters).collect()
     })
 }
 
@@ -172,7 +199,20 @@ fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
         let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - 64)..][..=64]).collect();
         let (learnt, loss) = model.take().unwrap().learn(&windows, &mut optimizer, 5e-3, &device);
         model = Some(learnt);
-        vec![Tensor::from_data([loss], &device)]
+        vec![Tensor::<1>::from_data([loss], &device).into()]
+    })
+}
+
+fn cnn_steps(device: Device) -> Call {
+    const CLASSES: usize = 4;
+    Device::flex().seed(0);
+    let weights = Cnn::new(CLASSES, &Device::flex()).into_record();
+    let (mut model, mut optimizer) = (Some(Cnn::new(CLASSES, &device).load_record(weights)), AdamWConfig::new().init());
+    let (images, labels) = (noise([32, 32, 32, 3], 1, &device).permute([0, 3, 1, 2]), targets(32, CLASSES, &device));
+    Box::new(move || {
+        let (learnt, loss) = model.take().unwrap().learn(images.clone(), labels.clone(), &mut optimizer, 1e-3);
+        model = Some(learnt);
+        vec![Tensor::<1>::from_data([loss], &device).into()]
     })
 }
 
@@ -187,6 +227,6 @@ fn targets(tokens: usize, classes: usize, device: &Device) -> Tensor<1, Int> {
     Tensor::from_data(TensorData::new((0..tokens).map(|it| (it * 7919 % classes) as i32).collect(), [tokens]), device)
 }
 
-pub fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     tensor.reshape([-1])
 }

@@ -164,10 +164,6 @@ impl Tunable for Timed<'_> {
         (self.task.result, self.task.result_element)
     }
 
-    fn exercises(&self, _: &Plan) -> bool {
-        true
-    }
-
     fn run(&self, _: &Client, _: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
         (self.bare)(&self.task.launch(&self.task.folding, plan)?, result)
     }

@@ -9,14 +9,19 @@ use crate::tile::{Drain, Folding, Rows, Totals};
 use crate::tune::{Declined, Tuner};
 
 /// `activation(input @ weight + bias)` for matrices, and with `keep` what the activation was given.
+/// A `packed` weight comes with its shape before padding.
 pub fn forward(
     tuner: &Tuner,
     [input, weight]: [&CubeTensor; 2],
+    packed: Option<[usize; 2]>,
     bias: Option<&CubeTensor>,
     activation: Activation,
     keep: bool,
 ) -> Result<Vec<CubeTensor>, Declined> {
-    let matmul = Matmul::new(tuner, input, weight)?;
+    let matmul = match packed {
+        Some([_, outputs]) => Matmul::packed(tuner, input, weight, false, outputs),
+        None => Matmul::new(tuner, input, weight)?,
+    };
     let (space, element) = (matmul.product.space, matmul.product.element());
     let bias = bias.cloned().map(into_contiguous);
     let buffers = matmul.run(Choice::Tile, |launch, confirming| {

@@ -10,12 +10,15 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
-use super::{confirm, element, record_unplanned};
+use super::{confirm, element, record_unplanned, strided};
 use crate::Config;
-use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
+use crate::kernels::matmul::{Launch, Product, result_shape};
 use crate::report::Source;
 use crate::tile::{Destination, Plan, Refusal, Rows, merge_into_rows};
 use crate::tune::{Attempt, Declined, Tunable, Tuner};
+
+/// The name of a product with a storage-tiled operand.
+const PACKED: &str = "packed-matmul";
 
 /// Who chooses a product's kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,19 +52,14 @@ impl<'a> Matmul<'a> {
         rhs: &'a CubeTensor,
         summed: &'a [usize],
     ) -> Result<Self, Declined> {
-        let strided = |tensor: &'a CubeTensor| Strided {
-            buffer: &tensor.handle,
-            shape: tensor.meta.shape(),
-            strides: tensor.meta.strides(),
-        };
         let served = || -> Result<Self, Cow<'static, str>> {
-            let element = element(lhs.dtype, rhs.dtype)?;
-            if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
-                return Err("an operand is storage-tiled".into());
-            }
-            let mut shape = result_shape(lhs.meta.shape(), rhs.meta.shape())?;
+            let (element, [left, right]) = (element(lhs.dtype, rhs.dtype)?, [lhs, rhs].map(strided));
+            let mut shape = result_shape(&left.shape(), &right.shape())?;
             summed.iter().for_each(|&dim| shape[dim] = 1);
-            let product = Product::new(strided(lhs), strided(rhs), summed, element);
+            let mut product = Product::new(&left, &right, summed, element);
+            if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
+                product.operation = PACKED;
+            }
             tuner.hardware.check_space(&product.space, element).map_err(|refusal| refusal.to_string())?;
             Ok(Self { tuner, product, lhs, rhs, summed, shape: shape.into() })
         };
@@ -69,6 +67,22 @@ impl<'a> Matmul<'a> {
             record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone());
             Declined(reason)
         })
+    }
+
+    /// The first `columns` of a matrix times a packed weight, or times its transpose. The weight is padded
+    /// with zeros to whole tiles, and the caller has checked its type and its shape without them.
+    pub fn packed(
+        tuner: &'a Tuner,
+        lhs: &'a CubeTensor,
+        rhs: &'a CubeTensor,
+        transposed: bool,
+        columns: usize,
+    ) -> Self {
+        let (element, mut weight) = (element(lhs.dtype, rhs.dtype).expect("callers check the type"), strided(rhs));
+        weight.axes.rotate_left(usize::from(transposed));
+        let mut product = Product::new(&strided(lhs), &weight, &[], element);
+        (product.operation, product.space.n) = (PACKED, columns);
+        Self { tuner, shape: [product.space.m, columns].into(), product, lhs, rhs, summed: &[] }
     }
 
     /// Has `execute` run the chosen plan, and others if that one fails. Its flag is [`Attempt::confirm`].
@@ -93,8 +107,11 @@ impl<'a> Matmul<'a> {
             Ok(())
         };
         match choice {
-            Choice::Any => tuner.run(&self.product, config, Some(&on_burn), attempt),
-            Choice::Tile => tuner.run(&self.product, config, None, attempt),
+            // Burn reads stored tiles only with matrix instructions, and only those that its plan can stage.
+            Choice::Any if self.product.operation != PACKED => {
+                tuner.run(&self.product, config, Some(&on_burn), attempt)
+            }
+            Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),
             Choice::Pinned(plan) => {
                 // The caller has checked the plan, so a failure is the device's, and reaches whoever reads the result.
                 let result = attempt(&mut Attempt { plan, confirm: false });

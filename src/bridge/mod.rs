@@ -1,10 +1,13 @@
 //! Burn's tensors as the kernels' problems: what the two doors share.
 
+pub mod convolution;
+pub mod custom;
 mod fold;
 pub mod linear;
 pub mod loss;
 mod matmul;
 pub mod norm;
+pub mod packing;
 mod reduce;
 pub mod softmax;
 
@@ -18,8 +21,11 @@ use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
 pub use reduce::Reduce;
 
+use crate::Config;
+use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
-use crate::tile::{Element, Refusal};
+use crate::tile::{Element, Plan, Refusal, Rows};
+use crate::tune::{Declined, Rival, Tunable, Tuner};
 
 /// The tile kernels' type for operands of these types, or why they have none.
 pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
@@ -50,6 +56,32 @@ pub fn record_unplanned(
 /// Waits for the kernels that write `buffers` to compile, but not to run.
 pub fn confirm<'h>(client: &Client, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
     client.check(buffers).map_err(|error| Refusal::Launch(error.to_string()))
+}
+
+fn strided(tensor: &CubeTensor) -> Strided<'_> {
+    Strided::new(&tensor.handle, &tensor.meta)
+}
+
+/// Runs `problem` through the tuner into a new dense buffer, which `launch` fills from `inputs`.
+fn compute<T: Tunable>(
+    tuner: &Tuner,
+    problem: &T,
+    inputs: &[&CubeTensor],
+    rival: Option<Rival<'_>>,
+    launch: impl Fn(Plan, &Rows) -> Result<(), Refusal>,
+) -> Result<Handle, Declined> {
+    let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
+    tuner.run(problem, config, rival, |attempt| {
+        // An operand that already carries an error passes it on, through no fault of the plan.
+        attempt.confirm = attempt.confirm && confirm(&tuner.client, inputs.iter().map(|it| &it.handle)).is_ok();
+        let ([rows, columns], element) = problem.result();
+        let result = Rows::dense(&tuner.client, rows, columns, element);
+        launch(attempt.plan, &result)?;
+        if attempt.confirm {
+            confirm(&tuner.client, [&result.buffer])?;
+        }
+        Ok(result.buffer)
+    })
 }
 
 /// A row-major tensor over `buffer`, on the device of `like`.

@@ -1,6 +1,7 @@
 //! The drop-in door: fusers that take over Burn's own operations.
 
 mod context;
+mod convolution;
 mod epilogue;
 mod product;
 mod reduction;
@@ -44,6 +45,7 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         if active.mode != Mode::Off {
             register(product::Provider).map_err(refused)?;
             register(reduction::Provider).map_err(refused)?;
+            register(convolution::Provider).map_err(refused)?;
             search::keep_queue_order();
             watch::start();
         }

@@ -4,12 +4,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
-use burn_ir::{FloatOperationIr, IntOperationIr, OperationIr, TensorIr};
+use burn_ir::{FloatOperationIr, IntOperationIr, ModuleOperationIr, OperationIr, TensorIr};
 
+use super::convolution::Convolution;
 use super::reduction::Reduction;
 use crate::bridge::{element, record_unplanned};
 
 const PASSED_OVER: &str = "Burn's fusion search passed it over";
+const PLAIN_ONLY: &str = "tile kernels serve plain 1-D and 2-D convolutions";
 
 struct Unclaimed {
     operation: &'static str,
@@ -40,11 +42,25 @@ impl FusionObserver for Watch {
     fn registered(&self, _: &OperationIr) {}
 
     fn block_starts(&self, block: BlockOperations<'_>) {
+        use ModuleOperationIr::*;
         let is_chain = block.iter().nth(1).is_some();
         let unclaimed = block.iter().filter_map(|operation| match operation {
             OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
                 let reason = element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(PASSED_OVER);
                 Some(Unclaimed { operation: "matmul", operands: vec![it.lhs.clone(), it.rhs.clone()], reason })
+            }
+            OperationIr::Module(module) => {
+                let (name, reason) = match (Convolution::of(operation), module) {
+                    (Some(Convolution::Windowed { part, .. }), _) => (part.name(), PASSED_OVER),
+                    (Some(Convolution::BiasGradient(_)), _) => ("sum", PASSED_OVER),
+                    (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => ("conv3d", PLAIN_ONLY),
+                    (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
+                        ("conv-transpose", PLAIN_ONLY)
+                    }
+                    (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => ("deform-conv", PLAIN_ONLY),
+                    _ => return None,
+                };
+                Some(Unclaimed { operation: name, operands: operation.inputs().take(2).cloned().collect(), reason })
             }
             other => Reduction::of(other).map(|it| Unclaimed {
                 operation: it.reducer.name(),

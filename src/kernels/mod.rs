@@ -1,6 +1,9 @@
-//! Each operation's device code. Products have a kernel of their own; the others are passes of a fold.
+//! Each operation's device code. A convolution is the product's kernel under other projections; most others
+//! are passes of a fold.
 
 pub mod activation;
+pub mod convolution;
+pub mod custom;
 pub mod loss;
 pub mod matmul;
 pub mod norm;

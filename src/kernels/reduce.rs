@@ -70,3 +70,6 @@ impl<S: Source> Pass for Values<S> {
         tally.absorb(step);
     }
 }
+
+#[cfg(test)]
+mod tests;

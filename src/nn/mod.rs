@@ -15,7 +15,9 @@
 mod head;
 mod linear;
 mod norm;
+mod packed;
 
 pub use head::LossHead;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};
+pub use packed::PackedLinear;

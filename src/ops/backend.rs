@@ -57,8 +57,8 @@ impl<B: FusionBackend + TileOps> TileOps for Fusion<B> {
         let client = lhs.client.clone();
         let MatmulOpIr { lhs, rhs, out } =
             MatmulOpIr::create(lhs.into_ir(), rhs.into_ir(), || client.create_empty_handle());
-        enqueue::<B, 2>(&client, Choice::operation_id(plan), [lhs, rhs], out, move |[lhs, rhs]| {
-            B::tile_matmul(lhs, rhs, plan)
+        enqueue::<B>(&client, Choice::operation_id(plan), vec![lhs, rhs], out, move |mut inputs| {
+            Ok(B::tile_matmul(inputs.remove(0), inputs.remove(0), plan))
         })
     }
 
@@ -69,25 +69,26 @@ impl<B: FusionBackend + TileOps> TileOps for Fusion<B> {
     ) -> FloatTensor<Self> {
         let client = target.client.clone();
         let out = TensorIr::uninit(client.create_empty_handle(), target.shape.clone(), target.dtype);
-        let inputs = [target.into_ir(), lhs.into_ir(), rhs.into_ir()];
-        enqueue::<B, 3>(&client, "burn_tile::accumulate".into(), inputs, out, |[target, lhs, rhs]| {
-            B::tile_matmul_accumulate(target, lhs, rhs)
+        let inputs = vec![target.into_ir(), lhs.into_ir(), rhs.into_ir()];
+        enqueue::<B>(&client, "burn_tile::accumulate".into(), inputs, out, |mut inputs| {
+            Ok(B::tile_matmul_accumulate(inputs.remove(0), inputs.remove(0), inputs.remove(0)))
         })
     }
 }
 
-/// Queues an operation under a name of our choosing, which `#[fusion]` does not allow.
-fn enqueue<B: FusionBackend, const INPUTS: usize>(
+/// Queues an operation under a name of our choosing, which `#[fusion]` does not allow. An error from
+/// `run` reaches whoever reads the result.
+pub fn enqueue<B: FusionBackend>(
     client: &burn_fusion::Client<B::FusionRuntime>,
     id: String,
-    inputs: [TensorIr; INPUTS],
+    inputs: Vec<TensorIr>,
     out: TensorIr,
-    run: impl Fn([FloatTensor<B>; INPUTS]) -> FloatTensor<B> + Send + Sync + 'static,
+    run: impl Fn(Vec<FloatTensor<B>>) -> Result<FloatTensor<B>, String> + Send + Sync + 'static,
 ) -> FloatTensor<Fusion<B>> {
-    let description = CustomOpIr { id, inputs: inputs.to_vec(), outputs: vec![out.clone()], scalars: Vec::new() };
+    let description = CustomOpIr { id, inputs: inputs.clone(), outputs: vec![out.clone()], scalars: Vec::new() };
     let operation = OperationFn(move |handles: &mut HandleContainer<FusionHandle<B::FusionRuntime>>| {
-        let result = run(inputs.each_ref().map(|input| handles.get_float_tensor::<B>(input)));
-        handles.register_float_tensor::<B>(&out.id, result);
+        let result = run(inputs.iter().map(|input| handles.get_float_tensor::<B>(input)).collect());
+        handles.register_float_tensor::<B>(&out.id, result.map_err(ExecutionError::with_context)?);
         Ok(())
     });
     client.register(StreamId::current(), OperationIr::Custom(description), operation).output()
@@ -122,7 +123,9 @@ impl FusedOps for Fusion<CubeBackend> {
             scalars: Vec::new(),
         };
         let operation = OperationFn(move |handles: &mut HandleContainer<_>| {
-            let inputs: Vec<_> = inputs.iter().map(|it| untile(handles.get_float_tensor::<CubeBackend>(it))).collect();
+            let inputs = inputs.iter().map(|it| handles.get_float_tensor::<CubeBackend>(it)).enumerate();
+            let inputs: Vec<_> =
+                inputs.map(|(nth, it)| if call.packed_input() == Some(nth) { it } else { untile(it) }).collect();
             let labels = labels.as_ref().map(|it| handles.get_int_tensor::<CubeBackend>(it));
             let results = call.run(&inputs, labels.as_ref());
             let results = results.map_err(|reason| ExecutionError::with_context(format!("{call:?}: {}", reason.0)))?;

@@ -4,10 +4,12 @@ use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
+use crate::bridge::convolution::{self, Convolving};
 use crate::bridge::loss::{Head, Loss};
 use crate::bridge::norm::Norm;
-use crate::bridge::{linear, norm, softmax};
+use crate::bridge::{Choice, Matmul, linear, norm, packing, softmax};
 use crate::kernels::activation::Activation;
+use crate::kernels::convolution::{Geometry, Part};
 use crate::tune::{Declined, Tuner};
 
 /// Each variant lists its float inputs and its outputs. The losses also take labels.
@@ -23,8 +25,19 @@ pub enum Call {
     NormBackward { centred: bool },
     /// input, gradient, statistics → the gradients of gamma and beta, stacked
     NormParameters,
-    /// input, weight, bias? → output, and with `keep` the value before the activation
-    Linear { activation: Activation, keep: bool },
+    /// input, weight, bias? → output, and with `keep` the value before the activation.
+    /// A `packed` weight comes with its shape before padding.
+    Linear { activation: Activation, keep: bool, packed: Option<[usize; 2]> },
+    /// gradient, packed weight → the gradient of a layer's input, which has this many features
+    PackedBackward(usize),
+    /// weight → the weight in tiles of this shape
+    Pack([usize; 2]),
+    /// packed weight → the weight of this shape
+    Unpack([usize; 2]),
+    /// input, weight, and any bias or the output's gradient → that part of the convolution
+    Convolve(Part, Geometry),
+    /// gradient → the gradient of a convolution's bias
+    ChannelSums,
     /// value before the activation, gradient → the bias's gradient, gradient
     Deactivate(Activation),
     /// gradient → the bias's gradient
@@ -54,7 +67,18 @@ impl Call {
                 [first.clone(), statistics].into_iter().chain(residual.then_some(first)).collect()
             }
             Self::NormParameters => vec![([2, features].into(), dtype)],
-            Self::Linear { keep, .. } => vec![([tokens, inputs[1].0[1]].into(), dtype); 1 + usize::from(keep)],
+            Self::Linear { keep, packed, .. } => {
+                vec![([tokens, packed.map_or(inputs[1].0[1], |it| it[1])].into(), dtype); 1 + usize::from(keep)]
+            }
+            Self::PackedBackward(features) => vec![([tokens, features].into(), dtype)],
+            Self::Pack(tile) => vec![(packing::padded(shape.dims(), tile).into(), dtype)],
+            Self::Unpack(shape) => vec![(shape.into(), dtype)],
+            Self::Convolve(Part::Output, geometry) => {
+                vec![(geometry.output(shape, &inputs[1].0).expect("callers check the shapes").into(), dtype)]
+            }
+            Self::Convolve(Part::InputGradient, _) => vec![first],
+            Self::Convolve(Part::WeightGradient, _) => vec![inputs[1].clone()],
+            Self::ChannelSums => vec![([shape[1]].into(), dtype)],
             Self::Deactivate(_) => vec![([features].into(), dtype), first],
             Self::BiasGradient => vec![([features].into(), dtype)],
             Self::CrossEntropy { .. } | Self::Head { .. } => {
@@ -63,6 +87,15 @@ impl Call {
             Self::HeadBackward { wanted, .. } => {
                 inputs[3..].iter().zip(wanted).filter(|(_, wanted)| *wanted).map(|(input, _)| input.clone()).collect()
             }
+        }
+    }
+
+    /// The position of the input that stays in its stored tiles.
+    pub fn packed_input(self) -> Option<usize> {
+        match self {
+            Self::Linear { packed: Some(_), .. } | Self::PackedBackward(_) => Some(1),
+            Self::Unpack(_) => Some(0),
+            _ => None,
         }
     }
 
@@ -89,9 +122,19 @@ impl Call {
             (Self::NormParameters, [input, gradient, statistics]) => {
                 norm::parameter_gradients(tuner, [input, gradient, statistics]).map(alone)
             }
-            (Self::Linear { activation, keep }, [input, weight, bias @ ..]) => {
-                linear::forward(tuner, [input, weight], bias.first(), activation, keep)
+            (Self::Linear { activation, keep, packed }, [input, weight, bias @ ..]) => {
+                linear::forward(tuner, [input, weight], packed, bias.first(), activation, keep)
             }
+            (Self::PackedBackward(features), [gradient, weight]) => {
+                Matmul::packed(tuner, gradient, weight, true, features).compute(Choice::Tile).map(alone)
+            }
+            (Self::Pack(tile), [weight]) => Ok(vec![packing::pack(weight.clone(), tile)]),
+            (Self::Unpack(shape), [packed]) => Ok(vec![packing::unpack(packed.clone(), shape)]),
+            (Self::Convolve(part, geometry), [input, weight, third @ ..]) => {
+                let convolving = Convolving { part, geometry, input, weight, third: third.first() };
+                Ok(vec![convolving.on_tiles(tuner, false).unwrap_or_else(|_| convolving.on_burn())])
+            }
+            (Self::ChannelSums, [gradient]) => convolution::bias_gradient(tuner, gradient).map(alone),
             (Self::Deactivate(activation), [before, gradient]) => {
                 linear::deactivate(tuner, [before, gradient], activation)
             }

@@ -12,6 +12,7 @@ use super::backend::FusedOps;
 use super::call::Call;
 use super::operands::Operands;
 use crate::kernels::activation::Activation;
+use crate::kernels::convolution::Part;
 
 impl<B: FusedOps, C: CheckpointStrategy> FusedOps for Autodiff<B, C> {
     /// Returns the outputs that have gradients: the first, and a norm's sum.
@@ -19,8 +20,9 @@ impl<B: FusedOps, C: CheckpointStrategy> FusedOps for Autodiff<B, C> {
         let is_tracked = inputs.iter().any(|input| input.is_tracked());
         let call = match call {
             // ReLU's result tells where it let its input through.
-            Call::Linear { activation, .. } => Call::Linear {
+            Call::Linear { activation, packed, .. } => Call::Linear {
                 activation,
+                packed,
                 keep: is_tracked && !matches!(activation, Activation::Identity | Activation::Relu),
             },
             other => other,
@@ -73,7 +75,7 @@ fn record<B: FusedOps, C: CheckpointStrategy, const PARENTS: usize>(
             let is_needed = |nth: usize| match state.call {
                 Call::Softmax { .. } => false,
                 Call::Linear { .. } => nth < 2 && inputs[1 - nth].is_tracked(),
-                Call::Norm { .. } => nth < 2,
+                Call::Norm { .. } | Call::Convolve(..) => nth < 2,
                 _ => true,
             };
             let inputs = (0..PARENTS).map(|nth| is_needed(nth).then(|| prep.checkpoint(&inputs[nth]))).collect();
@@ -119,7 +121,15 @@ impl<B: FusedOps> Backwards<B> {
                 [run::<B>(Call::SoftmaxBackward { dim, log }, known().collect(), None).pop(), None, None]
             }
             Call::Norm { norm, .. } => self.of_norm(norm.centred),
-            Call::Linear { activation, .. } => self.of_linear(activation),
+            Call::Linear { activation, packed, .. } => self.of_linear(activation, packed),
+            Call::Convolve(_, geometry) => {
+                let part = |part| (Call::Convolve(part, geometry), inputs().chain(known()).collect());
+                let calls =
+                    [part(Part::InputGradient), part(Part::WeightGradient), (Call::ChannelSums, known().collect())];
+                let mut wanted = self.wanted.into_iter();
+                calls
+                    .map(|(call, inputs)| (wanted.next() == Some(true)).then(|| run::<B>(call, inputs, None).remove(0)))
+            }
             Call::CrossEntropy { smoothing } => {
                 let call = Call::CrossEntropyBackward { smoothing };
                 [run::<B>(call, inputs().chain(known()).collect(), labels).pop(), None, None]
@@ -149,7 +159,7 @@ impl<B: FusedOps> Backwards<B> {
         [self.wanted[0].then(for_input), row(0), row(1)]
     }
 
-    fn of_linear(mut self, activation: Activation) -> [Option<FloatTensor<B>>; 3] {
+    fn of_linear(mut self, activation: Activation, packed: Option<[usize; 2]>) -> [Option<FloatTensor<B>>; 3] {
         let (for_bias, gradient) = match self.extras.pop() {
             Some(before) => {
                 let mut results = run::<B>(Call::Deactivate(activation), vec![before, self.gradient], None);
@@ -160,10 +170,14 @@ impl<B: FusedOps> Backwards<B> {
                 (self.wanted[2].then(sum), self.gradient)
             }
         };
-        let [input, weight] = [0, 1].map(|nth| self.inputs[nth].take().map(B::float_transpose));
-        let for_weight = input.map(|input| B::tile_matmul(input, gradient.clone(), None));
+        let [input, weight] = [0, 1].map(|nth| self.inputs[nth].take());
+        let for_weight = input.map(|input| B::tile_matmul(B::float_transpose(input), gradient.clone(), None));
         // Last, so that whatever takes this gradient can join its kernel.
-        [weight.map(|weight| B::tile_matmul(gradient, weight, None)), for_weight, for_bias]
+        let for_input = weight.map(|weight| match packed {
+            Some([features, _]) => run::<B>(Call::PackedBackward(features), vec![gradient, weight], None).remove(0),
+            None => B::tile_matmul(gradient, B::float_transpose(weight), None),
+        });
+        [for_input, for_weight, for_bias]
     }
 }
 

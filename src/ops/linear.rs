@@ -40,33 +40,53 @@ pub fn linear_with<const D: usize>(
     activation: Activation,
 ) -> Result<Tensor<D>, Error> {
     let check = Check("linear");
-    let (operands, space) = check_layer(check, named("input", &input), &weight, bias.as_ref())?;
-    if !check.serves(&operands, space)? {
-        let before = module::linear(input, weight, bias);
-        return Ok(match activation {
-            Activation::Identity => before,
-            Activation::Relu => relu(before),
-            Activation::Gelu => gelu(before),
-            Activation::GeluApproximate => gelu_approximate(before),
-            Activation::Silu => silu(before),
-        });
-    }
+    let (operands, space) = check_layer(check, named("input", &input), named("weight", &weight), bias.as_ref())?;
+    Ok(match check.serves(&operands, space)? {
+        true => on_tiles(input, (weight, None), bias, activation, space),
+        false => on_burn(input, weight, bias, activation),
+    })
+}
+
+/// A packed weight comes with its shape before padding.
+pub(super) fn on_tiles<const D: usize>(
+    input: Tensor<D>,
+    (weight, packed): (Tensor<2>, Option<[usize; 2]>),
+    bias: Option<Tensor<1>>,
+    activation: Activation,
+    space: Space,
+) -> Tensor<D> {
     let mut shape = input.dims();
     shape[D - 1] = space.n;
     let matrices = [input.reshape(Shape::new([space.m, space.k])), weight].map(Tensor::into_dispatch);
     let inputs = matrices.into_iter().chain(bias.map(Tensor::into_dispatch)).collect();
-    let output: Tensor<2> = call(Call::Linear { activation, keep: false }, inputs, None).remove(0);
-    Ok(output.reshape(Shape::new(shape)))
+    let output: Tensor<2> = call(Call::Linear { activation, keep: false, packed }, inputs, None).remove(0);
+    output.reshape(Shape::new(shape))
+}
+
+pub(super) fn on_burn<const D: usize>(
+    input: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    activation: Activation,
+) -> Tensor<D> {
+    let before = module::linear(input, weight, bias);
+    match activation {
+        Activation::Identity => before,
+        Activation::Relu => relu(before),
+        Activation::Gelu => gelu(before),
+        Activation::GeluApproximate => gelu_approximate(before),
+        Activation::Silu => silu(before),
+    }
 }
 
 /// The operands of a linear layer, if they go together, and the space of its product.
 pub(super) fn check_layer(
     check: Check,
     input: Named,
-    weight: &Tensor<2>,
+    weight: Named,
     bias: Option<&Tensor<1>>,
 ) -> Result<(Vec<Named>, Space), Error> {
-    let (tokens, weight) = (rows(&input.shape, input.shape.len() - 1), named("weight", weight));
+    let tokens = rows(&input.shape, input.shape.len() - 1);
     check.alike(&input, &weight)?;
     check.require(tokens.k == weight.shape[0], "the inner dimensions differ", &input, &weight)?;
     let bias = bias.map(|bias| named("bias", bias));

@@ -140,7 +140,7 @@ pub fn linear_cross_entropy_with(
     options: &LossOptions,
 ) -> Result<Tensor<1>, Error> {
     let check = Check("linear_cross_entropy");
-    let (operands, space) = check_layer(check, named("hidden", &hidden), &weight, bias.as_ref())?;
+    let (operands, space) = check_layer(check, named("hidden", &hidden), named("weight", &weight), bias.as_ref())?;
     check.require(space.k > 0, "there are no features", &operands[0], &operands[1])?;
     let labels = options.labels(check, [&operands[0], &operands[1]], targets)?;
     if !check.serves(&operands, Space { n: space.n.min(CHUNK_GRAIN), ..space })? {

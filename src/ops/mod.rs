@@ -9,18 +9,25 @@ mod backend;
 mod call;
 mod call_autodiff;
 mod check;
+mod convolution;
+mod custom;
+mod custom_backend;
 mod linear;
 mod loss;
 mod matmul;
 mod norm;
 mod operands;
+mod packed;
 mod softmax;
 
 pub(crate) use check::{leave_to_burn, or_panic};
+pub use convolution::{conv1d, conv2d};
+pub use custom::{Custom, custom};
 pub use linear::{linear, linear_with};
 pub use loss::{LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with};
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
 pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm};
+pub use packed::{PackedWeight, pack, pack_with, packed_linear};
 pub use softmax::{log_softmax, softmax};
 
 pub use crate::kernels::activation::Activation;

@@ -1,7 +1,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::projection::AxisMap;
+use super::axis::{AxisMap, Reach};
 use super::{Cut, Element, Instruction, Load, Plan, Projection, StageShape};
 
 /// A tensor map's strides and base are multiples of this many bytes.
@@ -56,6 +56,8 @@ impl Operand {
         let rows = pitch * outer.extent();
         let (batches, slab) = if slab == 0 { (1, rows) } else { (self.projection.batch.extent(), slab) };
         let describable = inner.stride() == Some(1)
+            && self.projection.start == 0
+            && self.projection.borders.is_empty()
             && pitch >= inner.extent()
             && slab >= rows
             && aligned(pitch)
@@ -64,10 +66,16 @@ impl Operand {
         describable.then(|| ([batches, outer.extent(), inner.extent()], [slab, pitch, 1]))
     }
 
-    /// The kernel argument. A plan that loads by TMA needs [`Self::tensor_map_layout`].
-    pub fn argument<E: Numeric, S: Numeric, V: Size>(&self, free: Cut, plan: &Plan) -> InputLaunch<E, S, V> {
+    /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
+    /// [`Self::tensor_map_layout`].
+    pub fn argument<E: Numeric, S: Numeric, V: Size>(
+        &self,
+        free: Cut,
+        plan: &Plan,
+        width: usize,
+    ) -> InputLaunch<E, S, V> {
         let along_k = self.projection.runs_along_k();
-        let stage = StageShape::new(free, plan, self.element, along_k, self.width(free, plan));
+        let stage = StageShape::new(free, plan, self.element, along_k, width);
         let map = matches!(plan.load, Load::Tma(_)).then(|| {
             let (shape, strides) = self.tensor_map_layout().expect("the launch checked the layout");
             // SAFETY: the layout is the projection's, which stays within the buffer.
@@ -75,11 +83,16 @@ impl Operand {
             let tile = TiledArgs::new([1, stage.rows, stage.pitch].into());
             BulkSourceLaunch::new(TensorMapArg::new(tile, tensor, self.element.in_fragments()), shape[0])
         });
+        let start = self.projection.start / width as isize;
+        let shift = (start != 0 || !self.projection.borders.is_empty())
+            .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
         InputLaunch::new(
             self.buffer_argument(),
             self.projection.batch.argument(),
             self.projection.free.argument(),
             self.projection.k.argument(),
+            shift.into(),
+            self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect(),
             map.into(),
             stage,
         )
@@ -94,6 +107,30 @@ pub struct BulkSource<S: Numeric> {
     pub batches: usize,
 }
 
+/// A projection's start, in lines.
+#[derive(CubeType, CubeLaunch)]
+pub struct Shift {
+    ahead: usize,
+    behind: usize,
+}
+
+/// A [`Border`](super::Border) on the device.
+#[derive(CubeType, CubeLaunch)]
+pub struct Ends {
+    before: usize,
+    extent: usize,
+}
+
+/// A coordinate on `k`, with its reach in lines.
+#[derive(CubeType)]
+pub struct Depth {
+    k: usize,
+    reach: Reach,
+    /// Whether the line there may pass the end of `k`.
+    #[cube(comptime)]
+    edge: bool,
+}
+
 /// An [`Operand`] on the device: stored as `E`, staged as `S`, and read in lines of `V`.
 #[derive(CubeType, CubeLaunch)]
 pub struct Input<E: Numeric, S: Numeric, V: Size> {
@@ -101,6 +138,8 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     batch: AxisMap,
     free: AxisMap,
     k: AxisMap,
+    shift: ComptimeOption<Shift>,
+    borders: Sequence<Ends>,
     pub bulk: ComptimeOption<BulkSource<S>>,
     #[cube(comptime)]
     pub shape: StageShape,
@@ -110,28 +149,55 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
 impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     /// Where the lines at a free coordinate start. A coordinate past the edge repeats the last one:
     /// it feeds only cells that are never written, so it needs no mask.
-    pub fn origin(&self, batch: usize, free: usize) -> usize {
+    ///
+    /// What lies before the buffer or a border wraps round, and comes back when a depth is added.
+    pub fn origin(&self, batch: usize, free: usize) -> Reach {
         let shape = comptime![self.shape];
         let run = comptime![if shape.along_k { 1 } else { shape.width }];
         let last = (self.free.extent - 1) / run * run;
-        (self.batch.offset(batch) + self.free.offset(min(free, last))) / shape.width
+        let reach = self.free.reach(min(free, last), comptime![self.borders.len()]);
+        let mut offset = (self.batch.offset(batch) + reach.offset) / shape.width;
+        #[comptime]
+        if let ComptimeOption::Some(shift) = &self.shift {
+            offset = offset + shift.ahead - shift.behind;
+        }
+        let mut positions = Sequence::new();
+        #[unroll]
+        for nth in 0..self.borders.len() {
+            positions.push(reach.positions[nth] - self.borders.index(nth).before);
+        }
+        Reach { offset, positions }
     }
 
-    /// The line at `k` past an [origin](Self::origin). With `edge`, what lies past the end of `k`
-    /// is replaced by zero rather than multiplied by it, since it may be NaN.
-    pub fn line(&self, origin: usize, k: usize, #[comptime] edge: bool) -> Vector<E, V> {
+    pub fn depth(&self, k: usize, #[comptime] edge: bool) -> Depth {
+        let inside = if edge { select(k < self.k.extent, k, 0usize) } else { k };
+        let reach = self.k.reach(inside, comptime![self.borders.len()]);
+        let offset = reach.offset / comptime![self.shape.width];
+        Depth { k, reach: Reach { offset, positions: reach.positions }, edge }
+    }
+
+    /// What lies beyond a border or the end of `k` is replaced by zero rather than multiplied by it,
+    /// since it may be NaN.
+    pub fn line(&self, origin: &Reach, depth: &Depth) -> Vector<E, V> {
         let shape = comptime![self.shape];
-        if edge {
-            let inside = select(k < self.k.extent, k, 0usize);
-            let mut line = self.lines[origin + self.k.offset(inside) / shape.width];
+        let index = origin.offset + depth.reach.offset;
+        let mut line = if comptime![self.borders.len() == 0] {
+            self.lines[index]
+        } else {
+            let mut inside = true;
+            #[unroll]
+            for nth in 0..self.borders.len() {
+                inside &= origin.positions[nth] + depth.reach.positions[nth] < self.borders.index(nth).extent;
+            }
+            select(inside, self.lines[select(inside, index, 0usize)], Vector::new(E::from_int(0)))
+        };
+        if comptime![depth.edge] {
             #[unroll]
             for lane in 0..shape.width {
                 let ahead = comptime![if shape.along_k { lane } else { 0 }];
-                line.insert(lane, select(k + ahead < self.k.extent, line.extract(lane), E::from_int(0)));
+                line.insert(lane, select(depth.k + ahead < self.k.extent, line.extract(lane), E::from_int(0)));
             }
-            line
-        } else {
-            self.lines[origin + self.k.offset(k) / shape.width]
         }
+        line
     }
 }

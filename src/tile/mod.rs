@@ -1,9 +1,12 @@
 //! The tile layer: how a space is cut, how buffers map onto it, and how tiles move.
 //!
-//! It knows CubeCL and nothing of Burn. [`Plan`], [`Hardware`] and [`Projection`] are plain host
-//! values; the rest is device code that a kernel composes.
+//! To run arithmetic of your own on it, implement [`Kernel`], and [`ops::Custom`](crate::ops::Custom)
+//! for its gradient. It is then split, merged and tuned like the built-in product.
 
+mod axis;
+mod block;
 mod buffer;
+mod custom;
 mod element;
 mod fold;
 mod fragments;
@@ -25,24 +28,30 @@ mod stage;
 mod walk;
 mod writer;
 
-pub use buffer::{Accumulator, FLAT_UNITS, Rows, allocate, fill};
-pub use element::Element;
-pub use fold::*;
-pub use fragments::FragmentTile;
-pub use hardware::{Class, Hardware};
-pub use input::{Input, Operand};
+pub(crate) use axis::{Axis, Carrier};
+pub(crate) use buffer::{Accumulator, FLAT_UNITS, Rows, allocate, fill};
+/// The version of CubeCL that kernels are written in. Its macros need it in scope under this name.
+pub use cubecl;
+pub(crate) use custom::walk_custom;
+pub use custom::{Kernel, Operands, Role, Tile};
+pub(crate) use element::Element;
+pub(crate) use fold::*;
+pub(crate) use fragments::FragmentTile;
+pub(crate) use hardware::{Class, Hardware};
+pub(crate) use input::{Input, Operand};
 #[cfg(test)]
-pub use merge::produce;
-pub use merge::{Destination, Drain, Producer, merge_into_rows};
+pub(crate) use merge::produce;
+pub(crate) use merge::{Destination, Drain, Producer, merge_into_rows};
 pub use notation::ParsePlanError;
-pub use output::{Output, OutputLaunch};
-pub use partitioning::{Cut, Partitioning, Space};
-pub use plan::{Instruction, Load, Merge, Plan};
-pub use projection::{Axis, Projection};
-pub use read_only::ReadOnly;
+pub(crate) use output::{Output, OutputLaunch};
+pub(crate) use partitioning::{Cut, Partitioning, Space};
+pub use plan::Plan;
+pub(crate) use plan::{Instruction, Load, Merge};
+pub(crate) use projection::{Border, Projection};
+pub(crate) use read_only::ReadOnly;
 pub use refusal::Refusal;
-pub use registers::RegisterTile;
-pub use schedule::{Grid, Schedule, cube_index, spread};
-pub use sink::{Line, Sink, SinkArg, Stored, Width};
-pub use stage::StageShape;
-pub use walk::{walk_direct, walk_staged};
+pub(crate) use registers::RegisterTile;
+pub(crate) use schedule::{Grid, Schedule, cube_index, spread};
+pub(crate) use sink::{Line, Scatter, ScatterLaunch, Sink, SinkArg, Stored, Width};
+pub(crate) use stage::StageShape;
+pub(crate) use walk::{walk_direct, walk_staged};

@@ -1,5 +1,7 @@
 use cubecl::prelude::*;
 
+use super::axis::AxisMap;
+
 define_scalar!(pub Stored);
 define_size!(pub Width);
 
@@ -54,6 +56,22 @@ pub struct AtomicAdd {
 impl Sink for AtomicAdd {
     fn write(sink: &mut Self, index: usize, line: Line) {
         sink.lines[index].fetch_add(line);
+    }
+}
+
+/// Sends each line to where an axis over the result's row-major cells puts it, in another sink.
+#[derive(CubeType, CubeLaunch)]
+pub struct Scatter<K: Sink> {
+    sink: K,
+    cells: AxisMap,
+    start: usize,
+}
+
+#[cube]
+impl<K: Sink> Sink for Scatter<K> {
+    fn write(scatter: &mut Self, index: usize, line: Line) {
+        let width = Width::value().comptime();
+        K::write(&mut scatter.sink, (scatter.start + scatter.cells.offset(index * width)) / width, line);
     }
 }
 

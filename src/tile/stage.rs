@@ -2,6 +2,7 @@ use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 use cubecl::std::Swizzle;
 
+use super::axis::Reach;
 use super::schedule::Job;
 use super::{Cut, Element, Input, Instruction, Plan};
 
@@ -119,7 +120,7 @@ impl<S: Numeric, V: Size> Stage<S, V> {
 /// lines. The lines wait in registers between the two halves, so that arithmetic can overlap the load.
 #[derive(CubeType)]
 pub struct Ferry<E: Numeric, V: Size> {
-    origins: Sequence<usize>,
+    origins: Sequence<Reach>,
     frees: Sequence<usize>,
     ks: Sequence<usize>,
     cargo: Array<Vector<E, V>>,
@@ -156,7 +157,7 @@ impl<E: Numeric, V: Size> Ferry<E, V> {
     pub fn fetch<S: Numeric>(&mut self, input: &Input<E, S, V>, k: usize, #[comptime] edge: bool) {
         #[unroll]
         for trip in 0..self.trips {
-            self.cargo[trip] = input.line(self.origins[trip], k + self.ks[trip], edge);
+            self.cargo[trip] = input.line(self.origins.index(trip), &input.depth(k + self.ks[trip], edge));
         }
     }
 

@@ -3,7 +3,7 @@
 use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 
-use super::registers::Reader;
+use super::block::Reader;
 use super::schedule::Job;
 use super::stage::{Ferry, Stage};
 use super::{Input, Load, Partitioning, RegisterTile};

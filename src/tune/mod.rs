@@ -5,6 +5,7 @@ mod cost;
 mod digest;
 mod folds;
 mod pick;
+mod problems;
 mod rank;
 mod space;
 mod store;
@@ -20,9 +21,8 @@ pub use {bucket::bucket, rank::is_trusted, rank::rank};
 
 use cubecl::client::Client;
 
-use crate::kernels::matmul::{Launch, Product};
-use crate::report::{Family, Signature};
-use crate::tile::{Destination, Element, Hardware, Plan, Refusal, Rows, merge_into_rows};
+use crate::report::Signature;
+use crate::tile::{Element, Hardware, Plan, Refusal, Rows};
 
 /// A problem of any kernel family, as the tuner needs it.
 pub trait Tunable: Sync {
@@ -32,32 +32,15 @@ pub trait Tunable: Sync {
     fn result(&self) -> ([usize; 2], Element);
 
     /// Whether these operands take `plan`'s own path, so that running it says something of the plan.
-    fn exercises(&self, plan: &Plan) -> bool;
+    fn exercises(&self, _plan: &Plan) -> bool {
+        true
+    }
+
+    /// Why Burn's kernel is taken to be the faster until the two have been timed, if it is.
+    fn defers(&self, _hardware: &Hardware) -> Option<&'static str> {
+        None
+    }
 
     /// Replaces `result` with the bare result, and touches nothing else.
     fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal>;
-}
-
-impl Tunable for Product {
-    fn signature(&self) -> Signature {
-        Signature {
-            operation: "matmul",
-            family: Family::Product,
-            element: self.element(),
-            space: self.space,
-            along_k: [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()),
-        }
-    }
-
-    fn result(&self) -> ([usize; 2], Element) {
-        ([self.space.batch * self.space.m, self.space.n], self.element())
-    }
-
-    fn exercises(&self, plan: &Plan) -> bool {
-        self.suits(plan.load)
-    }
-
-    fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        merge_into_rows(&Launch::new(client, hardware, self, plan)?, result, Destination::Replace)
-    }
 }

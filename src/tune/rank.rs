@@ -3,6 +3,7 @@ use std::time::Duration;
 use super::cost::{self, Demand};
 use super::{folds, space};
 use crate::Determinism;
+use crate::kernels::custom;
 use crate::report::{Family, Signature};
 use crate::tile::{Hardware, Instruction, Load, Merge, Plan, Refusal};
 
@@ -29,7 +30,7 @@ pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -
             return vec![candidate(plan, &demand)];
         }
         Family::Fold { .. } => folds::kernels(bucket, hardware),
-        Family::Product => {
+        Family::Product | Family::Custom => {
             let kernels = space::product_kernels(bucket, hardware).into_iter();
             kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
         }
@@ -53,6 +54,9 @@ pub fn check_merge(plan: &Plan, bucket: &Signature, hardware: &Hardware) -> Resu
         plan.check_fold(fold, hardware)?;
         Refusal::unless(adds || !matches!(plan.merge, Merge::Atomic(_)), "only a plain sum is merged atomically")?;
     }
+    if bucket.family == Family::Custom {
+        custom::check_plan(plan)?;
+    }
     plan.check_grid(&bucket.space, bucket.element, hardware)
 }
 
@@ -69,7 +73,7 @@ fn keeps(determinism: Determinism, plan: &Plan, bucket: &Signature, hardware: &H
         // One worker takes a cell's terms from first to last, with an instruction that only the
         // type selects. The tiles are then free to follow the batch, since they change no sum.
         Determinism::BatchInvariant => {
-            let on_fragments = cost::favours_fragments(bucket.element, hardware);
+            let on_fragments = bucket.family == Family::Product && cost::favours_fragments(bucket.element, hardware);
             plan.merge == Merge::Whole
                 && match plan.instruction {
                     Instruction::Matrix => on_fragments,

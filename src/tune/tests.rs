@@ -3,7 +3,7 @@ use std::time::Duration;
 use cubecl::client::Client;
 
 use super::trial::{Trial, race};
-use super::{Candidate, Tunable, bucket, cost, is_trusted, pick, rank};
+use super::{Candidate, Tunable, bucket, is_trusted, pick, rank};
 use crate::kernels::matmul::Product;
 use crate::report::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
@@ -98,7 +98,7 @@ fn operands_that_no_tensor_map_describes_do_not_vouch_for_tma() {
     let plan = "m1x16x1 n1x16x1 k1x8x1 v4 matrix tma:3 whole".parse().unwrap();
     let (mut product, _) = integer_product(&client(), [32, 32, 64], "NN", 1);
     assert!(product.exercises(&plan));
-    product.lhs.projection.free = Axis::new([(32, 63)].into_iter());
+    product.lhs.projection.free = Axis::new([(32, 63)]);
     assert!(!product.exercises(&plan));
 }
 

@@ -11,8 +11,8 @@ use super::bucket::bucket;
 use super::rank::{Candidate, rank};
 use super::store::Choices;
 use super::trial::{self, Trial};
-use super::{Tunable, cost, pick};
-use crate::report::{Family, Route, Signature, Source, Subject, record};
+use super::{Tunable, pick};
+use crate::report::{Route, Signature, Source, Subject, record};
 use crate::tile::{Hardware, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};
 
@@ -114,7 +114,7 @@ impl Tuner {
                 Ok(choice) => *choice,
                 Err(reason) => break Err(reason.clone()),
             };
-            if let Some(reason) = rival.and_then(|_| self.burn_is_better(&signature, &entry)) {
+            if let Some(reason) = rival.and_then(|_| self.burn_is_better(problem, &entry)) {
                 break Err(reason.into());
             }
             let start = Instant::now();
@@ -222,11 +222,10 @@ impl Tuner {
             .ok_or(Cow::Borrowed("no plan fits the device's limits"))
     }
 
-    fn burn_is_better(&self, signature: &Signature, entry: &Entry) -> Option<&'static str> {
+    fn burn_is_better(&self, problem: &impl Tunable, entry: &Entry) -> Option<&'static str> {
         match entry.burn_wins {
             Some(wins) => wins.then_some("it was timed, and is faster"),
-            None => (signature.family == Family::Product && cost::forgoes_fragments(signature.element, &self.hardware))
-                .then_some("it has matrix instructions here, which tile kernels lack where planes vary in width"),
+            None => problem.defers(&self.hardware),
         }
     }
 

@@ -9,7 +9,7 @@ use cubecl::zspace::Tiling;
 
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
-use crate::support::{assert_on_tiles, launches, reinterpret};
+use crate::support::{assert_on_tiles, calls_on_tiles, launches, reinterpret};
 
 #[track_caller]
 fn assert_on_burn(reason: &str) {
@@ -118,7 +118,7 @@ fn quantized_weights_run_on_burn_with_its_fusion() {
 }
 
 #[test]
-fn storage_tiled_weights_run_on_burn() {
+fn burns_storage_tiled_weights_are_read_in_place() {
     installed(FORCED, || {
         let (x, w) = (Host::integers([16, 32], 1), Host::integers([32, 32], 2));
         let stored = w.upload().reshape([2, 16, 2, 16]).swap_dims(1, 2).reshape([1024]);
@@ -127,7 +127,7 @@ fn storage_tiled_weights_run_on_burn() {
                 Metadata::new([2, 2, 16, 16], [512, 256, 16, 1]).with_tiling(Tiling::new(&[2, 2]).unwrap()).unwrap();
         });
         x.matmul(&w).map(|_, sum| sum + 1.0).assert_is(x.upload().matmul(tiled) + 1.0);
-        assert_on_burn("an operand is storage-tiled");
+        assert_eq!(calls_on_tiles("packed-matmul"), 1);
     });
 }
 

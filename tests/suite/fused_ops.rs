@@ -7,12 +7,7 @@ use burn_tile::ops::{self, Activation};
 use crate::process::{FORCED, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};
-use crate::twin::{assert_agree, assert_close, dtypes, evaluate, noise};
-
-fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
-    let count = tensor.shape().num_elements();
-    tensor.reshape([count])
-}
+use crate::twin::{assert_agree, assert_close, dtypes, evaluate, flat, noise};
 
 fn stock_rms_norm<const D: usize>(x: Tensor<D>, gamma: Tensor<1>) -> Tensor<D> {
     x.clone() / (x.square().mean_dim(D - 1) + 1e-5).sqrt() * gamma.unsqueeze()

@@ -1,7 +1,13 @@
 //! Everything that a program can see, on a real device. One binary, since each is a long link.
 
+#[path = "../../examples/cnn/mod.rs"]
+mod cnn;
+mod convolutions;
 #[path = "../../examples/corpus/mod.rs"]
 mod corpus;
+#[path = "../../examples/custom_kernel.rs"]
+mod custom_kernel;
+mod custom_kernels;
 mod custom_ops;
 mod determinism;
 mod drop_in;
@@ -14,6 +20,9 @@ mod hard_cases;
 mod install;
 mod losses;
 mod modules;
+mod packed_weights;
+#[path = "../../examples/pictures/mod.rs"]
+mod pictures;
 mod process;
 mod random_programs;
 mod reductions;
@@ -25,3 +34,4 @@ mod support;
 mod training;
 mod tuning;
 mod twin;
+mod vision;

@@ -5,7 +5,7 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{LayerNormConfig, LinearConfig, LinearLayout, RmsNormConfig};
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
-use burn_tile::nn::{LayerNorm, Linear, LossHead, RmsNorm};
+use burn_tile::nn::{LayerNorm, Linear, LossHead, PackedLinear, RmsNorm};
 
 use crate::process::{FORCED, isolated};
 use crate::reference::Host;
@@ -47,6 +47,10 @@ fn layers_share_checkpoints_with_burns() {
                 (|device: &Device| config.init(device), burn::nn::Linear::forward),
                 (|device: &Device| Linear::new(&config, device), Linear::forward),
             );
+            assert_interchangeable(
+                (|device: &Device| config.init(device), burn::nn::Linear::forward),
+                (|device: &Device| PackedLinear::new(&config, device), PackedLinear::forward),
+            );
         }
         for config in [LayerNormConfig::new(12).with_epsilon(0.5), LayerNormConfig::new(12).with_bias(false)] {
             assert_interchangeable(
@@ -62,7 +66,7 @@ fn layers_share_checkpoints_with_burns() {
                 |it: &RmsNorm, x: Tensor<2>| it.forward_residual(x.clone(), x).0,
             ),
         );
-        assert_eq!(["matmul", "layer-norm", "rms-norm"].map(calls_on_tiles), [6, 4, 2]);
+        assert_eq!(["matmul", "packed-matmul", "layer-norm", "rms-norm"].map(calls_on_tiles), [6, 6, 4, 2]);
     });
 }
 

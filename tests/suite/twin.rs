@@ -8,6 +8,11 @@ use crate::reference::Host;
 /// Leaves of any rank are passed flat.
 pub type Function<'a> = &'a dyn Fn(&[Tensor<1>]) -> Tensor<1>;
 
+pub fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    let count = tensor.shape().num_elements();
+    tensor.reshape([count])
+}
+
 pub fn noise(len: usize, dtype: DType, seed: u64) -> Host<1> {
     Host::noise([len], dtype, seed)
 }

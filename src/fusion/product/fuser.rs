@@ -10,6 +10,7 @@ use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr,
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::WINNING_SCORE;
+use crate::fusion::convolution::Convolution;
 use crate::fusion::epilogue::Tracer;
 use crate::fusion::reduction::Reduction;
 
@@ -42,6 +43,11 @@ fn as_batch_sum<'a>(operation: &'a OperationIr, product: &TensorIr) -> Option<(&
         .then_some((dimensions, out))
 }
 
+/// Whether any of the tile fusers would take `operation` at the head of the queue.
+fn is_served(operation: &OperationIr) -> bool {
+    as_product(operation).is_some() || Reduction::of(operation).is_some() || Convolution::of(operation).is_some()
+}
+
 /// Whether an operation only names memory anew, so that running it alone costs no fusion.
 fn is_view(operation: &OperationIr) -> bool {
     use BaseOperationIr::{Expand, Permute, Reshape, SwapDims};
@@ -64,7 +70,7 @@ enum State {
     Waiting,
     /// Something else came first.
     Blocked,
-    /// A product or a reduction came after something else. When no fuser bids, Burn runs it unfused
+    /// A [served](is_served) operation came after something else. When no fuser bids, Burn runs it unfused
     /// along with the head; the lowest bid on the first operation alone makes it search again.
     Rescuing,
     Fusing {
@@ -130,11 +136,11 @@ impl OperationFuser<CubeOptimization> for TileFuser {
                         let tracer = Box::new(tracer(&self.device, product.out));
                         State::Fusing { product: position, last_sum: position, summed: Vec::new(), tracer, open: true }
                     }
-                    None if position > 0 && Reduction::of(operation).is_some() => State::Rescuing,
+                    None if position > 0 && is_served(operation) => State::Rescuing,
                     None => State::Blocked,
                 }
             }
-            State::Blocked if as_product(operation).is_some() || Reduction::of(operation).is_some() => {
+            State::Blocked if is_served(operation) => {
                 return self.state = State::Rescuing;
             }
             State::Fusing { product, last_sum, summed, tracer, open: open @ true } => {

@@ -65,10 +65,10 @@ impl Producer for Launch<'_> {
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let Product { lhs, rhs, space } = self.product;
+        let Product { lhs, rhs, space, .. } = self.product;
         let (plan, p) = (&self.plan, &self.plan.partitioning);
         let reach = lhs.len().max(rhs.len()).max(space.k);
-        let blueprint = self.blueprint();
+        let (blueprint, left, right) = (self.blueprint(), lhs.width(p.m, plan), rhs.width(p.n, plan));
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
@@ -77,11 +77,11 @@ impl Producer for Launch<'_> {
                 spread(self.grid.cubes, self.hardware),
                 CubeDim::new_1d(blueprint.units as u32),
                 self.hardware.address_type(reach)?.max(address),
-                lhs.width(p.m, plan),
-                rhs.width(p.n, plan),
+                left,
+                right,
                 output,
-                lhs.argument(p.m, plan),
-                rhs.argument(p.n, plan),
+                lhs.argument(p.m, plan, left),
+                rhs.argument(p.n, plan, right),
                 self.grid.argument(),
                 blueprint,
                 self.types(),

@@ -1,12 +1,14 @@
 //! Plans on their own, into memory that the test controls.
 
+use burn_std::Metadata;
 use cubecl::prelude::*;
+use cubecl::zspace::Tiling;
 
 use super::Launch;
 use crate::Determinism;
-use crate::kernels::matmul::Product;
-use crate::testing::{client, integer_product, read};
-use crate::tile::{Destination, Element, Hardware, Merge, Plan, Rows, allocate, fill, merge_into_rows};
+use crate::kernels::matmul::{Product, Strided};
+use crate::testing::{client, integer_product, integers, plan_samples, poisoned, read, read_rows, upload};
+use crate::tile::{Destination, Element, Hardware, Load, Merge, Plan, Rows, fill, merge_into_rows};
 use crate::tune::{Tunable, rank};
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
@@ -22,19 +24,11 @@ fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan
     plans.filter(|plan| plan.check(&product.space, Element::F32, hardware).is_ok()).collect()
 }
 
-/// Leaves NaN in the memory that the next allocations will recycle.
-fn poison_pool(client: &Client, hardware: &Hardware) {
-    let buffers: Vec<_> =
-        (4..18).flat_map(|power| [0; 3].map(|_| allocate(client, 1 << power, Element::F32))).collect();
-    buffers.iter().for_each(|buffer| fill(client, hardware, buffer, f32::NAN.to_bits()).unwrap());
-}
-
 #[test]
 fn sampled_plans_write_every_cell_of_poisoned_memory() {
     let client = client();
     let hardware = Hardware::of(client.properties());
-    let samples = std::env::var("BURN_TILE_TEST_PLANS").map_or(24, |count| count.parse().unwrap());
-    for seed in 0..samples {
+    for seed in 0..plan_samples() {
         let mut random = fastrand::Rng::with_seed(seed);
         let extents = [random.usize(1..70), random.usize(1..70), random.usize(1..700)];
         let layout = ["NN", "NT", "TN", "TT"][seed as usize % 4];
@@ -43,11 +37,38 @@ fn sampled_plans_write_every_cell_of_poisoned_memory() {
         let plans = with_merges(kernel, &product, &hardware);
         let plan = plans[seed as usize / 4 % plans.len()];
 
-        let result = Rows::dense(&client, extents[0], extents[1], Element::F32);
-        fill(&client, &hardware, &result.buffer, f32::NAN.to_bits()).unwrap();
-        poison_pool(&client, &hardware);
+        let result = poisoned(&client, [extents[0], extents[1]], Element::F32);
         run(&client, &product, plan, &result, Destination::Replace);
         assert_eq!(read(&client, &result.buffer)[..expected.len()], expected, "{extents:?} {layout}: {plan}");
+    }
+}
+
+#[test]
+fn sampled_plans_read_any_stored_tile() {
+    let client = client();
+    let hardware = Hardware::of(client.properties());
+    for seed in 0..plan_samples() / 2 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [rows, columns] = [(); 2].map(|()| random.choice([1, 3, 4, 6, 8, 32]).unwrap());
+        let (m, down, across) = (random.usize(1..20), random.usize(1..9), random.usize(1..5));
+        let (n, k) = (across * columns, down * rows);
+        let [left, right] = [m * k, k * n].map(|len| integers(len, &mut random));
+        let [lhs, rhs] = [&left, &right].map(|values| upload(&client, values, Element::F32));
+        let tiles = Metadata::new([down, across, rows, columns], [n * rows, rows * columns, columns, 1]);
+        let tiles = tiles.with_tiling(Tiling::new(&[2, 2]).unwrap()).unwrap();
+        let plain = Metadata::new([m, k], [k, 1]);
+        let product = Product::new(&Strided::new(&lhs, &plain), &Strided::new(&rhs, &tiles), &[], Element::F32);
+        let stored = |term: usize, j: usize| {
+            right[((term / rows * across + j / columns) * rows + term % rows) * columns + j % columns]
+        };
+        let cell = |at: usize| (0..k).map(|term| left[at / n * k + term] * stored(term, at % n)).sum();
+
+        let mut plans = rank(&product.signature(), &hardware, Determinism::Off);
+        plans.retain(|it| (it.plan.load == Load::Direct) == seed.is_multiple_of(2));
+        let (plan, result) = (random.choice(plans).unwrap().plan, poisoned(&client, [m, n], Element::F32));
+        run(&client, &product, plan, &result, Destination::Replace);
+        let expected: Vec<f32> = (0..m * n).map(cell).collect();
+        assert_eq!(read_rows(&client, &result, m * n), expected, "tiles of {rows}x{columns}: {plan}");
     }
 }
 
@@ -97,8 +118,7 @@ fn a_unit_may_walk_a_million_steps() {
 #[test]
 #[cfg(feature = "wgpu")]
 fn wgsl_splits_k_without_atomics() {
-    use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
-    let client = <WgpuRuntime<WgslCompiler> as cubecl_runtime::runtime::Runtime>::client(&Default::default());
+    let client = crate::testing::wgsl_client();
     let (product, expected) = integer_product(&client, [19, 36, 333], "NT", 1);
     for kernel in ["m1x1x4 n1x2x4 k1x4x4 v4 fma direct", "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2"] {
         let plan = format!("{kernel} workspace:3").parse().unwrap();

@@ -3,8 +3,8 @@ use cubecl::prelude::*;
 use super::finish::Parts;
 use super::view::TermFormat;
 use super::{Finish, Fold, Lanes, Tally};
+use crate::tile::axis::AxisMap;
 use crate::tile::partitioning::Place;
-use crate::tile::projection::AxisMap;
 use crate::tile::schedule::Job;
 use crate::tile::{Partitioning, Schedule, cube_index};
 

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::Spot;
-use crate::tile::projection::AxisMap;
+use crate::tile::axis::AxisMap;
 use crate::tile::{Operand, ReadOnly, Rows};
 
 define_scalar!(pub Held);

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Runs the example of a kernel of your own.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+exec cargo run --locked --manifest-path "$root/Cargo.toml" --example custom_kernel

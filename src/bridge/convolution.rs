@@ -1,0 +1,143 @@
+//! Convolutions of Burn's tensors.
+
+use std::borrow::Cow;
+
+use burn::backend::TensorMetadata;
+use burn::backend::ops::{ConvOptions, ModuleOps};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::ops::{permute, permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
+use burn_cubecl::tensor::CubeTensor;
+
+use super::{Reduce, compute, dense_tensor, element, record_unplanned};
+use crate::kernels::convolution::{Convolution, Geometry, Image, Part};
+use crate::kernels::reduce::Reducer;
+use crate::tile::{Element, Refusal, Rows};
+use crate::tune::{Declined, Tuner};
+
+/// An input's gradient takes a launch for each remainder of the strides, and no more than this many.
+const MAX_PHASES: usize = 16;
+
+/// The tensors of one part of a convolution, whose shapes [`Geometry::output`] accepts.
+pub struct Convolving<'a> {
+    pub part: Part,
+    pub geometry: Geometry,
+    pub input: &'a CubeTensor,
+    pub weight: &'a CubeTensor,
+    /// The bias for the output, and otherwise the output's gradient.
+    pub third: Option<&'a CubeTensor>,
+}
+
+impl Convolving<'_> {
+    /// With `rivalled`, the tuner may prefer Burn's kernel.
+    pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Declined> {
+        let Self { part, input, weight, .. } = *self;
+        let (problem, element) = self.problem(tuner).map_err(|reason| {
+            record_unplanned(&tuner.name, part.name(), input.dtype, &[&input.shape(), &weight.shape()], reason.clone());
+            Declined(reason)
+        })?;
+        let bias = self.third.filter(|_| part == Part::Output).map(|bias| {
+            let columns = bias.meta.num_elements();
+            Rows { buffer: into_contiguous(bias.clone()).handle, element, columns, pitch: columns }
+        });
+        let on_burn = |_: &Rows| {
+            self.on_burn();
+            Ok(())
+        };
+        let buffer = compute(tuner, &problem, &self.tensors(), rivalled.then_some(&on_burn), |plan, result| {
+            problem.run(&tuner.client, &tuner.hardware, plan, result, bias.as_ref())
+        })?;
+        let shape: Vec<usize> =
+            (0..4).filter(|dim| *dim != 2 || input.rank() == 4).map(|dim| problem.shape[dim]).collect();
+        Ok(match problem.channels_last {
+            true => {
+                permute_nhwc_to_nchw(dense_tensor(input, permute_nchw_to_nhwc_shape(shape.into()), buffer, input.dtype))
+            }
+            false => dense_tensor(input, shape, buffer, input.dtype),
+        })
+    }
+
+    pub fn on_burn(&self) -> CubeTensor {
+        type B = CubeBackend;
+        let (input, weight, third) = (self.input.clone(), self.weight.clone(), self.third.cloned());
+        let gradient = || third.clone().expect("a backward pass has a gradient");
+        match (self.part, input.rank()) {
+            (Part::Output, 3) => B::conv1d(input, weight, third, self.options()),
+            (Part::Output, _) => B::conv2d(input, weight, third, self.options()),
+            (Part::InputGradient, 3) => B::conv1d_x_backward(input, weight, gradient(), self.options()),
+            (Part::InputGradient, _) => B::conv2d_x_backward(input, weight, gradient(), self.options()),
+            (Part::WeightGradient, 3) => B::conv1d_weight_backward(input, weight, gradient(), self.options()),
+            (Part::WeightGradient, _) => B::conv2d_weight_backward(input, weight, gradient(), self.options()),
+        }
+    }
+
+    fn options<const N: usize>(&self) -> ConvOptions<N> {
+        let motions: [_; N] = std::array::from_fn(|dim| self.geometry.motions[2 - N + dim]);
+        let (stride, padding, dilation) =
+            (motions.map(|it| it.stride), motions.map(|it| it.padding), motions.map(|it| it.dilation));
+        ConvOptions::new_with_padding(stride, padding, dilation, self.geometry.groups)
+    }
+
+    fn tensors(&self) -> Vec<&CubeTensor> {
+        [self.input, self.weight].into_iter().chain(self.third).collect()
+    }
+
+    fn problem(&self, tuner: &Tuner) -> Result<(Convolution, Element), Cow<'static, str>> {
+        let Self { part, geometry, input, weight, third } = self;
+        let element = element(input.dtype, weight.dtype)?;
+        third.map_or(Ok(element), |third| super::element(input.dtype, third.dtype))?;
+        if self.tensors().iter().any(|it| it.meta.is_tiled()) {
+            return Err("an operand is storage-tiled".into());
+        }
+        let output = geometry.output(input.meta.shape(), weight.meta.shape())?;
+        let expected = if *part == Part::Output { &output[1..2] } else { &output[..] };
+        if third.is_some_and(|it| it.meta.shape()[..] != *expected) {
+            return Err("the bias or the gradient is not shaped like the output".into());
+        }
+        let limited = |refusal: Refusal| refusal.to_string();
+        Refusal::unless_within("positions in a padded row", geometry.reach(input.meta.shape()), i32::MAX as usize)
+            .map_err(limited)?;
+
+        let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
+        let gradient = || image(third.expect("a backward pass has a gradient"));
+        let problem = match part {
+            Part::Output => {
+                let weight = image(&with_innermost(weight, 0));
+                Convolution::output(geometry, &image(input), &weight, Image::lifted(&output, 1))
+            }
+            Part::InputGradient => {
+                let phases = geometry.motions[0].stride * geometry.motions[1].stride;
+                Refusal::unless_within("launches, one for each remainder of the strides", phases, MAX_PHASES)
+                    .map_err(limited)?;
+                Convolution::input_gradient(
+                    geometry,
+                    &gradient(),
+                    &image(&with_innermost(weight, 1)),
+                    image(input).shape,
+                )
+            }
+            Part::WeightGradient => {
+                Convolution::weight_gradient(geometry, &image(input), &gradient(), image(weight).shape)
+            }
+        };
+        tuner.hardware.check_space(&problem.longest().space, element).map_err(limited)?;
+        Ok((problem, element))
+    }
+}
+
+/// A copy of a weight whose memory runs along `dim`, so that a product reads it in lines.
+fn with_innermost(weight: &CubeTensor, dim: usize) -> CubeTensor {
+    if std::env::var_os("NORELAY").is_some() {
+        return weight.clone();
+    }
+    let order: Vec<usize> = (2..weight.rank()).chain([1 - dim, dim]).collect();
+    let inverse: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|it| *it == dim)).collect();
+    permute(into_contiguous(permute(weight.clone(), &order)), &inverse)
+}
+
+/// The sum of an output's gradient over all but its channels.
+pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
+    let others: Vec<usize> = (0..gradient.rank()).filter(|dim| *dim != 1).collect();
+    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
+    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
+}

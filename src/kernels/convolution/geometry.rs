@@ -1,0 +1,71 @@
+use serde::{Deserialize, Serialize};
+
+/// How a window moves along one dimension of an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Motion {
+    pub stride: usize,
+    pub padding: (usize, usize),
+    pub dilation: usize,
+}
+
+/// A convolution's options. One in a single dimension has images of one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    pub motions: [Motion; 2],
+    pub groups: usize,
+}
+
+impl Geometry {
+    pub fn new<const N: usize>(
+        stride: [usize; N],
+        padding: [(usize, usize); N],
+        dilation: [usize; N],
+        groups: usize,
+    ) -> Self {
+        let mut motions = [Motion { stride: 1, padding: (0, 0), dilation: 1 }; 2];
+        for dim in 0..N {
+            motions[2 - N + dim] = Motion { stride: stride[dim], padding: padding[dim], dilation: dilation[dim] };
+        }
+        Self { motions, groups }
+    }
+
+    /// The shape of the output, or what is wrong, with its numbers. The shapes have one rank, 3 or 4.
+    pub fn output(&self, input: &[usize], weight: &[usize]) -> Result<Vec<usize>, String> {
+        let groups = self.groups;
+        if groups == 0 || weight[1].checked_mul(groups) != Some(input[1]) || !weight[0].is_multiple_of(groups) {
+            return Err(format!("a weight of {weight:?} in {groups} groups does not fit an input of {input:?}"));
+        }
+        let mut shape = vec![input[0], weight[0]];
+        for (dim, &Motion { stride, padding: (before, after), dilation }) in (2..).zip(&self.motions[4 - input.len()..])
+        {
+            let (extent, taps) = (input[dim], weight[dim]);
+            if taps == 0 || stride == 0 || dilation == 0 {
+                return Err(format!(
+                    "along dimension {dim}, the kernel is {taps}, the stride {stride} and the dilation {dilation}, and none may be 0"
+                ));
+            }
+            let window = (taps - 1).saturating_mul(dilation).saturating_add(1);
+            let padded = extent.saturating_add(before).saturating_add(after);
+            if window > padded {
+                return Err(format!(
+                    "along dimension {dim}, the window spans {window} (kernel {taps}, dilation {dilation}), \
+                     and the padded input only {padded} ({before} + {extent} + {after})"
+                ));
+            }
+            shape.push((padded - window) / stride + 1);
+        }
+        Ok(shape)
+    }
+
+    /// The longest run of positions that a kernel has to count.
+    pub fn reach(&self, input: &[usize]) -> usize {
+        let padded = |(motion, extent): (&Motion, &usize)| {
+            extent
+                .saturating_add(motion.padding.0)
+                .saturating_add(motion.padding.1)
+                .max(motion.stride)
+                .max(motion.dilation)
+        };
+        self.motions.iter().rev().zip(input[2..].iter().rev()).map(padded).fold(0, usize::max)
+    }
+}

@@ -1,0 +1,194 @@
+//! A convolution and its two gradients, each as products.
+
+use cubecl::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::geometry::Motion;
+use super::window::Frame;
+use super::{Geometry, Image};
+use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
+use crate::kernels::matmul::{Launch, Product};
+use crate::tile::{
+    Axis, Carrier, Destination, Drain, Hardware, Operand, Plan, Projection, Refusal, Rows, Scatter, ScatterLaunch,
+    merge_into_rows,
+};
+
+/// What is computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Output,
+    InputGradient,
+    WeightGradient,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Output => "conv",
+            Self::InputGradient => "conv-input-gradient",
+            Self::WeightGradient => "conv-weight-gradient",
+        }
+    }
+}
+
+/// A product, and where its cells go in the result unless they fill it in order.
+struct Piece {
+    product: Product,
+    placed: Option<(Axis, usize)>,
+}
+
+pub struct Convolution {
+    pieces: Vec<Piece>,
+    /// Of the result, which is dense.
+    pub shape: [usize; 4],
+    pub channels_last: bool,
+}
+
+impl Convolution {
+    /// Pixels by output channels, summed over a patch. `shape` is the output's.
+    pub fn output(geometry: &Geometry, input: &Image, weight: &Image, shape: [usize; 4]) -> Self {
+        let (groups, filters) = weight.grouped(0, geometry.groups);
+        let patch = input.patch(weight.dimension(1), [2, 3].map(|dim| weight.dimension(dim)));
+        let windows = input.window(frames(geometry, shape, weight.shape), geometry.groups);
+        let weights = weight.operand(Projection::new(groups, Axis::new([filters]), patch));
+        let product = product(Part::Output, input, input.operand(windows), weights);
+        let placed = lattice(shape, geometry.groups, [2, 3].map(|dim| (0, shape[dim], 1)));
+        Self { pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
+    }
+
+    /// Output channels by a patch, summed over every pixel of the batch. `shape` is the weight's.
+    pub fn weight_gradient(geometry: &Geometry, input: &Image, gradient: &Image, shape: [usize; 4]) -> Self {
+        let (groups, filters) = gradient.grouped(1, geometry.groups);
+        let pixels = Axis::new([0, 2, 3].map(|dim| gradient.dimension(dim)));
+        let gradients = gradient.operand(Projection::new(groups, Axis::new([filters]), pixels));
+        let windows = input.window(frames(geometry, gradient.shape, shape), geometry.groups).transposed();
+        let product = product(Part::WeightGradient, input, gradients, input.operand(windows));
+        Self { pieces: vec![Piece { product, placed: None }], shape, channels_last: input.has_channels_last() }
+    }
+
+    /// Under a stride, each remainder of a pixel's position meets only some taps. So each is a product of
+    /// its own, over just those taps in reverse, and none multiplies by a gap. `shape` is the input's.
+    pub fn input_gradient(geometry: &Geometry, gradient: &Image, weight: &Image, shape: [usize; 4]) -> Self {
+        let [rows, columns] =
+            [0, 1].map(|nth| Phase::all(geometry.motions[nth], shape[2 + nth], weight.shape[2 + nth]));
+        let piece = |phases: [&Phase; 2]| {
+            let (groups, filters) = weight.grouped(0, geometry.groups);
+            let taps = [0, 1].map(|nth| {
+                let stride = phases[nth].tap_step * weight.strides[2 + nth];
+                Carrier { reversed: true, ..(phases[nth].frame.taps, stride).into() }
+            });
+            let start = (phases[0].first_tap * weight.strides[2] + phases[1].first_tap * weight.strides[3]) as isize;
+            let (channels, patch) = (Axis::new([weight.dimension(1)]), gradient.patch(filters, taps));
+            let weights = weight.operand(Projection { start, ..Projection::new(groups, channels, patch) });
+            let windows = gradient.operand(gradient.window(phases.map(|it| it.frame), geometry.groups));
+            let runs =
+                [0, 1].map(|nth| (phases[nth].remainder, phases[nth].frame.pixels, geometry.motions[nth].stride));
+            let product = product(Part::InputGradient, gradient, windows, weights);
+            Piece { product, placed: Some(lattice(shape, geometry.groups, runs)) }
+        };
+        let pieces = rows.iter().flat_map(|row| columns.iter().map(|column| piece([row, column]))).collect();
+        Self { pieces, shape, channels_last: true }
+    }
+
+    /// The product that decides the plan of all.
+    pub fn longest(&self) -> &Product {
+        let products = self.pieces.iter().map(|it| &it.product);
+        products.max_by_key(|it| (it.space.k, it.space.m)).expect("a convolution has a product")
+    }
+
+    /// The rows and columns of the result's memory.
+    pub fn extents(&self) -> [usize; 2] {
+        let [batch, channels, height, width] = self.shape;
+        match self.pieces[0].placed {
+            Some(_) => [batch * height * width, channels],
+            None => [batch, channels * height * width],
+        }
+    }
+
+    /// `bias` is one row like the result's.
+    pub fn run(
+        &self,
+        client: &Client,
+        hardware: &Hardware,
+        plan: Plan,
+        result: &Rows,
+        bias: Option<&Rows>,
+    ) -> Result<(), Refusal> {
+        for Piece { product, placed } in &self.pieces {
+            let launch = Launch::new(client, hardware, product, plan)?;
+            let Some((cells, start)) = placed else {
+                merge_into_rows(&launch, result, Destination::Replace)?;
+                continue;
+            };
+            let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
+            let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
+            launch.drain(group.sink::<Scatter<Activate>>(most, hardware, |width| {
+                let (bias, lines) = (bias.map(Rows::argument).into(), result.columns / width);
+                let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
+                ScatterLaunch::new(biased, cells.argument(), *start)
+            })?)?;
+        }
+        Ok(())
+    }
+}
+
+/// An empty image is all padding, and has no element for a masked load to fall on.
+fn product(part: Part, windowed: &Image, lhs: Operand, rhs: Operand) -> Product {
+    let mut product = Product::of_operands(part.name(), lhs, rhs);
+    if windowed.shape.contains(&0) {
+        product.space.k = 0;
+    }
+    product
+}
+
+fn frames(geometry: &Geometry, output: [usize; 4], weight: [usize; 4]) -> [Frame; 2] {
+    [0, 1].map(|nth| {
+        let Motion { stride, padding: (before, _), dilation } = geometry.motions[nth];
+        Frame { first: -(before as isize), pixels: output[2 + nth], stride, taps: weight[2 + nth], dilation }
+    })
+}
+
+/// Where a product's cells lie in an image with channels last. Each run is a first position, a count and a step.
+fn lattice(
+    [batch, channels, height, width]: [usize; 4],
+    groups: usize,
+    [rows, columns]: [(usize, usize, usize); 2],
+) -> (Axis, usize) {
+    let (members, pitch) = (channels / groups, width * channels);
+    let carriers = [
+        (groups, members),
+        (batch, height * pitch),
+        (rows.1, rows.2 * pitch),
+        (columns.1, columns.2 * channels),
+        (members, 1),
+    ];
+    (Axis::new(carriers), rows.0 * pitch + columns.0 * channels)
+}
+
+/// The input positions with one remainder, and the window over the output's gradient that feeds them.
+struct Phase {
+    remainder: usize,
+    frame: Frame,
+    first_tap: usize,
+    tap_step: usize,
+}
+
+impl Phase {
+    fn all(Motion { stride, padding: (before, _), dilation }: Motion, extent: usize, kernel: usize) -> Vec<Self> {
+        let phase = |remainder: usize| {
+            // Through a tap, position `remainder` meets the output at this distance over the stride.
+            let distance = |tap: usize| (remainder + before) as isize - (tap * dilation) as isize;
+            let taps: Vec<usize> = (0..kernel).filter(|&tap| distance(tap) % stride as isize == 0).collect();
+            let tap_step = taps.get(1).map_or(0, |second| second - taps[0]);
+            let frame = Frame {
+                first: taps.last().map_or(0, |&tap| distance(tap) / stride as isize),
+                pixels: (extent - remainder).div_ceil(stride),
+                stride: 1,
+                taps: taps.len(),
+                dilation: tap_step * dilation / stride,
+            };
+            Self { remainder, frame, first_tap: taps.first().copied().unwrap_or(0), tap_step }
+        };
+        (0..stride.min(extent).max(1)).map(phase).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! Windows under every kind of plan, including those that only a GPU would pick.
+
+use std::array::from_fn;
+
+use super::{Convolution, Geometry, Image};
+use crate::Determinism;
+use crate::testing::{client, integers, plan_samples, poisoned, read_rows, upload};
+use crate::tile::{Element, Hardware, Instruction, Load};
+use crate::tune::{Tunable, rank};
+
+fn strides([_, channels, height, width]: [usize; 4], channels_last: bool) -> [usize; 4] {
+    match channels_last {
+        true => [height * width * channels, 1, width * channels, channels],
+        false => [channels * height * width, height * width, width, 1],
+    }
+}
+
+/// The coordinates in the input, the weight and the output of every multiplication.
+fn terms(geometry: &Geometry, [input, weight, output]: [[usize; 4]; 3]) -> Vec<[[usize; 4]; 3]> {
+    let every = |shape: [usize; 4]| {
+        let steps = strides(shape, false);
+        (0..shape.iter().product()).map(move |index: usize| from_fn::<_, 4, _>(|dim| index / steps[dim] % shape[dim]))
+    };
+    let term = |cell: [usize; 4], [_, channel, down, across]: [usize; 4]| {
+        let position = |nth: usize, tap: usize| {
+            let motion = geometry.motions[nth];
+            let padded = cell[2 + nth] * motion.stride + tap * motion.dilation;
+            padded.checked_sub(motion.padding.0).filter(|it| *it < input[2 + nth])
+        };
+        let source = cell[1] / (weight[0] / geometry.groups) * weight[1] + channel;
+        Some([[cell[0], source, position(0, down)?, position(1, across)?], [cell[1], channel, down, across], cell])
+    };
+    let patch = [1, weight[1], weight[2], weight[3]];
+    every(output).flat_map(|cell| every(patch).filter_map(move |tap| term(cell, tap))).collect()
+}
+
+#[test]
+fn sampled_plans_read_windows_and_write_every_cell() {
+    let client = client();
+    let hardware = Hardware::of(client.properties());
+    for seed in 0..plan_samples() {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (sought, kind) = (seed as usize % 3, seed / 3 % 4);
+        let element = if kind == 3 { Element::F16 } else { Element::F32 };
+        let [stride, dilation, kernel] = [3, 3, 4].map(|end| from_fn::<_, 2, _>(|_| random.usize(1..end)));
+        let padding = from_fn(|_| (random.usize(..3), random.usize(..3)));
+        let (groups, [inputs, outputs]) = (random.usize(1..3), from_fn(|_| random.choice([1, 3, 4, 8]).unwrap()));
+        let geometry = Geometry::new(stride, padding, dilation, groups);
+        let input = [random.usize(1..4), groups * inputs, random.usize(5..12), random.usize(5..13)];
+        let weight = [groups * outputs, inputs, kernel[0], kernel[1]];
+        let shapes = [input, weight, Image::lifted(&geometry.output(&input, &weight).unwrap(), 1)];
+
+        let mut layouts = shapes.map(|shape| strides(shape, random.bool()));
+        let values = shapes.map(|shape| integers(shape.iter().product(), &mut random));
+        let [x, w, y] =
+            from_fn(|nth| Image::new(upload(&client, &values[nth], element), element, &shapes[nth], &layouts[nth]));
+        let problem = match sought {
+            0 => Convolution::input_gradient(&geometry, &y, &w, shapes[0]),
+            1 => Convolution::weight_gradient(&geometry, &x, &y, shapes[1]),
+            _ => Convolution::output(&geometry, &x, &w, shapes[2]),
+        };
+        layouts[sought] = strides(shapes[sought], problem.channels_last);
+        let mut expected = vec![0.0; values[sought].len()];
+        for term in terms(&geometry, shapes) {
+            let offset = |nth: usize| (0..4).map(|dim| term[nth][dim] * layouts[nth][dim]).sum::<usize>();
+            expected[offset(sought)] +=
+                [1, 2].map(|other| (sought + other) % 3).iter().map(|&nth| values[nth][offset(nth)]).product::<f32>();
+        }
+
+        let mut plans = rank(&problem.signature(), &hardware, Determinism::Off);
+        plans.retain(|it| match kind {
+            0 | 1 => it.plan.load == Load::Direct,
+            3 if hardware.fragment(element).is_some() => it.plan.instruction == Instruction::Matrix,
+            _ => it.plan.load != Load::Direct,
+        });
+        let (plan, result) = (random.choice(plans).unwrap().plan, poisoned(&client, problem.extents(), element));
+        problem.run(&client, &hardware, plan, &result, None).unwrap();
+        assert_eq!(read_rows(&client, &result, expected.len()), expected, "seed {seed}, {geometry:?}: {plan}");
+    }
+}
