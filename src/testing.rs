@@ -1,5 +1,7 @@
 //! What the unit tests share: the device, and products of small integers, whose sums are exact.
 
+use std::sync::Mutex;
+
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 use burn_std::Metadata;
@@ -11,7 +13,11 @@ use crate::kernels::matmul::{Product, Strided};
 use crate::report::{Family, Signature};
 use crate::tile::{Element, Hardware, Rows, Space, allocate, fill};
 
+/// The Vulkan loader finds no driver if two threads open it at once.
+static OPENING: Mutex<()> = Mutex::new(());
+
 pub fn client() -> Client {
+    let _alone = OPENING.lock().unwrap();
     match Device::default().as_dispatch() {
         DispatchDevice::Cube(device) => device.client(),
         other => panic!("these tests need a CubeCL device, not {other:?}"),
@@ -25,6 +31,7 @@ pub fn read(client: &Client, buffer: &Handle) -> Vec<f32> {
 #[cfg(feature = "wgpu")]
 pub fn wgsl_client() -> Client {
     use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
+    let _alone = OPENING.lock().unwrap();
     <WgpuRuntime<WgslCompiler> as cubecl_runtime::runtime::Runtime>::client(&Default::default())
 }
 

@@ -6,7 +6,7 @@ use burn::backend::TensorMetadata;
 use burn::backend::ops::{ConvOptions, ModuleOps};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
-use burn_cubecl::ops::{permute, permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
+use burn_cubecl::ops::{permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
 use burn_cubecl::tensor::CubeTensor;
 
 use super::{Reduce, compute, dense_tensor, element, record_unplanned};
@@ -101,20 +101,12 @@ impl Convolving<'_> {
         let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
         let gradient = || image(third.expect("a backward pass has a gradient"));
         let problem = match part {
-            Part::Output => {
-                let weight = image(&with_innermost(weight, 0));
-                Convolution::output(geometry, &image(input), &weight, Image::lifted(&output, 1))
-            }
+            Part::Output => Convolution::output(geometry, &image(input), &image(weight), Image::lifted(&output, 1)),
             Part::InputGradient => {
                 let phases = geometry.motions[0].stride * geometry.motions[1].stride;
                 Refusal::unless_within("launches, one for each remainder of the strides", phases, MAX_PHASES)
                     .map_err(limited)?;
-                Convolution::input_gradient(
-                    geometry,
-                    &gradient(),
-                    &image(&with_innermost(weight, 1)),
-                    image(input).shape,
-                )
+                Convolution::input_gradient(geometry, &gradient(), &image(weight), image(input).shape)
             }
             Part::WeightGradient => {
                 Convolution::weight_gradient(geometry, &image(input), &gradient(), image(weight).shape)
@@ -123,16 +115,6 @@ impl Convolving<'_> {
         tuner.hardware.check_space(&problem.longest().space, element).map_err(limited)?;
         Ok((problem, element))
     }
-}
-
-/// A copy of a weight whose memory runs along `dim`, so that a product reads it in lines.
-fn with_innermost(weight: &CubeTensor, dim: usize) -> CubeTensor {
-    if std::env::var_os("NORELAY").is_some() {
-        return weight.clone();
-    }
-    let order: Vec<usize> = (2..weight.rank()).chain([1 - dim, dim]).collect();
-    let inverse: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|it| *it == dim)).collect();
-    permute(into_contiguous(permute(weight.clone(), &order)), &inverse)
 }
 
 /// The sum of an output's gradient over all but its channels.

@@ -81,7 +81,9 @@ impl<U: Kernel> Producer for Launch<'_, U> {
                 output,
                 cuts().map(|(operand, cut)| operand.argument(cut, plan, width)).collect(),
                 self.grid.argument(),
-                space.k, roles.to_vec(), p,
+                space.k,
+                roles.to_vec(),
+                p,
                 operands[0].element.stored(),
             );
         }

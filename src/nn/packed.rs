@@ -9,12 +9,14 @@ use crate::ops::{self, Activation, PackedWeight, or_panic};
 /// Burn's `Linear` for inference, with its weight [packed](ops::pack) and frozen.
 ///
 /// To whatever visits or maps it, it is that `Linear`: the weight is unpacked for the visit, and packed again
-/// after a map. So it saves and loads the ordinary checkpoint, at the cost of a copy.
+/// after a map. So it saves and loads the ordinary checkpoint, at the cost of a copy. An optimizer's step is
+/// a map too, so keep it outside a module that is being trained.
 #[derive(Clone, Debug)]
 pub struct PackedLinear {
     weight: PackedWeight,
     /// Keeps the bias, and the weight's id and layout on disk around an empty value.
     shell: Linear,
+    saved_shape: Shape,
     activation: Activation,
 }
 
@@ -37,8 +39,14 @@ impl PackedLinear {
 
     /// Burn's module with the same parameters. Its weight is still frozen.
     pub fn unpack(&self) -> Linear {
-        let unpacked = |empty: Tensor<2>| self.weight.unpack().to_device(&empty.device());
-        Linear { weight: self.shell.weight.clone().map(unpacked), bias: self.shell.bias.clone() }
+        let (id, empty, layout) = self.shell.weight.clone().consume();
+        let (packed, on_disk) = (self.weight.clone(), layout.clone());
+        // A checkpoint is checked against a lazy parameter's declared shape, which is the one on disk.
+        let unpack = move |device: &Device, _| packed.unpack().to_device(device);
+        let weight = Param::uninitialized(id, unpack, empty.device(), false, self.saved_shape.clone())
+            .load_mapper(move |value| layout.on_load(value))
+            .save_mapper(move |value| on_disk.on_save(value));
+        Linear { weight, bias: self.shell.bias.clone() }
     }
 
     /// `[.., inputs]` to `[.., outputs]`.
@@ -51,15 +59,18 @@ impl PackedLinear {
     }
 
     fn repacked(self, change: impl FnOnce(Linear) -> Linear) -> Self {
-        Self::from(change(self.unpack())).with_activation(self.activation)
+        let Linear { weight: changed, bias } = change(self.unpack());
+        let mut weight = self.shell.weight.map(|_| changed.val());
+        weight.id = changed.id;
+        Self::from(Linear { weight, bias }).with_activation(self.activation)
     }
 }
 
 impl From<Linear> for PackedLinear {
     fn from(Linear { weight, bias }: Linear) -> Self {
-        let packed = ops::pack(weight.val());
+        let (packed, saved_shape) = (ops::pack(weight.val()), weight.transform_for_save().val().shape());
         let empty = weight.set_require_grad(false).map(|value| Tensor::empty([0, 0], &value.device()));
-        Self { weight: packed, shell: Linear { weight: empty, bias }, activation: Activation::Identity }
+        Self { weight: packed, shell: Linear { weight: empty, bias }, saved_shape, activation: Activation::Identity }
     }
 }
 

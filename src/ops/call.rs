@@ -154,3 +154,6 @@ impl Call {
         }
     }
 }
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests;

@@ -33,6 +33,7 @@ impl Role {
 /// splits the sums across the device, loads the operands and merges the parts.
 ///
 /// [`ops::Custom`](crate::ops::Custom) makes one a differentiable function, and has an example.
+#[allow(missing_docs, reason = "the macro adds a function")]
 #[cube]
 pub trait Kernel: Send + Sync + 'static {
     /// Adds the terms at one coordinate of `K` to a unit's tile. It is called once for each, in no fixed

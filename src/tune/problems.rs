@@ -3,11 +3,14 @@
 use cubecl::client::Client;
 
 use super::{Tunable, cost};
-use crate::kernels::convolution::Convolution;
+use crate::kernels::convolution::{Convolution, Part};
 use crate::kernels::custom::{self, Contraction};
 use crate::kernels::matmul::{Launch, Product};
 use crate::report::{Family, Signature};
-use crate::tile::{Destination, Element, Hardware, Kernel, Plan, Refusal, Role, Rows, merge_into_rows};
+use crate::tile::{Class, Destination, Element, Hardware, Kernel, Plan, Refusal, Role, Rows, merge_into_rows};
+
+/// The sums that each element of a window must feed to repay its load.
+const LEAST_REUSE: usize = 4;
 
 impl Tunable for Product {
     fn signature(&self) -> Signature {
@@ -52,7 +55,14 @@ impl Tunable for Convolution {
     }
 
     fn defers(&self, hardware: &Hardware) -> Option<&'static str> {
-        self.longest().defers(hardware)
+        let space = self.longest().space;
+        match self.part {
+            Part::WeightGradient => self.longest().defers(hardware),
+            _ if hardware.class == Class::Gpu => Some("on a GPU, this pass has to win a timing first"),
+            // Burn's own gradient of a grouped input is slower still.
+            Part::InputGradient if space.batch > 1 => None,
+            _ => (space.n < LEAST_REUSE).then_some("so few channels do not repay gathering the windows"),
+        }
     }
 
     fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {

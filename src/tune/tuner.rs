@@ -134,10 +134,10 @@ impl Tuner {
                     log::warn!("{signature}: `{plan}` did not run: {refusal}");
                     entry.failed.push(plan);
                     entry.confirmed = false;
-                    entry.choice = match entry.failed.len() < MAX_FAILURES {
-                        true => self.model_pick(problem, config, &entry.failed).map(|it| (it.plan, Source::Model)),
-                        false => Err(refusal.to_string().into()),
-                    };
+                    let next =
+                        (entry.failed.len() < MAX_FAILURES).then(|| self.model_pick(problem, config, &entry.failed));
+                    let next = next.and_then(Result::ok).map(|it| (it.plan, Source::Model));
+                    entry.choice = next.ok_or_else(|| refusal.to_string().into());
                 }
             }
         };

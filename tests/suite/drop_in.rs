@@ -14,8 +14,8 @@ use crate::support::{assert_on_tiles, calls_on_tiles, launches, reinterpret};
 #[track_caller]
 fn assert_on_burn(reason: &str) {
     let report = burn_tile::report();
-    assert_eq!(report.tile_launches(), 0, "{report}");
-    assert!(matches!(report.rows(), [row] if row.reason.as_deref() == Some(reason)), "{report}");
+    let products: Vec<_> = report.rows().iter().filter(|row| row.problem.starts_with("matmul")).collect();
+    assert!(matches!(products[..], [row] if row.reason.as_deref() == Some(reason)), "{report}");
     assert!(report.to_string().contains(reason));
 }
 
@@ -70,10 +70,13 @@ fn a_sum_over_the_batch_becomes_a_longer_k() {
         }
         assert_on_tiles(5);
         let report = burn_tile::report();
-        let problems: Vec<_> =
-            report.rows().iter().map(|row| (&row.problem["matmul f32 ".len()..], row.calls)).collect();
+        let problems: Vec<_> = report
+            .rows()
+            .iter()
+            .filter_map(|row| Some((row.problem.strip_prefix("matmul f32 ")?, row.calls)))
+            .collect();
         let expected = [("5x6x10 TN batch 6", 2), ("10x6x30 TN", 1), ("5x6x20 TN batch 3", 1), ("5x6x60 TN", 1)];
-        assert_eq!(problems, expected);
+        assert_eq!((problems, calls_on_tiles("sum")), (expected.into(), 2));
     });
 }
 
@@ -140,6 +143,7 @@ fn off_is_stock_burn() {
         assert!(!kernels.is_empty() && kernels.iter().all(|name| !name.contains("burn_tile")), "{kernels:?}");
         x.matmul(&x).assert_is(burn_tile::ops::matmul(x.upload(), x.upload()));
         assert_on_burn("burn-tile is off");
+        assert_eq!(burn_tile::report().tile_launches(), 0);
     });
 }
 

@@ -38,6 +38,7 @@ struct Piece {
 }
 
 pub struct Convolution {
+    pub part: Part,
     pieces: Vec<Piece>,
     /// Of the result, which is dense.
     pub shape: [usize; 4],
@@ -53,7 +54,7 @@ impl Convolution {
         let weights = weight.operand(Projection::new(groups, Axis::new([filters]), patch));
         let product = product(Part::Output, input, input.operand(windows), weights);
         let placed = lattice(shape, geometry.groups, [2, 3].map(|dim| (0, shape[dim], 1)));
-        Self { pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
+        Self { part: Part::Output, pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
     }
 
     /// Output channels by a patch, summed over every pixel of the batch. `shape` is the weight's.
@@ -63,7 +64,8 @@ impl Convolution {
         let gradients = gradient.operand(Projection::new(groups, Axis::new([filters]), pixels));
         let windows = input.window(frames(geometry, gradient.shape, shape), geometry.groups).transposed();
         let product = product(Part::WeightGradient, input, gradients, input.operand(windows));
-        Self { pieces: vec![Piece { product, placed: None }], shape, channels_last: input.has_channels_last() }
+        let pieces = vec![Piece { product, placed: None }];
+        Self { part: Part::WeightGradient, pieces, shape, channels_last: input.has_channels_last() }
     }
 
     /// Under a stride, each remainder of a pixel's position meets only some taps. So each is a product of
@@ -87,7 +89,7 @@ impl Convolution {
             Piece { product, placed: Some(lattice(shape, geometry.groups, runs)) }
         };
         let pieces = rows.iter().flat_map(|row| columns.iter().map(|column| piece([row, column]))).collect();
-        Self { pieces, shape, channels_last: true }
+        Self { part: Part::InputGradient, pieces, shape, channels_last: true }
     }
 
     /// The product that decides the plan of all.

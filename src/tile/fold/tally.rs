@@ -75,7 +75,9 @@ impl DerefExpand for TallyExpand {
 impl Tally {
     pub fn empty(#[comptime] fold: Fold) -> Tally {
         let zero = Terms::new(0.0f32);
-        Tally { a: Terms::new(comptime![fold.neutral()]), b: zero, c: zero, mark: Vector::new(u32::MAX), fold }
+        // WGSL has no literal for infinity.
+        let neutral = f32::reinterpret(comptime![fold.neutral().to_bits()].runtime());
+        Tally { a: Terms::new(neutral), b: zero, c: zero, mark: Vector::new(u32::MAX), fold }
     }
 
     /// A tally of the same fold with these fields.
