@@ -2,7 +2,7 @@
 //! to timings under lavapipe.
 
 use super::{Demand, Rates};
-use crate::report::{Family, Signature};
+use crate::report::{Family, Signature, Work};
 use crate::tile::{Cut, Fold, Instruction, Load, Plan};
 
 pub const RATES: Rates =
@@ -52,15 +52,21 @@ pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
     let p = &plan.partitioning;
     let elements = (p.n.registers * p.k.registers) as f64;
     // A lone unit's loads are shared by all lanes, and nearly free, but it does its arithmetic a term at a time.
-    let (each, missing, start) = match (p.units_per_plane(), bucket.family) {
-        (1, Family::Fold { fold: Fold::Extreme { marked, .. }, .. }) => (if marked { 9.0 } else { 4.0 }, 6.0, 330.0),
-        (1, _) => (1.7, 6.0, 330.0),
-        _ => (37.0 * trips, 60.0, 1500.0),
+    let (math, missing, start) = match (p.units_per_plane(), bucket.family) {
+        (1, Family::Fold { fold: Fold::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
+        (1, _) => (1.7 * elements, 6.0, 330.0),
+        // A plain reduction waits on memory, and more than a few gathers at once slow it.
+        (_, Family::Fold { terms: Work::Read | Work::Traced, adds, .. }) => {
+            let free = if adds && bucket.along_k[0] { 16.0 } else { 8.0 };
+            (30.0 * elements + 15.0 * (elements - free).max(0.0), 60.0, 1500.0)
+        }
+        _ => (37.0 * trips * elements, 60.0, 1500.0),
     };
-    let busy = 60.0 * trips + elements * each;
-    // Each tile of wide rows is one more strided walk through the same memory.
-    let pitch = (bucket.space.n * bucket.element.bytes()) as f64;
-    let spill = if bucket.along_k[0] { 0.0 } else { elements * missing * (pitch / 1024.0).min(1.0) };
+    // Each tile of columns is one more strided walk through the same memory, which fetches whole cache lines.
+    let pitch = if bucket.along_k[0] { 0.0 } else { (bucket.space.n * bucket.element.bytes()) as f64 };
+    let lines = p.k.tile() as f64 * (pitch / 64.0).min(1.0);
+    let busy = 60.0 * trips + math + 5.0 * lines;
+    let spill = (elements * missing * (pitch / 1024.0).min(1.0)).max(14.0 * lines);
     Demand { busy, alone: busy, spill, fixed: start + 175.0 * f64::from(p.k.workers().ilog2()), resident: 1 }
 }
 
