@@ -2,12 +2,14 @@
 //! change; `--fused` runs the same weights on the fused modules.
 
 mod corpus;
+mod devices;
 mod gpt;
+mod learner;
+mod trainer;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use burn::optim::AdamWConfig;
@@ -15,7 +17,8 @@ use burn::prelude::*;
 use clap::Parser;
 use gpt::fused::FusedGpt;
 use gpt::{GptConfig, LanguageModel, VOCABULARY, byte_tensor};
-use indicatif::{ProgressBar, ProgressStyle};
+use learner::{Course, Student};
+use trainer::Trainer;
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]
@@ -26,10 +29,18 @@ struct Arguments {
     /// Use the fused modules of burn_tile::nn, from the same initial weights
     #[arg(long)]
     fused: bool,
+    #[arg(long, help = devices::HELP)]
+    device: Vec<String>,
+    /// Train under Burn's Learner, as several devices always do, with its logs and checkpoints here
+    #[arg(long, value_name = "FOLDER")]
+    learner: Option<PathBuf>,
+    /// The epoch of --steps that the Learner stops at. It goes on from its latest checkpoint
+    #[arg(long, default_value = "1", requires = "learner")]
+    epochs: NonZeroUsize,
     /// Optimiser steps
     #[arg(long, default_value = "200")]
     steps: NonZeroUsize,
-    /// Windows in a step
+    /// Windows that each device takes in a step
     #[arg(long, default_value = "32")]
     batch: NonZeroUsize,
     /// Bytes in a window
@@ -53,17 +64,13 @@ struct Arguments {
     /// Bytes to generate at the end
     #[arg(long, default_value_t = 200)]
     sample: usize,
+    #[command(flatten)]
+    trainer: Trainer,
 }
 
 fn main() -> ExitCode {
-    env_logger::init();
-    match run(&Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let arguments = Arguments::parse();
+    arguments.trainer.main(|| run(&arguments))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -73,40 +80,43 @@ fn run(arguments: &Arguments) -> Result<()> {
     ensure!(width.is_multiple_of(heads), "--width {width} is not a multiple of --heads {heads}");
     let text = corpus::read(arguments.data.as_deref(), context)?;
 
-    let device = Device::default().autodiff();
-    device.seed(arguments.seed);
-    let config = GptConfig::new(context, width, heads, arguments.layers.get());
-    // Burn draws a parameter at its first use. A record uses them all, in an order that `--fused` does not change.
-    let weights = config.init(&device).into_record();
-    match arguments.fused {
-        true => train(FusedGpt::new(&config, &device).load_record(weights), &text, arguments, device),
-        false => train(config.init(&device).load_record(weights), &text, arguments, device),
+    let is_plain = arguments.learner.is_none() && arguments.device.len() < 2;
+    let remote: Vec<bool> = arguments.device.iter().map(|name| name.starts_with("ws://")).collect();
+    let can_compare = is_plain && !remote.contains(&true);
+    ensure!(can_compare || !arguments.trainer.compares(), "--compare takes one local device, and no --learner");
+    let fused = arguments.fused && !arguments.trainer.is_baseline();
+    let devices: Vec<Device> = devices::open(&arguments.device)?.into_iter().map(Device::autodiff).collect();
+    for (device, _) in devices.iter().zip(remote).filter(|(_, is_remote)| fused && *is_remote) {
+        burn_tile::ops::remote::attach(device)?;
+    }
+
+    // Drawn on the host and all at once, the weights depend on neither the device nor `--fused`.
+    let (config, host) = (GptConfig::new(context, width, heads, arguments.layers.get()), Device::flex());
+    host.seed(arguments.seed);
+    let weights = config.init(&host).into_record();
+    match fused {
+        true => train(FusedGpt::new(&config, &devices[0]).load_record(weights), &text, arguments, devices),
+        false => train(config.init(&devices[0]).load_record(weights), &text, arguments, devices),
     }
 }
 
-fn train(mut model: impl LanguageModel, text: &[u8], arguments: &Arguments, device: Device) -> Result<()> {
+fn train(model: impl LanguageModel + Student, text: &[u8], arguments: &Arguments, devices: Vec<Device>) -> Result<()> {
     let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
-    let mut random = fastrand::Rng::with_seed(arguments.seed);
-    let mut optimizer = AdamWConfig::new().init();
+    let &Arguments { learning_rate, seed, .. } = arguments;
+    let (mut random, device) = (fastrand::Rng::with_seed(seed), devices[0].clone());
 
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-    let progress = ProgressBar::new(steps as u64).with_style(style);
-    for step in 1..=steps {
-        let start = Instant::now();
-        let windows: Vec<&[u8]> =
-            (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
-        let loss;
-        (model, loss) = model.learn(&windows, &mut optimizer, arguments.learning_rate, &device);
-
-        let status =
-            format!("loss {loss:.4}  {:.0} tokens/s", (batch * context) as f64 / start.elapsed().as_secs_f64());
-        if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10)) {
-            progress.suspend(|| println!("step {step:>4}  {status}"));
-        }
-        progress.set_message(status);
-        progress.inc(1);
-    }
-    progress.finish_and_clear();
+    let model = if arguments.learner.is_some() || devices.len() > 1 {
+        let course = Course { text, context, batch, steps, epochs: arguments.epochs.get(), learning_rate, seed };
+        let scratch = tempfile::tempdir()?;
+        course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |training| training)?
+    } else {
+        let mut optimizer = AdamWConfig::new().init();
+        arguments.trainer.train(model, steps, (batch * context, "tokens"), &device, |model, _| {
+            let windows: Vec<&[u8]> =
+                (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
+            model.learn(&windows, &mut optimizer, learning_rate, &device)
+        })?
+    };
 
     let sample = generate(&model.valid(), &text[..context], arguments.sample, &mut random, &device.without_autodiff());
     println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());

@@ -2,19 +2,19 @@
 
 mod cnn;
 mod pictures;
+mod trainer;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::Result;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
 use cnn::Cnn;
-use indicatif::{ProgressBar, ProgressStyle};
 use pictures::Picture;
+use trainer::Trainer;
 
 const DRAWN_PICTURES: usize = 2400;
 
@@ -39,17 +39,13 @@ struct Arguments {
     /// Seeds the weights, the drawings, the split and the batches
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    #[command(flatten)]
+    trainer: Trainer,
 }
 
 fn main() -> ExitCode {
-    env_logger::init();
-    match run(&Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let arguments = Arguments::parse();
+    arguments.trainer.main(|| run(&arguments))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -65,45 +61,22 @@ fn run(arguments: &Arguments) -> Result<()> {
 
     let device = Device::default().autodiff();
     device.seed(arguments.seed);
-    let model = train(Cnn::new(pictures.classes.len(), &device), &training, arguments, &mut random, &device)?.valid();
+    let (steps, batch) = (arguments.steps.get(), arguments.batch.get());
+    let (model, mut optimizer) = (Cnn::new(pictures.classes.len(), &device), AdamWConfig::new().init());
+    let learn = |model: Cnn, step: usize| {
+        let chosen: Vec<&Picture> = (0..batch).map(|_| training[random.usize(..training.len())]).collect();
+        let (images, labels) = pictures::batch(&chosen, &device);
+        model.learn(images, labels, &mut optimizer, arguments.learning_rate * (steps + 1 - step) as f64 / steps as f64)
+    };
+    let model = arguments.trainer.train(model, steps, (batch, "images"), &device, learn)?.valid();
 
     let device = device.without_autodiff();
     let count_right = |chunk: &[&Picture]| {
         let (images, labels) = pictures::batch(chunk, &device);
         model.logits(images).argmax(1).squeeze_dim::<1>(1).equal(labels).float().sum().into_scalar::<f32>() as usize
     };
-    let right: usize = held_out.chunks(arguments.batch.get()).map(count_right).sum();
+    let right: usize = held_out.chunks(batch).map(count_right).sum();
     let accuracy = 100.0 * right as f64 / held_out.len() as f64;
     println!("held-out accuracy {accuracy:.1}% ({right} of {})\n\n{}", held_out.len(), burn_tile::report());
     Ok(())
-}
-
-fn train(
-    mut model: Cnn,
-    training: &[&Picture],
-    arguments: &Arguments,
-    random: &mut fastrand::Rng,
-    device: &Device,
-) -> Result<Cnn> {
-    let (steps, batch) = (arguments.steps.get(), arguments.batch.get());
-    let mut optimizer = AdamWConfig::new().init();
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-    let progress = ProgressBar::new(steps as u64).with_style(style);
-    for step in 1..=steps {
-        let start = Instant::now();
-        let chosen: Vec<&Picture> = (0..batch).map(|_| training[random.usize(..training.len())]).collect();
-        let (images, labels) = pictures::batch(&chosen, device);
-        let rate = arguments.learning_rate * (steps + 1 - step) as f64 / steps as f64;
-        let loss;
-        (model, loss) = model.learn(images, labels, &mut optimizer, rate);
-
-        let status = format!("loss {loss:.4}  {:.0} images/s", batch as f64 / start.elapsed().as_secs_f64());
-        if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10)) {
-            progress.suspend(|| println!("step {step:>4}  {status}"));
-        }
-        progress.set_message(status);
-        progress.inc(1);
-    }
-    progress.finish_and_clear();
-    Ok(model)
 }

@@ -73,7 +73,7 @@ pub enum Error {
         /// The limit in the way.
         refusal: Refusal,
     },
-    /// A plan was pinned or asked for where no tile kernel can run.
+    /// A plan was pinned or asked for, or a remote device attached, where no tile kernel can run.
     #[error("no tile kernel can run here: {0}")]
     NotServed(String),
     /// The device cannot run a pinned plan.

@@ -5,12 +5,17 @@ mod cnn;
 mod convolution;
 mod determinism;
 mod dispatch;
+#[path = "../../examples/gpt2/engine/mod.rs"]
+#[allow(dead_code, reason = "the benchmark neither saves nor prints")]
+mod engine;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
+mod gpt2;
 mod measure;
 mod operations;
 mod packing;
 mod picks;
+mod plot;
 mod products;
 mod roofline;
 #[path = "../../examples/shapes/mod.rs"]
@@ -37,6 +42,9 @@ struct Arguments {
     /// Also write the table here
     #[arg(long, global = true, value_name = "FILE")]
     csv: Option<PathBuf>,
+    /// Also draw the speed-ups over stock Burn here
+    #[arg(long, global = true, value_name = "FILE")]
+    svg: Option<PathBuf>,
     /// Cargo passes this to every benchmark.
     #[arg(long, global = true, hide = true)]
     bench: bool,
@@ -48,6 +56,8 @@ enum Benchmark {
     Products(products::Options),
     /// Reductions, fused ops, convolutions and training steps
     Operations(operations::Options),
+    /// GPT-2's first token, decoding and fine-tuning
+    Gpt2(gpt2::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
     /// Twelve new sequence lengths from empty caches
@@ -72,11 +82,12 @@ fn main() -> Result<()> {
             .with_context(|| path.display().to_string())?,
         None => shapes::read_csv(&include_bytes!("../shapes.csv")[..])?,
     };
-    let table = &mut arguments.csv.map_or(Ok(Table::default()), |path| Table::saved_to(&path))?;
+    let table = &mut Table::new(arguments.csv.as_deref(), arguments.svg)?;
     match arguments.benchmark.unwrap_or_else(|| Benchmark::Products(products::Options::parse_from([""]))) {
         Benchmark::Products(options) => products::run(&options, &problems, table),
         Benchmark::Operations(options) => operations::run(&options, table),
         Benchmark::Packing(options) => packing::run(&options, table),
+        Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Startup => startup::run(table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),

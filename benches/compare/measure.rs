@@ -17,7 +17,7 @@ use serde_json::json;
 
 use crate::worker::{Case, Identity, Loaded, Prepared, Request};
 use crate::workload::{Call, Held};
-use crate::{dispatch, roofline, startup};
+use crate::{dispatch, gpt2, roofline, startup};
 
 /// A timed batch lasts about this long, so that the wait at its end is a small part of it.
 const BATCH_SECONDS: f64 = 0.03;
@@ -36,6 +36,7 @@ pub fn serve() -> Result<()> {
     let client = cube.client();
     let mut bench: Option<Bench> = None;
     let mut loaded: Option<(Call, usize)> = None;
+    let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
             Request::Identify => {
@@ -66,6 +67,7 @@ pub fn serve() -> Result<()> {
                 let (call, result_bytes) = loaded.as_mut().context("no workload is loaded")?;
                 json!(time_batch(&device, *result_bytes, |_| Ok(call()))?)
             }
+            Request::Gpt2(task) => json!(gpt2.perform(task, &client, &device)?),
             Request::Plans => {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| it.plan).collect::<Vec<_>>())
@@ -185,7 +187,7 @@ fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Loaded, 
 }
 
 /// The result of `work`, and the most device memory that it had added at any launch.
-fn peak_bytes<T>(client: &Client, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
+pub fn peak_bytes<T>(client: &Client, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, u64)> {
     device.sync()?;
     let (before, peak) = (bytes_in_use(client), Arc::new(Peak { client: client.clone(), bytes: AtomicU64::new(0) }));
     let _watching = LaunchObservation::new(peak.clone());

@@ -116,6 +116,7 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
             let times = interleave(2, |side| [&mut stock, &mut tile][side].ask(&Request::TimeLoaded))?;
             speedups.entry(name).or_default().push(times[0] / times[1]);
             let floor = ceilings.as_ref().zip(workload.bytes()).map(|(it, bytes)| bytes as f64 / it.bytes_per_second);
+            table.plot(format!("{name}: {workload}"), times[0] / times[1])?;
             table.push(vec![
                 name.into(),
                 workload.to_string(),

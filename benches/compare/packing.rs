@@ -72,6 +72,7 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
         }
         let times = interleave(3, |side| workers[side].ask(&Request::TimeLoaded))?;
         gains.push(times[1] / times[2]);
+        table.plot(format!("{rows} rows by {weight:?}, packed"), times[0] / times[2])?;
         let extents = [rows, weight[0], weight[1]].map(|it| it.to_string()).into_iter();
         let gain = format!("{:.2}", times[1] / times[2]);
         table.push(extents.chain(times.into_iter().map(milliseconds)).chain([gain]).collect())?;

@@ -67,6 +67,7 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
                 let times = interleave(2, |side| [&mut stock, &mut tile][side].ask(&Request::Time(None)))?;
                 let speedup = times[0] / times[1];
                 speedups.entry(format!("{} {dtype}, epilogue {name}", problem.suite)).or_default().push(speedup);
+                table.plot(format!("{problem} {dtype}{}", if epilogue { ", with GELU" } else { "" }), speedup)?;
                 table.push(vec![
                     problem.suite.clone(),
                     problem.to_string(),

@@ -19,6 +19,7 @@ pub fn run(table: &mut Table) -> Result<()> {
     let device = Worker::warm(&[])?.identity()?;
     table.begin(&device.name, &[("stock_s", 9), ("tile_s", 9), ("sooner", 7)])?;
     let (stock, tile) = (time("off")?, time("auto")?);
+    table.plot("first calls", stock / tile)?;
     table.push(vec![format!("{stock:.2}"), format!("{tile:.2}"), format!("{:.1}", stock / tile)])?;
     Ok(())
 }

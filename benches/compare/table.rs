@@ -1,20 +1,30 @@
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::plot;
+
 /// Prints and saves each row as it is measured, so that a run that is cut short loses nothing.
-#[derive(Default)]
 pub struct Table {
     csv: Option<csv::Writer<File>>,
+    svg: Option<PathBuf>,
+    speedups: Vec<(String, f64)>,
     device: String,
     widths: Vec<usize>,
 }
 
 impl Table {
-    pub fn saved_to(path: &Path) -> Result<Self> {
-        let csv = csv::Writer::from_path(path).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { csv: Some(csv), ..Self::default() })
+    pub fn new(csv: Option<&Path>, svg: Option<PathBuf>) -> Result<Self> {
+        let csv = csv.map(|path| csv::Writer::from_path(path).with_context(|| cannot_write(path))).transpose()?;
+        Ok(Self { csv, svg, speedups: Vec::new(), device: String::new(), widths: Vec::new() })
+    }
+
+    /// Adds a speed-up over stock Burn to the drawing.
+    pub fn plot(&mut self, name: impl Into<String>, speedup: f64) -> Result<()> {
+        self.speedups.push((name.into(), speedup));
+        let draw = |path: &PathBuf| plot::draw(path, &self.device, &self.speedups).with_context(|| cannot_write(path));
+        self.svg.as_ref().map_or(Ok(()), draw)
     }
 
     /// Each column is a name and a width.
@@ -40,6 +50,10 @@ impl Table {
         }
         Ok(())
     }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
 }
 
 pub fn milliseconds(seconds: f64) -> String {

@@ -38,6 +38,8 @@ pub enum Request {
     Load(Workload, bool),
     /// The seconds of one call of the loaded workload.
     TimeLoaded,
+    /// Answered by `gpt2::Outcome`.
+    Gpt2(crate::gpt2::Task),
     /// The prepared case's plans, in the model's order.
     Plans,
     /// The seconds that a layer takes over these sequence lengths.

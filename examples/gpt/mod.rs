@@ -68,12 +68,17 @@ pub trait LanguageModel: Module {
 
     /// One optimiser step on windows of equal length, each predicting its own next bytes. Returns the loss.
     fn learn(self, windows: &[&[u8]], optimizer: &mut ModuleOptimizer, rate: f64, device: &Device) -> (Self, f32) {
-        let length = windows[0].len() - 1;
-        let shifted = |by: usize| byte_tensor(windows.iter().map(|window| &window[by..by + length]), device);
-        let loss = self.loss(shifted(0), shifted(1).flatten(0, 1));
+        let (bytes, targets) = inputs_and_targets(windows, device);
+        let loss = self.loss(bytes, targets);
         let gradients = GradientsParams::from_grads(loss.backward(), &self);
         (optimizer.step(rate, self, gradients), loss.into_scalar())
     }
+}
+
+pub fn inputs_and_targets(windows: &[&[u8]], device: &Device) -> (Tensor<2, Int>, Tensor<1, Int>) {
+    let length = windows[0].len() - 1;
+    let shifted = |by: usize| byte_tensor(windows.iter().map(|window| &window[by..by + length]), device);
+    (shifted(0), shifted(1).flatten(0, 1))
 }
 
 pub fn byte_tensor<'a>(rows: impl ExactSizeIterator<Item = &'a [u8]>, device: &Device) -> Tensor<2, Int> {

@@ -31,16 +31,21 @@ pub struct Loss<'a> {
     classes: usize,
 }
 
-/// What makes the logits.
+/// What makes the logits of the classes from `first` on.
 pub struct Head<'a> {
     hidden: &'a CubeTensor,
     weight: &'a CubeTensor,
     bias: Option<CubeTensor>,
+    first: usize,
 }
 
 impl<'a> Head<'a> {
-    pub fn new(hidden: &'a CubeTensor, weight: &'a CubeTensor, bias: Option<&CubeTensor>) -> Self {
-        Self { hidden, weight, bias: bias.map(|bias| into_contiguous(in_f32(bias))) }
+    pub fn new(hidden: &'a CubeTensor, weight: &'a CubeTensor, bias: Option<&CubeTensor>, first: usize) -> Self {
+        Self { hidden, weight, bias: bias.map(|bias| into_contiguous(in_f32(bias))), first }
+    }
+
+    fn classes(&self) -> usize {
+        self.weight.meta.shape()[1]
     }
 }
 
@@ -55,10 +60,12 @@ impl<'a> Loss<'a> {
         self.conclude(&[self.tally(logits, 0)?], logits.dtype)
     }
 
-    /// Like [`Self::of_logits`].
-    pub fn of_head(&self, head: &Head<'_>) -> Result<Vec<CubeTensor>, Declined> {
-        let tallies = self.chunks().map(|classes| self.tally(&self.chunk(head, &classes, None)?, classes.start));
-        self.conclude(&tallies.collect::<Result<Vec<_>, _>>()?, head.hidden.dtype)
+    /// Like [`Self::of_logits`], for heads that share the classes between them.
+    pub fn of_heads(&self, heads: &[Head<'_>]) -> Result<Vec<CubeTensor>, Declined> {
+        let tallies = heads.iter().flat_map(|head| {
+            self.chunks(head).map(|classes| self.tally(&self.chunk(head, &classes, None)?, head.first + classes.start))
+        });
+        self.conclude(&tallies.collect::<Result<Vec<_>, _>>()?, heads[0].hidden.dtype)
     }
 
     pub fn logit_gradient(
@@ -92,10 +99,10 @@ impl<'a> Loss<'a> {
         let features = hidden.meta.shape()[1];
         let element = super::element(hidden.dtype, hidden.dtype).expect("callers check the type");
         let for_hidden = wanted[0].then(|| Rows::dense(client, self.tokens, features, Element::F32));
-        let for_weight = wanted[1].then(|| Rows::dense(client, features, self.classes, element));
-        let for_bias = wanted[2].then(|| Rows::dense(client, 1, self.classes, element));
+        let for_weight = wanted[1].then(|| Rows::dense(client, features, head.classes(), element));
+        let for_bias = wanted[2].then(|| Rows::dense(client, 1, head.classes(), element));
 
-        for classes in self.chunks() {
+        for classes in self.chunks(head) {
             let pulls = self.chunk(head, &classes, Some(statistics))?;
             let scaled = |rows: &Rows, most| {
                 let rows = rows.columns(&classes);
@@ -136,16 +143,18 @@ impl<'a> Loss<'a> {
             let factor = CubeBackend::float_reshape(factor.clone(), [1, 1].into());
             CubeBackend::float_cast(CubeBackend::float_mul(sums, factor), hidden.dtype.into())
         });
-        let for_weight = for_weight.map(|it| dense_tensor(hidden, [features, self.classes], it.buffer, hidden.dtype));
-        let for_bias = for_bias.map(|it| dense_tensor(hidden, [self.classes], it.buffer, hidden.dtype));
+        let for_weight = for_weight.map(|it| dense_tensor(hidden, [features, head.classes()], it.buffer, hidden.dtype));
+        let for_bias = for_bias.map(|it| dense_tensor(hidden, [head.classes()], it.buffer, hidden.dtype));
         Ok([for_hidden, for_weight, for_bias].into_iter().flatten().collect())
     }
 
-    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
+    /// Ranges of the head's own columns.
+    fn chunks(&self, head: &Head<'_>) -> impl Iterator<Item = Range<usize>> + use<> {
         let bytes = CHUNK_BYTES.min(self.tuner.hardware.max_buffer_bytes);
         let most = (bytes / size_of::<f32>() / self.tokens.max(1) / CHUNK_GRAIN).max(1);
         let step = self.classes.div_ceil(CHUNKS * CHUNK_GRAIN).min(most) * CHUNK_GRAIN;
-        (0..self.classes).step_by(step).map(move |first| first..self.classes.min(first + step))
+        let classes = head.classes();
+        (0..classes).step_by(step).map(move |first| first..classes.min(first + step))
     }
 
     /// Some classes' logits in f32, or with `statistics` their gradient in the head's type.
@@ -163,7 +172,7 @@ impl<'a> Loss<'a> {
             let rows = Rows::dense(&self.tuner.client, self.tokens, classes.len(), element);
             let sink = rows.sink::<Chunk>(launch.width(), &self.tuner.hardware, |width| {
                 let [bias, statistics] = [head.bias.as_ref(), statistics].map(|it| it.map(whole_buffer));
-                let targets = self.targets(classes.start);
+                let targets = self.targets(head.first + classes.start);
                 ChunkLaunch::new(rows.argument(), bias.into(), statistics.into(), targets, classes.len() / width)
             })?;
             let others = head.bias.iter().chain(statistics).chain([&self.labels]);

@@ -6,9 +6,10 @@ use burn::backend::{Backend, Dispatch, DispatchTensor, ExecutionError, backend_e
 use burn::tensor::{Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{into_contiguous, untile};
+use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::custom::OperationFn;
 use burn_fusion::stream::StreamId;
-use burn_fusion::{Fusion, FusionBackend, FusionHandle};
+use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{CustomOpIr, HandleContainer, MatmulOpIr, OperationIr, OperationOutput, TensorIr};
 
 use super::call::Call;
@@ -18,7 +19,11 @@ use crate::bridge::{Choice, Matmul};
 use crate::tune::Tuner;
 
 /// Callers have checked shapes, types, devices and the plan.
-#[backend_extension(Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")), Autodiff)]
+#[backend_extension(
+    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Remote: cfg(feature = "remote"),
+    Autodiff,
+)]
 pub trait TileOps: Backend {
     fn tile_matmul(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>, plan: Option<Plan>) -> FloatTensor<Self>;
 
@@ -52,13 +57,13 @@ impl TileOps for CubeBackend {
     }
 }
 
-impl<B: FusionBackend + TileOps> TileOps for Fusion<B> {
+impl TileOps for Fusion<CubeBackend> {
     fn tile_matmul(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>, plan: Option<Plan>) -> FloatTensor<Self> {
         let client = lhs.client.clone();
         let MatmulOpIr { lhs, rhs, out } =
             MatmulOpIr::create(lhs.into_ir(), rhs.into_ir(), || client.create_empty_handle());
-        enqueue::<B>(&client, Choice::operation_id(plan), vec![lhs, rhs], out, move |mut inputs| {
-            Ok(B::tile_matmul(inputs.remove(0), inputs.remove(0), plan))
+        enqueue(&client, Choice::operation_id(plan), vec![lhs, rhs], out, move |mut inputs| {
+            Ok(CubeBackend::tile_matmul(inputs.remove(0), inputs.remove(0), plan))
         })
     }
 
@@ -70,32 +75,36 @@ impl<B: FusionBackend + TileOps> TileOps for Fusion<B> {
         let client = target.client.clone();
         let out = TensorIr::uninit(client.create_empty_handle(), target.shape.clone(), target.dtype);
         let inputs = vec![target.into_ir(), lhs.into_ir(), rhs.into_ir()];
-        enqueue::<B>(&client, "burn_tile::accumulate".into(), inputs, out, |mut inputs| {
-            Ok(B::tile_matmul_accumulate(inputs.remove(0), inputs.remove(0), inputs.remove(0)))
+        enqueue(&client, "burn_tile::accumulate".into(), inputs, out, |mut inputs| {
+            Ok(CubeBackend::tile_matmul_accumulate(inputs.remove(0), inputs.remove(0), inputs.remove(0)))
         })
     }
 }
 
 /// Queues an operation under a name of our choosing, which `#[fusion]` does not allow. An error from
 /// `run` reaches whoever reads the result.
-pub fn enqueue<B: FusionBackend>(
-    client: &burn_fusion::Client<B::FusionRuntime>,
+pub fn enqueue(
+    client: &burn_fusion::Client<<CubeBackend as FusionBackend>::FusionRuntime>,
     id: String,
     inputs: Vec<TensorIr>,
     out: TensorIr,
-    run: impl Fn(Vec<FloatTensor<B>>) -> Result<FloatTensor<B>, String> + Send + Sync + 'static,
-) -> FloatTensor<Fusion<B>> {
+    run: impl Fn(Vec<CubeTensor>) -> Result<CubeTensor, String> + Send + Sync + 'static,
+) -> FloatTensor<Fusion<CubeBackend>> {
     let description = CustomOpIr { id, inputs: inputs.clone(), outputs: vec![out.clone()], scalars: Vec::new() };
-    let operation = OperationFn(move |handles: &mut HandleContainer<FusionHandle<B::FusionRuntime>>| {
-        let result = run(inputs.iter().map(|input| handles.get_float_tensor::<B>(input)).collect());
-        handles.register_float_tensor::<B>(&out.id, result.map_err(ExecutionError::with_context)?);
+    let operation = OperationFn(move |handles: &mut HandleContainer<_>| {
+        let result = run(inputs.iter().map(|input| handles.get_float_tensor::<CubeBackend>(input)).collect());
+        handles.register_float_tensor::<CubeBackend>(&out.id, result.map_err(ExecutionError::with_context)?);
         Ok(())
     });
     client.register(StreamId::current(), OperationIr::Custom(description), operation).output()
 }
 
 /// Callers have checked shapes, types and devices.
-#[backend_extension(Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")), Autodiff)]
+#[backend_extension(
+    Cube: cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm")),
+    Remote: cfg(feature = "remote"),
+    Autodiff,
+)]
 pub trait FusedOps: TileOps {
     fn tile_call(call: Call, #[extension_type] operands: Operands<Self>) -> Vec<FloatTensor<Self>>;
 }

@@ -48,8 +48,11 @@ pub enum Call {
     CrossEntropyBackward { smoothing: f32 },
     /// hidden, weight, bias? → loss, statistics, share
     Head { smoothing: f32 },
-    /// statistics, share, gradient, hidden, weight, bias? → those `wanted` of the last three's gradients
-    HeadBackward { smoothing: f32, wanted: [bool; 3] },
+    /// hidden, each shard of the weight → loss, statistics, share
+    ShardedHead { smoothing: f32 },
+    /// statistics, share, gradient, hidden, weight, bias? → those `wanted` of the last three's gradients.
+    /// The weight has those of the `classes` from `first` on.
+    HeadBackward { smoothing: f32, first: usize, classes: usize, wanted: [bool; 3] },
 }
 
 impl Call {
@@ -81,7 +84,7 @@ impl Call {
             Self::ChannelSums => vec![([shape[1]].into(), dtype)],
             Self::Deactivate(_) => vec![([features].into(), dtype), first],
             Self::BiasGradient => vec![([features].into(), dtype)],
-            Self::CrossEntropy { .. } | Self::Head { .. } => {
+            Self::CrossEntropy { .. } | Self::Head { .. } | Self::ShardedHead { .. } => {
                 vec![([1].into(), dtype), statistics, ([1].into(), DType::F32)]
             }
             Self::HeadBackward { wanted, .. } => {
@@ -101,9 +104,8 @@ impl Call {
 
     pub fn run(self, inputs: &[CubeTensor], labels: Option<&CubeTensor>) -> Result<Vec<CubeTensor>, Declined> {
         let tuner = &Tuner::of(&inputs[0].client);
-        let loss = |classes: &CubeTensor, smoothing| {
-            Loss::new(tuner, labels.expect("a loss has labels"), classes.meta.shape()[1], smoothing)
-        };
+        let loss = |classes, smoothing| Loss::new(tuner, labels.expect("a loss has labels"), classes, smoothing);
+        let columns = |matrix: &CubeTensor| matrix.meta.shape()[1];
         let alone = |tensor| vec![tensor];
         match (self, inputs) {
             (Self::Softmax { dim, log }, [input]) => softmax::forward(tuner, input, dim, log).map(alone),
@@ -139,16 +141,28 @@ impl Call {
                 linear::deactivate(tuner, [before, gradient], activation)
             }
             (Self::BiasGradient, [gradient]) => linear::bias_gradient(tuner, gradient).map(alone),
-            (Self::CrossEntropy { smoothing }, [logits]) => loss(logits, smoothing).of_logits(logits),
+            (Self::CrossEntropy { smoothing }, [logits]) => loss(columns(logits), smoothing).of_logits(logits),
             (Self::CrossEntropyBackward { smoothing }, [logits, statistics, share, gradient]) => {
-                loss(logits, smoothing).logit_gradient([logits, statistics, share, gradient]).map(alone)
+                loss(columns(logits), smoothing).logit_gradient([logits, statistics, share, gradient]).map(alone)
             }
             (Self::Head { smoothing }, [hidden, weight, bias @ ..]) => {
-                loss(weight, smoothing).of_head(&Head::new(hidden, weight, bias.first()))
+                loss(columns(weight), smoothing).of_heads(&[Head::new(hidden, weight, bias.first(), 0)])
             }
-            (Self::HeadBackward { smoothing, wanted }, [statistics, share, gradient, hidden, weight, bias @ ..]) => {
-                let head = Head::new(hidden, weight, bias.first());
-                loss(weight, smoothing).head_gradients(&head, [statistics, share, gradient], wanted)
+            (Self::ShardedHead { smoothing }, [hidden, shards @ ..]) => {
+                let mut classes = 0;
+                let head = |shard| {
+                    classes += columns(shard);
+                    Head::new(hidden, shard, None, classes - columns(shard))
+                };
+                let heads: Vec<Head<'_>> = shards.iter().map(head).collect();
+                loss(classes, smoothing).of_heads(&heads)
+            }
+            (
+                Self::HeadBackward { smoothing, first, classes, wanted },
+                [statistics, share, gradient, hidden, weight, bias @ ..],
+            ) => {
+                let head = Head::new(hidden, weight, bias.first(), first);
+                loss(classes, smoothing).head_gradients(&head, [statistics, share, gradient], wanted)
             }
             _ => unreachable!("{self:?} was given {} inputs", inputs.len()),
         }

@@ -1,5 +1,6 @@
 //! The backward passes of the fused ops, each of which is further calls.
 
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Slice, TensorMetadata};
 use burn_autodiff::checkpoint::base::Checkpointer;
@@ -41,6 +42,9 @@ impl<B: FusedOps, C: CheckpointStrategy> FusedOps for Autodiff<B, C> {
             _ => {}
         }
         let state = Kept { call, inputs: Vec::new(), extras, labels };
+        if let Call::ShardedHead { smoothing } = call {
+            return vec![record_shards::<B, C>(smoothing, &inputs, state, output)];
+        }
         let output = match inputs.len() {
             1 => record::<B, C, 1>(&inputs, state, output),
             2 => record::<B, C, 2>(&inputs, state, output),
@@ -82,6 +86,28 @@ fn record<B: FusedOps, C: CheckpointStrategy, const PARENTS: usize>(
             prep.finish(Kept { inputs, ..state }, output)
         }
     }
+}
+
+/// A node has a fixed number of parents, and a shard's gradients need only the statistics. So each shard is a
+/// node that keeps its own backward call, and the loss is their sum, of which the first has the whole value.
+fn record_shards<B: FusedOps, C: CheckpointStrategy>(
+    smoothing: f32,
+    inputs: &[FloatTensor<Autodiff<B, C>>],
+    state: Kept<B>,
+    loss: FloatTensor<B>,
+) -> FloatTensor<Autodiff<B, C>> {
+    let (hidden, shards) = (&inputs[0], &inputs[1..]);
+    let (mut first, classes) = (0, shards.iter().map(|shard| shard.shape()[1]).sum());
+    let nodes = shards.iter().map(|shard| {
+        let call = Call::HeadBackward { smoothing, first, classes, wanted: [false; 3] };
+        let value = match first {
+            0 => loss.clone(),
+            _ => B::float_zeros(loss.shape(), &loss.device(), loss.dtype().into()),
+        };
+        first += shard.shape()[1];
+        record::<B, C, 2>(&[hidden.clone(), shard.clone()], Kept { call, ..state.clone() }, value)
+    });
+    nodes.reduce(Autodiff::<B, C>::float_add).expect("callers check that there is a shard")
 }
 
 #[derive(Debug)]
@@ -135,7 +161,11 @@ impl<B: FusedOps> Backwards<B> {
                 [run::<B>(call, inputs().chain(known()).collect(), labels).pop(), None, None]
             }
             Call::Head { smoothing } => {
-                let call = Call::HeadBackward { smoothing, wanted: self.wanted };
+                let classes = self.inputs[1].as_ref().expect("a head keeps its weight").shape()[1];
+                self.of(Call::HeadBackward { smoothing, first: 0, classes, wanted: [false; 3] }, labels)
+            }
+            Call::HeadBackward { smoothing, first, classes, .. } => {
+                let call = Call::HeadBackward { smoothing, first, classes, wanted: self.wanted };
                 let mut gradients = run::<B>(call, known().chain(inputs()).collect(), labels).into_iter();
                 self.wanted.map(|wanted| wanted.then(|| gradients.next()).flatten())
             }

@@ -23,8 +23,26 @@ pub fn named<const D: usize, K: Basic>(name: &'static str, tensor: &Tensor<D, K>
     Named { name, shape: tensor.dims().to_vec(), dtype: tensor.dtype(), device: tensor.device() }
 }
 
-/// The tile kernels' device and type, or why Burn's kernels must run.
-pub type Served = Result<(Arc<Tuner>, Element), &'static str>;
+/// Where tile kernels run.
+pub enum Place {
+    Here(Arc<Tuner>),
+    #[cfg(feature = "remote")]
+    Server,
+}
+
+impl Place {
+    /// Plans and users' kernels do not travel.
+    pub fn here(self) -> Result<Arc<Tuner>, &'static str> {
+        match self {
+            Self::Here(tuner) => Ok(tuner),
+            #[cfg(feature = "remote")]
+            Self::Server => Err("the device is remote"),
+        }
+    }
+}
+
+/// The tile kernels' place and type, or why Burn's kernels must run.
+pub type Served = Result<(Place, Element), &'static str>;
 
 /// The checks of the function with this name.
 #[derive(Clone, Copy)]
@@ -70,6 +88,12 @@ impl Check {
         Ok(served.is_ok())
     }
 
+    /// Like [`Self::serves`], for a kernel that only this process has.
+    pub fn serves_here(self, operands: &[Named], space: Space) -> Result<bool, Error> {
+        let tuner = served(operands, space)?.and_then(|(place, _)| place.here());
+        Ok(tuner.inspect_err(|reason| self.leave_to_burn(&operands[..1], reason)).is_ok())
+    }
+
     pub fn leave_to_burn<'a>(self, operands: impl IntoIterator<Item = &'a Named>, reason: &'static str) {
         let operands: Vec<&Named> = operands.into_iter().collect();
         let shapes: Vec<&[usize]> = operands.iter().map(|it| &it.shape[..]).collect();
@@ -103,12 +127,12 @@ fn served<'a>(operands: impl IntoIterator<Item = &'a Named>, space: Space) -> Re
     let first = operands.next().expect("an operation has an operand");
     let served = match Config::active()?.mode {
         Mode::Off => Err("burn-tile is off"),
-        _ => tuner(first.device.clone()).and_then(|tuner| {
+        _ => place(first.device.clone()).and_then(|place| {
             operands.try_for_each(|other| element(first.dtype, other.dtype).map(drop))?;
-            Ok((tuner, element(first.dtype, first.dtype)?))
+            Ok((place, element(first.dtype, first.dtype)?))
         }),
     };
-    if let Ok((tuner, element)) = &served {
+    if let Ok((Place::Here(tuner), element)) = &served {
         let device = || tuner.name.to_string();
         if !tuner.hardware.elements.contains(element) {
             return Err(Error::UnsupportedDtype { dtype: first.dtype.name(), device: device() });
@@ -121,10 +145,14 @@ fn served<'a>(operands: impl IntoIterator<Item = &'a Named>, space: Space) -> Re
     Ok(served)
 }
 
-fn tuner(device: Device) -> Result<Arc<Tuner>, &'static str> {
+fn place(device: Device) -> Result<Place, &'static str> {
     match device.without_autodiff().as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-        burn::backend::DispatchDevice::Cube(device) => Ok(Tuner::of(&device.client())),
+        burn::backend::DispatchDevice::Cube(device) => Ok(Place::Here(Tuner::of(&device.client()))),
+        #[cfg(feature = "remote")]
+        burn::backend::DispatchDevice::Remote(device) => {
+            super::remote::is_attached(device).then_some(Place::Server).ok_or("the remote device is not attached")
+        }
         // Which other backends exist depends on the features that the program gives Burn.
         #[allow(unreachable_patterns)]
         _ => Err("this backend is not one of burn-tile's features"),

@@ -84,7 +84,7 @@ pub fn custom<C: Custom>(operands: &[Tensor<2>]) -> Result<Tensor<2>, Error> {
     }
     let described: Vec<Named> = NAMES.into_iter().zip(operands).map(|(name, it)| named(name, it)).collect();
     let (check, space) = (Check(C::NAME), space(Check(C::NAME), C::ROLES, &described)?);
-    if !check.serves(&described, space)? {
+    if !check.serves_here(&described, space)? {
         return Ok(C::on_burn(operands));
     }
     let registered = Registered {

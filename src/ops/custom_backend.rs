@@ -41,7 +41,7 @@ impl CustomOps for Fusion<CubeBackend> {
         let (client, dtype) = (operands.floats[0].client.clone(), operands.floats[0].dtype);
         let out = TensorIr::uninit(client.create_empty_handle(), [space.m, space.n].into(), dtype);
         let inputs = operands.floats.into_iter().map(|it| it.into_ir()).collect();
-        enqueue::<CubeBackend>(&client, "burn_tile::custom".into(), inputs, out, move |inputs| {
+        enqueue(&client, "burn_tile::custom".into(), inputs, out, move |inputs| {
             forward(space, &inputs).map_err(|declined| format!("{name}: {}", declined.0))
         })
     }

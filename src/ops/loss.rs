@@ -149,3 +149,46 @@ pub fn linear_cross_entropy_with(
     let inputs = [hidden, weight].map(Tensor::into_dispatch).into_iter().chain(bias.map(Tensor::into_dispatch));
     Ok(call(Call::Head { smoothing: options.smoothing }, inputs.collect(), Some(labels)).remove(0))
 }
+
+/// [`linear_cross_entropy_with`] for a weight that is cut into `shards` along its classes, in order, as one must
+/// be that passes the device's largest buffer. Each is `[features, its classes]`, and none is copied.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn_tile::ops::{self, LossOptions};
+///
+/// let device = Device::default();
+/// let shards = [600, 400].map(|classes| Tensor::zeros([8, classes], &device));
+/// let (hidden, targets) = (Tensor::ones([2, 8], &device), Tensor::from_data([3, 999], &device));
+/// let loss = ops::sharded_linear_cross_entropy(hidden, &shards, targets, &LossOptions::default())?;
+/// assert!((loss.into_scalar::<f32>() - 1000f32.ln()).abs() < 1e-4);
+/// # Ok::<(), burn_tile::Error>(())
+/// ```
+///
+/// # Errors
+/// Those of [`linear_cross_entropy_with`] for each shard, and [`Error::Shape`] if there is none.
+pub fn sharded_linear_cross_entropy(
+    hidden: Tensor<2>,
+    shards: &[Tensor<2>],
+    targets: Tensor<1, Int>,
+    options: &LossOptions,
+) -> Result<Tensor<1>, Error> {
+    let (check, input) = (Check("sharded_linear_cross_entropy"), named("hidden", &hidden));
+    let described: Vec<Named> = shards.iter().map(|shard| named("a shard", shard)).collect();
+    for shard in &described {
+        check.alike(&input, shard)?;
+        check.require(input.shape[1] == shard.shape[0], "the inner dimensions differ", &input, shard)?;
+        check.require(!shard.shape.contains(&0), "a shard is empty", &input, shard)?;
+    }
+    let first = shards.first().ok_or(Error::Shape { operation: check.0, cause: "there are no shards".into() })?;
+    let ([m, k], mut whole) = (hidden.dims(), named("the weight", first));
+    whole.shape[1] = described.iter().map(|shard| shard.shape[1]).sum();
+    let labels = options.labels(check, [&input, &whole], targets)?;
+    let space = Space { batch: 1, m, n: whole.shape[1].min(CHUNK_GRAIN), k };
+    if !check.serves([&input].into_iter().chain(&described), space)? {
+        let logits = shards.iter().map(|shard| module::linear(hidden.clone(), shard.clone(), None));
+        return Ok(options.on_burn(Tensor::cat(logits.collect(), 1), labels));
+    }
+    let inputs = [hidden].into_iter().chain(shards.iter().cloned()).map(Tensor::into_dispatch);
+    Ok(call(Call::ShardedHead { smoothing: options.smoothing }, inputs.collect(), Some(labels)).remove(0))
+}

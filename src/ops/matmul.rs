@@ -1,10 +1,13 @@
+use std::sync::Arc;
+
 use burn::backend::Dispatch;
 use burn::tensor::Tensor;
 
 use super::backend::TileOps;
-use super::check::{Check, named, or_panic};
+use super::check::{Check, Served, named, or_panic};
 use crate::kernels::matmul::result_space;
-use crate::tune::Candidate;
+use crate::tile::Element;
+use crate::tune::{Candidate, Tuner};
 use crate::{Error, Plan};
 
 /// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
@@ -59,7 +62,7 @@ pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tens
 /// plan; and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
     let (shape, served) = Check("matmul_with").product(&named("lhs", &lhs), &named("rhs", &rhs))?;
-    let (tuner, element) = served.map_err(|reason| Error::NotServed(reason.into()))?;
+    let (tuner, element) = here(served)?;
     plan.check(&result_space(&shape, lhs.dims()[D - 1]), element, &tuner.hardware).map_err(|refusal| Error::Plan {
         plan: Box::new(plan),
         device: tuner.name.to_string(),
@@ -100,11 +103,15 @@ pub fn matmul_accumulate<const D: usize>(
 /// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
     let (_, served) = Check("matmul_plans").product(&named("lhs", lhs), &named("rhs", rhs))?;
-    let (tuner, _) = served.map_err(|reason| Error::NotServed(reason.into()))?;
+    let (tuner, _) = here(served)?;
     let [lhs, rhs] = [resolve(lhs)?, resolve(rhs)?];
     let matmul =
         crate::bridge::Matmul::new(&tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
     Ok(tuner.candidates(&matmul.product, crate::Config::active()?))
+}
+
+fn here(served: Served) -> Result<(Arc<Tuner>, Element), Error> {
+    served.and_then(|(place, element)| Ok((place.here()?, element))).map_err(|reason| Error::NotServed(reason.into()))
 }
 
 fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<burn_cubecl::tensor::CubeTensor, Error> {

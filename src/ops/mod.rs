@@ -18,13 +18,18 @@ mod matmul;
 mod norm;
 mod operands;
 mod packed;
+#[cfg(feature = "remote")]
+pub mod remote;
 mod softmax;
 
 pub(crate) use check::{leave_to_burn, or_panic};
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub use linear::{linear, linear_with};
-pub use loss::{LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with};
+pub use loss::{
+    LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,
+    sharded_linear_cross_entropy,
+};
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
 pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm};
 pub use packed::{PackedWeight, pack, pack_with, packed_linear};

@@ -20,6 +20,11 @@ impl Operand {
         self.buffer.size_in_used() as usize / self.element.bytes()
     }
 
+    /// The range of its indices. A window's passes the buffer, by its padding.
+    pub fn reach(&self) -> usize {
+        self.len().max(self.projection.span()).max(self.projection.start.unsigned_abs())
+    }
+
     /// Slices of a buffer may start at any element.
     fn aligned_bytes(&self) -> usize {
         1 << self.buffer.offset_start.unwrap_or(0).trailing_zeros().min(TMA_ALIGNMENT.ilog2())

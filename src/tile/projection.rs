@@ -42,6 +42,11 @@ impl Projection {
         })
     }
 
+    /// The largest offset that a kernel adds up for a non-empty operand, before [`Self::start`] brings it back.
+    pub fn span(&self) -> usize {
+        [&self.batch, &self.free, &self.k].map(Axis::last_offset).into_iter().fold(0, usize::saturating_add)
+    }
+
     /// Whether memory runs along `k` rather than along the free axis.
     pub fn runs_along_k(&self) -> bool {
         self.k.pace() <= self.free.pace()
@@ -55,8 +60,7 @@ impl Projection {
     /// The widest line, up to `most`, that reads a non-empty operand from a buffer of `len` elements.
     pub fn line_width(&self, most: usize, len: usize) -> usize {
         let (inner, outer) = self.inner_and_outer();
-        let last = self.batch.last_offset() + self.free.last_offset() + self.k.last_offset();
-        let end = (last + 1).saturating_add_signed(self.start);
+        let end = self.span().saturating_add_signed(self.start + 1);
         widest(most, |width| {
             inner.holds_lines(width)
                 && outer.is_aligned(width)

@@ -4,10 +4,11 @@ use burn::prelude::*;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, module};
 use burn_tile::{Error, ops};
+use cubecl::ir::AddressType;
 
 use crate::process::{Cache, FORCED, as_child, installed, isolated};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, peak_bytes, plans_of};
+use crate::support::{calls_on_tiles, client, peak_bytes, plans_of};
 use crate::twin::{assert_agree, dtypes, flat, noise};
 
 const PARTS: [&str; 3] = ["conv", "conv-input-gradient", "conv-weight-gradient"];
@@ -151,6 +152,21 @@ fn padding_hides_its_neighbours_in_memory() {
         let expected = [[4.0, 6.0, nan, nan], [6.0, 9.0, nan, nan], [inf, inf, 9.0, 6.0], [inf, inf, 6.0, 4.0]];
         Host::from_fn([1, 1, 4, 4], |at| expected[at / 4][at % 4]).assert_is(output);
         assert_eq!(calls_on_tiles("conv"), 1);
+    });
+}
+
+#[test]
+fn padding_past_the_range_of_32_bit_indices_does_not_wrap_round() {
+    installed(FORCED, || {
+        // Of three rows of output, only the middle one meets the image.
+        let far = (1 << 28) + 1;
+        let image = Host::integers([1, 2, 8, 4], 1);
+        let options = ConvOptions::new([far, 1], [far, 0], [1, 1], 1);
+        let output =
+            CUSTOM(image.upload().permute([0, 3, 1, 2]), Tensor::ones([1, 4, 1, 1], &Device::default()), None, options);
+        let expected = |at: usize| if at / 8 == 1 { image.values[at % 8 * 4..][..4].iter().sum() } else { 0.0 };
+        Host::from_fn([1, 1, 3, 8], expected).assert_is(output);
+        assert_eq!(plans_of("conv").len(), usize::from(client().features().supports_address(AddressType::U64)));
     });
 }
 

@@ -87,6 +87,36 @@ fn a_fused_head_matches_the_stock_chain() {
 }
 
 #[test]
+fn a_sharded_head_matches_the_whole_one() {
+    isolated(FORCED, || {
+        let (tokens, features, classes) = (12, 16, 384);
+        let leaves = [tokens * features, features * classes].map(|len| noise(len, DType::F32, len as u64));
+        let operands =
+            |it: &[Tensor<1>]| (it[0].clone().reshape([tokens, features]), it[1].clone().reshape([features, classes]));
+        let [_, (options, config)] = settings();
+        let ours = |it: &[Tensor<1>]| {
+            let ((hidden, weight), targets) = (operands(it), targets(tokens, classes, &it[0].device()));
+            let shards = weight.split_with_sizes(vec![1, 255, 128], 1);
+            ops::sharded_linear_cross_entropy(hidden, &shards, targets, &options).unwrap()
+        };
+        assert_agree("three shards", &leaves, DType::F32, &ours, &|it| {
+            let (hidden, weight) = operands(it);
+            stock_loss(&config, hidden.matmul(weight))
+        });
+        assert_eq!(["cross-entropy", "cross-entropy-mean"].map(calls_on_tiles), [4, 1]);
+
+        let device = Device::default();
+        let refusal = |shapes: &[[usize; 2]]| {
+            let shards: Vec<Tensor<2>> = shapes.iter().map(|shape| Tensor::empty(*shape, &device)).collect();
+            let (hidden, targets) = (Tensor::empty([2, 4], &device), targets(2, 3, &device));
+            ops::sharded_linear_cross_entropy(hidden, &shards, targets, &options).unwrap_err().to_string()
+        };
+        assert!(refusal(&[]).contains("no shards") && refusal(&[[4, 3], [4, 0]]).contains("a shard is empty"));
+        assert!(refusal(&[[4, 3], [5, 3]]).contains("[5, 3]"));
+    });
+}
+
+#[test]
 fn the_logits_are_never_held() {
     isolated(FORCED, || {
         const CLASSES: usize = 50_257;

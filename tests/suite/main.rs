@@ -10,15 +10,26 @@ mod custom_kernel;
 mod custom_kernels;
 mod custom_ops;
 mod determinism;
+#[path = "../../examples/devices/mod.rs"]
+#[allow(dead_code, reason = "the tests have no command line")]
+mod devices;
 mod drop_in;
+#[path = "../../examples/gpt2/engine/mod.rs"]
+#[allow(dead_code, reason = "the tests print no text")]
+mod engine;
 mod epilogues;
 mod fused_ops;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
+mod gpt2;
 mod half_precision;
 mod hard_cases;
 mod install;
+#[path = "../../examples/learner/mod.rs"]
+mod learner;
+mod learning;
 mod losses;
+mod machinery;
 mod modules;
 mod packed_weights;
 #[path = "../../examples/pictures/mod.rs"]
@@ -27,6 +38,7 @@ mod process;
 mod random_programs;
 mod reductions;
 mod reference;
+mod remote;
 mod shape_lists;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;

@@ -1,6 +1,7 @@
 //! Weights in stored tiles: exact both ways, and read in place whatever the tile.
 
-use burn::nn::LinearConfig;
+use burn::module::Param;
+use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::{DType, activation, module};
 use burn_tile::Error;
@@ -102,6 +103,26 @@ fn a_module_stays_packed_and_follows_its_device() {
         assert!(bytes < 256 * 256, "{bytes} bytes, as if the weight were unpacked");
         assert_eq!(calls_on_tiles("packed-matmul"), 1);
         Host::read(stock.weight.val()).assert_is(layer.unpack().weight.val());
+    });
+}
+
+#[test]
+fn threads_share_a_packed_module_and_gradients_pass_through_it() {
+    installed(FORCED, || {
+        let (device, w) = (Device::default().autodiff(), Host::integers([24, 40], 1));
+        let weight = Param::from_tensor(w.upload_as(DType::F32, &device));
+        let layer = PackedLinear::from(Linear { weight, bias: None });
+        let work = |seed| {
+            let x = Host::integers([3, 24], seed);
+            let leaf = x.upload_as(DType::F32, &device).require_grad();
+            let output = layer.clone().forward(leaf.clone() + 0.0);
+            let gradient = leaf.grad(&output.backward()).unwrap();
+            x.matmul(&w).assert_is(output);
+            Host::from_fn([3, 40], |_| 1.0).matmul(&w.transposed()).assert_is(gradient);
+            x.matmul(&w).assert_is(layer.valid().forward(x.upload()));
+        };
+        std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
+        assert_eq!(calls_on_tiles("packed-matmul"), 4 * 3);
     });
 }
 

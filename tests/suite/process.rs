@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -65,16 +65,32 @@ impl Cache {
 
     /// Runs the calling test again as a child. Call it from the test's own thread, or one of its name.
     pub fn run(&self, role: &str, variables: Variables<'_>) -> Outcome {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+        self.wait_for(command, role, variables)
+    }
+
+    /// Like [`Self::run`], in a terminal from util-linux's `script`. The log is what was drawn.
+    pub fn run_in_terminal(&self, variables: Variables<'_>) -> Outcome {
+        let mut command = Command::new("script");
+        command.args(["-qec", r#"stty rows 40 cols 120 && "$PROGRAM" "$TEST" --exact --nocapture"#, "/dev/null"]);
+        command.env("PROGRAM", std::env::current_exe().unwrap()).env("TEST", std::thread::current().name().unwrap());
+        command.env("SHELL", "/bin/sh").stdin(Stdio::piped());
+        self.wait_for(command, "", variables)
+    }
+
+    fn wait_for(&self, mut command: Command, role: &str, variables: Variables<'_>) -> Outcome {
         let own = TempDir::new().unwrap();
         let (log, answer) = (own.path().join("log"), own.path().join("answer"));
         let output = File::create(&log).unwrap();
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).current_dir(self.path());
+        command.current_dir(self.path());
         for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "RUST_LOG"] {
             command.env_remove(inherited);
         }
         command.env(ROLE, role).env(ANSWER_PATH, &answer).envs(variables.iter().copied());
         let mut child = command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap();
+        // Waiting would close it, which a terminal takes for a key.
+        let _input = child.stdin.take();
         if child.wait_timeout(LIMIT).unwrap().is_none() {
             child.kill().unwrap();
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use burn::store::ModuleRecord;
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
 use burn_ir::{FloatOperationIr, OperationIr};
 
@@ -14,8 +15,9 @@ use crate::gpt::{GptConfig, LanguageModel};
 use crate::process::{FORCED, installed};
 use crate::support::{assert_on_tiles, calls_on_tiles};
 
-const STEPS: usize = 12;
-const CONTEXT: usize = 32;
+pub const STEPS: usize = 12;
+pub const CONTEXT: usize = 32;
+pub const TEXT: &[u8] = include_bytes!("../../examples/gpt/mod.rs");
 
 struct Products(AtomicUsize);
 
@@ -32,13 +34,26 @@ impl FusionObserver for Products {
     fn block_ran(&self) {}
 }
 
-fn losses(mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
-    let text = include_bytes!("../../examples/gpt/mod.rs");
+/// A model of one block, and its weights.
+pub fn small_gpt() -> (GptConfig, ModuleRecord) {
+    let (config, host) = (GptConfig::new(CONTEXT, 16, 2, 1), Device::flex());
+    host.seed(0);
+    let weights = config.init(&host).into_record();
+    (config, weights)
+}
+
+#[track_caller]
+pub fn assert_same_curve(actual: &[f32], expected: &[f32]) {
+    let is_near = actual.iter().zip(expected).all(|(a, b)| (a - b).abs() < 2e-3);
+    assert!(is_near && actual.len() == expected.len(), "{actual:?} against {expected:?}");
+}
+
+pub fn losses(mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
     let mut optimizer = AdamWConfig::new().init();
     let mut random = fastrand::Rng::with_seed(0);
     let mut losses = Vec::new();
     for _ in 0..STEPS {
-        let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - CONTEXT)..][..=CONTEXT]).collect();
+        let windows: Vec<&[u8]> = (0..32).map(|_| &TEXT[random.usize(..TEXT.len() - CONTEXT)..][..=CONTEXT]).collect();
         let loss;
         (model, loss) = model.learn(&windows, &mut optimizer, 1e-2, device);
         losses.push(loss);
@@ -52,15 +67,12 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         let products = Arc::new(Products(AtomicUsize::new(0)));
         let _watching = FusionObservation::new(products.clone());
         let (host, device) = (Device::flex().autodiff(), Device::default().autodiff());
-        host.seed(0);
-        let model = GptConfig::new(CONTEXT, 16, 2, 1).init(&host);
-        // Parameters are drawn at first use, so both runs must fork from a model that has been used.
-        model.logits(crate::gpt::byte_tensor([&[0; CONTEXT][..]].into_iter(), &host));
-        let (actual, expected) = (losses(model.clone().fork(&device), &device), losses(model, &host));
+        let (config, weights) = small_gpt();
+        let [actual, expected] = [&device, &host].map(|it| losses(config.init(it).load_record(weights.clone()), it));
         device.sync().unwrap();
 
         assert!(actual[STEPS - 1] < actual[0] - 1.0, "{actual:?}");
-        assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-3), "{actual:?} against {expected:?}");
+        assert_same_curve(&actual, &expected);
         // Seven linear layers and attention's two products, each once forward and twice backward.
         assert_eq!(products.0.load(Ordering::Relaxed), STEPS * 9 * 3);
         assert_on_tiles(STEPS * 9 * 3);
@@ -79,7 +91,7 @@ fn the_fused_model_follows_the_stock_loss_curve() {
         let weights = config.init(&host).into_record();
         let actual = losses(FusedGpt::new(&config, &device).load_record(weights.clone()), &device);
         let expected = losses(config.init(&host).load_record(weights), &host);
-        assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-3), "{actual:?} against {expected:?}");
+        assert_same_curve(&actual, &expected);
         assert_eq!(["layer-norm", "softmax", "cross-entropy-mean"].map(calls_on_tiles), [5 * STEPS, 2 * STEPS, STEPS]);
     });
 }

@@ -67,7 +67,7 @@ impl Producer for Launch<'_> {
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Product { lhs, rhs, space, .. } = self.product;
         let (plan, p) = (&self.plan, &self.plan.partitioning);
-        let reach = lhs.len().max(rhs.len()).max(space.k);
+        let reach = lhs.reach().max(rhs.reach()).max(space.k);
         let (blueprint, left, right) = (self.blueprint(), lhs.width(p.m, plan), rhs.width(p.n, plan));
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.

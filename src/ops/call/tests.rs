@@ -46,7 +46,10 @@ fn wgsl_gives_what_the_default_compiler_does() {
         (Call::CrossEntropy { smoothing }, &[rows]),
         (Call::CrossEntropyBackward { smoothing }, &[rows, statistics, &[1], &[1]]),
         (Call::Head { smoothing }, &[hidden, weight, &[36]]),
-        (Call::HeadBackward { smoothing, wanted: [true; 3] }, &[statistics, &[1], &[1], hidden, weight, &[36]]),
+        (
+            Call::HeadBackward { smoothing, first: 0, classes: 36, wanted: [true; 3] },
+            &[statistics, &[1], &[1], hidden, weight, &[36]],
+        ),
         (Call::Convolve(Part::Output, geometry), &[image, filters, &[4]]),
         (Call::Convolve(Part::WeightGradient, geometry), &[image, filters, image]),
     ];

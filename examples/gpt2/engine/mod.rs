@@ -1,0 +1,6 @@
+//! GPT-2 without a command line, for the example, its benchmark and its tests.
+
+pub mod decoder;
+pub mod finetuning;
+pub mod model;
+pub mod pretrained;

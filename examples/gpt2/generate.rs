@@ -1,0 +1,76 @@
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
+
+use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::finetuning::Checkpoint;
+use crate::engine::pretrained::Pretrained;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The text to continue
+    #[arg(long, default_value = "The best way to learn a language is")]
+    prompt: String,
+    /// The most tokens to add
+    #[arg(long, default_value = "40")]
+    tokens: NonZeroUsize,
+    /// 0 takes the likeliest token, and more draws from a flatter distribution
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f32,
+    /// Seeds the draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Take the weights that `finetune` left here
+    #[arg(long, value_name = "FOLDER")]
+    checkpoint: Option<PathBuf>,
+}
+
+pub fn run(model: &str, options: &Options) -> Result<()> {
+    let temperature = options.temperature;
+    ensure!(temperature.is_finite() && temperature >= 0.0, "--temperature is {temperature}, not 0 or more");
+    let (pretrained, device) = (Pretrained::find(model)?, Device::default());
+    let mut next = pretrained.encode(&options.prompt)?;
+    let (given, count, limit) = (next.len(), options.tokens.get(), pretrained.config.n_positions);
+    ensure!(given > 0, "--prompt is empty");
+    ensure!(given.saturating_add(count) <= limit, "{given} tokens of prompt and {count} more pass the model's {limit}");
+    let model = match &options.checkpoint {
+        Some(folder) => Checkpoint::latest(folder)?
+            .with_context(|| format!("{} has no checkpoint", folder.display()))?
+            .load(pretrained.config.init(&device))?,
+        None => pretrained.load(&device)?,
+    };
+
+    let (start, model) = (Instant::now(), model.packed());
+    let (mut decoder, mut speak) = (Decoder::new(&model, given + count, &device), pretrained.speaker());
+    let (mut random, mut output) = (fastrand::Rng::with_seed(options.seed), std::io::stdout());
+    let mut times = Vec::new();
+    write!(output, "{}", options.prompt)?;
+    while times.len() < count {
+        output.flush()?;
+        let mut logits = decoder.feed(&next)?;
+        // The largest logit after Gumbel noise is a draw from their softmax.
+        logits.iter_mut().for_each(|logit| *logit -= temperature * (-random.f32().max(1e-30).ln()).ln());
+        next = vec![greedy(&logits)];
+        times.push(start.elapsed().as_secs_f64());
+        if pretrained.config.eos_token_id == Some(next[0]) {
+            break;
+        }
+        write!(output, "{}", speak(next[0])?)?;
+    }
+    writeln!(output)?;
+    // The second token compiles the kernels of all later ones.
+    match times[..] {
+        [first, second, .., last] => {
+            eprintln!(
+                "first token after {first:.1} s, later ones at {:.1} a second",
+                (times.len() - 2) as f64 / (last - second)
+            );
+        }
+        _ => eprintln!("first token after {:.1} s", times[0]),
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! What the training examples share: the loop with its progress bar, and `--compare`.
+
+mod plot;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use burn::tensor::Device;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
+
+#[derive(clap::Args)]
+pub struct Trainer {
+    /// Train on stock Burn and then on the plugin, from one seed, and draw loss and step time
+    #[arg(long, value_name = "SVG", num_args = 0..=1, default_missing_value = "compare.svg")]
+    compare: Option<PathBuf>,
+    /// Marks one side of a comparison, which leaves its curve here.
+    #[arg(long, hide = true)]
+    curve: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Curve {
+    device: String,
+    losses: Vec<f64>,
+    seconds: Vec<f64>,
+}
+
+impl Trainer {
+    /// Runs `program`, or for a comparison the whole executable twice, since a process is either stock or plugin.
+    pub fn main(&self, program: impl FnOnce() -> Result<()>) -> ExitCode {
+        env_logger::init();
+        let outcome = match (&self.compare, &self.curve) {
+            (Some(path), None) => compare(path),
+            _ => program(),
+        };
+        outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
+
+    #[allow(dead_code, reason = "only an example that takes devices asks")]
+    pub fn compares(&self) -> bool {
+        self.compare.is_some()
+    }
+
+    /// Whether this is the stock side of a comparison.
+    #[allow(dead_code, reason = "only an example with fused modules asks")]
+    pub fn is_baseline(&self) -> bool {
+        self.curve.as_ref().is_some_and(|path| path.ends_with(STOCK))
+    }
+
+    /// Takes `model` through `steps` calls of `learn`, which gives the loss. Each step covers `count` of `unit`.
+    pub fn train<M>(
+        &self,
+        mut model: M,
+        steps: usize,
+        (count, unit): (usize, &str),
+        device: &Device,
+        mut learn: impl FnMut(M, usize) -> (M, f32),
+    ) -> Result<M> {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
+        let progress = ProgressBar::new(steps as u64).with_style(style);
+        let device = device.identity().map(|it| it.name).unwrap_or_default();
+        let mut curve = Curve { device, losses: Vec::new(), seconds: Vec::new() };
+        for step in 1..=steps {
+            let start = Instant::now();
+            let loss;
+            (model, loss) = learn(model, step);
+            let seconds = start.elapsed().as_secs_f64();
+            ensure!(loss.is_finite(), "the loss is {loss} at step {step}; try a lower --learning-rate");
+            curve.losses.push(loss.into());
+            curve.seconds.push(seconds);
+
+            let status = format!("loss {loss:.4}  {:.0} {unit}/s", count as f64 / seconds);
+            if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10)) {
+                progress.suspend(|| println!("step {step:>4}  {status}"));
+            }
+            progress.set_message(status);
+            progress.inc(1);
+        }
+        progress.finish_and_clear();
+        if let Some(path) = &self.curve {
+            fs::write(path, serde_json::to_vec(&curve)?)?;
+        }
+        Ok(model)
+    }
+}
+
+const STOCK: &str = "stock Burn";
+const PLUGIN: &str = "burn-tile";
+
+fn compare(path: &Path) -> Result<()> {
+    ensure!(burn_tile::Config::from_env()?.mode != burn_tile::Mode::Off, "BURN_TILE=off leaves nothing to compare");
+    // Before minutes of training, and without emptying an earlier plot.
+    fs::File::options()
+        .create(true)
+        .append(true)
+        .open(path)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    let folder = tempfile::tempdir()?;
+    let side = |name: &str| -> Result<Curve> {
+        println!("== {name}");
+        let (curve, mut command) = (folder.path().join(name), Command::new(std::env::current_exe()?));
+        command.arg("--curve").arg(&curve).args(std::env::args_os().skip(1));
+        command.envs((name == STOCK).then_some(("BURN_TILE", "off")));
+        ensure!(command.status()?.success(), "the run on {name} failed");
+        Ok(serde_json::from_slice(&fs::read(curve)?)?)
+    };
+    let (stock, plugin) = (side(STOCK)?, side(PLUGIN)?);
+    let gap = stock.losses.iter().zip(&plugin.losses).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+    let [theirs, ours] = [&stock, &plugin].map(|it| {
+        let mut seconds = it.seconds.clone();
+        seconds.sort_by(f64::total_cmp);
+        seconds[seconds.len() / 2]
+    });
+    let title = format!("The median step is {:.2}x stock Burn's speed on {}", theirs / ours, plugin.device);
+    plot::draw(path, &title, [(STOCK, &stock), (PLUGIN, &plugin)])?;
+    println!("\n{title}. The losses differ by {gap:.1e} at most. See {}", path.display());
+    Ok(())
+}

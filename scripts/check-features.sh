@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Type-checks the library with no backend, and with each backend's feature alone. Arguments narrow the list.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+
+features=("$@")
+((${#features[@]})) || features=(none remote wgpu vulkan metal cuda cuda-cpp rocm)
+status=0
+for feature in "${features[@]}"; do
+    # DOCS_RS stops CubeCL from downloading LLVM, which a type check does not link.
+    if DOCS_RS=1 CUDARC_CUDA_VERSION=${CUDARC_CUDA_VERSION:-13000} cargo check --locked --quiet \
+        --manifest-path "$root/Cargo.toml" --target-dir "$CARGO_TARGET_DIR-check" \
+        --no-default-features --features "${feature/#none/}"; then
+        echo "$feature: passed"
+    else
+        echo "$feature: FAILED"
+        status=1
+    fi
+done
+exit $status

@@ -1,0 +1,148 @@
+//! The GPT-2 example on a tiny model. `scripts/compare_gpt2.py` checks the real one.
+
+use std::fs;
+use std::path::Path;
+
+use burn::prelude::*;
+use burn_store::burn_pack::Tensor as Stored;
+use burn_store::{ModuleSnapshot, SafetensorsStore, bridge};
+use serde_json::json;
+
+use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::finetuning::{Checkpoint, Finetuning, windows};
+use crate::engine::model::{Gpt2, tokens};
+use crate::engine::pretrained::Pretrained;
+use crate::process::{FORCED, installed};
+use crate::support::calls_on_tiles;
+use crate::training::assert_same_curve;
+
+const VOCABULARY: usize = 50;
+/// A checkpoint of format 1, after two steps of [`learn`] in three shards.
+const STORED: include_dir::Dir<'_> = include_dir::include_dir!("$CARGO_MANIFEST_DIR/tests/stored/gpt2");
+
+fn config() -> serde_json::Value {
+    json!({"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_head": 2, "n_layer": 1, "layer_norm_epsilon": 1e-5})
+}
+
+/// Writes a model's files as the hub has them, with a token for each number.
+fn publish(folder: &Path) {
+    let vocabulary: serde_json::Map<_, _> = (0..VOCABULARY).map(|id| (id.to_string(), id.into())).collect();
+    let model = json!({"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"});
+    fs::write(
+        folder.join("tokenizer.json"),
+        json!({"pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string(),
+    )
+    .unwrap();
+    fs::write(folder.join("config.json"), config().to_string()).unwrap();
+
+    let mut model = serde_json::from_value::<crate::engine::model::Gpt2Config>(config()).unwrap().init(&Device::flex());
+    let mut random = fastrand::Rng::with_seed(0);
+    let draw = |it: Stored| {
+        let values = (0..it.shape.num_elements()).map(|_| random.f32() - 0.5).collect();
+        bridge::from_data(TensorData::new(values, it.shape), it.name, None)
+    };
+    let drawn = model.collect(None, None, false).into_iter().map(draw).collect();
+    assert!(model.apply(drawn, None, None, false).is_success());
+    let renames = [(r"^wte\.0", "wte"), ("gamma$", "weight"), ("beta$", "bias"), ("^", "transformer.")];
+    let store = SafetensorsStore::from_file(folder.join("model.safetensors"));
+    model
+        .save_into(&mut renames.into_iter().fold(store, |store, (from, to)| store.with_key_remapping(from, to)))
+        .unwrap();
+}
+
+/// In three shards on the device, and whole on Burn's CPU backend.
+fn published() -> [Pretrained; 2] {
+    publish(Path::new("."));
+    let [mut sharded, whole] = [(); 2].map(|()| Pretrained::find(".").unwrap());
+    sharded.config.shard_bytes = 20 * 8 * 4;
+    [sharded, whole]
+}
+
+fn learn(mut training: Finetuning, steps: usize, device: &Device) -> (Finetuning, Vec<f32>) {
+    let text: Vec<u32> = (0..200).map(|nth| nth * nth % VOCABULARY as u32).collect();
+    let mut losses = vec![0.0; steps];
+    for loss in &mut losses {
+        let chosen = windows(&text, [4, 8], 0, training.step);
+        (training, *loss) = training.learn(&chosen, 3e-2, device).unwrap();
+    }
+    (training, losses)
+}
+
+#[test]
+fn cached_decoding_gives_the_logits_of_a_whole_pass() {
+    installed(FORCED, || {
+        let ([sharded, whole], device, host) = (published(), Device::default(), Device::flex());
+        let (model, reference) = (sharded.load(&device).unwrap().packed(), whole.load(&host).unwrap());
+        assert_eq!([model.wte.len(), reference.wte.len()], [3, 1]);
+        let (mut text, mut decoder) = (sharded.encode("0 16 17 49").unwrap(), Decoder::new(&model, 10, &device));
+        assert_eq!(text, [0, 16, 17, 49]);
+        for fed in [0, 4, 5, 6, 7] {
+            let actual = decoder.feed(&text[fed..]).unwrap();
+            let hidden = reference.hidden(tokens([&text[..]].into_iter(), &host), 0, text.len(), |_, it| it);
+            let expected: Vec<f32> = reference.logits(hidden.flatten(0, 1)).into_data().iter().collect();
+            assert_same_curve(&actual, &expected[expected.len() - VOCABULARY..]);
+            text.push(greedy(&actual));
+        }
+        assert_eq!(calls_on_tiles("packed-matmul"), 4 * 5);
+    });
+}
+
+#[test]
+fn fine_tuning_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
+    installed(FORCED, || {
+        let ([sharded, whole], [device, host]) =
+            (published(), [Device::default(), Device::flex()].map(Device::autodiff));
+        let expected = learn(Finetuning::new(whole.load(&host).unwrap()), 5, &host).1;
+        let (training, first) = learn(Finetuning::new(sharded.load(&device).unwrap()), 2, &device);
+        assert_same_curve(&first, &expected[..2]);
+
+        // What a process leaves that is killed while it saves.
+        fs::create_dir_all("saved/step-in-progress").unwrap();
+        fs::write("saved/step-in-progress/model.bpk", "cut short").unwrap();
+        assert!(Checkpoint::latest(Path::new("saved")).unwrap().is_none());
+        training.save(Path::new("saved")).unwrap();
+        if let Ok(to) = std::env::var("MAKE_FIXTURE") {
+            training.save(Path::new(&to)).unwrap();
+        }
+        STORED.extract("stored").unwrap();
+        for folder in ["saved", "stored"].map(Path::new) {
+            let resumed = Checkpoint::latest(folder).unwrap().unwrap().resume(sharded.config.init(&device)).unwrap();
+            let (training, later) = learn(resumed, 3, &device);
+            assert_same_curve(&later, &expected[2..]);
+            training.save(folder).unwrap();
+            assert!(folder.join("step-5").exists() && !folder.join("step-2").exists());
+        }
+        let report = burn_tile::report();
+        let means = report.rows().iter().filter(|row| row.problem.starts_with("cross-entropy-mean"));
+        assert_eq!(means.filter(|row| row.reason.is_none()).map(|row| row.calls).sum::<u64>(), 8, "{report}");
+    });
+}
+
+#[test]
+fn a_missing_or_unfit_file_is_one_line_that_names_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, name) = (folder.path(), folder.path().to_str().unwrap());
+    let assert_refused = |model: &str, causes: [&str; 2]| {
+        let loaded: anyhow::Result<Gpt2> = Pretrained::find(model).and_then(|it| it.load(&Device::flex()));
+        let message = format!("{:#}", loaded.err().unwrap());
+        assert!(causes.iter().all(|cause| message.contains(cause)) && !message.contains('\n'), "{message}");
+    };
+    assert_refused("./nowhere", ["./nowhere", "is not a folder"]);
+    assert_refused(name, [name, "has no config.json"]);
+    publish(path);
+    for (key, value, causes) in [
+        ("model_type", json!("llama"), ["config.json", "llama"]),
+        ("n_head", json!(3), ["config.json", "n_head 3"]),
+        ("vocab_size", json!(10), ["tokenizer.json", "50 tokens"]),
+        ("n_embd", json!(16), ["model.safetensors", "wte.weight"]),
+        ("n_layer", json!(2), ["model.safetensors", "has no h.1"]),
+        ("n_positions", json!(8), ["model.safetensors", "wpe.weight"]),
+    ] {
+        let mut changed = config();
+        changed[key] = value;
+        fs::write(path.join("config.json"), changed.to_string()).unwrap();
+        assert_refused(name, causes);
+    }
+    fs::write(path.join("model.safetensors"), "cut short").unwrap();
+    assert_refused(name, ["cannot use", "model.safetensors"]);
+}

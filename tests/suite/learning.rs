@@ -1,0 +1,64 @@
+//! Burn's `Learner`, as the training example sets it up.
+
+use std::path::Path;
+
+use burn::prelude::*;
+use burn::train::{LearnerSummary, SupervisedTraining};
+
+use crate::gpt::fused::FusedGpt;
+use crate::learner::{Course, Student};
+use crate::process::{Cache, FORCED, as_child, installed};
+use crate::support::calls_on_tiles;
+use crate::training::{CONTEXT, TEXT, assert_same_curve, small_gpt};
+
+const STEPS: usize = 4;
+
+/// Each epoch's mean loss in training, and then in validation, as Burn's logs have them.
+pub fn fit<M: Student>(
+    model: M,
+    devices: &[Device],
+    (folder, epochs): (&str, usize),
+    adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
+) -> Vec<f32> {
+    let course = Course { text: TEXT, context: CONTEXT, batch: 32, steps: STEPS, epochs, learning_rate: 1e-2, seed: 0 };
+    course.fit(model, devices.to_vec(), Path::new(folder), adjust).unwrap();
+    let metrics = LearnerSummary::new(folder, &["Loss"]).unwrap().metrics;
+    let losses: Vec<f32> =
+        metrics.train.iter().chain(&metrics.valid).flat_map(|it| &it.entries).map(|it| it.value as f32).collect();
+    assert_eq!(losses.len(), 2 * epochs);
+    losses
+}
+
+#[test]
+fn it_draws_its_dashboard_and_goes_on_from_its_checkpoint() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        let ((config, weights), [device, host]) =
+            (small_gpt(), [Device::default(), Device::flex()].map(Device::autodiff));
+        let model = |device| config.init(device).load_record(weights.clone());
+        fit(model(&device), std::slice::from_ref(&device), ("tiles", 1), |it| it);
+        let first_epoch = calls_on_tiles("matmul");
+        let actual = fit(config.init(&device), std::slice::from_ref(&device), ("tiles", 2), |it| it);
+        assert_same_curve(&actual, &fit(model(&host), std::slice::from_ref(&host), ("host", 2), |it| it));
+        assert!(first_epoch >= STEPS * 9 * 3 && calls_on_tiles("matmul") == 2 * first_epoch, "{}", burn_tile::report());
+        String::new()
+    });
+    let screen = Cache::new().run_in_terminal(FORCED).log;
+    const ALTERNATE_SCREEN: &str = "\x1b[?1049h";
+    assert!(screen.contains(ALTERNATE_SCREEN) && screen.contains("Metrics"), "{screen}");
+}
+
+#[test]
+fn gradient_checkpointing_and_accumulation_pass_through_the_fused_ops() {
+    installed(FORCED, || {
+        let ((config, weights), [device, host]) =
+            (small_gpt(), [Device::default(), Device::flex()].map(Device::autodiff));
+        let device = device.gradient_checkpointing();
+        let fused = FusedGpt::new(&config, &device).load_record(weights.clone());
+        let actual = fit(fused, &[device], ("tiles", 2), |it| it.gradient_checkpointing().grads_accumulation(2));
+        let expected =
+            fit(config.init(&host).load_record(weights), &[host], ("host", 2), |it| it.grads_accumulation(2));
+        assert_same_curve(&actual, &expected);
+        assert_eq!(calls_on_tiles("softmax-backward"), 2 * STEPS);
+    });
+}
