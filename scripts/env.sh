@@ -15,9 +15,10 @@ from_conda() {
         "$tool" create -y -q -p "$prefix" --override-channels -c conda-forge 'mesa-lavapipe>=25.3' libvulkan-loader >&2 ||
             return 1
     fi
-    # The loader alone goes on the path, since the prefix's other libraries would shadow the system's.
+    # Few of the prefix's libraries go on the path, since they shadow the system's. `Device::wgpu` tries OpenGL too,
+    # whose older libxcb would otherwise stay loaded and keep lavapipe out.
     mkdir -p "$cache/loader"
-    ln -sf "$prefix/lib/libvulkan.so.1" "$cache/loader/"
+    ln -sf "$prefix/lib/libvulkan.so.1" "$prefix"/lib/libxcb*.so.? "$cache/loader/"
     export LD_LIBRARY_PATH=$cache/loader${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     # A GPU may have lacked only the loader.
     "$cache/probe" && return

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
-use burn::optim::AdamWConfig;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 use burn::tensor::ExecutionError;
 use burn::train::metric::{Adaptor, ItemLazy, LossInput, LossMetric};
@@ -75,6 +76,7 @@ impl Course<'_> {
         if let Some(epoch) = latest_epoch(folder) {
             training = training.checkpoint(epoch);
         }
+        settle(&model);
         let result = adjust(training).launch(Learner::new(model, AdamWConfig::new().init(), self.learning_rate));
         result.error.map_or(Ok(result.model), |error| Err(error.into()))
     }
@@ -111,6 +113,12 @@ impl Adaptor<LossInput> for Loss {
     }
 }
 
+/// On wgpu, with or without the plugin, a thread that copies a tensor off the device can miss writes that another
+/// thread has queued. So each thread finishes its work before weights or gradients change hands.
+fn settle(model: &impl Module) {
+    model.devices().iter().for_each(|device| device.sync().expect("the device finishes its work"));
+}
+
 macro_rules! student {
     ($model:ty) => {
         impl Student for $model {}
@@ -121,7 +129,20 @@ macro_rules! student {
 
             fn step(&self, Batch(bytes, targets): Batch) -> TrainOutput<Loss> {
                 let loss = self.loss(bytes, targets);
-                TrainOutput::new(self, loss.backward(), Loss(loss.without_autodiff()))
+                let output = TrainOutput::new(self, loss.backward(), Loss(loss.without_autodiff()));
+                settle(self);
+                output
+            }
+
+            fn optimize(
+                self,
+                optimizer: &mut ModuleOptimizer,
+                rate: ModuleLearningRate,
+                gradients: GradientsParams,
+            ) -> Self {
+                let model = optimizer.step(rate, self, gradients);
+                settle(&model);
+                model
             }
         }
 

@@ -1,6 +1,6 @@
 //! Reports the operations that Burn runs without a tile fuser, so that the report misses none.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
@@ -22,6 +22,8 @@ struct Unclaimed {
 thread_local! {
     /// Those of the block that this thread is running, until a segment claims them.
     static UNCLAIMED: RefCell<Vec<Unclaimed>> = const { RefCell::new(Vec::new()) };
+    /// Each device fuses on a thread of its own. The blocks of a remote one are for its server to report.
+    static SERVES_CUBECL: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Watch {
@@ -34,6 +36,11 @@ pub fn start() {
     std::mem::forget(FusionObservation::new(Arc::new(Watch { device: "any device".into() })));
 }
 
+/// Notes that this thread runs a CubeCL device's blocks.
+pub fn include_this_thread() {
+    SERVES_CUBECL.set(true);
+}
+
 pub fn claim() {
     UNCLAIMED.with_borrow_mut(Vec::clear);
 }
@@ -43,6 +50,9 @@ impl FusionObserver for Watch {
 
     fn block_starts(&self, block: BlockOperations<'_>) {
         use ModuleOperationIr::*;
+        if !SERVES_CUBECL.get() {
+            return;
+        }
         let is_chain = block.iter().nth(1).is_some();
         let unclaimed = block.iter().filter_map(|operation| match operation {
             OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {

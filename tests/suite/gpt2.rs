@@ -101,9 +101,6 @@ fn fine_tuning_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
         fs::write("saved/step-in-progress/model.bpk", "cut short").unwrap();
         assert!(Checkpoint::latest(Path::new("saved")).unwrap().is_none());
         training.save(Path::new("saved")).unwrap();
-        if let Ok(to) = std::env::var("MAKE_FIXTURE") {
-            training.save(Path::new(&to)).unwrap();
-        }
         STORED.extract("stored").unwrap();
         for folder in ["saved", "stored"].map(Path::new) {
             let resumed = Checkpoint::latest(folder).unwrap().unwrap().resume(sharded.config.init(&device)).unwrap();

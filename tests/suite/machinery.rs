@@ -95,19 +95,14 @@ fn two_threads_train_on_one_device() {
     });
 }
 
+/// Burn takes WGSL only in a build without the `vulkan` feature.
 #[cfg(feature = "wgpu")]
 #[test]
-fn a_wgpu_device_trains_on_wgsl() {
-    use burn::backend::DispatchDevice;
-    use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
-    use cubecl_runtime::runtime::Runtime;
-
+fn a_wgpu_device_trains_in_the_builds_shader_language() {
     installed(FORCED, || {
-        // Where SPIR-V is built in too, Burn would choose it for a device that it opens itself.
-        WgpuRuntime::<WgslCompiler>::client(&Default::default());
         let device = Device::wgpu(Default::default());
-        let DispatchDevice::Cube(cube) = device.as_dispatch() else { panic!("{device:?}") };
-        assert!(cube.client().name().contains("wgsl"), "{}", cube.client().name());
+        let burn::backend::DispatchDevice::Cube(cube) = device.as_dispatch() else { panic!("{device:?}") };
+        assert_eq!(cube.client().name(), if cfg!(feature = "vulkan") { "wgpu<spirv>" } else { "wgpu<wgsl>" });
         assert_trains(0, DType::F32, &device, 2e-3);
         assert_steps_on_tiles(1);
     });

@@ -12,6 +12,7 @@ impl OptimizationProvider for Provider {
     type Operation = segment::Segment;
 
     fn fuser(&self, device: &CubeDevice) -> CubeFuser {
+        super::watch::include_this_thread();
         CubeFuser::new(fuser::TileFuser::new(device.clone()))
     }
 }
