@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Type-checks the library with no backend, and with each backend's feature alone. Arguments narrow the list.
+# Then it builds the docs, where a warning is an error.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
@@ -17,4 +18,7 @@ for feature in "${features[@]}"; do
         status=1
     fi
 done
+RUSTDOCFLAGS=-Dwarnings cargo doc --locked --quiet --no-deps --manifest-path "$root/Cargo.toml" \
+    --target-dir "$CARGO_TARGET_DIR-check" --no-default-features --features remote
+echo "rustdoc: passed"
 exit $status
