@@ -8,10 +8,10 @@ mod learner;
 mod trainer;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
@@ -92,12 +92,27 @@ fn run(arguments: &Arguments) -> Result<()> {
 
     // Drawn on the host and all at once, the weights depend on neither the device nor `--fused`.
     let (config, host) = (GptConfig::new(context, width, heads, arguments.layers.get()), Device::flex());
+    if let Some(folder) = &arguments.learner {
+        claim(folder, &config).with_context(|| format!("cannot use {}", folder.display()))?;
+    }
     host.seed(arguments.seed);
     let weights = config.init(&host).into_record();
     match fused {
         true => train(FusedGpt::new(&config, &devices[0]).load_record(weights), &text, arguments, devices),
         false => train(config.init(&devices[0]).load_record(weights), &text, arguments, devices),
     }
+}
+
+/// Keeps a folder's checkpoints to one shape of model. Another count of heads would load without complaint.
+fn claim(folder: &Path, config: &GptConfig) -> Result<()> {
+    let (path, wanted) = (folder.join("model.json"), serde_json::to_string(config)?);
+    if folder.join("checkpoint").exists() {
+        let found = std::fs::read_to_string(path).context("it has checkpoints, and no model.json")?;
+        ensure!(found == wanted, "its checkpoints are of {found}, and the arguments ask for {wanted}");
+        return Ok(());
+    }
+    std::fs::create_dir_all(folder)?;
+    Ok(std::fs::write(path, wanted)?)
 }
 
 fn train(model: impl LanguageModel + Student, text: &[u8], arguments: &Arguments, devices: Vec<Device>) -> Result<()> {
@@ -108,7 +123,11 @@ fn train(model: impl LanguageModel + Student, text: &[u8], arguments: &Arguments
     let model = if arguments.learner.is_some() || devices.len() > 1 {
         let course = Course { text, context, batch, steps, epochs: arguments.epochs.get(), learning_rate, seed };
         let scratch = tempfile::tempdir()?;
-        course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |training| training)?
+        let model = course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?;
+        let logits =
+            model.valid().logits(byte_tensor([&text[..context]].into_iter(), &device.clone().without_autodiff()));
+        ensure!(logits.sum().into_scalar::<f32>().is_finite(), "training diverged; try a lower --learning-rate");
+        model
     } else {
         let mut optimizer = AdamWConfig::new().init();
         arguments.trainer.train(model, steps, (batch * context, "tokens"), &device, |model, _| {

@@ -43,6 +43,8 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 pub fn run(model: &str, options: &Options) -> Result<()> {
     let Options { data, checkpoint: folder, .. } = options;
     let (steps, batch, context) = (options.steps.get(), options.batch.get(), options.context.get());
+    let rate = options.learning_rate;
+    ensure!(rate.is_finite() && rate > 0.0, "--learning-rate is {rate}, not a positive number");
     let text = fs::read_to_string(data).with_context(|| format!("cannot read {}", data.display()))?;
     let pretrained = Pretrained::find(model)?;
     let (text, limit) = (pretrained.encode(&text)?, pretrained.config.n_positions);
@@ -59,7 +61,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
         }
         Some(found) => {
             println!("going on from {}", found.path.display());
-            found.resume(pretrained.config.init(&device))?
+            found.resume(&pretrained, &device)?
         }
         None => Finetuning::new(pretrained.load(&device)?),
     };
@@ -71,13 +73,15 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     loop {
         let (start, chosen) = (Instant::now(), windows(&text, [batch, context], options.seed, training.step));
         let loss;
-        (training, loss) = training.learn(&chosen, options.learning_rate, &device)?;
+        (training, loss) = training.learn(&chosen, rate, &device)?;
         device.sync()?;
         let (step, speed) = (training.step, (batch * context) as f64 / start.elapsed().as_secs_f64());
         println!("step {step:>4}  loss {loss:.4}  {speed:.0} tokens/s");
         let is_last = step == steps || INTERRUPTED.load(Ordering::Relaxed);
         if is_last || step.is_multiple_of(options.save_every.get()) {
-            training.save(folder).with_context(|| format!("cannot save step {step} in {}", folder.display()))?;
+            training
+                .save(folder, &pretrained)
+                .with_context(|| format!("cannot save step {step} in {}", folder.display()))?;
             println!("saved step {step} in {}", folder.display());
         }
         if is_last {

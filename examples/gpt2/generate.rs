@@ -13,7 +13,10 @@ use crate::engine::pretrained::Pretrained;
 #[derive(clap::Args)]
 pub struct Options {
     /// The text to continue
-    #[arg(long, default_value = "The best way to learn a language is")]
+    #[arg(
+        long,
+        default_value = "The quick brown fox jumps over the lazy dog. In a small town, two mathematicians argued about"
+    )]
     prompt: String,
     /// The most tokens to add
     #[arg(long, default_value = "40")]
@@ -40,7 +43,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     let model = match &options.checkpoint {
         Some(folder) => Checkpoint::latest(folder)?
             .with_context(|| format!("{} has no checkpoint", folder.display()))?
-            .load(pretrained.config.init(&device))?,
+            .load(&pretrained, &device)?,
         None => pretrained.load(&device)?,
     };
 

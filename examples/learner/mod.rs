@@ -82,10 +82,14 @@ impl Course<'_> {
     }
 }
 
-/// Burn saves the scheduler last.
+/// Burn writes an epoch's three files side by side, so a run that was killed may have left only some.
 fn latest_epoch(folder: &Path) -> Option<usize> {
-    let files = std::fs::read_dir(folder.join("checkpoint")).ok()?.flatten();
-    files.filter_map(|it| it.path().file_stem()?.to_str()?.strip_prefix("scheduler-")?.parse().ok()).max()
+    let folder = folder.join("checkpoint");
+    let files = std::fs::read_dir(&folder).ok()?.flatten();
+    files
+        .filter_map(|it| it.path().file_stem()?.to_str()?.strip_prefix("model-")?.parse().ok())
+        .filter(|epoch| ["optim", "scheduler"].iter().all(|part| folder.join(format!("{part}-{epoch}.bpk")).exists()))
+        .max()
 }
 
 struct Windows {

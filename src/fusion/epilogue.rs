@@ -18,6 +18,12 @@ pub struct Epilogue {
     pub sum: FuseArg,
 }
 
+/// Burn's traced `gather` and `select` step along the last dimension for each element of a line, even where
+/// their result is broadcast along it, or the line runs along another.
+pub fn widest_line(trace: &FuseTrace) -> usize {
+    if trace.resources.indexed.is_empty() { usize::MAX } else { 1 }
+}
+
 #[derive(Clone)]
 pub struct Tracer {
     bindings: u32,

@@ -16,7 +16,7 @@ use burn_fusion::stream::Context;
 use burn_ir::{TensorId, TensorIr};
 use cubecl::prelude::*;
 
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, widest_line};
 use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width};
 
 impl Epilogue {
@@ -27,7 +27,7 @@ impl Epilogue {
         device: &cubecl::Device,
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(), Refusal> {
-        let runner = Runner { producer, sum: &self.sum };
+        let runner = Runner { producer, sum: &self.sum, widest: producer.width().min(widest_line(&self.trace)) };
         match FuseTraceLauncher::new(&self.trace, &runner).launch(producer.client(), device, context) {
             Ok(_) => Ok(()),
             Err(TraceError::RunnerError(refusal)) => Err(refusal),
@@ -39,6 +39,7 @@ impl Epilogue {
 struct Runner<'a, P> {
     producer: &'a P,
     sum: &'a FuseArg,
+    widest: usize,
 }
 
 impl<P: Drain> Vectorization for Runner<'_, P> {
@@ -55,8 +56,7 @@ impl<P: Drain> Vectorization for Runner<'_, P> {
         max: VectorSize,
         axis: VectorizationAxis,
     ) {
-        let writable =
-            |width: &usize| *width <= self.producer.width() && self.producer.columns().is_multiple_of(*width);
+        let writable = |width: &usize| *width <= self.widest && self.producer.columns().is_multiple_of(*width);
         let widths: Vec<usize> = widths.iter().copied().filter(writable).collect();
         ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, &widths, max, axis);
     }

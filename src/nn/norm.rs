@@ -1,6 +1,7 @@
 use burn::module::Param;
 use burn::nn::{LayerNormConfig, RmsNormConfig};
 use burn::prelude::*;
+use burn::tensor::DType;
 
 use crate::ops::{self, or_panic};
 
@@ -28,8 +29,9 @@ impl LayerNorm {
     /// As [`ops::layer_norm`].
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let (gamma, beta) = self.parameters_for(&input);
-        ops::layer_norm(input, gamma, beta, self.epsilon)
+        let (own, common) = (input.dtype(), self.common_type(&input));
+        let (gamma, beta) = self.parameters_in(common);
+        ops::layer_norm(input.cast(common), gamma, beta, self.epsilon).cast(own)
     }
 
     /// The norm of `input + residual`, and that sum.
@@ -38,13 +40,25 @@ impl LayerNorm {
     /// Where [`ops::add_layer_norm`] gives an error.
     #[track_caller]
     pub fn forward_residual<const D: usize>(&self, input: Tensor<D>, residual: Tensor<D>) -> (Tensor<D>, Tensor<D>) {
-        let (gamma, beta) = self.parameters_for(&input);
-        or_panic(ops::add_layer_norm(input, residual, gamma, beta, self.epsilon))
+        let (own, common) = (input.dtype(), self.common_type(&input));
+        let (gamma, beta) = self.parameters_in(common);
+        // A residual of another type stays so, for the op to refuse.
+        let residual = if residual.dtype() == own { residual.cast(common) } else { residual };
+        let (normed, sum) = or_panic(ops::add_layer_norm(input.cast(common), residual, gamma, beta, self.epsilon));
+        (normed.cast(own), sum.cast(own))
     }
 
-    /// Burn's module takes a half-precision input with f32 parameters, so this one does too.
-    fn parameters_for<const D: usize>(&self, input: &Tensor<D>) -> (Tensor<1>, Option<Tensor<1>>) {
-        let value = |parameter: &Param<Tensor<1>>| parameter.val().cast(input.dtype());
+    /// Burn's module takes a half-precision input with f32 parameters, and rounds neither them nor their gradients.
+    fn common_type<const D: usize>(&self, input: &Tensor<D>) -> DType {
+        match (input.dtype(), self.gamma.val().dtype()) {
+            (input, gamma) if input == gamma => input,
+            (DType::F64, _) | (_, DType::F64) => DType::F64,
+            _ => DType::F32,
+        }
+    }
+
+    fn parameters_in(&self, dtype: DType) -> (Tensor<1>, Option<Tensor<1>>) {
+        let value = |parameter: &Param<Tensor<1>>| parameter.val().cast(dtype);
         (value(&self.gamma), self.beta.as_ref().map(value))
     }
 }

@@ -69,6 +69,11 @@ impl LossOptions {
         let poison =
             counted.ones_like().mask_fill(labels.not_equal(inside.clone()), f32::NAN).mask_fill(is_ignored.clone(), 0);
 
+        // The backward pass would multiply an ignored token's NaN by 0.
+        let logits = match self.ignored.is_empty() {
+            true => logits,
+            false => logits.mask_fill(is_ignored.clone().expand(Shape::new([tokens, classes])), 0),
+        };
         let logarithms = log_softmax(logits.cast(wide), 1);
         let mut expected = logarithms.clone().gather(1, inside);
         if self.smoothing > 0.0 {

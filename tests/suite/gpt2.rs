@@ -28,11 +28,9 @@ fn config() -> serde_json::Value {
 fn publish(folder: &Path) {
     let vocabulary: serde_json::Map<_, _> = (0..VOCABULARY).map(|id| (id.to_string(), id.into())).collect();
     let model = json!({"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"});
-    fs::write(
-        folder.join("tokenizer.json"),
-        json!({"pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string(),
-    )
-    .unwrap();
+    let truncation = json!({"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0});
+    let tokenizer = json!({"pre_tokenizer": {"type": "Whitespace"}, "truncation": truncation, "model": model});
+    fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
     fs::write(folder.join("config.json"), config().to_string()).unwrap();
 
     let mut model = serde_json::from_value::<crate::engine::model::Gpt2Config>(config()).unwrap().init(&Device::flex());
@@ -100,19 +98,37 @@ fn fine_tuning_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
         fs::create_dir_all("saved/step-in-progress").unwrap();
         fs::write("saved/step-in-progress/model.bpk", "cut short").unwrap();
         assert!(Checkpoint::latest(Path::new("saved")).unwrap().is_none());
-        training.save(Path::new("saved")).unwrap();
+        training.save(Path::new("saved"), &sharded).unwrap();
         STORED.extract("stored").unwrap();
         for folder in ["saved", "stored"].map(Path::new) {
-            let resumed = Checkpoint::latest(folder).unwrap().unwrap().resume(sharded.config.init(&device)).unwrap();
+            let resumed = Checkpoint::latest(folder).unwrap().unwrap().resume(&sharded, &device).unwrap();
             let (training, later) = learn(resumed, 3, &device);
             assert_same_curve(&later, &expected[2..]);
-            training.save(folder).unwrap();
+            training.save(folder, &sharded).unwrap();
             assert!(folder.join("step-5").exists() && !folder.join("step-2").exists());
         }
         let report = burn_tile::report();
         let means = report.rows().iter().filter(|row| row.problem.starts_with("cross-entropy-mean"));
         assert_eq!(means.filter(|row| row.reason.is_none()).map(|row| row.calls).sum::<u64>(), 8, "{report}");
     });
+}
+
+#[test]
+fn a_checkpoint_gives_way_to_no_spoiled_weights_and_fits_no_other_model() {
+    let (folder, host) = (tempfile::tempdir().unwrap(), Device::flex().autodiff());
+    let path = folder.path();
+    publish(path);
+    let mut pretrained = Pretrained::find(path.to_str().unwrap()).unwrap();
+    let training = learn(Finetuning::new(pretrained.load(&host).unwrap()), 1, &host).0;
+    training.save(path, &pretrained).unwrap();
+
+    let spoiled = training.learn(&[&[1, 2, 3]], f64::INFINITY, &host).unwrap().0;
+    assert!(spoiled.save(path, &pretrained).unwrap_err().to_string().contains("no longer finite"));
+    let kept = Checkpoint::latest(path).unwrap().unwrap();
+    assert_eq!(kept.resume(&pretrained, &host).unwrap().step, 1);
+
+    pretrained.config.n_head = 4;
+    assert!(format!("{:#}", kept.load(&pretrained, &host).unwrap_err()).contains("other tokens or heads"));
 }
 
 #[test]

@@ -38,6 +38,9 @@ fn it_draws_its_dashboard_and_goes_on_from_its_checkpoint() {
         let model = |device| config.init(device).load_record(weights.clone());
         fit(model(&device), std::slice::from_ref(&device), ("tiles", 1), |it| it);
         let first_epoch = calls_on_tiles("matmul");
+        for part in ["model", "scheduler"] {
+            std::fs::write(format!("tiles/checkpoint/{part}-7.bpk"), "of an epoch that was cut short").unwrap();
+        }
         let actual = fit(config.init(&device), std::slice::from_ref(&device), ("tiles", 2), |it| it);
         assert_same_curve(&actual, &fit(model(&host), std::slice::from_ref(&host), ("host", 2), |it| it));
         assert!(first_epoch >= STEPS * 9 * 3 && calls_on_tiles("matmul") == 2 * first_epoch, "{}", burn_tile::report());

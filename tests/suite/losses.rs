@@ -179,11 +179,13 @@ fn ignored_tokens_count_for_nothing() {
 
         // Neither a masked class nor a spoiled token that is ignored reaches the loss.
         let device = Device::default().autodiff();
-        let logits = Tensor::<2>::from_data([[0.0, f32::NEG_INFINITY, 0.0], [f32::NAN; 3]], &device).require_grad();
-        let loss = ops::cross_entropy_with(logits.clone(), Tensor::from_data([0, -100], &device), &options).unwrap();
-        let expected = Host { shape: [2, 3], values: vec![-0.5, 0.0, 0.5, 0.0, 0.0, 0.0] };
-        expected.assert_near(logits.grad(&loss.backward()).unwrap(), 1e-6);
-        Host::from_fn([1], |_| 2f64.ln()).assert_near(loss, 1e-6);
+        for device in [&device, &Device::flex().autodiff()] {
+            let logits = Tensor::<2>::from_data([[0.0, f32::NEG_INFINITY, 0.0], [f32::NAN; 3]], device).require_grad();
+            let loss = ops::cross_entropy_with(logits.clone(), Tensor::from_data([0, -100], device), &options).unwrap();
+            let expected = Host { shape: [2, 3], values: vec![-0.5, 0.0, 0.5, 0.0, 0.0, 0.0] };
+            expected.assert_near(logits.grad(&loss.backward()).unwrap(), 1e-6);
+            Host::from_fn([1], |_| 2f64.ln()).assert_near(loss, 1e-6);
+        }
 
         let weight = Tensor::<2>::ones([4, 300], &device).require_grad();
         let loss =

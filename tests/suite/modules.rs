@@ -71,6 +71,19 @@ fn layers_share_checkpoints_with_burns() {
 }
 
 #[test]
+fn f32_parameters_keep_their_range_under_a_half_precision_input() {
+    isolated(FORCED, || {
+        let device = Device::default().autodiff();
+        let norm = LayerNorm::new(&LayerNormConfig::new(8), &device);
+        let output = norm.forward(Host::noise([70_000, 8], DType::F16, 1).upload_as(DType::F16, &device));
+        assert_eq!(output.dtype(), DType::F16);
+        let gradients = output.cast(DType::F32).sum().backward();
+        Host::from_fn([8], |_| 70_000.0).assert_is(norm.beta.unwrap().grad(&gradients).unwrap());
+        assert_eq!(calls_on_tiles("layer-norm"), 1);
+    });
+}
+
+#[test]
 fn a_loss_head_is_a_linear_layer_and_a_loss() {
     isolated(FORCED, || {
         let (linear, plain) = (LinearConfig::new(12, 5), CrossEntropyLossConfig::new());

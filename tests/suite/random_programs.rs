@@ -41,7 +41,14 @@ fn run(seed: u64, device: &Device) -> Vec<Host<2>> {
             11 => tame(x.clone().abs().argmin(1).float() + x.sum().unsqueeze() + operand(&mut random)),
             _ => tame(x.clone().matmul(x.clone()) - x.transpose()),
         };
-        live.push(result);
+        match random.u8(..8) {
+            0 => drop(result),
+            1 => {
+                drop(result.clone().sum() * 2.0);
+                live.push(result);
+            }
+            _ => live.push(result),
+        }
     }
     live.into_iter().map(Host::read).collect()
 }

@@ -177,6 +177,41 @@ fn operations_around_a_reduction_keep_their_results() {
 }
 
 #[test]
+fn what_feeds_a_dropped_reduction_is_still_written() {
+    installed(FORCED, || {
+        assert_as_on_cpu(&Host::integers([40, 24], 4), |x| {
+            let kept = x * 2.0;
+            drop(kept.clone().sum() * 2.0);
+            kept
+        });
+        assert_eq!(calls_on_tiles("sum"), 1);
+    });
+}
+
+#[test]
+fn gathered_operands_are_read_at_their_own_rows() {
+    installed(FORCED, || {
+        type Program = fn(Tensor<2>, Tensor<2>, Tensor<2, Int>) -> Tensor<2>;
+        let programs: [Program; 4] = [
+            |x, column, picks| (x.gather(1, picks) * column).sum_dim(0),
+            |_, column, picks| (column.clone().select(0, picks.reshape([32])) * column).sum_dim(0),
+            |x, _, picks| (x.clone().abs() - x.gather(1, picks)).sum_dim(0),
+            |x, _, picks| x.clone().matmul(x.clone()) - x.gather(1, picks),
+        ];
+        for program in programs {
+            assert_as_on_cpu(&Host::integers([32, 32], 7), |x| {
+                let device = x.device();
+                let column = Host::integers([1, 32], 8).upload_as(DType::F32, &device).transpose();
+                let picks = Tensor::from_data(std::array::from_fn::<_, 32, _>(|row| [row as i32 * 7 % 32]), &device);
+                device.sync().unwrap();
+                program(x, column, picks)
+            });
+        }
+        assert_eq!(["sum", "matmul"].map(calls_on_tiles), [3, 1]);
+    });
+}
+
+#[test]
 fn a_bias_gradient_is_split_across_cubes() {
     installed(&[("BURN_TILE_TUNE", "off")], || {
         let device = Device::default().autodiff();

@@ -7,18 +7,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use burn::module::{ModuleVisitor, Param};
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use serde::{Deserialize, Serialize};
 
 use super::model::Gpt2;
+use super::pretrained::Pretrained;
 
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct About {
     format: u32,
+    fingerprint: u32,
 }
 
 pub struct Finetuning {
@@ -45,16 +48,29 @@ impl Finetuning {
     }
 
     /// Adds a checkpoint to `folder`, and then removes the one before it.
-    pub fn save(&self, folder: &Path) -> Result<()> {
+    pub fn save(&self, folder: &Path, pretrained: &Pretrained) -> Result<()> {
+        let mut total = Total(0.0);
+        self.model.visit(&mut total);
+        ensure!(total.0.is_finite(), "its weights are no longer finite; try a lower --learning-rate");
+        let about = About { format: FORMAT, fingerprint: pretrained.fingerprint() };
         let earlier = Checkpoint::latest(folder)?;
         let partial = folder.join("step-in-progress");
         fs::create_dir_all(&partial)?;
         self.model.clone().into_record().save(partial.join("model.bpk"))?;
         self.optimizer.save(partial.join("optimizer.bpk"))?;
-        fs::write(partial.join("about.json"), serde_json::to_vec(&About { format: FORMAT })?)?;
+        fs::write(partial.join("about.json"), serde_json::to_vec(&about)?)?;
         fs::read_dir(&partial)?.try_for_each(|file| fs::File::open(file?.path())?.sync_all())?;
         fs::rename(partial, folder.join(format!("step-{}", self.step)))?;
         Ok(earlier.map_or(Ok(()), |it| fs::remove_dir_all(it.path))?)
+    }
+}
+
+/// The sum of all weights.
+struct Total(f32);
+
+impl ModuleVisitor for Total {
+    fn visit_float<const D: usize>(&mut self, parameter: &Param<Tensor<D>>) {
+        self.0 += parameter.val().without_autodiff().sum().into_scalar::<f32>();
     }
 }
 
@@ -79,18 +95,19 @@ impl Checkpoint {
         Ok(found.max_by_key(|it| it.step))
     }
 
-    /// Its weights, in a model of the same shape.
-    pub fn load(&self, model: Gpt2) -> Result<Gpt2> {
+    /// Its weights, in the model that they were trained from.
+    pub fn load(&self, pretrained: &Pretrained, device: &Device) -> Result<Gpt2> {
         self.read("about.json", |path| {
-            let About { format } = serde_json::from_slice(&fs::read(path)?)?;
+            let About { format, fingerprint } = serde_json::from_slice(&fs::read(path)?)?;
             ensure!(format == FORMAT, "its format is {format}, and this version reads {FORMAT}");
+            ensure!(fingerprint == pretrained.fingerprint(), "it is from a --model with other tokens or heads");
             Ok(())
         })?;
-        self.read("model.bpk", |path| Ok(model.try_load_record(ModuleRecord::load(path)?)?))
+        self.read("model.bpk", |path| Ok(pretrained.config.init(device).try_load_record(ModuleRecord::load(path)?)?))
     }
 
-    pub fn resume(&self, model: Gpt2) -> Result<Finetuning> {
-        let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(model)?);
+    pub fn resume(&self, pretrained: &Pretrained, device: &Device) -> Result<Finetuning> {
+        let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?);
         let optimizer = self.read("optimizer.bpk", |path| Ok(optimizer.load(path)?))?;
         Ok(Finetuning { model, optimizer, step: self.step })
     }

@@ -25,8 +25,10 @@ impl Pretrained {
         let config = fetch(model, "config.json")?;
         let config = read_config(&config).with_context(|| format!("cannot use {}", config.display()))?;
         let path = fetch(model, "tokenizer.json")?;
-        let tokenizer =
+        let mut tokenizer =
             Tokenizer::from_file(&path).map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
+        // Fine-tuned models often keep the settings that cut their examples to one length.
+        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
         ensure!(known <= embedded, "{} has {known} tokens, and the model only {embedded}", path.display());
         Ok(Self { config, tokenizer, weights: fetch(model, "model.safetensors")? })
@@ -35,6 +37,13 @@ impl Pretrained {
     pub fn load(&self, device: &Device) -> Result<Gpt2> {
         load_weights(&self.config, &self.weights, device)
             .with_context(|| format!("cannot use {}", self.weights.display()))
+    }
+
+    /// A checksum of what gives weights their meaning and does not show in their shapes. Checkpoints store it.
+    pub fn fingerprint(&self) -> u32 {
+        let tokens = (0..self.config.vocab_size as u32).map(|id| self.tokenizer.id_to_token(id).unwrap_or_default());
+        let lines: Vec<String> = [self.config.n_head.to_string()].into_iter().chain(tokens).collect();
+        crc32fast::hash(lines.join("\n").as_bytes())
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {

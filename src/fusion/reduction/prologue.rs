@@ -22,6 +22,7 @@ use burn_fusion::stream::Context;
 use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
+use crate::fusion::epilogue::widest_line;
 use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
 
 #[derive(Clone)]
@@ -94,7 +95,7 @@ impl Prologue {
     ) -> Result<(TracedLaunch, Folding), Refusal> {
         let binder = Binder {
             shape: context.tensors[&self.made].shape.clone(),
-            width: width.min(folding.width),
+            width: width.min(folding.width).min(widest_line(&self.trace)),
             bound: Cell::new(None),
         };
         let launched = FuseTraceLauncher::new(&self.trace, &binder).launch(&device.client(), device, context);

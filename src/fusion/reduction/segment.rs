@@ -114,7 +114,13 @@ impl Segment {
     ) -> Result<(), Refusal> {
         let (totals, indices) = reduce.totals();
         if let Some(epilogue) = epilogue {
-            return epilogue.run(&Reducing::<T>(launch, Cell::new(Some((terms, totals)))), &self.device, context);
+            let reducing = Reducing::<T>(launch, Cell::new(Some((terms, totals))));
+            epilogue.run(&reducing, &self.device, context)?;
+            // Burn skips an epilogue whose results are all dropped, but the prologue's may be wanted.
+            return match reducing.1.take() {
+                Some((terms, totals)) => launch.reduce_into_rows::<T>(terms, &reduce.task.new_result(), totals),
+                None => Ok(()),
+            };
         }
         let values = reduce.task.new_result();
         launch.reduce_into_rows::<T>(terms, &values, totals)?;
