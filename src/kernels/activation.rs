@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::tile::{Dense, Line, ReadOnly, Sink, Source, Spot, Stored, Terms, View, Width};
+use crate::tile::{Dense, Line, ReadOnlyLines, Sink, Source, Spot, Stored, Terms, View, Width};
 
 /// The slope of both GELUs' inner functions at zero, √(2/π).
 const SLOPE: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -61,7 +61,7 @@ fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> V
 pub struct Activate {
     output: Box<[Vector<Stored, Width>]>,
     before: ComptimeOption<Box<[Vector<Stored, Width>]>>,
-    bias: ComptimeOption<ReadOnly<Box<[Vector<Stored, Width>]>>>,
+    bias: ComptimeOption<ReadOnlyLines<Stored>>,
     lines_in_row: usize,
     #[cube(comptime)]
     activation: Activation,

@@ -9,7 +9,9 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Dense, Finish, Held, Lanes, Line, Pass, ReadOnly, Sink, Spot, Stored, Tally, Terms, View, Width};
+use crate::tile::{
+    Dense, Finish, Held, Lanes, Line, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Tally, Terms, View, Width,
+};
 
 /// The label of a token that does not count. Any other outside the vocabulary makes the loss NaN.
 pub const IGNORED: i32 = -2;
@@ -192,7 +194,7 @@ impl Pass for LogitGradient {
 #[derive(CubeType, CubeLaunch)]
 pub struct Chunk {
     output: Box<[Vector<Stored, Width>]>,
-    bias: ComptimeOption<ReadOnly<Box<[Vector<f32, Width>]>>>,
+    bias: ComptimeOption<ReadOnlyLines<f32>>,
     statistics: ComptimeOption<ReadOnly<Box<[f32]>>>,
     targets: Targets,
     lines_in_row: usize,

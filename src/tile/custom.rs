@@ -86,6 +86,7 @@ impl Operands {
 
 /// A job's sums under `U`. Each unit reads its own values, as in [`walk_direct`](super::walk_direct).
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "a kernel unrolls ranges, not iterators")]
 pub fn walk_custom<U: Kernel, E: Numeric, V: Size>(
     inputs: &Sequence<Input<E, E, V>>,
     job: &Job,
@@ -121,6 +122,8 @@ pub fn walk_custom<U: Kernel, E: Numeric, V: Size>(
 
 /// With `edge`, terms past the end are skipped, since zero operands need not give a zero term.
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "a kernel unrolls ranges, not iterators")]
+#[allow(clippy::if_same_then_else, reason = "the first condition keeps the second out of the kernel")]
 fn add_step<U: Kernel, E: Numeric, V: Size>(
     tile: &mut Tile,
     inputs: &Sequence<Input<E, E, V>>,

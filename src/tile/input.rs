@@ -183,6 +183,7 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
 
     /// What lies beyond a border or the end of `k` is replaced by zero rather than multiplied by it,
     /// since it may be NaN.
+    #[allow(clippy::len_zero, reason = "a `Sequence` has no `is_empty`")]
     pub fn line(&self, origin: &Reach, depth: &Depth) -> Vector<E, V> {
         let shape = comptime![self.shape];
         let index = origin.offset + depth.reach.offset;

@@ -48,7 +48,7 @@ pub(crate) use partitioning::{Cut, Partitioning, Space};
 pub use plan::Plan;
 pub(crate) use plan::{Instruction, Load, Merge};
 pub(crate) use projection::{Border, Projection};
-pub(crate) use read_only::ReadOnly;
+pub(crate) use read_only::{ReadOnly, ReadOnlyLines};
 pub use refusal::Refusal;
 pub(crate) use registers::RegisterTile;
 pub(crate) use schedule::{Grid, Schedule, cube_index, spread};

@@ -115,7 +115,9 @@ fn a_norm_survives_a_large_offset_and_no_tokens() {
     });
 }
 
-const ACTIVATIONS: [(Activation, fn(Tensor<3>) -> Tensor<3>); 5] = [
+type Stock = fn(Tensor<3>) -> Tensor<3>;
+
+const ACTIVATIONS: [(Activation, Stock); 5] = [
     (Activation::Identity, |x| x),
     (Activation::Relu, activation::relu),
     (Activation::Gelu, |x| x.clone() * ((x / 2f64.sqrt()).erf() + 1.0) / 2.0),
