@@ -129,6 +129,8 @@ pub(crate) enum Work {
     Read,
     /// It runs the element-wise operations that came before it.
     Traced,
+    /// The same, where those cost about as little as the read.
+    LightlyTraced,
     /// It does the arithmetic of its own operation.
     Computed,
 }
@@ -149,7 +151,11 @@ impl fmt::Display for Signature {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
         if let Family::Fold { terms, .. } = self.family {
-            let fused = if terms == Work::Traced { " fused" } else { "" };
+            let fused = match terms {
+                Work::Traced => " fused",
+                Work::LightlyTraced => " lightly fused",
+                Work::Read | Work::Computed => "",
+            };
             return write!(f, "{} {} {n}x{k} {lhs}{fused}", self.operation, self.element);
         }
         let rhs = if self.along_k[1] { 'T' } else { 'N' };

@@ -41,7 +41,7 @@ impl<'a> Reduce<'a> {
     pub fn of_virtual(
         tuner: &'a Tuner,
         reducer: Reducer,
-        (shape, element): (&[usize], Element),
+        (shape, element, work): (&[usize], Element, Work),
         dimensions: &[usize],
         sample: Option<&'a CubeTensor>,
     ) -> Self {
@@ -49,7 +49,7 @@ impl<'a> Reduce<'a> {
         let folding = Folding::new(reducer.fold(), element, axes.dense(), axes.dense().runs_along_k());
         let sample = sample.map(|tensor| (tensor, axes.operand(tensor)));
         let operands: Vec<&Operand> = sample.iter().map(|(_, operand)| operand).collect();
-        let task = Task::reducing(tuner, reducer.name(), folding, &operands).with_terms(Work::Traced);
+        let task = Task::reducing(tuner, reducer.name(), folding, &operands).with_terms(work);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample, index_type: None }
     }
 

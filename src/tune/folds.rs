@@ -11,7 +11,7 @@ pub fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
     // Units in a cube, and the lines that each may take in a step.
     let sizes: &[(usize, &[usize])] = match bucket.family {
         _ if !on_cpu => &[(128, &[1, 2, 4]), (256, &[1, 2, 4])],
-        Family::Fold { terms: Work::Read, .. } => &[(plane, &[1, 2, 4, 8]), (1, &[4, 8, 16])],
+        Family::Fold { terms: Work::Read | Work::LightlyTraced, .. } => &[(plane, &[1, 2, 4, 8]), (1, &[4, 8, 16])],
         _ => &[(plane, &[1, 2, 4])],
     };
     let mut plans = Vec::new();

@@ -177,6 +177,30 @@ fn operations_around_a_reduction_keep_their_results() {
 }
 
 #[test]
+fn only_cheap_operations_on_one_tensor_are_lightly_fused() {
+    installed(FORCED, || {
+        let light_calls = || -> u64 {
+            let report = burn_tile::report();
+            let rows = report.rows().iter().filter(|row| row.problem.ends_with("lightly fused"));
+            rows.filter(|row| row.plan.is_some()).map(|row| row.calls).sum()
+        };
+        for shape in [[600, 768], [131, 1001]] {
+            let x = Host::integers(shape, 6);
+            for dim in 0..2 {
+                assert_as_on_cpu(&x, |x| x.square().sum_dim(dim));
+                assert_as_on_cpu(&x, |x| (x - 1.0).abs().argmax(dim).float());
+            }
+        }
+        assert_eq!(light_calls(), 8, "{}", burn_tile::report());
+
+        let x = Host::integers([40, 24], 6);
+        assert_as_on_cpu(&x, |x| x.clamp(-1.0, 2.0).sum_dim(1));
+        assert_as_on_cpu(&x, |x| (x * 2.0 - 1.0).square().sum_dim(1));
+        assert_eq!((light_calls(), calls_on_tiles("sum")), (8, 6), "{}", burn_tile::report());
+    });
+}
+
+#[test]
 fn what_feeds_a_dropped_reduction_is_still_written() {
     installed(FORCED, || {
         assert_as_on_cpu(&Host::integers([40, 24], 4), |x| {

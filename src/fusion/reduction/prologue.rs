@@ -7,7 +7,7 @@ use burn::backend::{DType, Shape};
 use burn_cubecl::CubeDevice;
 use burn_cubecl_fusion::CubeFusionHandle;
 use burn_cubecl_fusion::engine::codegen::ir::{
-    FuseArg, FuseBlockConfig, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
+    FuseArg, FuseBlockConfig, FuseOp, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
 };
 use burn_cubecl_fusion::engine::codegen::kernel::{fuse_on_read, init_locals};
 use burn_cubecl_fusion::engine::fuser::TraceOperationFuser;
@@ -23,6 +23,7 @@ use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
 use crate::fusion::epilogue::widest_line;
+use crate::report::Work;
 use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
 
 #[derive(Clone)]
@@ -82,6 +83,19 @@ pub struct Prologue {
 impl Prologue {
     pub fn bindings(&self) -> u32 {
         (self.trace.resources.inputs.len() + self.trace.resources.outputs.len()) as u32
+    }
+
+    /// A plan may take a light trace's terms one by one, in a long unrolled run. Any other would be
+    /// slow that way, to run and to compile.
+    pub fn work(&self) -> Work {
+        const LIGHT_OPERATIONS: usize = 2;
+        let (operations, resources) = (&self.trace.blocks[0].ops, &self.trace.resources);
+        let is_cheap = |op: &FuseOp| matches!(op, FuseOp::Add(_) | FuseOp::Sub(_) | FuseOp::Mul(_) | FuseOp::Abs(_));
+        let only_reads_one = resources.inputs.len() == 1 && resources.outputs.len() == 0;
+        match only_reads_one && operations.len() <= LIGHT_OPERATIONS && operations.iter().all(is_cheap) {
+            true => Work::LightlyTraced,
+            false => Work::Traced,
+        }
     }
 
     /// Takes the trace's inputs from `context` and registers its results. Returns the source, and

@@ -73,9 +73,10 @@ impl Segment {
         };
         let reduce = match (prologue, &tensor) {
             (_, Some(tensor)) if tensor.meta.is_tiled() => return Err(unserved("an operand is storage-tiled")),
-            (Some(_), sample) => {
+            (Some(prologue), sample) => {
                 let element = element(input.dtype, input.dtype).map_err(unserved)?;
-                Reduce::of_virtual(&self.tuner, *reducer, (&shape, element), dimensions, sample.as_ref())
+                let terms = (&shape[..], element, prologue.work());
+                Reduce::of_virtual(&self.tuner, *reducer, terms, dimensions, sample.as_ref())
             }
             (None, Some(tensor)) => Reduce::of_tensor(&self.tuner, *reducer, tensor, dimensions),
             (None, None) => return Err(Declined("an operand failed".into())),

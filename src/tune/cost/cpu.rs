@@ -56,7 +56,7 @@ pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
         (1, Family::Fold { fold: Fold::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
         (1, _) => (1.7 * elements, 6.0, 330.0),
         // A plain reduction waits on memory, and more than a few gathers at once slow it.
-        (_, Family::Fold { terms: Work::Read | Work::Traced, adds, .. }) => {
+        (_, Family::Fold { terms: Work::Read | Work::Traced | Work::LightlyTraced, adds, .. }) => {
             let free = if adds && bucket.along_k[0] { 16.0 } else { 8.0 };
             (30.0 * elements + 15.0 * (elements - free).max(0.0), 60.0, 1500.0)
         }
