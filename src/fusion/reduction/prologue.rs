@@ -91,7 +91,7 @@ impl Prologue {
         const LIGHT_OPERATIONS: usize = 2;
         let (operations, resources) = (&self.trace.blocks[0].ops, &self.trace.resources);
         let is_cheap = |op: &FuseOp| matches!(op, FuseOp::Add(_) | FuseOp::Sub(_) | FuseOp::Mul(_) | FuseOp::Abs(_));
-        let only_reads_one = resources.inputs.len() == 1 && resources.outputs.len() == 0;
+        let only_reads_one = resources.inputs.len() == 1 && resources.outputs.is_empty();
         match only_reads_one && operations.len() <= LIGHT_OPERATIONS && operations.iter().all(is_cheap) {
             true => Work::LightlyTraced,
             false => Work::Traced,
