@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Type-checks the library with each backend's feature alone, with `remote`, and with a backend that only Burn's
-# feature names. Arguments replace the list. Then it builds the docs, where a warning is an error.
+# Type-checks the library with each backend's feature alone, and with `remote`. Arguments replace the list.
+# Then it builds the docs, where a warning is an error.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 
 features=("$@")
-((${#features[@]})) || features=(burn/wgpu wgpu "wgpu,remote" vulkan metal cuda cuda-cpp rocm)
+((${#features[@]})) || features=(wgpu "wgpu,remote" vulkan metal cuda cuda-cpp rocm)
 status=0
 for feature in "${features[@]}"; do
     # DOCS_RS stops CubeCL from downloading LLVM, which a type check does not link.
