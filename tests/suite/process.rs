@@ -15,8 +15,9 @@ const LIMIT: Duration = Duration::from_secs(420);
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
-/// Tile kernels and the model's picks, so that a test waits for no tuning.
-pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off")];
+/// Tile kernels and the model's picks, so that a test waits for no tuning. Such a test spends its
+/// time compiling, so lavapipe skips LLVM's optimiser; unit tests and those that tune keep it.
+pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off"), ("GALLIVM_PERF", "nopt")];
 
 /// Runs `body` in a new process with `burn_tile::install()` done and an empty cache.
 pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
