@@ -4,24 +4,33 @@ use std::sync::Mutex;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
+use burn_cubecl::CubeDevice;
 use burn_std::Metadata;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
+use fastrand::Rng;
 use half::f16;
 
+use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::report::{Family, Signature};
-use crate::tile::{Element, Hardware, Rows, Space, allocate, fill};
+use crate::tile::{Class, Element, Hardware, Load, Merge, Plan, Rows, Space, guards};
+use crate::tune::{check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.
 static OPENING: Mutex<()> = Mutex::new(());
 
-pub fn client() -> Client {
+pub fn device() -> CubeDevice {
     let _alone = OPENING.lock().unwrap();
     match Device::default().as_dispatch() {
-        DispatchDevice::Cube(device) => device.client(),
+        DispatchDevice::Cube(device) => device.clone(),
         other => panic!("these tests need a CubeCL device, not {other:?}"),
     }
+}
+
+pub fn client() -> Client {
+    let (device, _alone) = (device(), OPENING.lock().unwrap());
+    device.client()
 }
 
 pub fn read(client: &Client, buffer: &Handle) -> Vec<f32> {
@@ -35,22 +44,87 @@ pub fn wgsl_client() -> Client {
     <WgpuRuntime<WgslCompiler> as cubecl_runtime::runtime::Runtime>::client(&Default::default())
 }
 
-/// How many random plans each family's test runs.
-pub fn plan_samples() -> u64 {
-    std::env::var("BURN_TILE_TEST_PLANS").map_or(24, |count| count.parse().unwrap())
+/// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
+/// is planned like a GPU, or has a grid so small that cubes fill all three dimensions, or indexes in 64 bits.
+pub fn for_each_sample(usual: usize, test: impl Fn(&Client, &Hardware, usize, &mut Rng)) {
+    let client = client();
+    let own = Hardware::of(client.properties());
+    let narrow_range = if own.wide_addresses { 0 } else { own.narrow_range };
+    let devices = [
+        own.clone(),
+        Hardware { class: Class::Gpu, ..own.clone() },
+        Hardware { max_grid: [3, 2, 65_535], ..own.clone() },
+        Hardware { narrow_range, ..own },
+    ];
+    for sample in 0..std::env::var("BURN_TILE_TEST_PLANS").map_or(usual, |count| count.parse().unwrap()) {
+        let mut random = Rng::with_seed(sample as u64);
+        let hardware = random.choice(&devices).unwrap();
+        guards::watching(&client, || test(&client, hardware, sample, &mut random));
+    }
 }
 
-pub fn integers(len: usize, random: &mut fastrand::Rng) -> Vec<f32> {
+/// Any of the tuner's kernels, with any merge and any count of splits. Each load path and each merge is as
+/// likely as another, however few plans it has.
+pub fn random_plan(signature: &Signature, hardware: &Hardware, random: &mut Rng) -> Plan {
+    let mut kernels: Vec<Plan> = rank(signature, hardware, Determinism::Off).iter().map(|it| it.plan).collect();
+    let mut paths = Vec::new();
+    for path in kernels.iter().map(|it| (it.instruction, it.load == Load::Direct)) {
+        if !paths.contains(&path) {
+            paths.push(path);
+        }
+    }
+    let path = random.choice(paths).unwrap();
+    kernels.retain(|it| (it.instruction, it.load == Load::Direct) == path);
+    let (kernel, splits) = (random.choice(kernels).unwrap(), random.choice([2, 3, 7, 16, 200]).unwrap());
+    let merges = [Merge::Whole, Merge::Atomic(splits), Merge::Workspace(splits), Merge::StreamK(splits)];
+    let mut plans = merges.map(|merge| Plan { merge, ..kernel }).to_vec();
+    plans.retain(|plan| check_merge(plan, signature, hardware).is_ok());
+    let plan = random.choice(plans).unwrap();
+    println!("{signature}: {plan}");
+    plan
+}
+
+/// f32, or every third time f16.
+pub fn random_element(random: &mut Rng) -> Element {
+    if random.usize(..3) == 0 { Element::F16 } else { Element::F32 }
+}
+
+/// What a result of this type holds of an exact sum.
+pub fn rounded(sum: f32, element: Element) -> f32 {
+    if element == Element::F32 { sum } else { f16::from_f32(sum).to_f32() }
+}
+
+pub fn integers(len: usize, random: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| f32::from(random.i8(-3..=3))).collect()
 }
 
-/// `values` in f32 or f16, with NaN after them for a stray load to find.
+/// `values` in f32 or f16, between guards.
 pub fn upload(client: &Client, values: &[f32], element: Element) -> Handle {
-    let guarded = values.iter().copied().chain([f32::NAN; 64]);
     match element {
-        Element::F32 => client.create_from_slice(f32::as_bytes(&guarded.collect::<Vec<_>>())),
-        _ => client.create_from_slice(f16::as_bytes(&guarded.map(f16::from_f32).collect::<Vec<_>>())),
+        Element::F32 => guards::guarded(client, f32::as_bytes(values)),
+        _ => guards::guarded(client, f16::as_bytes(&values.iter().map(|it| f16::from_f32(*it)).collect::<Vec<_>>())),
     }
+}
+
+/// Random matrices of small integers in either order, whose rows may be pitched with NaN.
+pub fn random_matrices(client: &Client, shape: [usize; 3], element: Element, random: &mut Rng) -> Matrices {
+    let ([batch, rows, columns], transposed) = (shape, random.bool());
+    let (outer, inner) = if transposed { (columns, rows) } else { (rows, columns) };
+    let pitch = inner.next_multiple_of(random.choice([1, 8]).unwrap());
+    let strides = if transposed { [outer * pitch, 1, pitch] } else { [outer * pitch, pitch, 1] };
+    let (values, mut stored) = (integers(batch * rows * columns, random), vec![f32::NAN; batch * outer * pitch]);
+    for (at, value) in values.iter().enumerate() {
+        stored[at / columns / rows * strides[0] + at / columns % rows * strides[1] + at % columns * strides[2]] =
+            *value;
+    }
+    Matrices { buffer: upload(client, &stored, element), metadata: Metadata::new(shape, strides), values }
+}
+
+pub struct Matrices {
+    pub buffer: Handle,
+    pub metadata: Metadata,
+    /// In row-major order.
+    pub values: Vec<f32>,
 }
 
 /// The first `len` cells of an f32 or f16 result.
@@ -60,15 +134,6 @@ pub fn read_rows(client: &Client, rows: &Rows, len: usize) -> Vec<f32> {
         Element::F32 => f32::from_bytes(&bytes)[..len].to_vec(),
         _ => f16::from_bytes(&bytes)[..len].iter().map(|it| it.to_f32()).collect(),
     }
-}
-
-/// A result full of NaN. It also leaves NaN in the memory that the next allocations will recycle.
-pub fn poisoned(client: &Client, [rows, columns]: [usize; 2], element: Element) -> Rows {
-    let result = Rows::dense(client, rows, columns, element);
-    let pool: Vec<_> = (4..18).flat_map(|power| [0; 3].map(|_| allocate(client, 1 << power, Element::F32))).collect();
-    let hardware = Hardware::of(client.properties());
-    pool.iter().chain([&result.buffer]).for_each(|buffer| fill(client, &hardware, buffer, 0x7fc0_7fc0).unwrap());
-    result
 }
 
 /// `layout` is written as in the report, such as `TN`.
@@ -104,7 +169,7 @@ pub fn product(signature: &Signature, mut buffer: impl FnMut(usize) -> Handle) -
 
 /// An f32 product of random small integers, and its result in row-major order.
 pub fn integer_product(client: &Client, extents: [usize; 3], layout: &str, seed: u64) -> (Product, Vec<f32>) {
-    let mut random = fastrand::Rng::with_seed(seed);
+    let mut random = Rng::with_seed(seed);
     let product = product(&signature(extents, layout, Element::F32), |len| {
         client.create_from_slice(f32::as_bytes(&integers(len, &mut random)))
     });

@@ -76,12 +76,13 @@ impl<'a> Loss<'a> {
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
         let task = Task::sweeping(self.tuner, "cross-entropy-backward", Fold::Sums(0), &axes, &[&x]);
-        let (result, ()) = task.with_inputs([&self.labels.handle, &factor.handle]).run(&|launch, result| {
-            let (statistics, factor) = (whole_buffer(statistics), whole_buffer(&factor));
-            let sweep =
-                LogitGradientLaunch::new(x.view(), self.targets(0), statistics, factor, result.dense_argument());
-            launch.run::<(), (), LogitGradient>((), (), sweep)
-        })?;
+        let (result, ()) =
+            task.with_inputs([&self.labels.handle, &statistics.handle, &factor.handle]).run(&|launch, result| {
+                let (statistics, factor) = (whole_buffer(statistics), whole_buffer(&factor));
+                let sweep =
+                    LogitGradientLaunch::new(x.view(), self.targets(0), statistics, factor, result.dense_argument());
+                launch.run::<(), (), LogitGradient>((), (), sweep)
+            })?;
         Ok(dense_tensor(logits, axes.shape, result, logits.dtype))
     }
 
@@ -104,6 +105,9 @@ impl<'a> Loss<'a> {
 
         for classes in self.chunks(head) {
             let pulls = self.chunk(head, &classes, Some(statistics))?;
+            // A chunk that succeeds would clear the error that an earlier one left on the rows below its first.
+            let written = [&for_hidden, &for_weight, &for_bias].into_iter().flatten().map(|it| &it.buffer);
+            confirm(client, written.chain([&factor.handle])).map_err(|cause| Declined(cause.to_string().into()))?;
             let scaled = |rows: &Rows, most| {
                 let rows = rows.columns(&classes);
                 rows.sink::<Scaled>(most, &self.tuner.hardware, |_| {
@@ -114,6 +118,8 @@ impl<'a> Loss<'a> {
                 let weight = CubeBackend::float_transpose(columns(head.weight, &classes));
                 let destination = if classes.start == 0 { Destination::Replace } else { Destination::AddTo };
                 Matmul::new(self.tuner, &pulls, &weight)?.run(Choice::Tile, |launch, confirming| {
+                    // A plan that failed before this one has spoiled the sums so far.
+                    *confirming = *confirming && (classes.start == 0 || confirm(client, [&sums.buffer]).is_ok());
                     merge_into_rows(launch, sums, destination)?;
                     self.confirm_if(*confirming, sums)
                 })?;

@@ -55,7 +55,7 @@ pub fn record_unplanned(
 
 /// Waits for the kernels that write `buffers` to compile, but not to run.
 pub fn confirm<'h>(client: &Client, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
-    client.check(buffers).map_err(|error| Refusal::Launch(error.to_string()))
+    client.check(buffers).map_err(|error| Refusal::of_failure(&error))
 }
 
 fn strided(tensor: &CubeTensor) -> Strided<'_> {

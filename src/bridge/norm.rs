@@ -61,7 +61,7 @@ pub fn input_gradient(
     let [x, dy, gamma] = [input, gradient, gamma].map(|it| axes.operand(it));
     let name = if centred { "layer-norm-backward" } else { "rms-norm-backward" };
     let task = Task::sweeping(tuner, name, Fold::Sums(1 + usize::from(centred)), &axes, &[&x, &dy, &gamma]);
-    let (result, ()) = task.run(&|launch, result| {
+    let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let saved = || SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics));
         let features = launch.folding.space().k as f32;
         let sweep = InputGradientLaunch::new(saved(), gamma.view(), result.dense_argument(), features);
@@ -80,7 +80,7 @@ pub fn parameter_gradients(
     let folding = Folding::new(Fold::Sums(2), x.element, axes.dense(), false);
     let features = folding.space().n;
     let task = Task::reducing(tuner, "norm-parameters", folding, &[&x, &dy]).with_result([2, features], x.element);
-    let (result, ()) = task.run(&|launch, result| {
+    let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let terms = ParameterGradientsLaunch::new(SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics)));
         launch.reduce_into_rows::<ParameterGradients>(
             terms,

@@ -9,6 +9,8 @@ use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
 use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
 
+use super::trace::is_second_layout;
+
 /// In a queue's relative shapes, this id stands for an extent of 1.
 const ONE: usize = 0;
 
@@ -16,12 +18,6 @@ pub struct Epilogue {
     pub trace: FuseTrace,
     /// Where the trace takes the product's value.
     pub sum: FuseArg,
-}
-
-/// Burn's traced `gather` and `select` step along the last dimension for each element of a line, even where
-/// their result is broadcast along it, or the line runs along another.
-pub fn widest_line(trace: &FuseTrace) -> usize {
-    if trace.resources.indexed.is_empty() { usize::MAX } else { 1 }
 }
 
 #[derive(Clone)]
@@ -67,7 +63,7 @@ impl Tracer {
         if operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_))) {
             return false;
         }
-        if self.fuser.can_fuse(operation) {
+        if !is_second_layout(operation) && self.fuser.can_fuse(operation) {
             self.fuser.fuse(operation);
             self.operations.push(operation.clone());
             return true;

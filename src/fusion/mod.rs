@@ -2,12 +2,14 @@
 
 mod context;
 mod convolution;
+mod elementwise;
 mod epilogue;
 mod product;
 mod reduction;
 mod replay;
 mod search;
 mod sink;
+mod trace;
 mod watch;
 
 use std::sync::{Mutex, PoisonError};
@@ -46,6 +48,8 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             register(product::Provider).map_err(refused)?;
             register(reduction::Provider).map_err(refused)?;
             register(convolution::Provider).map_err(refused)?;
+            remove(elementwise::BURNS).map_err(refused)?;
+            register(elementwise::Provider).map_err(refused)?;
             search::keep_queue_order();
             watch::start();
         }

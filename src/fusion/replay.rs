@@ -11,6 +11,8 @@ use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
 use burn_ir::OperationIr;
 
+use super::trace::{is_second_layout, mend_inputs};
+
 pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
 /// Positions in the segment, and the optimization that covers them, unless they run one by one.
@@ -29,7 +31,8 @@ impl Replays {
         context: &mut Context<CubeFusionHandle>,
         fallback: Fallback<'_>,
     ) {
-        self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it)).run(context, fallback);
+        let replay = self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it));
+        replay.run(operations, context, fallback);
     }
 }
 
@@ -45,8 +48,9 @@ impl Replay {
                 Box::new(ReduceFuser::new(device.clone(), ReduceSettings::Always)),
                 Box::new(ElementWiseFuser::new(device.clone())),
             ];
+            let sound = 1 + positions[1..].iter().take_while(|&&at| !is_second_layout(&operations[at])).count();
             for fuser in &mut fusers {
-                positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
+                positions[..sound].iter().for_each(|&position| fuser.fuse(&operations[position]));
             }
             let bids = fusers.iter_mut().map(|fuser| (fuser.properties(), fuser));
             let best = bids.filter(|(bid, _)| bid.ready && bid.score > 0).max_by_key(|(bid, _)| bid.score);
@@ -58,10 +62,13 @@ impl Replay {
         Self(steps)
     }
 
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn run(&mut self, operations: &[OperationIr], context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
         for Step(positions, optimization) in &mut self.0 {
             match optimization {
-                Some(optimization) => optimization.run(context, &|index| fallback(positions[index])),
+                Some(optimization) => {
+                    let _held = mend_inputs(positions.iter().map(|&at| &operations[at]), context);
+                    optimization.run(context, &|index| fallback(positions[index]));
+                }
                 None => fallback(positions[0]).run(context),
             }
         }

@@ -1,7 +1,5 @@
 //! A traced epilogue as a kernel's sink.
 
-use std::collections::BTreeMap;
-
 use burn_cubecl_fusion::CubeFusionHandle;
 use burn_cubecl_fusion::engine::codegen::ir::{
     FuseArg, FuseBlockConfig, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
@@ -11,12 +9,12 @@ use burn_cubecl_fusion::engine::launch::FuseTraceLauncher;
 use burn_cubecl_fusion::engine::launch::runner::{TraceRunner, Vectorization, VectorizationAxis, VectorizationHandle};
 use burn_cubecl_fusion::engine::launch::vectorization::Vect;
 use burn_cubecl_fusion::engine::trace::TraceError;
-use burn_cubecl_fusion::optim::elemwise::ElemwiseRunner;
 use burn_fusion::stream::Context;
-use burn_ir::{TensorId, TensorIr};
+use burn_ir::TensorIr;
 use cubecl::prelude::*;
 
-use super::epilogue::{Epilogue, widest_line};
+use super::epilogue::Epilogue;
+use super::trace::{Lines, choose_lines, unify, widest_line};
 use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width};
 
 impl Epilogue {
@@ -47,18 +45,19 @@ impl<P: Drain> Vectorization for Runner<'_, P> {
     fn vectorization<'a>(
         &self,
         context: &Context<CubeFusionHandle>,
-        vectorizations: &mut BTreeMap<TensorId, Vect>,
+        lines: &mut Lines,
         inputs: impl Iterator<Item = VectorizationHandle<'a>>,
         outputs: impl Iterator<Item = &'a TensorIr>,
-        reshaped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
-        swapped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
+        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
+        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
         widths: &[VectorSize],
-        max: VectorSize,
+        _: VectorSize,
         axis: VectorizationAxis,
     ) {
         let writable = |width: &usize| *width <= self.widest && self.producer.columns().is_multiple_of(*width);
         let widths: Vec<usize> = widths.iter().copied().filter(writable).collect();
-        ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, &widths, max, axis);
+        choose_lines(context, lines, inputs, outputs, &widths, axis);
+        unify(lines, lines.values().map(Vect::vector_size).fold(1, usize::max));
     }
 }
 

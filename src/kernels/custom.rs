@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use crate::tile::{
     Grid, Hardware, Input, Instruction, Kernel, Load, Operand, Output, OutputLaunch, Partitioning, Plan, Producer,
-    Refusal, Role, Schedule, Sink, Space, cube_index, spread, walk_custom,
+    Refusal, Role, Schedule, Sink, Space, cube_index, launch, spread, walk_custom,
 };
 
 /// Sums over `k` of terms that `U` makes from its operands. The result is row-major `[m, n]`.
@@ -72,7 +72,7 @@ impl<U: Kernel> Producer for Launch<'_, U> {
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;
         // `U` sees only registers; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            tile_custom::launch_unchecked::<U, K>(
+            launch!(tile_custom::<U, K>(
                 self.client,
                 spread(self.grid.cubes, self.hardware),
                 CubeDim::new_1d(plan.units(self.hardware) as u32),
@@ -85,13 +85,13 @@ impl<U: Kernel> Producer for Launch<'_, U> {
                 roles.to_vec(),
                 p,
                 operands[0].element.stored(),
-            );
+            ));
         }
         Ok(())
     }
 }
 
-#[cube(launch_unchecked, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn tile_custom<U: Kernel, K: Sink, E: Numeric, V: Size>(
     output: &mut Output<K>,
     inputs: &Sequence<Input<E, E, V>>,
@@ -111,3 +111,6 @@ fn tile_custom<U: Kernel, K: Sink, E: Numeric, V: Size>(
         output.close(schedule, &job);
     }
 }
+
+#[cfg(test)]
+mod tests;

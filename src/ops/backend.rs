@@ -136,7 +136,7 @@ impl FusedOps for Fusion<CubeBackend> {
             let inputs: Vec<_> =
                 inputs.map(|(nth, it)| if call.packed_input() == Some(nth) { it } else { untile(it) }).collect();
             let labels = labels.as_ref().map(|it| handles.get_int_tensor::<CubeBackend>(it));
-            let results = call.run(&inputs, labels.as_ref());
+            let results = call.run(&Tuner::of(&inputs[0].client), &inputs, labels.as_ref());
             let results = results.map_err(|reason| ExecutionError::with_context(format!("{call:?}: {}", reason.0)))?;
             outputs.iter().zip(results).for_each(|(out, it)| handles.register_float_tensor::<CubeBackend>(&out.id, it));
             Ok(())

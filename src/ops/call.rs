@@ -102,8 +102,12 @@ impl Call {
         }
     }
 
-    pub fn run(self, inputs: &[CubeTensor], labels: Option<&CubeTensor>) -> Result<Vec<CubeTensor>, Declined> {
-        let tuner = &Tuner::of(&inputs[0].client);
+    pub fn run(
+        self,
+        tuner: &Tuner,
+        inputs: &[CubeTensor],
+        labels: Option<&CubeTensor>,
+    ) -> Result<Vec<CubeTensor>, Declined> {
         let loss = |classes, smoothing| Loss::new(tuner, labels.expect("a loss has labels"), classes, smoothing);
         let columns = |matrix: &CubeTensor| matrix.meta.shape()[1];
         let alone = |tensor| vec![tensor];

@@ -107,10 +107,10 @@ pub fn leave_to_burn<const D: usize>(operation: &'static str, input: &Tensor<D>,
     Check(operation).leave_to_burn([&named("input", input)], reason);
 }
 
-/// The space of a fold along one dimension.
-pub fn rows(shape: &[usize], dim: usize) -> Space {
+/// The space of a fold along one dimension that gives a result for each term. `n` counts its rows.
+pub fn swept(shape: &[usize], dim: usize) -> Space {
     let others = shape.iter().enumerate().filter(|(other, _)| *other != dim);
-    Space { batch: 1, m: 1, n: others.map(|(_, extent)| extent).product(), k: shape[dim] }
+    Space { batch: 1, m: shape[dim], n: others.map(|(_, extent)| extent).product(), k: shape[dim] }
 }
 
 /// The panic of the functions that do not return their error.

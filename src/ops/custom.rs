@@ -66,7 +66,8 @@ pub trait Custom: Kernel {
     /// The same function from Burn's operations, for where no tile kernel can run.
     fn on_burn(operands: &[Tensor<2>]) -> Tensor<2>;
 
-    /// The gradient of the `nth` operand, from that of the `output`. It is asked only for those that need one.
+    /// The gradient of the `nth` operand, from that of the `output`. It is asked only for those that need one,
+    /// and is cast to the operand's type.
     fn gradient(nth: usize, operands: &[Tensor<2>], output: Tensor<2>) -> Tensor<2>;
 }
 

@@ -87,7 +87,10 @@ where
             .collect();
         for (nth, (parent, operand)) in ops.parents.into_iter().zip(&operands).enumerate() {
             let Some(parent) = parent else { continue };
-            let gradient = gradient(nth, &operands, output.clone()).without_autodiff().try_into_primitive::<B>();
+            let gradient = gradient(nth, &operands, output.clone())
+                .without_autodiff()
+                .cast(operand.dtype())
+                .try_into_primitive::<B>();
             let gradient = gradient.unwrap_or_else(|error| panic!("{name}: the gradient of operand {nth}: {error:?}"));
             assert_eq!(
                 gradient.shape(),

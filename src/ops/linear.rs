@@ -4,7 +4,7 @@ use burn::tensor::{Shape, Tensor, module};
 use super::Activation;
 use super::backend::call;
 use super::call::Call;
-use super::check::{Check, Named, named, or_panic, rows};
+use super::check::{Check, Named, named, or_panic, swept};
 use crate::Error;
 use crate::tile::Space;
 
@@ -86,7 +86,7 @@ pub(super) fn check_layer(
     weight: Named,
     bias: Option<&Tensor<1>>,
 ) -> Result<(Vec<Named>, Space), Error> {
-    let tokens = rows(&input.shape, input.shape.len() - 1);
+    let tokens = swept(&input.shape, input.shape.len() - 1);
     check.alike(&input, &weight)?;
     check.require(tokens.k == weight.shape[0], "the inner dimensions differ", &input, &weight)?;
     let bias = bias.map(|bias| named("bias", bias));

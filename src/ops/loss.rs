@@ -3,7 +3,7 @@ use burn::tensor::{DType, Int, Shape, Tensor, module};
 
 use super::backend::call;
 use super::call::Call;
-use super::check::{Check, Named, named, or_panic, rows};
+use super::check::{Check, Named, named, or_panic, swept};
 use super::linear::check_layer;
 use crate::Error;
 use crate::bridge::loss::CHUNK_GRAIN;
@@ -53,11 +53,16 @@ impl LossOptions {
                 cause: format!("smoothing is {}, not from 0 to 1", self.smoothing),
             });
         }
-        let is_wide = targets.dtype().size() > 4;
+        let (is_wide, is_unsigned) = (targets.dtype().size() > 4, targets.dtype() == DType::U32);
         let targets = targets.cast(if is_wide { DType::I64 } else { DType::I32 });
         let labels = targets.clone().clamp(-1, classes.shape[1].min(i32::MAX as usize) as i64).cast(DType::I32);
-        let possible = self.ignored.iter().filter(|target| is_wide || i32::try_from(**target).is_ok());
-        Ok(possible.fold(labels, |labels, &target| labels.mask_fill(targets.clone().equal_scalar(target), IGNORED)))
+        // Each ignored target as the cast above leaves it, if these targets can hold it at all.
+        let possible = self.ignored.iter().filter_map(|&target| match (is_wide, is_unsigned) {
+            (true, _) => Some(target),
+            (false, true) => u32::try_from(target).ok().map(|it| it.cast_signed().into()),
+            (false, false) => i32::try_from(target).ok().map(i64::from),
+        });
+        Ok(possible.fold(labels, |labels, target| labels.mask_fill(targets.clone().equal_scalar(target), IGNORED)))
     }
 
     fn on_burn(&self, logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
@@ -106,7 +111,7 @@ pub fn cross_entropy_with(
 ) -> Result<Tensor<1>, Error> {
     let (check, operand) = (Check("cross_entropy"), named("logits", &logits));
     let labels = options.labels(check, [&operand; 2], targets)?;
-    if !check.serves([&operand], rows(&operand.shape, 1))? {
+    if !check.serves([&operand], swept(&operand.shape, 1))? {
         return Ok(options.on_burn(logits, labels));
     }
     Ok(call(Call::CrossEntropy { smoothing: options.smoothing }, vec![logits.into_dispatch()], Some(labels)).remove(0))

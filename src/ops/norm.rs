@@ -2,7 +2,7 @@ use burn::tensor::{DType, Tensor, module};
 
 use super::backend::call;
 use super::call::Call;
-use super::check::{Check, Named, named, or_panic, rows};
+use super::check::{Check, Named, named, or_panic, swept};
 use crate::Error;
 use crate::bridge::norm::Norm;
 
@@ -89,7 +89,7 @@ fn normalise<const D: usize>(
     let operands = [&first].into_iter().chain(&added).chain(&parameters);
     operands.clone().try_for_each(|other| check.alike(&first, other))?;
 
-    if check.serves(operands, rows(&first.shape, D - 1))? {
+    if check.serves(operands, swept(&first.shape, D - 1))? {
         let norm = Call::Norm { norm: Norm { centred, epsilon: epsilon as f32 }, residual: residual.is_some() };
         let inputs = [input.clone()].into_iter().chain(residual).map(Tensor::into_dispatch);
         let inputs = inputs.chain([gamma].into_iter().chain(beta).map(Tensor::into_dispatch));

@@ -2,7 +2,7 @@ use burn::tensor::{Tensor, activation};
 
 use super::backend::call;
 use super::call::Call;
-use super::check::{Check, named, or_panic, rows};
+use super::check::{Check, named, or_panic, swept};
 
 /// Burn's `softmax` along `dim`, in one kernel. The backward pass keeps only the result.
 ///
@@ -15,7 +15,7 @@ use super::check::{Check, named, or_panic, rows};
 /// ```
 ///
 /// # Panics
-/// If the tensor has no dimension `dim`, or the device cannot store its type.
+/// If the tensor has no dimension `dim`, or the device cannot store its type or a result of its size.
 #[track_caller]
 pub fn softmax<const D: usize>(input: Tensor<D>, dim: usize) -> Tensor<D> {
     normalise(Check("softmax"), input, dim, false)
@@ -36,7 +36,7 @@ fn normalise<const D: usize>(check: Check, input: Tensor<D>, dim: usize, log: bo
     assert!(dim < D, "{}: the input is {:?}, which has no dimension {dim}", check.0, operand.shape);
     if operand.shape.contains(&0) {
         input
-    } else if or_panic(check.serves([&operand], rows(&operand.shape, dim))) {
+    } else if or_panic(check.serves([&operand], swept(&operand.shape, dim))) {
         call(Call::Softmax { dim, log }, vec![input.into_dispatch()], None).remove(0)
     } else if log {
         activation::log_softmax(input, dim)

@@ -6,14 +6,19 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::sink::{AtomicAdd, AtomicAddLaunch, Store, StoreLaunch};
-use super::{Element, Hardware, Refusal, SinkArg, spread};
+use super::{Element, Hardware, Refusal, SinkArg, launch, spread};
 
 /// Units in a cube of the kernels that treat each line alike. Every device allows this many.
 pub const FLAT_UNITS: usize = 256;
 
 /// Memory for `elements`, rounded up so that the widest line divides it.
 pub fn allocate(client: &Client, elements: usize, element: Element) -> Handle {
-    client.empty((elements.max(1) * element.bytes()).next_multiple_of(16))
+    let bytes = (elements.max(1) * element.bytes()).next_multiple_of(16);
+    #[cfg(test)]
+    if super::guards::are_watched() {
+        return super::guards::poisoned(client, bytes);
+    }
+    client.empty(bytes)
 }
 
 /// A row-major result. Rows may be pitched, and the padding is not part of it.
@@ -107,7 +112,7 @@ pub fn fill(client: &Client, hardware: &Hardware, buffer: &Handle, word: u32) ->
     let width = 1 << (words | hardware.line(Element::F32)).trailing_zeros();
     // SAFETY: the length is the buffer's own, and the kernel writes no line past the count it is given.
     unsafe {
-        fill_words::launch_unchecked(
+        launch!(fill_words(
             client,
             spread((words / width).div_ceil(FLAT_UNITS), hardware),
             CubeDim::new_1d(FLAT_UNITS as u32),
@@ -116,12 +121,12 @@ pub fn fill(client: &Client, hardware: &Hardware, buffer: &Handle, word: u32) ->
             BufferArg::from_raw_parts(buffer.clone(), words),
             words / width,
             word,
-        );
+        ));
     }
     Ok(())
 }
 
-#[cube(launch_unchecked, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn fill_words<V: Size>(lines: &mut [Vector<u32, V>], count: usize, word: u32) {
     let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
     if index < count {

@@ -5,7 +5,9 @@ use cubecl::prelude::*;
 use super::buffer::FLAT_UNITS;
 use super::handover::Handover;
 use super::sink::LineFormat;
-use super::{Accumulator, Element, Grid, Hardware, Line, Merge, OutputLaunch, Refusal, Rows, Sink, SinkArg, spread};
+use super::{
+    Accumulator, Element, Grid, Hardware, Line, Merge, OutputLaunch, Refusal, Rows, Sink, SinkArg, launch, spread,
+};
 
 /// A kernel that computes the jobs of a grid and writes them to any sink.
 pub trait Producer {
@@ -102,7 +104,7 @@ fn finish<K: Sink>(producer: &impl Producer, sums: &Rows, parts: usize, sink: Si
     let lines = producer.grid().space.cells() / sink.width;
     // SAFETY: `sums` holds `parts` dense copies of the result, and the sink's width divides its rows.
     unsafe {
-        add_parts::launch_unchecked::<K>(
+        launch!(add_parts::<K>(
             producer.client(),
             spread(lines.div_ceil(FLAT_UNITS), hardware),
             CubeDim::new_1d(FLAT_UNITS as u32),
@@ -114,13 +116,13 @@ fn finish<K: Sink>(producer: &impl Producer, sums: &Rows, parts: usize, sink: Si
             lines,
             sums.columns / sink.width,
             sink.pitch / sink.width,
-        );
+        ));
     }
     Ok(())
 }
 
 /// All counts are in lines.
-#[cube(launch_unchecked, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn add_parts<K: Sink>(
     _format: &LineFormat,
     sink: &mut K,

@@ -5,11 +5,14 @@
 
 mod axis;
 mod block;
+mod bounds;
 mod buffer;
 mod custom;
 mod element;
 mod fold;
 mod fragments;
+#[cfg(test)]
+pub(crate) mod guards;
 mod handover;
 mod hardware;
 mod input;
@@ -29,6 +32,7 @@ mod walk;
 mod writer;
 
 pub(crate) use axis::{Axis, Carrier};
+pub(crate) use bounds::{checks_bounds, launch};
 pub(crate) use buffer::{Accumulator, FLAT_UNITS, Rows, allocate, fill};
 /// The version of CubeCL that kernels are written in. Its macros need it in scope under this name.
 pub use cubecl;

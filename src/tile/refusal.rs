@@ -1,5 +1,7 @@
 use std::fmt::Display;
 
+use cubecl::server::{LaunchError, ServerError};
+
 /// Why a device cannot run a plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -21,12 +23,30 @@ pub enum Refusal {
     /// The plan contradicts itself, on any device.
     #[error("{0}")]
     Malformed(&'static str),
-    /// The kernel did not compile, or its memory could not be had.
+    // The last two reach users only as text.
+    #[doc(hidden)]
     #[error("the launch failed: {0}")]
+    #[non_exhaustive]
     Launch(String),
+    #[doc(hidden)]
+    #[error("its memory could not be had: {0}")]
+    #[non_exhaustive]
+    Memory(String),
 }
 
 impl Refusal {
+    /// Why a buffer was left unwritten.
+    pub(crate) fn of_failure(error: &ServerError) -> Self {
+        fn is_of_memory(error: &ServerError) -> bool {
+            match error {
+                ServerError::Unwritten { root, .. } => is_of_memory(root),
+                ServerError::Several { errors, .. } => errors.iter().any(is_of_memory),
+                other => matches!(other, ServerError::Io(_) | ServerError::Launch(LaunchError::OutOfMemory { .. })),
+            }
+        }
+        if is_of_memory(error) { Self::Memory(error.to_string()) } else { Self::Launch(error.to_string()) }
+    }
+
     pub(crate) fn unless_within(what: &'static str, needed: usize, limit: usize) -> Result<(), Self> {
         if needed <= limit {
             return Ok(());

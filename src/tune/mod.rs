@@ -17,7 +17,7 @@ mod tuner;
 pub use rank::Candidate;
 pub use tuner::{Attempt, Declined, Rival, Tuner};
 #[cfg(test)]
-pub use {bucket::bucket, rank::is_trusted, rank::rank};
+pub use {bucket::bucket, rank::check_merge, rank::is_trusted, rank::rank};
 
 use cubecl::client::Client;
 

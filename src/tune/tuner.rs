@@ -82,12 +82,15 @@ impl Tuner {
         if let Some(tuner) = tuners.iter().find(|it| it.client.service_id() == client.service_id()) {
             return tuner.clone();
         }
-        let hardware = Hardware::of(client.properties());
-        let choices = Choices::open(client, &hardware);
-        let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
-        let tuner = Arc::new(Self { client: client.clone(), name: hardware.name.as_str().into(), hardware, memory });
+        let tuner = Arc::new(Self::new(client, Hardware::of(client.properties())));
         tuners.push(tuner.clone());
         tuner
+    }
+
+    pub fn new(client: &Client, hardware: Hardware) -> Self {
+        let choices = Choices::open(client, &hardware);
+        let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
+        Self { client: client.clone(), name: hardware.name.as_str().into(), hardware, memory }
     }
 
     pub fn candidates<T: Tunable>(&self, problem: &T, config: &Config) -> Vec<Candidate> {
@@ -104,8 +107,13 @@ impl Tuner {
         mut execute: impl FnMut(&mut Attempt) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
         let signature = problem.signature();
-        let rival = rival.filter(|_| config.admits_burn());
         let mut entry = self.recall(problem, config);
+        // What failed may have been another caller's epilogue, and this one has no kernel of Burn's to turn to.
+        if rival.is_none() && entry.choice.is_err() && !entry.failed.is_empty() {
+            entry.failed.clear();
+            entry.choice = self.model_pick(problem, config, &[]).map(|it| (it.plan, Source::Model));
+        }
+        let rival = rival.filter(|_| config.admits_burn());
         entry.calls += 1;
         self.time_if_due(problem, config, rival, &mut entry);
 
@@ -128,8 +136,8 @@ impl Tuner {
                     }
                     break Ok((result, plan, source));
                 }
-                // These operands are out of reach; the next of the bucket may not be.
-                Err(refusal @ Refusal::Limit { .. }) => break Err(refusal.to_string().into()),
+                // No fault of the plan's: the bucket's next call may be within reach, or find memory.
+                Err(refusal @ (Refusal::Limit { .. } | Refusal::Memory(_))) => break Err(refusal.to_string().into()),
                 Err(refusal) => {
                     log::warn!("{signature}: `{plan}` did not run: {refusal}");
                     entry.failed.push(plan);
@@ -271,3 +279,6 @@ impl Tuner {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,7 +8,7 @@ use cubecl::ir::AddressType;
 
 use crate::process::{Cache, FORCED, as_child, installed, isolated};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, client, peak_bytes, plans_of};
+use crate::support::{calls_on_tiles, client, peak_bytes, plans_of, setting};
 use crate::twin::{assert_agree, dtypes, flat, noise};
 
 const PARTS: [&str; 3] = ["conv", "conv-input-gradient", "conv-weight-gradient"];
@@ -94,7 +94,7 @@ fn common_layers_in_both_memory_orders() {
 #[test]
 fn random_strides_paddings_dilations_and_groups() {
     installed(FORCED, || {
-        let count = std::env::var("BURN_TILE_TEST_LAYERS").map_or(12, |count| count.parse().unwrap());
+        let count = setting("BURN_TILE_TEST_LAYERS", 12);
         for seed in 0..count {
             let layer = Layer::random(&mut fastrand::Rng::with_seed(seed as u64));
             layer.assert_right([STOCK, CUSTOM][seed % 2], DType::F32);

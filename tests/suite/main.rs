@@ -18,6 +18,8 @@ mod drop_in;
 #[allow(dead_code, reason = "the tests print no text")]
 mod engine;
 mod epilogues;
+mod families;
+mod faults;
 mod fused_ops;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
@@ -28,6 +30,7 @@ mod install;
 #[path = "../../examples/learner/mod.rs"]
 mod learner;
 mod learning;
+mod limits;
 mod losses;
 mod machinery;
 mod modules;
@@ -35,6 +38,7 @@ mod packed_weights;
 #[path = "../../examples/pictures/mod.rs"]
 mod pictures;
 mod process;
+mod public_api;
 mod random_programs;
 mod reductions;
 mod reference;

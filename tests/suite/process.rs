@@ -66,9 +66,13 @@ impl Cache {
 
     /// Runs the calling test again as a child. Call it from the test's own thread, or one of its name.
     pub fn run(&self, role: &str, variables: Variables<'_>) -> Outcome {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
-        self.wait_for(command, role, variables)
+        self.wait_for(this_test(), role, variables).unwrap_or_else(|failure| panic!("{failure}"))
+    }
+
+    /// Like [`Self::run`], for a child that has itself killed.
+    pub fn run_until_killed(&self, role: &str, variables: Variables<'_>) {
+        let failure = self.wait_for(this_test(), role, variables).err().expect("the child ran to its end");
+        assert!(failure.contains("SIGKILL"), "{failure}");
     }
 
     /// Like [`Self::run`], in a terminal from util-linux's `script`. The log is what was drawn.
@@ -77,10 +81,10 @@ impl Cache {
         command.args(["-qec", r#"stty rows 40 cols 120 && "$PROGRAM" "$TEST" --exact --nocapture"#, "/dev/null"]);
         command.env("PROGRAM", std::env::current_exe().unwrap()).env("TEST", std::thread::current().name().unwrap());
         command.env("SHELL", "/bin/sh").stdin(Stdio::piped());
-        self.wait_for(command, "", variables)
+        self.wait_for(command, "", variables).unwrap_or_else(|failure| panic!("{failure}"))
     }
 
-    fn wait_for(&self, mut command: Command, role: &str, variables: Variables<'_>) -> Outcome {
+    fn wait_for(&self, mut command: Command, role: &str, variables: Variables<'_>) -> Result<Outcome, String> {
         let own = TempDir::new().unwrap();
         let (log, answer) = (own.path().join("log"), own.path().join("answer"));
         let output = File::create(&log).unwrap();
@@ -92,15 +96,23 @@ impl Cache {
         let mut child = command.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap();
         // Waiting would close it, which a terminal takes for a key.
         let _input = child.stdin.take();
-        if child.wait_timeout(LIMIT).unwrap().is_none() {
+        let is_late = child.wait_timeout(LIMIT).unwrap().is_none();
+        if is_late {
             child.kill().unwrap();
         }
         let status = child.wait().unwrap();
         let log = fs::read_to_string(log).unwrap();
         // Only a body that ran to its end leaves an answer.
         match fs::read_to_string(answer) {
-            Ok(answer) if status.success() => Outcome { answer, log },
-            _ => panic!("the child `{role}` failed, or ran past {LIMIT:?} ({status}):\n{log}"),
+            Ok(answer) if status.success() => Ok(Outcome { answer, log }),
+            _ if is_late => Err(format!("the child `{role}` ran past {LIMIT:?}:\n{log}")),
+            _ => Err(format!("the child `{role}` failed ({status}):\n{log}")),
         }
     }
+}
+
+fn this_test() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command
 }

@@ -38,6 +38,10 @@ impl<const D: usize> Host<D> {
         Self::from_fn(self.shape, |index| each(index, self.values[index]))
     }
 
+    pub fn flat(self) -> Host<1> {
+        Host { shape: [self.values.len()], values: self.values }
+    }
+
     fn data(&self) -> TensorData {
         TensorData::new(self.values.clone(), self.shape)
     }

@@ -17,6 +17,11 @@ use cubecl::logging::{LaunchObservation, LaunchObserver};
 pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
 pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";
 
+/// A number that a variable may raise, for a longer run.
+pub fn setting(variable: &str, default: usize) -> usize {
+    std::env::var(variable).map_or(default, |number| number.parse().unwrap())
+}
+
 pub fn plan(kernel: &str, merge: &str) -> Plan {
     format!("{kernel} {merge}").parse().unwrap()
 }
@@ -54,11 +59,12 @@ pub fn assert_on_tiles(count: usize) {
     assert_eq!(calls_on_tiles("matmul"), count, "{report}");
 }
 
-/// How often `operation` has run, which must have been on tile kernels every time.
+/// How often `operation` has run on the device, which must have been on tile kernels every time.
 #[track_caller]
 pub fn calls_on_tiles(operation: &str) -> usize {
     let report = burn_tile::report();
     let rows = report.rows().iter().filter(|row| row.problem.split(' ').next() == Some(operation));
+    let rows = rows.filter(|row| !row.device.contains("Flex"));
     assert!(rows.clone().all(|row| row.reason.is_none()), "{report}");
     rows.map(|row| row.calls as usize).sum()
 }
@@ -115,6 +121,10 @@ pub fn reinterpret<const D: usize>(tensor: Tensor<1>, change: impl FnOnce(&mut C
 pub fn stores(dtype: DType) -> bool {
     let stored = burn::backend::cubecl::dtype_to_elem_type(dtype);
     client().features().type_usage(stored).contains(cubecl::ir::features::TypeUsage::Buffer)
+}
+
+pub fn largest_buffer_bytes() -> usize {
+    client().properties().memory.max_page_size as usize
 }
 
 pub fn multiplies_in_tf32() -> bool {

@@ -115,7 +115,8 @@ fn processes_may_tune_into_one_cache_at_once() {
 #[test]
 fn lazy_compiles_one_kernel_at_first_and_tunes_once_hot() {
     installed(&[("BURN_TILE", "force")], || {
-        let (lhs, rhs) = (Host::integers([256, 512], 1), Host::integers([512, 256], 2));
+        // A small tile compiles quickly, and so repays its tuning soon.
+        let (lhs, rhs) = (Host::integers([2, 1 << 19], 1), Host::integers([1 << 19, 8], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
         let call = || left.clone().matmul(right.clone());
         let (first, kernels) = launches(call);

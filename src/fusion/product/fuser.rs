@@ -13,6 +13,7 @@ use crate::fusion::WINNING_SCORE;
 use crate::fusion::convolution::Convolution;
 use crate::fusion::epilogue::Tracer;
 use crate::fusion::reduction::Reduction;
+use crate::fusion::trace::as_base;
 
 /// Views cost no bindings, so nothing else would end a run of them.
 const MAX_VIEWS: usize = 64;
@@ -51,12 +52,8 @@ fn is_served(operation: &OperationIr) -> bool {
 /// Whether an operation only names memory anew, so that running it alone costs no fusion.
 fn is_view(operation: &OperationIr) -> bool {
     use BaseOperationIr::{Expand, Permute, Reshape, SwapDims};
-    match operation {
-        OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => {
-            matches!(base, Reshape(_) | SwapDims(_) | Permute(_) | Expand(_))
-        }
-        other => matches!(other, OperationIr::Init(_)),
-    }
+    matches!(as_base(operation), Some(Reshape(_) | SwapDims(_) | Permute(_) | Expand(_)))
+        || matches!(operation, OperationIr::Init(_))
 }
 
 fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {

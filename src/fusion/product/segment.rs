@@ -14,6 +14,7 @@ use crate::bridge::{Choice, Matmul, element};
 use crate::fusion::context::{guarded, peek};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::trace::densify_indices;
 use crate::fusion::watch;
 use crate::tune::{Declined, Tuner};
 
@@ -109,6 +110,7 @@ impl FusedOperation for Segment {
         }
         let Some(fused) = &self.fused else { return };
         watch::claim();
+        densify_indices(&self.operations, context);
         if self.run_on_tiles(fused, context, fallback).is_err() {
             let stays_tiled = self.untile_if_unreadable(fused, context);
             if stays_tiled {

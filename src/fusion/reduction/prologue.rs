@@ -1,7 +1,6 @@
 //! The element-wise operations before a reduction, traced by Burn's own engine, as a kernel's source.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 
 use burn::backend::{DType, Shape};
 use burn_cubecl::CubeDevice;
@@ -16,13 +15,12 @@ use burn_cubecl_fusion::engine::launch::runner::{TraceRunner, Vectorization, Vec
 use burn_cubecl_fusion::engine::launch::vectorization::Vect;
 use burn_cubecl_fusion::engine::settings::{FuseSettings, RefLayoutSetting};
 use burn_cubecl_fusion::engine::trace::FuseTrace;
-use burn_cubecl_fusion::optim::elemwise::ElemwiseRunner;
 use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
 use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
-use crate::fusion::epilogue::widest_line;
+use crate::fusion::trace::{Lines, choose_lines, unify, widest_line};
 use crate::report::Work;
 use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
 
@@ -60,12 +58,9 @@ impl PrologueTracer {
         let mut fuser = self.fuser.clone();
         let [term] = fuser.next_block([input], settings(), false);
         let trace = fuser.finish();
-        // A view's result refers to its input by position, which only a kernel's first argument can.
-        (trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty()).then_some(Prologue {
-            trace,
-            made: input.id,
-            term,
-        })
+        // A view is a second layout of an input, which the engine misreads.
+        let is_sound = trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty();
+        is_sound.then_some(Prologue { trace, made: input.id, term })
     }
 }
 
@@ -135,22 +130,19 @@ impl Vectorization for Binder {
     fn vectorization<'a>(
         &self,
         context: &Context<CubeFusionHandle>,
-        vectorizations: &mut BTreeMap<TensorId, Vect>,
+        lines: &mut Lines,
         inputs: impl Iterator<Item = VectorizationHandle<'a>>,
         outputs: impl Iterator<Item = &'a TensorIr>,
-        reshaped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
-        swapped: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
+        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
+        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
         widths: &[VectorSize],
-        max: VectorSize,
+        _: VectorSize,
         axis: VectorizationAxis,
     ) {
-        ElemwiseRunner.vectorization(context, vectorizations, inputs, outputs, reshaped, swapped, widths, max, axis);
+        choose_lines(context, lines, inputs, outputs, widths, axis);
         let full = context.tensors.values().filter(|it| it.shape == self.shape);
-        let width =
-            full.filter_map(|it| vectorizations.get(&it.id)).map(Vect::vector_size).fold(self.width, usize::min);
-        for lines in vectorizations.values_mut().filter(|it| !it.is_broadcast()) {
-            *lines = Vect::Aligned(if lines.vector_size() >= width { width } else { 1 });
-        }
+        let width = full.filter_map(|it| lines.get(&it.id)).map(Vect::vector_size).fold(self.width, usize::min);
+        unify(lines, width);
     }
 }
 

@@ -20,6 +20,7 @@ use crate::bridge::{Reduce, element, record_unplanned};
 use crate::fusion::context::{guarded, peek};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::trace::densify_indices;
 use crate::fusion::watch;
 use crate::kernels::reduce::{Values, ValuesLaunch};
 use crate::tile::{Drain, Fold, FoldLaunch, Pass, Refusal, Sink, SinkArg, Totals, View};
@@ -177,6 +178,7 @@ impl FusedOperation for Segment {
 
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
         watch::claim();
+        densify_indices(&self.operations, context);
         // An empty tensor has no spots, yet the operations around it may have results that are not empty.
         let traces = context.tensors[&self.reduction.input.id].shape.num_elements() > 0;
         let first = if traces && self.prologue.is_some() { 0 } else { self.position };

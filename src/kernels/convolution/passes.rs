@@ -116,7 +116,11 @@ impl Convolution {
         result: &Rows,
         bias: Option<&Rows>,
     ) -> Result<(), Refusal> {
-        for Piece { product, placed } in &self.pieces {
+        for (nth, Piece { product, placed }) in self.pieces.iter().enumerate() {
+            // A launch that fails leaves its error on the whole result, and one that succeeds would clear it.
+            if nth > 0 && client.check([&result.buffer]).is_err() {
+                break;
+            }
             let launch = Launch::new(client, hardware, product, plan)?;
             let Some((cells, start)) = placed else {
                 merge_into_rows(&launch, result, Destination::Replace)?;

@@ -3,10 +3,9 @@
 use std::array::from_fn;
 
 use super::{Convolution, Geometry, Image};
-use crate::Determinism;
-use crate::testing::{client, integers, plan_samples, poisoned, read_rows, upload};
-use crate::tile::{Element, Hardware, Instruction, Load};
-use crate::tune::{Tunable, rank};
+use crate::testing::{for_each_sample, integers, random_element, random_plan, read_rows, rounded, upload};
+use crate::tile::Rows;
+use crate::tune::Tunable;
 
 fn strides([_, channels, height, width]: [usize; 4], channels_last: bool) -> [usize; 4] {
     match channels_last {
@@ -36,12 +35,8 @@ fn terms(geometry: &Geometry, [input, weight, output]: [[usize; 4]; 3]) -> Vec<[
 
 #[test]
 fn sampled_plans_read_windows_and_write_every_cell() {
-    let client = client();
-    let hardware = Hardware::of(client.properties());
-    for seed in 0..plan_samples() {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (sought, kind) = (seed as usize % 3, seed / 3 % 4);
-        let element = if kind == 3 { Element::F16 } else { Element::F32 };
+    for_each_sample(18, |client, hardware, sample, random| {
+        let (sought, element) = (sample % 3, random_element(random));
         let [stride, dilation, kernel] = [3, 3, 4].map(|end| from_fn::<_, 2, _>(|_| random.usize(1..end)));
         let padding = from_fn(|_| (random.usize(..3), random.usize(..3)));
         let (groups, [inputs, outputs]) = (random.usize(1..3), from_fn(|_| random.choice([1, 3, 4, 8]).unwrap()));
@@ -51,9 +46,9 @@ fn sampled_plans_read_windows_and_write_every_cell() {
         let shapes = [input, weight, Image::lifted(&geometry.output(&input, &weight).unwrap(), 1)];
 
         let mut layouts = shapes.map(|shape| strides(shape, random.bool()));
-        let values = shapes.map(|shape| integers(shape.iter().product(), &mut random));
+        let values = shapes.map(|shape| integers(shape.iter().product(), random));
         let [x, w, y] =
-            from_fn(|nth| Image::new(upload(&client, &values[nth], element), element, &shapes[nth], &layouts[nth]));
+            from_fn(|nth| Image::new(upload(client, &values[nth], element), element, &shapes[nth], &layouts[nth]));
         let problem = match sought {
             0 => Convolution::input_gradient(&geometry, &y, &w, shapes[0]),
             1 => Convolution::weight_gradient(&geometry, &x, &y, shapes[1]),
@@ -67,14 +62,10 @@ fn sampled_plans_read_windows_and_write_every_cell() {
                 [1, 2].map(|other| (sought + other) % 3).iter().map(|&nth| values[nth][offset(nth)]).product::<f32>();
         }
 
-        let mut plans = rank(&problem.signature(), &hardware, Determinism::Off);
-        plans.retain(|it| match kind {
-            0 | 1 => it.plan.load == Load::Direct,
-            3 if hardware.fragment(element).is_some() => it.plan.instruction == Instruction::Matrix,
-            _ => it.plan.load != Load::Direct,
-        });
-        let (plan, result) = (random.choice(plans).unwrap().plan, poisoned(&client, problem.extents(), element));
-        problem.run(&client, &hardware, plan, &result, None).unwrap();
-        assert_eq!(read_rows(&client, &result, expected.len()), expected, "seed {seed}, {geometry:?}: {plan}");
-    }
+        let [rows, columns] = problem.extents();
+        let result = Rows::dense(client, rows, columns, element);
+        problem.run(client, hardware, random_plan(&problem.signature(), hardware, random), &result, None).unwrap();
+        let expected: Vec<f32> = expected.into_iter().map(|sum| rounded(sum, element)).collect();
+        assert_eq!(read_rows(client, &result, expected.len()), expected, "{geometry:?}");
+    });
 }

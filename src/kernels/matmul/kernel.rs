@@ -15,7 +15,7 @@ pub struct Blueprint {
 }
 
 /// Operands are stored as `E`, staged as `S`, and read in lines of `L` and `R`.
-#[cube(launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
 pub fn tile_product<K: Sink, E: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
     lhs: &Input<E, S, L>,

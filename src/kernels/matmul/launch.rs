@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 
 use super::Product;
 use super::kernel::{Blueprint, tile_product};
-use crate::tile::{Grid, Hardware, Instruction, Load, OutputLaunch, Plan, Producer, Refusal, Sink, spread};
+use crate::tile::{Grid, Hardware, Instruction, Load, OutputLaunch, Plan, Producer, Refusal, Sink, launch, spread};
 
 /// A product, with a plan that its device can run.
 pub struct Launch<'a> {
@@ -72,7 +72,7 @@ impl Producer for Launch<'_> {
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            tile_product::launch_unchecked::<K>(
+            launch!(tile_product::<K>(
                 self.client,
                 spread(self.grid.cubes, self.hardware),
                 CubeDim::new_1d(blueprint.units as u32),
@@ -85,7 +85,7 @@ impl Producer for Launch<'_> {
                 self.grid.argument(),
                 blueprint,
                 self.types(),
-            );
+            ));
         }
         Ok(())
     }

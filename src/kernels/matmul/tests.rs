@@ -5,11 +5,10 @@ use cubecl::prelude::*;
 use cubecl::zspace::Tiling;
 
 use super::Launch;
-use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
-use crate::testing::{client, integer_product, integers, plan_samples, poisoned, read, read_rows, upload};
-use crate::tile::{Destination, Element, Hardware, Load, Merge, Plan, Rows, fill, merge_into_rows};
-use crate::tune::{Tunable, rank};
+use crate::testing::*;
+use crate::tile::{Destination, Element, Hardware, Merge, Plan, Rows, fill, merge_into_rows};
+use crate::tune::Tunable;
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
 
@@ -25,35 +24,38 @@ fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan
 }
 
 #[test]
-fn sampled_plans_write_every_cell_of_poisoned_memory() {
-    let client = client();
-    let hardware = Hardware::of(client.properties());
-    for seed in 0..plan_samples() {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let extents = [random.usize(1..70), random.usize(1..70), random.usize(1..700)];
-        let layout = ["NN", "NT", "TN", "TT"][seed as usize % 4];
-        let (product, expected) = integer_product(&client, extents, layout, seed);
-        let kernel = random.choice(rank(&product.signature(), &hardware, Determinism::Off)).unwrap().plan;
-        let plans = with_merges(kernel, &product, &hardware);
-        let plan = plans[seed as usize / 4 % plans.len()];
+fn sampled_plans_write_every_cell_and_no_other() {
+    for_each_sample(24, |client, hardware, _, random| {
+        let (element, grain) = (random_element(random), random.choice([1, 1, 4, 8]).unwrap());
+        let [m, n, k] = [70, 70, 700].map(|most| random.usize(1..most).next_multiple_of(grain));
+        let batch = random.choice([1, 1, 3]).unwrap();
+        let [lhs, rhs] = [[batch, m, k], [batch, k, n]].map(|shape| random_matrices(client, shape, element, random));
+        let [left, right] = [&lhs, &rhs].map(|it| Strided::new(&it.buffer, &it.metadata));
+        let product = Product::new(&left, &right, &[], element);
+        let pitch = n.next_multiple_of(random.choice([1, 8]).unwrap());
+        let result = Rows { columns: n, ..Rows::dense(client, batch * m, pitch, element) };
+        product.run(client, hardware, random_plan(&product.signature(), hardware, random), &result).unwrap();
 
-        let result = poisoned(&client, [extents[0], extents[1]], Element::F32);
-        run(&client, &product, plan, &result, Destination::Replace);
-        assert_eq!(read(&client, &result.buffer)[..expected.len()], expected, "{extents:?} {layout}: {plan}");
-    }
+        for (at, actual) in read_rows(client, &result, batch * m * pitch).into_iter().enumerate() {
+            let (row, column) = (at / pitch, at % pitch);
+            if column >= n {
+                assert!(actual.is_nan(), "the padding of row {row} holds {actual}");
+                continue;
+            }
+            let terms = (0..k).map(|term| lhs.values[row * k + term] * rhs.values[(row / m * k + term) * n + column]);
+            assert_eq!(actual, rounded(terms.sum(), element), "row {row}, column {column}");
+        }
+    });
 }
 
 #[test]
 fn sampled_plans_read_any_stored_tile() {
-    let client = client();
-    let hardware = Hardware::of(client.properties());
-    for seed in 0..plan_samples() / 2 {
-        let mut random = fastrand::Rng::with_seed(seed);
+    for_each_sample(8, |client, hardware, _, random| {
         let [rows, columns] = [(); 2].map(|()| random.choice([1, 3, 4, 6, 8, 32]).unwrap());
         let (m, down, across) = (random.usize(1..20), random.usize(1..9), random.usize(1..5));
         let (n, k) = (across * columns, down * rows);
-        let [left, right] = [m * k, k * n].map(|len| integers(len, &mut random));
-        let [lhs, rhs] = [&left, &right].map(|values| upload(&client, values, Element::F32));
+        let [left, right] = [m * k, k * n].map(|len| integers(len, random));
+        let [lhs, rhs] = [&left, &right].map(|values| upload(client, values, Element::F32));
         let tiles = Metadata::new([down, across, rows, columns], [n * rows, rows * columns, columns, 1]);
         let tiles = tiles.with_tiling(Tiling::new(&[2, 2]).unwrap()).unwrap();
         let plain = Metadata::new([m, k], [k, 1]);
@@ -63,13 +65,11 @@ fn sampled_plans_read_any_stored_tile() {
         };
         let cell = |at: usize| (0..k).map(|term| left[at / n * k + term] * stored(term, at % n)).sum();
 
-        let mut plans = rank(&product.signature(), &hardware, Determinism::Off);
-        plans.retain(|it| (it.plan.load == Load::Direct) == seed.is_multiple_of(2));
-        let (plan, result) = (random.choice(plans).unwrap().plan, poisoned(&client, [m, n], Element::F32));
-        run(&client, &product, plan, &result, Destination::Replace);
+        let result = Rows::dense(client, m, n, Element::F32);
+        product.run(client, hardware, random_plan(&product.signature(), hardware, random), &result).unwrap();
         let expected: Vec<f32> = (0..m * n).map(cell).collect();
-        assert_eq!(read_rows(&client, &result, m * n), expected, "tiles of {rows}x{columns}: {plan}");
-    }
+        assert_eq!(read_rows(client, &result, m * n), expected, "tiles of {rows}x{columns}");
+    });
 }
 
 #[test]

@@ -94,7 +94,7 @@ pub struct Layout {
 
 /// Tallies its rows from `terms`, or from `parts` if there are any; gives each tally to `finish`;
 /// and has `sweep` pass over its own stretch of the rows with it.
-#[cube(launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub fn tile_fold<T: Pass, F: Finish, S: Pass>(
     _format: &TermFormat,

@@ -7,7 +7,7 @@ use super::kernel::{Blueprint, LayoutLaunch, tile_fold};
 use super::{Finish, Fold, Marks, Pass};
 use crate::tile::{
     Accumulator, Cut, Element, Grid, Hardware, Instruction, Load, Merge, Operand, Partitioning, Plan, Projection,
-    Refusal, Rows, Sink, SinkArg, Space, spread,
+    Refusal, Rows, Sink, SinkArg, Space, launch, spread,
 };
 
 /// A fold's problem.
@@ -28,7 +28,8 @@ pub struct Folding {
 
 impl Folding {
     pub fn new(fold: Fold, element: Element, layout: Projection, along_k: bool) -> Self {
-        let reach = layout.free.extent() * layout.k.extent();
+        let (rows, terms) = (layout.free.extent(), layout.k.extent());
+        let reach = if rows == 0 || terms == 0 { rows } else { layout.span().saturating_add(1).max(rows).max(terms) };
         let width = layout.whole_lines(along_k, 16 / element.bytes());
         Self { fold, element, layout, along_k, width, reach }
     }
@@ -185,7 +186,7 @@ impl<'a> FoldLaunch<'a> {
         // SAFETY: a walk visits only spots within the space, each operand's projection maps those into its
         // buffer in lines that `Folding::reading` checked, and the address type reaches every buffer.
         unsafe {
-            tile_fold::launch_unchecked::<T, F, S>(
+            launch!(tile_fold::<T, F, S>(
                 self.client,
                 spread(grid.cubes, self.hardware),
                 CubeDim::new_1d(blueprint.units() as u32),
@@ -198,7 +199,7 @@ impl<'a> FoldLaunch<'a> {
                 LayoutLaunch::new(layout.free.argument(), layout.k.argument()),
                 grid.argument(),
                 blueprint,
-            );
+            ));
         }
         Ok(())
     }

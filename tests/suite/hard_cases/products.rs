@@ -1,4 +1,4 @@
-//! Inputs that have broken kernels of this kind, against f64 on the host.
+//! Products under pinned plans and in odd layouts, against f64 on the host.
 
 use burn::prelude::*;
 use burn::tensor::DType;

@@ -1,0 +1,113 @@
+//! One function of a `[rows, terms]` matrix for each family of kernels, so that a test can try an input on all.
+
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{DType, module};
+use burn_tile::ops::{self, Activation};
+
+use crate::custom_kernel::WeightedGram;
+use crate::reference::Host;
+use crate::support::calls_on_tiles;
+
+#[derive(Clone, Copy)]
+pub struct Family {
+    /// The operation that the report lists for it.
+    pub name: &'static str,
+    pub function: fn(Tensor<2>) -> Tensor<2>,
+}
+
+/// Each cell is a sum over a row, which may be empty.
+pub const SUMS: [Family; 6] = [
+    Family { name: "matmul", function: |x| relu(x.clone().matmul(weights(&x)) + like(&x, [1, OUTPUTS])) },
+    Family {
+        name: "matmul",
+        function: |x| ops::linear_with(x.clone(), weights(&x), Some(like(&x, [OUTPUTS])), Activation::Relu).unwrap(),
+    },
+    Family {
+        name: "packed-matmul",
+        function: |x| {
+            let packed = ops::pack_with(weights(&x), [x.dims()[1].max(1), 2]).unwrap();
+            ops::packed_linear(x.clone(), &packed, Some(like(&x, [OUTPUTS])), Activation::Relu).unwrap()
+        },
+    },
+    Family {
+        name: "conv",
+        function: |x| {
+            let (filters, bias) = (weights(&x).transpose().unsqueeze_dim(2), like(&x, [OUTPUTS]));
+            module::conv1d(x.unsqueeze_dim(2), filters, Some(bias), ConvOptions::new([1], [0], [1], 1)).squeeze_dim(2)
+        },
+    },
+    Family {
+        name: "weighted-gram",
+        function: |x| ops::custom::<WeightedGram>(&[x.clone(), like(&x, [x.dims()[1], 1]), weights(&x)]).unwrap(),
+    },
+    Family { name: "sum", function: |x| relu((x * 2.0).sum_dim(1) + 1.0) },
+];
+
+/// Each row of the result comes from one row of terms, which is not empty.
+pub const ROWS: [Family; 6] = [
+    Family { name: "mean", function: |x| x.mean_dim(1) },
+    Family { name: "max", function: |x| x.max_dim(1) },
+    Family { name: "log-softmax", function: |x| ops::log_softmax(x, 1) },
+    Family { name: "layer-norm", function: |x| ops::layer_norm(x.clone(), like(&x, [x.dims()[1]]), None, 1e-5) },
+    Family { name: "rms-norm", function: |x| ops::rms_norm(x.clone(), like(&x, [x.dims()[1]]), 1e-5) },
+    Family {
+        // Every other term meets no tap, so the input's gradient takes two launches, of which one reads nothing.
+        name: "conv",
+        function: |x| {
+            let ([rows, terms], options) = (x.dims(), ConvOptions::new([2], [0], [1], 1));
+            module::conv1d(x.clone().unsqueeze_dim(1), like(&x, [1, 1, 1]), None, options)
+                .reshape(Shape::new([rows, terms.div_ceil(2)]))
+        },
+    },
+];
+
+/// The result is a mean over all rows.
+const LOSSES: [Family; 2] = [
+    Family { name: "cross-entropy", function: |x| ops::cross_entropy(x.clone(), labels(&x)).unsqueeze() },
+    Family {
+        name: "cross-entropy",
+        function: |x| ops::linear_cross_entropy(x.clone(), weights(&x), labels(&x)).unsqueeze(),
+    },
+];
+
+const OUTPUTS: usize = 3;
+
+pub fn all() -> impl Iterator<Item = Family> + Clone {
+    SUMS.into_iter().chain(ROWS).chain(LOSSES)
+}
+
+/// Ones and twos in turn, with the type and device of `x`.
+fn like<const D: usize>(x: &Tensor<2>, shape: [usize; D]) -> Tensor<D> {
+    Host::from_fn(shape, |at| (1 + at % 2) as f64).upload_as(x.dtype(), &x.device())
+}
+
+fn weights(x: &Tensor<2>) -> Tensor<2> {
+    like(x, [x.dims()[1], OUTPUTS])
+}
+
+fn labels(x: &Tensor<2>) -> Tensor<1, Int> {
+    let rows = x.dims()[0];
+    Tensor::from_data(TensorData::new((0..rows as i32).map(|row| row % 3).collect(), [rows]), &x.device())
+}
+
+impl Family {
+    /// `x` holds `values`. The result is within one rounding of the f64 one from Burn's CPU backend.
+    #[track_caller]
+    pub fn assert_right(&self, values: &Host<2>, x: Tensor<2>) {
+        let before = calls_on_tiles(self.name);
+        self.assert_value(values, (self.function)(x));
+        assert!(calls_on_tiles(self.name) > before, "{}: {}", self.name, burn_tile::report());
+    }
+
+    #[track_caller]
+    pub fn assert_value(&self, values: &Host<2>, result: Tensor<2>) {
+        let expected = Host::read((self.function)(values.upload_as(DType::F64, &Device::flex())));
+        let largest = expected.values.iter().filter(|it| it.is_finite()).fold(1e-3, |most: f64, it| most.max(it.abs()));
+        // The second part is the drift of a long f32 sum, and a device's approximate exponential.
+        let allowed = (result.dtype().finfo().unwrap().epsilon / 2.0 + 2e-5) * largest;
+        let distance = expected.distance(&Host::read(result));
+        assert!(distance <= allowed, "{} of {:?} is off by {distance} of {largest}", self.name, values.shape);
+    }
+}

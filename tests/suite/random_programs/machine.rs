@@ -1,0 +1,242 @@
+//! Runs a program on a device. No choice depends on the device or on a value, so two devices run the same graph.
+
+use burn::prelude::*;
+use burn::tensor::activation::relu;
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{DType, Slice, module};
+use burn_tile::ops::{self, Activation};
+
+use super::program::{Fate, Op, Pick, Program, Step};
+use crate::reference::Host;
+use crate::twin::flat;
+
+/// An operand is clamped if it could pass this, so that every sum is exact, even in f16 or tf32.
+const LARGEST_OPERAND: usize = 64;
+/// A step is left out if its result could pass this.
+const MOST_ELEMENTS: usize = 1 << 17;
+
+/// Integers of at most this magnitude.
+#[derive(Clone)]
+struct Value(Tensor<3>, usize);
+
+struct Machine<'a> {
+    device: &'a Device,
+    backward: bool,
+    made: u64,
+    leaves: Vec<Tensor<3>>,
+    live: Vec<Value>,
+    /// Results that are not integers, and so feed nothing further.
+    finished: Vec<Tensor<3>>,
+    read: Vec<Host<1>>,
+}
+
+/// Every tensor that the program reads or leaves alive, and each leaf's gradient.
+pub fn run(program: &Program, device: &Device) -> Vec<Host<1>> {
+    let device = &if program.backward { device.clone().autodiff() } else { device.clone() };
+    let run_from = |shape: &[usize; 3]| {
+        let (backward, leaves, live, finished, read) = (program.backward, vec![], vec![], vec![], vec![]);
+        let mut machine = Machine { device, backward, made: 0, leaves, live, finished, read };
+        for step in &program.steps {
+            let first = machine.pick(step.1, *shape, |_| true);
+            machine.step(first, *step);
+        }
+        machine.finish()
+    };
+    program.shapes.iter().flat_map(run_from).collect()
+}
+
+impl Machine<'_> {
+    fn constant(&mut self, shape: [usize; 3]) -> Tensor<3> {
+        self.made += 1;
+        Host::integers(shape, self.made).upload_as(DType::F32, self.device)
+    }
+
+    fn leaf(&mut self, shape: [usize; 3]) -> Value {
+        let mut leaf = self.constant(shape);
+        if self.backward {
+            leaf = leaf.require_grad();
+            self.leaves.push(leaf.clone());
+        }
+        Value(leaf, 3)
+    }
+
+    fn pick(&mut self, pick: Pick, otherwise: [usize; 3], fits: impl Fn([usize; 3]) -> bool) -> Value {
+        let fitting: Vec<usize> = (0..self.live.len()).rev().filter(|at| fits(self.live[*at].0.dims())).collect();
+        let found = match pick {
+            _ if fitting.is_empty() => self.leaf(otherwise),
+            Pick::New => self.leaf(otherwise),
+            Pick::Take(nth) => self.live.remove(fitting[nth % fitting.len()]),
+            Pick::Share(nth) => self.live[fitting[nth % fitting.len()]].clone(),
+        };
+        if found.1 > LARGEST_OPERAND * LARGEST_OPERAND { found.clamped() } else { found }
+    }
+
+    fn step(&mut self, first: Value, Step(op, _, second, dim, fate): Step) {
+        let [batch, rows, columns] = first.0.dims();
+        let is_too_large = batch * rows * columns > MOST_ELEMENTS;
+        let result = match op {
+            _ if is_too_large => Value(first.0.sum_dim(1), first.1 * rows),
+            Op::Mean => return self.finished.push(first.0.mean_dim(dim) + 1.0),
+            Op::Swap
+            | Op::Fold
+            | Op::Unfold
+            | Op::Slice
+            | Op::Stride
+            | Op::Flip
+            | Op::Expand
+            | Op::Select
+            | Op::Windows => Value(view(op, first.0, dim), first.1),
+            Op::Sum | Op::SumOthers | Op::SumAll | Op::Max | Op::MinAll | Op::ArgMin => reduce(op, first.small(), dim),
+            Op::Add
+            | Op::Multiply
+            | Op::Scale
+            | Op::Abs
+            | Op::Relu
+            | Op::Mask
+            | Op::Half
+            | Op::Assign
+            | Op::AddSwapped => self.each_element(op, first, second, dim),
+            Op::Gram if batch * rows * rows > MOST_ELEMENTS => first,
+            _ => self.multiply(op, first.small(), second, dim),
+        };
+        match fate {
+            Fate::Keep => self.live.push(result),
+            Fate::Discard => {}
+            Fate::Read => {
+                self.read.push(Host::read(result.0.clone()).flat());
+                self.live.push(result);
+            }
+        }
+    }
+
+    fn each_element(&mut self, op: Op, x: Value, second: Pick, dim: usize) -> Value {
+        let shape = x.0.dims();
+        // Either side may broadcast, so a result can be larger than the product or reduction before it.
+        let broadcasts = |other: [usize; 3]| {
+            (0..3).all(|dim| other[dim] == shape[dim] || other[dim] == 1 || shape[dim] == 1)
+                && (0..3).map(|dim| other[dim].max(shape[dim])).product::<usize>() <= MOST_ELEMENTS
+        };
+        let mut slab = shape;
+        slab[dim] = 1;
+        match op {
+            Op::Scale => Value(x.0 * (dim as f64 - 3.0), 3 * x.1),
+            Op::Abs => Value(x.0.abs(), x.1),
+            Op::Relu => Value(relu(x.0), x.1),
+            // A gradient need not be exact in f16.
+            Op::Half if self.backward => x,
+            Op::Half => Value((x.small().0.cast(DType::F16) + 1.0).cast(DType::F32), LARGEST_OPERAND + 1),
+            Op::Assign => {
+                let y = self.pick(second, slab, |other| other == slab);
+                Value(x.0.slice_assign(slab.map(|extent| 0..extent), y.0), x.1.max(y.1))
+            }
+            Op::Mask => {
+                let y = self.pick(second, shape, |other| other == shape);
+                Value(x.0.clone().mask_where(x.0.lower(y.0.clone()), y.0), x.1.max(y.1))
+            }
+            Op::AddSwapped if shape[1] == shape[2] && shape[1] > 1 => {
+                let y = self.pick(second, slab, broadcasts);
+                Value(y.0.clone() + x.0 + y.0.transpose(), x.1 + 2 * y.1)
+            }
+            Op::Add | Op::AddSwapped => {
+                let y = self.pick(second, slab, broadcasts);
+                Value(x.0 + y.0, x.1 + y.1)
+            }
+            _ => {
+                let (x, y) = (x.small(), self.pick(second, shape, broadcasts).small());
+                Value(y.0 * x.0, x.1 * y.1)
+            }
+        }
+    }
+
+    fn multiply(&mut self, op: Op, Value(x, bound): Value, second: Pick, dim: usize) -> Value {
+        let ([batch, m, k], n) = (x.dims(), [4, 1, 3][dim]);
+        let is_layer = matches!(op, Op::Linear | Op::CustomLinear);
+        let fits = |[batches, depth, n]: [usize; 3]| {
+            let broadcasts = batches == 1 || (!is_layer && (batch == 1 || batches == batch));
+            broadcasts && depth == k && batch.max(batches) * m * n <= MOST_ELEMENTS
+        };
+        let Value(y, factor) = match op {
+            Op::Gram => Value(x.clone().transpose(), bound),
+            Op::Convolve => self.leaf([n, m, 2]),
+            _ => self.pick(second, [1, k, n], fits).small(),
+        };
+        let [batches, _, n] = y.dims();
+        let product = match op {
+            Op::Convolve => module::conv1d(x, y, None, ConvOptions::new([1 + dim % 2], [1], [1], 1)),
+            Op::CustomMatmul => ops::matmul(x, y),
+            Op::Accumulate => {
+                let shape = [batch.max(batches), m, n];
+                let target = self.pick(second, shape, |other| other == shape).small();
+                ops::matmul_accumulate(target.0, x, y).unwrap()
+            }
+            Op::Linear => module::linear(x, y.reshape([k, n]), Some(flat(self.leaf([1, 1, n]).0))),
+            Op::CustomLinear => {
+                let bias = Some(flat(self.leaf([1, 1, n]).0));
+                ops::linear_with(x, y.reshape([k, n]), bias, Activation::Relu).unwrap()
+            }
+            _ => x.matmul(y),
+        };
+        let terms = if matches!(op, Op::Convolve) { 2 * m } else { k };
+        Value(product, bound * factor * terms + LARGEST_OPERAND)
+    }
+
+    fn finish(mut self) -> Vec<Host<1>> {
+        let results: Vec<Tensor<3>> = self.live.drain(..).map(|it| it.0).chain(self.finished.drain(..)).collect();
+        let mut gradients = Vec::new();
+        if self.backward {
+            // The newest result is weighted. The gradient of the others is one number, broadcast.
+            let mut loss = self.leaf([1, 1, 1]).0.sum();
+            for (age, result) in results.iter().rev().cloned().enumerate() {
+                loss = loss + if age == 0 { self.constant(result.dims()) * result } else { result }.sum();
+            }
+            let all = loss.backward();
+            gradients.extend(self.leaves.iter().filter_map(|leaf| leaf.grad(&all)));
+        }
+        let read = |tensor| Host::read(tensor).flat();
+        self.read.into_iter().chain(results.into_iter().chain(gradients).map(read)).collect()
+    }
+}
+
+impl Value {
+    fn clamped(self) -> Self {
+        Self(self.0.clamp(-9.0, 9.0), 9)
+    }
+
+    fn small(self) -> Self {
+        if self.1 > LARGEST_OPERAND { self.clamped() } else { self }
+    }
+}
+
+fn view(op: Op, x: Tensor<3>, dim: usize) -> Tensor<3> {
+    let shape @ [batch, rows, columns] = x.dims();
+    let along = |slice: Slice| std::array::from_fn::<_, 3, _>(|each| if each == dim { slice } else { Slice::full() });
+    match op {
+        Op::Swap => x.swap_dims(dim, (dim + 1) % 3),
+        Op::Fold if dim == 0 => x.reshape([1, batch, rows * columns]),
+        Op::Fold => x.reshape([1, batch * rows, columns]),
+        Op::Unfold if rows.is_multiple_of(2) => x.reshape([2 * batch, rows / 2, columns]),
+        Op::Unfold => x.reshape([batch * rows, 1, columns]),
+        Op::Slice => x.slice(along(Slice::from(shape[dim] / 2..))),
+        Op::Stride => x.slice(along(Slice::new(0, None, 2))),
+        Op::Flip => x.flip([dim as isize]),
+        // One batch, since CubeCL's own copy misreads windows whose batches are less aligned than their steps.
+        Op::Windows => x.reshape([1, batch * rows * columns]).unfold(1, (batch * rows * columns).min(4), 1 + dim),
+        Op::Expand => x.expand(shape.map(|extent| if extent == 1 { 2 } else { extent })),
+        _ => {
+            let indices = Tensor::from_data([shape[dim] as i32 - 1, 0], &x.device());
+            x.select(dim, indices)
+        }
+    }
+}
+
+fn reduce(op: Op, Value(x, bound): Value, dim: usize) -> Value {
+    let (terms, all) = (x.dims()[dim], x.shape().num_elements());
+    match op {
+        Op::Sum => Value(x.sum_dim(dim), bound * terms),
+        Op::SumOthers => Value(x.sum_dims(&[(dim + 1) % 3, (dim + 2) % 3]), bound * all / terms),
+        Op::SumAll => Value(x.sum().unsqueeze(), bound * all),
+        Op::Max => Value(x.max_dim(dim), bound),
+        Op::MinAll => Value(x.min().unsqueeze(), bound),
+        _ => Value(x.argmin(dim).float(), terms),
+    }
+}

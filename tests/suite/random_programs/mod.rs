@@ -1,0 +1,71 @@
+//! Short random graphs of views, products, reductions and element-wise operations, forward and backward,
+//! against Burn's CPU backend. They exercise the fusers' choice of segments.
+
+mod machine;
+mod program;
+
+use burn::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use self::program::{Program, programs};
+use crate::process::{Cache, FORCED, as_child, installed};
+use crate::support::{calls_on_tiles, multiplies_in_tf32, setting};
+
+/// Each process takes this many programs, with a seed of its own, so that a long run stays within the time limit.
+const BATCH: usize = 100;
+
+fn assert_as_on_cpu(program: &Program) {
+    let [expected, actual] = [Device::flex(), Device::default()].map(|device| machine::run(program, &device));
+    assert_eq!(expected.len(), actual.len());
+    // Only means and gradients round. A wrong term is off by 1 or more, or by that over a mean's count.
+    let rounding = if multiplies_in_tf32() { 2e-3 } else { 2e-5 };
+    for (nth, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
+        let is_exact = !program.backward && expected.values.iter().all(|it| it.fract() == 0.0);
+        let largest = expected.values.iter().fold(1.0, |most: f64, it| most.max(it.abs()));
+        let (allowed, distance) = (if is_exact { 1e-3 } else { rounding * largest }, expected.distance(actual));
+        assert!(distance <= allowed, "tensor {nth} is off by {distance} of {largest}");
+    }
+}
+
+#[test]
+fn random_graphs_match_the_cpu_backend() {
+    as_child(|role| {
+        burn_tile::install().unwrap();
+        let (seed, cases) = role.split_once(' ').unwrap();
+        let mut runner = TestRunner::new(Config {
+            cases: cases.parse().unwrap(),
+            rng_seed: RngSeed::Fixed(seed.parse().unwrap()),
+            failure_persistence: None,
+            max_shrink_time: 60_000,
+            ..Config::default()
+        });
+        let outcome = runner.run(&programs(), |program| {
+            assert_as_on_cpu(&program);
+            Ok(())
+        });
+        outcome.unwrap_or_else(|failure| panic!("{failure:?}"));
+        let [products, sums] = ["matmul", "sum"].map(calls_on_tiles);
+        assert!(products > 0 && sums > 0);
+        format!("{} calls on tile kernels", burn_tile::report().tile_launches())
+    });
+    let (count, first) = (setting("BURN_TILE_TEST_PROGRAMS", 40), setting("BURN_TILE_TEST_SEED", 0));
+    let batches = count.div_ceil(BATCH);
+    for seed in first..first + batches {
+        println!("seed {seed}: {}", Cache::new().run(&format!("{seed} {}", count.div_ceil(batches)), FORCED).answer);
+    }
+}
+
+/// Each is a failure as it shrank.
+#[test]
+fn programs_that_were_once_wrong() {
+    use program::{Fate::*, Op::*, Pick::*, Step};
+    installed(FORCED, || {
+        let programs = [Program {
+            shapes: vec![[3, 3, 3]],
+            backward: false,
+            steps: vec![Step(Convolve, Take(0), New, 1, Keep), Step(Mask, Take(0), New, 0, Keep)],
+        }];
+        programs.iter().for_each(assert_as_on_cpu);
+        assert!(burn_tile::report().tile_launches() > 0);
+    });
+}

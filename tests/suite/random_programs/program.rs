@@ -1,0 +1,89 @@
+//! A short Burn graph as data. Every value is a valid program, so that any part of one can shrink.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+
+/// It starts from one tensor of each of these shapes in turn, so that Burn meets a segment again at other sizes.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub shapes: Vec<[usize; 3]>,
+    pub backward: bool,
+    pub steps: Vec<Step>,
+}
+
+/// An operation, its operands, a dimension for it, and what becomes of its result.
+#[derive(Clone, Copy, Debug)]
+pub struct Step(pub Op, pub Pick, pub Pick, pub usize, pub Fate);
+
+/// A live tensor, counted back from the newest. A second operand is the next that fits, or else a new leaf.
+#[derive(Clone, Copy, Debug)]
+pub enum Pick {
+    /// This is its last use, so Burn may reuse its memory or never store it.
+    Take(usize),
+    Share(usize),
+    New,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    Keep,
+    Discard,
+    /// It is read at once, which drains the queue.
+    Read,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    Swap,
+    Fold,
+    Unfold,
+    Slice,
+    Stride,
+    Flip,
+    Expand,
+    Select,
+    Windows,
+    Matmul,
+    Gram,
+    Linear,
+    Convolve,
+    CustomMatmul,
+    CustomLinear,
+    Accumulate,
+    Sum,
+    SumOthers,
+    SumAll,
+    Mean,
+    Max,
+    MinAll,
+    ArgMin,
+    Add,
+    Multiply,
+    Scale,
+    Abs,
+    Relu,
+    Mask,
+    Half,
+    Assign,
+    AddSwapped,
+}
+
+pub fn programs() -> impl Strategy<Value = Program> {
+    use Op::*;
+    let op = prop_oneof![
+        3 => select(&[Add, Multiply, Scale, Abs, Relu, Mask, Half, Assign, AddSwapped][..]),
+        2 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows][..]),
+        2 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin][..]),
+        2 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate][..]),
+    ];
+    let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
+    let second = prop_oneof![1 => Just(Pick::New), 2 => pick()];
+    let fate = prop_oneof![12 => Just(Fate::Keep), 1 => Just(Fate::Discard), 1 => Just(Fate::Read)];
+    let step = (op, pick(), second, 0..3usize, fate).prop_map(|(op, a, b, dim, fate)| Step(op, a, b, dim, fate));
+    // The long extents are those that `force` splits.
+    let shapes = [[1, 4, 4], [2, 4, 8], [3, 3, 3], [1, 1, 8], [2, 5, 1], [2, 3, 5], [1, 4, 260], [1, 259, 2]];
+    let shapes = prop_oneof![3 => Just(1), 1 => Just(2)]
+        .prop_flat_map(move |count| prop::collection::vec(select(shapes.to_vec()), count));
+    (shapes, prop::bool::weighted(0.3), prop::collection::vec(step, 1..7))
+        .prop_map(|(shapes, backward, steps)| Program { shapes, backward, steps })
+}
