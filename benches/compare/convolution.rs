@@ -46,6 +46,10 @@ impl Layer {
         ]
     }
 
+    pub fn with_images(self, batch: usize) -> Self {
+        Self { batch, ..self }
+    }
+
     /// A grouped and a depthwise layer, and one layer on images of two sizes, whose memory should be the same.
     pub fn others(on_gpu: bool) -> Vec<Self> {
         let layer = |channels, side, groups| Self { groups, ..Self::new(on_gpu, [channels; 2], side, 3, 1) };

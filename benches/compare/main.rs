@@ -1,5 +1,6 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
+mod accuracy;
 #[path = "../../examples/cnn/mod.rs"]
 mod cnn;
 mod convolution;
@@ -18,6 +19,7 @@ mod picks;
 mod plot;
 mod products;
 mod roofline;
+mod scaling;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;
 mod startup;
@@ -68,6 +70,10 @@ enum Benchmark {
     Dispatch,
     /// What each determinism mode costs
     Determinism,
+    /// Errors against f64 for each type and merge, beside stock Burn's
+    Accuracy(accuracy::Options),
+    /// Time and memory at ten times the K, the batch or the rows
+    Scaling,
     #[command(hide = true)]
     Worker,
 }
@@ -92,6 +98,8 @@ fn main() -> Result<()> {
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),
         Benchmark::Determinism => determinism::run(&problems, table),
+        Benchmark::Accuracy(options) => accuracy::run(&options, table),
+        Benchmark::Scaling => scaling::run(table),
         Benchmark::Worker => measure::serve(),
     }
 }

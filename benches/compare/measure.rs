@@ -68,6 +68,7 @@ pub fn serve() -> Result<()> {
                 json!(time_batch(&device, *result_bytes, |_| Ok(call()))?)
             }
             Request::Gpt2(task) => json!(gpt2.perform(task, &client, &device)?),
+            Request::Accuracy(case, merge) => json!(case.error(merge.as_deref(), &device)?),
             Request::Plans => {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| it.plan).collect::<Vec<_>>())

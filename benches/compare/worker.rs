@@ -40,6 +40,8 @@ pub enum Request {
     TimeLoaded,
     /// Answered by `gpt2::Outcome`.
     Gpt2(crate::gpt2::Task),
+    /// The worst error of a sum, under a pinned merge if one is named, or nothing if it cannot run.
+    Accuracy(crate::accuracy::Case, Option<String>),
     /// The prepared case's plans, in the model's order.
     Plans,
     /// The seconds that a layer takes over these sequence lengths.

@@ -36,6 +36,8 @@ pub enum RowOp {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Workload {
+    /// Batch, M, N and K.
+    Product([usize; 4]),
     /// Along a dimension, or over everything.
     Reduce(Reduction, [usize; 2], Option<usize>),
     /// Forward and backward.
@@ -73,6 +75,10 @@ impl Workload {
     pub fn prepare(self, fused: bool, device: &Device) -> Call {
         let tracked = device.clone().autodiff();
         match self {
+            Self::Product([batch, m, n, k]) => {
+                let (lhs, rhs) = (noise([batch, m, k], 1, device), noise([batch, k, n], 2, device));
+                Box::new(move || vec![lhs.clone().matmul(rhs.clone()).into()])
+            }
             Self::Reduce(reduction, shape, dim) => {
                 let x = noise(shape, 1, device) + 0.25;
                 Box::new(move || vec![reduce(reduction, x.clone(), dim).into()])
@@ -122,6 +128,7 @@ impl Workload {
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Product([batch, m, n, k]) => write!(f, "Product {m}x{n}x{k} batch {batch}"),
             Self::Reduce(reduction, [rows, columns], None) => write!(f, "{reduction:?} {rows}x{columns}"),
             Self::Reduce(reduction, [rows, columns], Some(dim)) => {
                 write!(f, "{reduction:?} {rows}x{columns} dim {dim}")

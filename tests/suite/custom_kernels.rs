@@ -74,7 +74,7 @@ impl<const COLUMN: usize> Custom for Successors<COLUMN> {
     }
 
     fn gradient(_: usize, operands: &[Tensor<2>], output: Tensor<2>) -> Tensor<2> {
-        output.expand(operands[0].shape())
+        output.cast(DType::F32).expand(operands[0].shape())
     }
 }
 
@@ -89,6 +89,17 @@ fn no_term_is_added_past_the_end_and_other_backends_compose() {
         assert_eq!(calls_on_tiles("successors"), 4);
         let on_cpu = ops::custom::<Successors<0>>(&[Tensor::ones([1, 3], &Device::flex())]).unwrap();
         assert_eq!((on_cpu.into_scalar::<f32>(), burn_tile::report().tile_launches()), (6.0, 4));
+    });
+}
+
+#[test]
+fn a_gradient_in_a_wider_type_is_cast_to_its_operands() {
+    isolated(FORCED, || {
+        let function = |it: &[Tensor<1>]| {
+            flat(ops::custom::<Successors<0>>(&[ops::log_softmax(it[0].clone().reshape([3, 8]), 1)]).unwrap())
+        };
+        assert_agree("f16", &[noise(24, DType::F16, 1)], DType::F16, &function, &function);
+        assert_eq!(["successors", "log-softmax-backward"].map(calls_on_tiles), [1, 1]);
     });
 }
 

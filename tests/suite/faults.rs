@@ -60,6 +60,27 @@ fn a_failed_allocation_reaches_the_reader_of_every_gradient() {
     });
 }
 
+#[test]
+fn a_fused_reduction_that_finds_no_memory_runs_on_tiles_the_next_time() {
+    installed(FORCED, || {
+        let side = (largest_buffer_bytes() / 4).isqrt() + 1;
+        let terms = || {
+            let wide = Host::from_fn([1, 1], |_| 3.0).upload().expand([side, side]);
+            Device::default().sync().unwrap();
+            wide.clamp_max(2.0)
+        };
+        // The terms would be written as they are read, and no buffer holds them.
+        let kept = terms();
+        let sums = kept.clone().sum_dim(1).try_into_data();
+        assert!(kept.try_into_data().is_err());
+        assert!(sums.map_or(true, |it| it.iter::<f64>().all(|sum| sum == 2.0 * side as f64)));
+        assert!(burn_tile::report().to_string().contains("its memory could not be had"), "{}", burn_tile::report());
+
+        Host::from_fn([side, 1], |_| 2.0 * side as f64).assert_is(terms().sum_dim(1));
+        assert_eq!(burn_tile::report().tile_launches(), 1);
+    });
+}
+
 /// Has the system kill this process at its nth launch.
 struct Killer(AtomicUsize);
 
@@ -116,7 +137,6 @@ fn memory_stays_flat_over_ten_thousand_training_steps() {
                 readings.push((resident_kib(), [usage.bytes_in_use, usage.bytes_reserved]));
             }
         }
-        println!("{readings:?}");
         // The allowance is 128 bytes a step, which is less than any tensor's handle and metadata.
         let (host, on_device) = readings[0];
         assert!(readings.iter().all(|it| it.0 <= host + 1000 && it.1 == on_device), "{readings:?}");

@@ -181,21 +181,6 @@ fn full_times_burns_kernel_too_and_keeps_the_faster() {
 }
 
 #[test]
-fn tuning_holds_no_second_copy_of_a_large_result() {
-    as_child(|_| {
-        burn_tile::install().unwrap();
-        let (column, row) = (Host::integers([5000, 1], 1), Host::integers([1, 5000], 2));
-        let product = column.upload().matmul(row.upload());
-        let corner = product.clone().slice(s![4999.., 4999..]).into_scalar::<f32>();
-        assert_eq!(f64::from(corner), column.values[4999] * row.values[4999]);
-        assert_on_tiles(1);
-        product.device().memory_pool_usage().unwrap().bytes_reserved.to_string()
-    });
-    let reserved = |tune| Cache::new().run("", &[FULL[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();
-    assert!(reserved("full") < reserved("off") + 5000 * 5000 * size_of::<f32>());
-}
-
-#[test]
 fn nothing_is_tuned_during_graph_capture() {
     installed(FULL, || {
         let (lhs, rhs) = (Host::integers([4, 5000], 1), Host::integers([5000, 8], 2));

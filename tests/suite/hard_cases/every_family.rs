@@ -7,10 +7,19 @@ use burn_tile::ops;
 use cubecl::launched::LaunchedKernels;
 
 use crate::families::{self, ROWS, SUMS};
-use crate::process::{FORCED, installed};
+use crate::process::{FORCED, Variables, installed};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, plans_of, reinterpret};
+use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
 use crate::twin::{assert_agree, dtypes, noise};
+
+const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full"), FORCED[2]];
+
+#[track_caller]
+fn assert_all_tuned(least: usize) {
+    let report = burn_tile::report();
+    let sources: Vec<_> = report.rows().iter().filter_map(|row| row.source).collect();
+    assert!(sources.len() >= least && sources.iter().all(|it| *it == burn_tile::Source::Tuned), "{report}");
+}
 
 #[test]
 fn no_terms_give_the_bias_and_no_rows_give_nothing() {
@@ -121,10 +130,25 @@ fn more_groups_than_a_grid_side_launch() {
     });
 }
 
+#[test]
+fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
+    installed(TUNED, || {
+        // The smallest result is 400 KB, and the summary that compares two plans is 131 KB.
+        let x = Host::integers([100_000, 3], 1);
+        for family in families::all() {
+            let input = x.upload();
+            let [(first, tuning), (_, usual)] = [(); 2].map(|()| peak_bytes(|| (family.function)(input.clone())));
+            family.assert_value(&x, first);
+            assert!(tuning < usual + 200_000, "{}: {tuning} bytes against {usual}", family.name);
+        }
+        assert_all_tuned(12);
+    });
+}
+
 /// A head adds each chunk's part to the gradient of its input, and a norm writes statistics beside its result.
 #[test]
 fn the_call_of_a_fused_op_that_is_tuned_counts_once() {
-    installed(&[FORCED[0], ("BURN_TILE_TUNE", "full"), FORCED[2]], || {
+    installed(TUNED, || {
         let leaves = [2 * 2, 2 * 256].map(|len| noise(len, DType::F32, len as u64));
         let loss = |it: &[Tensor<1>]| {
             let gamma = Tensor::ones([2], (&it[0].device(), it[0].dtype()));
@@ -136,9 +160,7 @@ fn the_call_of_a_fused_op_that_is_tuned_counts_once() {
             )
         };
         assert_agree("tuned", &leaves, DType::F32, &loss, &loss);
-        let report = burn_tile::report();
-        let on_tiles: Vec<_> = report.rows().iter().filter_map(|row| row.source).collect();
-        assert!(on_tiles.len() >= 7 && on_tiles.iter().all(|it| *it == burn_tile::Source::Tuned), "{report}");
+        assert_all_tuned(7);
     });
 }
 
