@@ -1,7 +1,7 @@
 //! Split-K tile kernels for [Burn](https://burn.dev).
 //!
-//! [`install`] runs an unmodified model's products and reductions on tile kernels, forward and
-//! backward, fused with the element-wise operations around them. [`ops`] has these kernels and
+//! [`install`] runs an unmodified model's products, reductions and convolutions on tile kernels, forward
+//! and backward, fused with the element-wise operations around them. [`ops`] has these kernels and
 //! fused ones as differentiable functions, [`nn`] has modules on them, and [`report()`] tells what ran where.
 //!
 //! ```
@@ -27,6 +27,7 @@ mod kernels;
 pub mod nn;
 pub mod ops;
 mod report;
+mod signature;
 #[cfg(test)]
 mod testing;
 pub mod tile;

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 
 use crate::Plan;
-use crate::tile::{Element, Fold, Space};
+use crate::signature::Signature;
 
 /// Problems past this many share one row for tile kernels and one for Burn's.
 const MAX_ROWS: usize = 1024;
@@ -36,7 +36,7 @@ pub struct Row {
     pub problem: String,
     /// How often it ran this way.
     pub calls: u64,
-    /// The plan, if a tile kernel ran.
+    /// The plan, if a tile kernel ran. The row that further problems share has none.
     pub plan: Option<Plan>,
     /// Where the plan came from.
     pub source: Option<Source>,
@@ -45,7 +45,7 @@ pub struct Row {
 }
 
 /// What has run so far. See [`report`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Report {
     tile_launches: u64,
     rows: Vec<Row>,
@@ -58,7 +58,7 @@ impl Report {
         self.tile_launches
     }
 
-    /// One row for each problem and way of running it, most called first.
+    /// One row for each problem and way of running it: by device, and then most called first.
     pub fn rows(&self) -> &[Row] {
         &self.rows
     }
@@ -105,66 +105,6 @@ pub fn report() -> Report {
         .collect();
     rows.sort_by(|a, b| (&a.device, b.calls, &a.problem).cmp(&(&b.device, a.calls, &b.problem)));
     Report { tile_launches: ledger.tile_launches, rows }
-}
-
-/// Which kernel runs an operation, and so which plans it has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Family {
-    Product,
-    /// A user's arithmetic, under those of a product's plans that load directly.
-    Custom,
-    Fold {
-        fold: Fold,
-        terms: Work,
-        /// Whether each row is walked again, to write a result for each term.
-        sweeps: bool,
-        /// Whether its results are plain sums, which an accumulator can take.
-        adds: bool,
-    },
-}
-
-/// What a fold does to get a term.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
-    Read,
-    /// It runs the element-wise operations that came before it.
-    Traced,
-    /// The same, where those cost about as little as the read.
-    LightlyTraced,
-    /// It does the arithmetic of its own operation.
-    Computed,
-}
-
-/// What decides an operation's plan.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Signature {
-    pub operation: &'static str,
-    pub family: Family,
-    pub element: Element,
-    pub space: Space,
-    /// For each operand, whether memory runs along `k`.
-    pub along_k: [bool; 2],
-}
-
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Space { batch, m, n, k } = self.space;
-        let lhs = if self.along_k[0] { 'N' } else { 'T' };
-        if let Family::Fold { terms, .. } = self.family {
-            let fused = match terms {
-                Work::Traced => " fused",
-                Work::LightlyTraced => " lightly fused",
-                Work::Read | Work::Computed => "",
-            };
-            return write!(f, "{} {} {n}x{k} {lhs}{fused}", self.operation, self.element);
-        }
-        let rhs = if self.along_k[1] { 'T' } else { 'N' };
-        write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;
-        if batch != 1 {
-            write!(f, " batch {batch}")?;
-        }
-        Ok(())
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -13,7 +13,7 @@ use half::f16;
 
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
-use crate::report::{Family, Signature};
+use crate::signature::{Family, Signature};
 use crate::tile::{Class, Element, Hardware, Load, Merge, Plan, Rows, Space, guards};
 use crate::tune::{check_merge, rank};
 

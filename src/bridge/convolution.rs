@@ -9,9 +9,8 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::{permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
 use burn_cubecl::tensor::CubeTensor;
 
-use super::{Reduce, compute, dense_tensor, element, record_unplanned};
+use super::{compute, dense_tensor, element, record_unplanned};
 use crate::kernels::convolution::{Convolution, Geometry, Image, Part};
-use crate::kernels::reduce::Reducer;
 use crate::tile::{Element, Refusal, Rows};
 use crate::tune::{Declined, Tuner};
 
@@ -115,11 +114,4 @@ impl Convolving<'_> {
         tuner.hardware.check_space(&problem.longest().space, element).map_err(limited)?;
         Ok((problem, element))
     }
-}
-
-/// The sum of an output's gradient over all but its channels.
-pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
-    let others: Vec<usize> = (0..gradient.rank()).filter(|dim| *dim != 1).collect();
-    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
-    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
 }

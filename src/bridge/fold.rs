@@ -5,9 +5,9 @@ use burn_std::tensor::contiguous_strides;
 use cubecl::client::Client;
 use cubecl::server::Handle;
 
-use super::{confirm, element};
+use super::element;
 use crate::Config;
-use crate::report::{Family, Signature, Work};
+use crate::signature::{Family, Signature, Work};
 use crate::tile::{Element, Fold, FoldLaunch, Folding, Hardware, Operand, Plan, Projection, Refusal, Rows};
 use crate::tune::{Attempt, Declined, Rival, Tunable, Tuner};
 
@@ -112,28 +112,24 @@ impl<'a> Task<'a> {
     /// Runs `body`, which fills the result that it is given. The tuner may call it many times, so it
     /// allocates whatever else it writes.
     pub fn run<R>(&self, body: Body<'_, R>) -> Result<(Handle, R), Declined> {
-        self.run_as(&|launch, result| body(launch, result).map(drop), None, |plan, confirming| {
+        self.run_as(&|launch, result| body(launch, result).map(drop), None, |attempt| {
             let result = self.new_result();
-            let rest = body(&self.launch(&self.folding, plan)?, &result)?;
-            if *confirming {
-                confirm(&self.tuner.client, [&result.buffer])?;
-            }
+            let rest = body(&self.launch(&self.folding, attempt.plan)?, &result)?;
+            attempt.wrote([&result.buffer])?;
             Ok((result.buffer, rest))
         })
     }
 
-    /// Chooses a plan by timing `bare`, and has `execute` run it. Its flag is [`Attempt::confirm`].
+    /// Chooses a plan by timing `bare`, and has `execute` run it.
     pub fn run_as<R>(
         &self,
         bare: Body<'_, ()>,
         rival: Option<Rival<'_>>,
-        mut execute: impl FnMut(Plan, &mut bool) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
-        let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
-        self.tuner.run(&Timed { task: self, bare }, config, rival, |Attempt { plan, confirm: confirming }| {
-            // An operand that already carries an error passes it on, through no fault of the plan.
-            *confirming = *confirming && confirm(&self.tuner.client, &self.inputs).is_ok();
-            execute(*plan, confirming)
+        self.tuner.run(&Timed { task: self, bare }, Config::active()?, rival, |attempt| {
+            attempt.reads(&self.inputs);
+            execute(attempt)
         })
     }
 

@@ -2,7 +2,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use super::fold::{Axes, Task};
-use super::{Choice, Matmul, Reduce, confirm, dense_tensor, whole_buffer};
+use super::{Choice, Matmul, dense_tensor, whole_buffer};
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
 use crate::tile::{Drain, Folding, Rows, Totals};
@@ -24,7 +24,7 @@ pub fn forward(
     };
     let (space, element) = (matmul.product.space, matmul.product.element());
     let bias = bias.cloned().map(into_contiguous);
-    let buffers = matmul.run(Choice::Tile, |launch, confirming| {
+    let buffers = matmul.run(Choice::Tile, |launch, attempt| {
         let new = || Rows::dense(&tuner.client, space.m, space.n, element);
         let (output, before) = (new(), keep.then(new));
         let aligned = bias.as_ref().map(|bias| Rows { buffer: bias.handle.clone(), ..output.clone() });
@@ -34,11 +34,9 @@ pub fn forward(
             let bias = bias.as_ref().map(whole_buffer).into();
             ActivateLaunch::new(output.argument(), before, bias, space.n / width, activation)
         })?;
-        *confirming = *confirming && confirm(&tuner.client, bias.iter().map(|it| &it.handle)).is_ok();
+        attempt.reads(bias.iter().map(|it| &it.handle));
         launch.drain(sink)?;
-        if *confirming {
-            confirm(&tuner.client, [&output.buffer])?;
-        }
+        attempt.wrote([&output.buffer])?;
         Ok([output].into_iter().chain(before))
     })?;
     Ok(buffers.map(|rows| dense_tensor(input, [space.m, space.n], rows.buffer, input.dtype)).collect())
@@ -64,10 +62,4 @@ pub fn deactivate(
         dense_tensor(before, [space.n], sums, before.dtype),
         dense_tensor(before, axes.shape, result, before.dtype),
     ])
-}
-
-/// The sum of a matrix's rows.
-pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
-    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &[0]).compute()?;
-    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
 }

@@ -10,7 +10,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
-use super::{confirm, element, record_unplanned, strided};
+use super::{element, record_unplanned, strided};
 use crate::Config;
 use crate::kernels::matmul::{Launch, Product, result_shape};
 use crate::report::Source;
@@ -85,19 +85,17 @@ impl<'a> Matmul<'a> {
         Self { tuner, shape: [product.space.m, columns].into(), product, lhs, rhs, summed: &[] }
     }
 
-    /// Has `execute` run the chosen plan, and others if that one fails. Its flag is [`Attempt::confirm`].
+    /// Has `execute` run the chosen plan, and others if that one fails.
     pub fn run<R>(
         &self,
         choice: Choice,
-        mut execute: impl FnMut(&Launch<'_>, &mut bool) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&Launch<'_>, &mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
-        let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
-        let tuner = self.tuner;
-        let mut attempt = |Attempt { plan, confirm }: &mut Attempt| {
-            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, *plan)?;
-            // An operand that already carries an error passes it on, through no fault of the plan.
-            *confirm = *confirm && self.confirm([&self.lhs.handle, &self.rhs.handle]).is_ok();
-            execute(&launch, confirm)
+        let (config, tuner) = (Config::active()?, self.tuner);
+        let mut attempt = |attempt: &mut Attempt<'_>| {
+            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, attempt.plan)?;
+            attempt.reads([&self.lhs.handle, &self.rhs.handle]);
+            execute(&launch, attempt)
         };
         let on_burn = |result: &Rows| {
             let result = self.summed.is_empty().then(|| self.tensor(result.buffer.clone()));
@@ -114,7 +112,7 @@ impl<'a> Matmul<'a> {
             Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),
             Choice::Pinned(plan) => {
                 // The caller has checked the plan, so a failure is the device's, and reaches whoever reads the result.
-                let result = attempt(&mut Attempt { plan, confirm: false });
+                let result = attempt(&mut Attempt { plan, client: &tuner.client, confirms: false });
                 let result = result.unwrap_or_else(|refusal| panic!("the pinned plan `{plan}` did not run: {refusal}"));
                 tuner.note(self.product.signature(), plan, Source::Pinned);
                 Ok(result)
@@ -124,14 +122,12 @@ impl<'a> Matmul<'a> {
 
     /// The bare product, as a new tensor. Its rows are pitched where the runtime favours that.
     pub fn compute(&self, choice: Choice) -> Result<CubeTensor, Declined> {
-        self.run(choice, |launch, confirm| {
+        self.run(choice, |launch, attempt| {
             let (rows, columns) = (self.product.space.batch * self.product.space.m, self.product.space.n);
             let element = self.product.element();
             let result = Rows::pitched(&self.tuner.client, rows, columns, element);
             merge_into_rows(launch, &result, Destination::Replace)?;
-            if *confirm {
-                self.confirm([&result.buffer])?;
-            }
+            attempt.wrote([&result.buffer])?;
             Ok(self.pitched_tensor(result.buffer, result.pitch))
         })
     }
@@ -140,16 +136,12 @@ impl<'a> Matmul<'a> {
     pub fn add_to(&self, target: &CubeTensor) -> Result<(), Declined> {
         let columns = self.product.space.n;
         let rows = Rows { buffer: target.handle.clone(), element: self.product.element(), columns, pitch: columns };
-        self.run(Choice::Tile, |launch, confirm| {
-            *confirm = *confirm && self.confirm([&rows.buffer]).is_ok();
+        self.run(Choice::Tile, |launch, attempt| {
+            attempt.reads([&rows.buffer]);
             merge_into_rows(launch, &rows, Destination::AddTo)?;
             // A failure spoils this target for its reader, but the next call gets another plan.
-            if *confirm { self.confirm([&rows.buffer]) } else { Ok(()) }
+            attempt.wrote([&rows.buffer])
         })
-    }
-
-    pub fn confirm<'h>(&self, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
-        confirm(&self.tuner.client, buffers)
     }
 
     fn tensor(&self, buffer: Handle) -> CubeTensor {

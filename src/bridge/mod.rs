@@ -16,10 +16,10 @@ use std::sync::Arc;
 
 use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::prelude::{BufferArg, Client};
+use cubecl::prelude::BufferArg;
 use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
-pub use reduce::Reduce;
+pub use reduce::{Reduce, bias_gradient};
 
 use crate::Config;
 use crate::kernels::matmul::Strided;
@@ -53,11 +53,6 @@ pub fn record_unplanned(
     record(device, Subject::Described(problem.into()), Route::Burn(reason.into()));
 }
 
-/// Waits for the kernels that write `buffers` to compile, but not to run.
-pub fn confirm<'h>(client: &Client, buffers: impl IntoIterator<Item = &'h Handle>) -> Result<(), Refusal> {
-    client.check(buffers).map_err(|error| Refusal::of_failure(&error))
-}
-
 fn strided(tensor: &CubeTensor) -> Strided<'_> {
     Strided::new(&tensor.handle, &tensor.meta)
 }
@@ -70,16 +65,12 @@ fn compute<T: Tunable>(
     rival: Option<Rival<'_>>,
     launch: impl Fn(Plan, &Rows) -> Result<(), Refusal>,
 ) -> Result<Handle, Declined> {
-    let config = Config::active().map_err(|error| Declined(error.to_string().into()))?;
-    tuner.run(problem, config, rival, |attempt| {
-        // An operand that already carries an error passes it on, through no fault of the plan.
-        attempt.confirm = attempt.confirm && confirm(&tuner.client, inputs.iter().map(|it| &it.handle)).is_ok();
+    tuner.run(problem, Config::active()?, rival, |attempt| {
+        attempt.reads(inputs.iter().map(|it| &it.handle));
         let ([rows, columns], element) = problem.result();
         let result = Rows::dense(&tuner.client, rows, columns, element);
         launch(attempt.plan, &result)?;
-        if attempt.confirm {
-            confirm(&tuner.client, [&result.buffer])?;
-        }
+        attempt.wrote([&result.buffer])?;
         Ok(result.buffer)
     })
 }

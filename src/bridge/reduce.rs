@@ -10,11 +10,12 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use super::dense_tensor;
 use super::fold::{Axes, Task};
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
-use crate::report::Work;
-use crate::tile::{Element, FoldLaunch, Folding, Operand, Plan, Refusal, Rows, Totals, View};
-use crate::tune::{Declined, Tuner};
+use crate::signature::Work;
+use crate::tile::{Element, FoldLaunch, Folding, Operand, Refusal, Rows, Totals, View};
+use crate::tune::{Attempt, Declined, Tuner};
 
 pub struct Reduce<'a> {
     pub task: Task<'a>,
@@ -80,7 +81,7 @@ impl<'a> Reduce<'a> {
     pub fn run<R>(
         &self,
         rivalled: bool,
-        execute: impl FnMut(Plan, &mut bool) -> Result<R, Refusal>,
+        execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
         let on_burn = |_: &Rows| {
             let (tensor, _) = self.sample.as_ref().ok_or(Refusal::Malformed("there is no tensor to time"))?;
@@ -119,4 +120,11 @@ impl<'a> Reduce<'a> {
             Reducer::ArgMin => each(|input, dim| B::float_argmin(input, dim, IntDType::I32)),
         }
     }
+}
+
+/// The sum of a layer's gradient over all but its channels, which are dimension 1.
+pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
+    let others: Vec<usize> = (0..gradient.meta.shape().rank()).filter(|dim| *dim != 1).collect();
+    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
+    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
 }

@@ -5,10 +5,9 @@ use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::Context;
 use burn_ir::{BackendIr, OperationIr, TensorHandle, TensorId, TensorIr};
-use cubecl::client::Client;
 
-use crate::bridge::confirm;
 use crate::tile::Refusal;
+use crate::tune::Attempt;
 
 /// A tensor, without taking it from the context.
 pub fn peek(context: &Context<CubeFusionHandle>, relative: &TensorIr) -> Option<CubeTensor> {
@@ -17,32 +16,34 @@ pub fn peek(context: &Context<CubeFusionHandle>, relative: &TensorIr) -> Option<
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
 }
 
-/// Runs `launch`, and puts back the inputs that it took if it fails. With `confirming`, that
-/// includes kernels that turn out not to compile; see [`Attempt::confirm`](crate::tune::Attempt::confirm).
+/// Runs `launch` as `attempt`. If it fails, the inputs that it took are put back and its spoiled results removed.
 pub fn guarded(
-    client: &Client,
+    attempt: &mut Attempt<'_>,
     operations: &[OperationIr],
     context: &mut Context<CubeFusionHandle>,
-    confirming: &mut bool,
     launch: impl FnOnce(&mut Context<CubeFusionHandle>) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    let inputs = held(context, operations.iter().flat_map(OperationIr::inputs));
-    *confirming = *confirming && confirm(client, inputs.iter().map(|(_, it)| &it.handle)).is_ok();
-    let outcome = launch(context).and_then(|()| match *confirming {
-        true => confirm(
-            client,
-            held(context, operations.iter().flat_map(OperationIr::outputs)).iter().map(|it| &it.1.handle),
-        ),
-        false => Ok(()),
-    });
-    outcome.inspect_err(|_| inputs.into_iter().for_each(|(id, handle)| context.handles.register_handle(id, handle)))
+    let (inputs, outputs) =
+        (operations.iter().flat_map(OperationIr::inputs), || operations.iter().flat_map(OperationIr::outputs));
+    let inputs: Vec<_> = held(context, inputs).map(|(id, it)| (id, it.clone())).collect();
+    // Views, and whatever else ran before the launch.
+    let made: Vec<TensorId> = held(context, outputs()).map(|(id, _)| id).collect();
+    attempt.reads(inputs.iter().map(|(_, it)| &it.handle));
+    let outcome = launch(context).and_then(|()| attempt.wrote(held(context, outputs()).map(|(_, it)| &it.handle)));
+    if outcome.is_err() {
+        let spoiled: Vec<TensorId> =
+            held(context, outputs()).map(|(id, _)| id).filter(|id| !made.contains(id)).collect();
+        spoiled.into_iter().for_each(|id| drop(context.handles.remove_handle(id)));
+        inputs.into_iter().for_each(|(id, handle)| context.handles.register_handle(id, handle));
+    }
+    outcome
 }
 
 /// Those of `tensors` that have memory now, by their global ids.
-fn held<'a>(
-    context: &Context<CubeFusionHandle>,
-    tensors: impl Iterator<Item = &'a TensorIr>,
-) -> Vec<(TensorId, CubeFusionHandle)> {
+fn held<'a, 't>(
+    context: &'a Context<CubeFusionHandle>,
+    tensors: impl Iterator<Item = &'t TensorIr>,
+) -> impl Iterator<Item = (TensorId, &'a CubeFusionHandle)> {
     let ids = tensors.map(|tensor| context.tensors[&tensor.id].id);
-    ids.filter_map(|id| Some((id, context.handles.get_handle_ref(&id)?.clone()))).collect()
+    ids.filter_map(|id| Some((id, context.handles.get_handle_ref(&id)?)))
 }

@@ -14,8 +14,8 @@ use burn_ir::{ModuleOperationIr, OperationIr, TensorError, TensorIr};
 use super::context::peek;
 use super::replay::Fallback;
 use super::{WINNING_SCORE, watch};
-use crate::bridge::convolution::{Convolving, bias_gradient};
-use crate::bridge::element;
+use crate::bridge::convolution::Convolving;
+use crate::bridge::{bias_gradient, element};
 use crate::kernels::convolution::{Geometry, Part};
 use crate::tune::Tuner;
 

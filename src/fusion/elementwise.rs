@@ -11,10 +11,9 @@ use burn_fusion::{FuserProperties, FuserStatus, NumOperations, OperationFuser};
 use burn_ir::OperationIr;
 
 use super::replay::Fallback;
-use super::trace::{is_second_layout, mend_inputs};
+use super::trace::{is_second_layout, with_mended_inputs};
 
-/// The fuser that this one takes the place of.
-pub const BURNS: &str = ElemwiseOptimization::NAME;
+pub const BURNS_NAME: &str = ElemwiseOptimization::NAME;
 
 pub struct Provider;
 
@@ -66,7 +65,7 @@ impl OperationFuser<CubeOptimization> for Fuser {
         if self.open { self.burns.status() } else { FuserStatus::Closed }
     }
 
-    /// Burn's came first among the fusers, and so won a tie.
+    /// Ties go to the first fuser, which is the place of Burn's own. The extra point stands for that.
     fn properties(&self) -> FuserProperties {
         let FuserProperties { score, ready } = self.burns.properties();
         FuserProperties { score: score + u64::from(score > 0), ready }
@@ -101,8 +100,7 @@ impl FusedOperation for Segment {
     }
 
     fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
-        let _held = mend_inputs(&self.operations, context);
-        self.burns.run(context, fallback);
+        with_mended_inputs(&self.operations, context, |context| self.burns.run(context, fallback));
     }
 
     fn to_state(&self) -> Self::State {

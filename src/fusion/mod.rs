@@ -26,8 +26,8 @@ const WINNING_SCORE: u64 = 1 << 40;
 /// Call it at the top of `main`. A second call changes nothing.
 ///
 /// # Errors
-/// [`Error::InstalledLate`] after the first tensor operation, and [`Error::UnknownSetting`] for a
-/// bad value in one of the variables that [`Config::from_env`] reads.
+/// Those of [`install_with`], and [`Error::UnknownSetting`] for a bad value in one of the variables
+/// that [`Config::from_env`] reads.
 pub fn install() -> Result<(), Error> {
     install_with(Config::from_env()?)
 }
@@ -36,7 +36,8 @@ pub fn install() -> Result<(), Error> {
 /// holds for the whole process.
 ///
 /// # Errors
-/// [`Error::InstalledLate`] after the first tensor operation.
+/// [`Error::InstalledLate`] after the first tensor operation, and [`Error::Registration`] if another version of
+/// this crate is installed.
 pub fn install_with(config: Config) -> Result<(), Error> {
     static INSTALLED: Mutex<bool> = Mutex::new(false);
     let mut installed = INSTALLED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -48,7 +49,7 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             register(product::Provider).map_err(refused)?;
             register(reduction::Provider).map_err(refused)?;
             register(convolution::Provider).map_err(refused)?;
-            remove(elementwise::BURNS).map_err(refused)?;
+            remove(elementwise::BURNS_NAME).map_err(refused)?;
             register(elementwise::Provider).map_err(refused)?;
             search::keep_queue_order();
             watch::start();

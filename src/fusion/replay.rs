@@ -11,7 +11,7 @@ use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
 use burn_ir::OperationIr;
 
-use super::trace::{is_second_layout, mend_inputs};
+use super::trace::{is_second_layout, with_mended_inputs};
 
 pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
@@ -66,8 +66,10 @@ impl Replay {
         for Step(positions, optimization) in &mut self.0 {
             match optimization {
                 Some(optimization) => {
-                    let _held = mend_inputs(positions.iter().map(|&at| &operations[at]), context);
-                    optimization.run(context, &|index| fallback(positions[index]));
+                    let covered = positions.iter().map(|&at| &operations[at]);
+                    with_mended_inputs(covered, context, |it| {
+                        optimization.run(it, &|index| fallback(positions[index]))
+                    });
                 }
                 None => fallback(positions[0]).run(context),
             }

@@ -70,7 +70,8 @@ impl<U: Kernel> Producer for Launch<'_, U> {
         let width = cuts().map(|(operand, cut)| operand.width(cut, plan)).fold(p.width, usize::min);
         let reach = operands.iter().map(Operand::len).fold(space.k, usize::max);
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;
-        // `U` sees only registers; the output drops cells past its edges; and the address type reaches every buffer.
+        // the output drops cells past its edges; and the address type reaches every buffer. `U` is given no buffer,
+        // and a checked launch checks nothing else.
         unsafe {
             launch!(tile_custom::<U, K>(
                 self.client,

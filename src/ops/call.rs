@@ -4,10 +4,10 @@ use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
-use crate::bridge::convolution::{self, Convolving};
+use crate::bridge::convolution::Convolving;
 use crate::bridge::loss::{Head, Loss};
 use crate::bridge::norm::Norm;
-use crate::bridge::{Choice, Matmul, linear, norm, packing, softmax};
+use crate::bridge::{Choice, Matmul, bias_gradient, linear, norm, packing, softmax};
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::{Geometry, Part};
 use crate::tune::{Declined, Tuner};
@@ -36,11 +36,9 @@ pub enum Call {
     Unpack([usize; 2]),
     /// input, weight, and any bias or the output's gradient → that part of the convolution
     Convolve(Part, Geometry),
-    /// gradient → the gradient of a convolution's bias
-    ChannelSums,
     /// value before the activation, gradient → the bias's gradient, gradient
     Deactivate(Activation),
-    /// gradient → the bias's gradient
+    /// gradient → the gradient of a bias along dimension 1
     BiasGradient,
     /// logits → loss, statistics, share
     CrossEntropy { smoothing: f32 },
@@ -81,9 +79,8 @@ impl Call {
             }
             Self::Convolve(Part::InputGradient, _) => vec![first],
             Self::Convolve(Part::WeightGradient, _) => vec![inputs[1].clone()],
-            Self::ChannelSums => vec![([shape[1]].into(), dtype)],
             Self::Deactivate(_) => vec![([features].into(), dtype), first],
-            Self::BiasGradient => vec![([features].into(), dtype)],
+            Self::BiasGradient => vec![([shape[1]].into(), dtype)],
             Self::CrossEntropy { .. } | Self::Head { .. } | Self::ShardedHead { .. } => {
                 vec![([1].into(), dtype), statistics, ([1].into(), DType::F32)]
             }
@@ -140,11 +137,10 @@ impl Call {
                 let convolving = Convolving { part, geometry, input, weight, third: third.first() };
                 Ok(vec![convolving.on_tiles(tuner, false).unwrap_or_else(|_| convolving.on_burn())])
             }
-            (Self::ChannelSums, [gradient]) => convolution::bias_gradient(tuner, gradient).map(alone),
             (Self::Deactivate(activation), [before, gradient]) => {
                 linear::deactivate(tuner, [before, gradient], activation)
             }
-            (Self::BiasGradient, [gradient]) => linear::bias_gradient(tuner, gradient).map(alone),
+            (Self::BiasGradient, [gradient]) => bias_gradient(tuner, gradient).map(alone),
             (Self::CrossEntropy { smoothing }, [logits]) => loss(columns(logits), smoothing).of_logits(logits),
             (Self::CrossEntropyBackward { smoothing }, [logits, statistics, share, gradient]) => {
                 loss(columns(logits), smoothing).logit_gradient([logits, statistics, share, gradient]).map(alone)

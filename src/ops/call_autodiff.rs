@@ -9,8 +9,8 @@ use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, OpsKind, binary};
 use burn_autodiff::{Autodiff, NodeId};
 
-use super::backend::FusedOps;
 use super::call::Call;
+use super::call_backend::FusedOps;
 use super::operands::Operands;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Part;
@@ -151,7 +151,7 @@ impl<B: FusedOps> Backwards<B> {
             Call::Convolve(_, geometry) => {
                 let part = |part| (Call::Convolve(part, geometry), inputs().chain(known()).collect());
                 let calls =
-                    [part(Part::InputGradient), part(Part::WeightGradient), (Call::ChannelSums, known().collect())];
+                    [part(Part::InputGradient), part(Part::WeightGradient), (Call::BiasGradient, known().collect())];
                 let mut wanted = self.wanted.into_iter();
                 calls
                     .map(|(call, inputs)| (wanted.next() == Some(true)).then(|| run::<B>(call, inputs, None).remove(0)))

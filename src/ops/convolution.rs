@@ -1,8 +1,8 @@
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Tensor, module};
 
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, Named, named};
 use crate::Error;
 use crate::kernels::convolution::{Geometry, Part};

@@ -2,8 +2,8 @@ use burn::tensor::activation::{gelu, gelu_approximate, relu, silu};
 use burn::tensor::{Shape, Tensor, module};
 
 use super::Activation;
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, Named, named, or_panic, swept};
 use crate::Error;
 use crate::tile::Space;

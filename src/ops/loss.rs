@@ -1,8 +1,8 @@
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{DType, Int, Shape, Tensor, module};
 
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, Named, named, or_panic, swept};
 use super::linear::check_layer;
 use crate::Error;

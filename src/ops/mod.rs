@@ -8,6 +8,7 @@ mod autodiff;
 mod backend;
 mod call;
 mod call_autodiff;
+mod call_backend;
 mod check;
 mod convolution;
 mod custom;

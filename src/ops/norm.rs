@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor, module};
 
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, Named, named, or_panic, swept};
 use crate::Error;
 use crate::bridge::norm::Norm;

@@ -1,8 +1,8 @@
 use burn::tensor::{DType, Device, Tensor};
 
 use super::Activation;
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, named, or_panic};
 use super::linear::{check_layer, on_burn, on_tiles};
 use crate::Error;

@@ -1,7 +1,7 @@
 use burn::tensor::{Tensor, activation};
 
-use super::backend::call;
 use super::call::Call;
+use super::call_backend::call;
 use super::check::{Check, named, or_panic, swept};
 
 /// Burn's `softmax` along `dim`, in one kernel. The backward pass keeps only the result.

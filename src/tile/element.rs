@@ -1,10 +1,9 @@
 use std::fmt;
 
 use cubecl::ir::{ElemType, FloatKind};
-use serde::{Deserialize, Serialize};
 
 /// A type that operands are stored in. Sums are f32 whichever it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
     F32,
     F16,

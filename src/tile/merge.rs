@@ -102,7 +102,8 @@ pub fn produce<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<()
 fn finish<K: Sink>(producer: &impl Producer, sums: &Rows, parts: usize, sink: SinkArg<K>) -> Result<(), Refusal> {
     let hardware = producer.hardware();
     let lines = producer.grid().space.cells() / sink.width;
-    // SAFETY: `sums` holds `parts` dense copies of the result, and the sink's width divides its rows.
+    // SAFETY: `sums` holds `parts` dense copies of the result, the sink holds its rows at its own pitch, in a width
+    // that divides both, and the kernel stops at `lines`.
     unsafe {
         launch!(add_parts::<K>(
             producer.client(),

@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 use super::{Cut, Instruction, Load, Merge, Partitioning, Plan};
 
 impl fmt::Display for Plan {
@@ -86,16 +88,14 @@ impl FromStr for Plan {
     }
 }
 
-impl From<Plan> for String {
-    fn from(plan: Plan) -> Self {
-        plan.to_string()
+impl Serialize for Plan {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 
-impl TryFrom<String> for Plan {
-    type Error = ParsePlanError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
+impl<'de> Deserialize<'de> for Plan {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }

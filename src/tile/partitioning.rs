@@ -1,8 +1,7 @@
 use cubecl::prelude::*;
-use serde::{Deserialize, Serialize};
 
 /// The axes of an operation and their run-time extents. `k` is contracted; the others are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Space {
     pub batch: usize,
     pub m: usize,
@@ -22,7 +21,7 @@ impl Space {
 /// On a kept axis each plane and unit owns different cells. On `k` they own different terms of the
 /// same cells, and the cube adds them up at the end. With matrix instructions, `units` is the
 /// extent of the fragment that a plane's units hold together, and `registers` counts fragments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cut {
     pub planes: usize,
     pub units: usize,
@@ -58,7 +57,7 @@ impl Cut {
 
 /// The cuts below the cube. Above it, kept axes are distributed, and `k` is walked in steps of one
 /// tile, by one cube or by several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Partitioning {
     pub m: Cut,
     pub n: Cut,

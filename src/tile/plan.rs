@@ -1,5 +1,3 @@
-use serde::{Deserialize, Serialize};
-
 use super::{Cut, Element, Grid, Hardware, Partitioning, Refusal, Space, StageShape};
 
 /// Scratch memory may always reach this, and beyond it the size of the output.
@@ -11,7 +9,7 @@ const MAX_STAGES: usize = 8;
 const MAX_BOX_SIDE: usize = 256;
 
 /// What does the arithmetic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
     /// Each unit, on its own registers.
     Fma,
@@ -20,7 +18,7 @@ pub enum Instruction {
 }
 
 /// How operands reach the arithmetic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Load {
     /// Straight from global memory into registers.
     Direct,
@@ -40,7 +38,7 @@ impl Load {
 }
 
 /// How cubes that share a tile combine their sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Merge {
     /// One cube walks all of `k`.
     Whole,
@@ -63,8 +61,7 @@ pub enum Merge {
 /// assert_eq!(plan.to_string(), text);
 /// # Ok::<(), burn_tile::ParsePlanError>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     pub(crate) partitioning: Partitioning,
     pub(crate) instruction: Instruction,

@@ -1,4 +1,4 @@
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::Space;
 
 /// The largest problem that shares a plan with `signature`. Planning sees only this one, so a

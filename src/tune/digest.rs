@@ -26,7 +26,7 @@ impl Digest {
             bins,
             result.element.stored(),
         );
-        let bytes = client.read_one(sums).map_err(|error| Refusal::Launch(error.to_string()))?;
+        let bytes = client.read_one(sums).map_err(|error| Refusal::of_failure(&error))?;
         Ok(Self(f32::from_bytes(&bytes).as_chunks().0[..bins].to_vec()))
     }
 

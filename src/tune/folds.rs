@@ -1,7 +1,7 @@
 //! The plans of a fold.
 
 use super::cost::{self, Demand};
-use crate::report::{Family, Signature, Work};
+use crate::signature::{Family, Signature, Work};
 use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan};
 
 /// Every kernel worth ranking, each with [`Merge::Whole`].

@@ -1,5 +1,6 @@
 //! From a problem to a plan: a generated space, a cost model, timing, and a stored choice.
 
+mod attempt;
 mod bucket;
 mod cost;
 mod digest;
@@ -14,14 +15,15 @@ mod tests;
 mod trial;
 mod tuner;
 
+pub use attempt::{Attempt, Declined, confirm};
 pub use rank::Candidate;
-pub use tuner::{Attempt, Declined, Rival, Tuner};
+pub use tuner::{Rival, Tuner};
 #[cfg(test)]
 pub use {bucket::bucket, rank::check_merge, rank::is_trusted, rank::rank};
 
 use cubecl::client::Client;
 
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::{Element, Hardware, Plan, Refusal, Rows};
 
 /// A problem of any kernel family, as the tuner needs it.

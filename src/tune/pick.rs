@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use super::rank::{Candidate, is_trusted};
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::{Merge, Plan};
 use crate::{Config, Determinism, Mode, Tune};
 

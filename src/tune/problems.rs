@@ -6,7 +6,7 @@ use super::{Tunable, cost};
 use crate::kernels::convolution::{Convolution, Part};
 use crate::kernels::custom::{self, Contraction};
 use crate::kernels::matmul::{Launch, Product};
-use crate::report::{Family, Signature};
+use crate::signature::{Family, Signature};
 use crate::tile::{Class, Destination, Element, Hardware, Kernel, Plan, Refusal, Role, Rows, merge_into_rows};
 
 /// The sums that each element of a window must feed to repay its load.

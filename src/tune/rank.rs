@@ -4,7 +4,7 @@ use super::cost::{self, Demand};
 use super::{folds, space};
 use crate::Determinism;
 use crate::kernels::custom;
-use crate::report::{Family, Signature};
+use crate::signature::{Family, Signature};
 use crate::tile::{Hardware, Instruction, Load, Merge, Plan, Refusal};
 
 /// A plan that a device can run, with the cost model's guess at its time.

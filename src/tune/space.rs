@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Space};
 
 /// Every kernel for a product that the device can run, each with [`Merge::Whole`].

@@ -4,7 +4,7 @@ use cubecl::client::Client;
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
 use super::rank::check_merge;
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::{Hardware, Plan};
 
 /// Raise this when a change to the kernels makes earlier timings misleading.
@@ -45,7 +45,16 @@ impl Choices {
     }
 
     pub fn burn_wins(&mut self, bucket: &Signature) -> Option<bool> {
-        self.read(&rival_key(bucket)).map(|winner| winner == BURN_WON)
+        let key = rival_key(bucket);
+        match self.read(&key)?.as_str() {
+            BURN_WON => Some(true),
+            TILE_WON => Some(false),
+            other => {
+                log::warn!("dropping the stored winner `{other}` for {bucket}");
+                self.0.purge_key(&key);
+                None
+            }
+        }
     }
 
     pub fn keep_plan(&mut self, bucket: &Signature, plan: Plan) {

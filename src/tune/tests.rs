@@ -5,7 +5,7 @@ use cubecl::client::Client;
 use super::trial::{Trial, race};
 use super::{Candidate, Tunable, bucket, is_trusted, pick, rank};
 use crate::kernels::matmul::Product;
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
 use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};

@@ -1,5 +1,6 @@
 //! Times plans on a live problem, into a result of their own.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use cubecl::client::Client;
@@ -33,16 +34,23 @@ pub struct Trial<'a, T> {
     hardware: &'a Hardware,
     problem: &'a T,
     result: Rows,
+    lacked_memory: Cell<bool>,
 }
 
 impl<'a, T: Tunable> Trial<'a, T> {
     pub fn new(client: &'a Client, hardware: &'a Hardware, problem: &'a T) -> Self {
         let ([rows, columns], element) = problem.result();
-        Self { client, hardware, problem, result: Rows::dense(client, rows, columns, element) }
+        Self {
+            client,
+            hardware,
+            problem,
+            result: Rows::dense(client, rows, columns, element),
+            lacked_memory: Cell::new(false),
+        }
     }
 
     /// The fastest plan whose result matches `trusted`'s, or `None` if these operands cannot tell
-    /// a right result from a wrong one.
+    /// a right result from a wrong one, or some plan found no memory.
     pub fn best(&self, trusted: Plan, ranked: &[Candidate]) -> Option<Plan> {
         let reference = self.digest(trusted).ok().filter(Digest::can_judge)?;
         let kernel = |plan: &Plan| Plan { merge: Merge::Whole, ..*plan };
@@ -64,20 +72,22 @@ impl<'a, T: Tunable> Trial<'a, T> {
         let siblings: Vec<Plan> = ranked.iter().map(|it| it.plan).filter(is_sibling).take(MERGES).collect();
         field.extend(siblings.into_iter().filter(verified));
         let finalists = self.fastest(FINALISTS, &field, SEMIFINAL_ROUNDS);
-        self.fastest(1, &finalists, FINAL_ROUNDS).pop()
+        self.fastest(1, &finalists, FINAL_ROUNDS).pop().filter(|_| !self.lacked_memory.get())
     }
 
-    /// Whether `rival` is faster than `plan` by more than noise.
-    pub fn is_beaten(&self, plan: Plan, rival: &(dyn Fn(&Rows) -> Result<(), Refusal> + Sync)) -> bool {
-        let ours = |result: &Rows| self.problem.run(self.client, self.hardware, plan, result);
+    /// Whether `rival` is faster than `plan` by more than noise, or `None` if `plan` cannot run now.
+    pub fn is_beaten(&self, plan: Plan, rival: &(dyn Fn(&Rows) -> Result<(), Refusal> + Sync)) -> Option<bool> {
+        let Self { client, hardware, problem, .. } = *self;
+        let ours = |result: &Rows| problem.run(client, hardware, plan, result);
+        self.digest(plan).ok()?;
         // The first run is where the rival tunes itself.
         if rival(&self.result).is_err() {
-            return false;
+            return Some(false);
         }
         let lags = race(2, FINAL_ROUNDS, |side| self.time(if side == 0 { &ours } else { rival }));
         let ratio = lags[1] / lags[0];
         log::info!("{}: Burn's kernel took {ratio:.2} times as long as `{plan}`", self.problem.signature());
-        ratio < 0.98
+        Some(ratio < 0.98)
     }
 
     pub fn is_right(&self, plan: &Plan, trusted: &Plan, reference: &Digest) -> bool {
@@ -86,7 +96,10 @@ impl<'a, T: Tunable> Trial<'a, T> {
         let cause = match self.digest(*plan) {
             Ok(digest) if reference.matches(&digest, allowed) => return true,
             Ok(_) => format!("its result differs from that of `{trusted}`"),
-            Err(refusal) => refusal.to_string(),
+            Err(refusal) => {
+                self.lacked_memory.update(|so_far| so_far || matches!(refusal, Refusal::Memory(_)));
+                refusal.to_string()
+            }
         };
         log::warn!("{signature}: dropping `{plan}`: {cause}");
         false
@@ -100,7 +113,8 @@ impl<'a, T: Tunable> Trial<'a, T> {
     }
 
     fn fastest(&self, count: usize, plans: &[Plan], rounds: usize) -> Vec<Plan> {
-        let run = |nth: usize| self.time(&|result| self.problem.run(self.client, self.hardware, plans[nth], result));
+        let Self { client, hardware, problem, .. } = *self;
+        let run = |nth: usize| self.time(&|result| problem.run(client, hardware, plans[nth], result));
         let mut timed: Vec<(Plan, f64)> = plans.iter().copied().zip(race(plans.len(), rounds, run)).collect();
         timed.sort_by(|a, b| a.1.total_cmp(&b.1));
         for (plan, lag) in &timed {

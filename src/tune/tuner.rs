@@ -11,8 +11,9 @@ use super::bucket::bucket;
 use super::rank::{Candidate, rank};
 use super::store::Choices;
 use super::trial::{self, Trial};
-use super::{Tunable, pick};
-use crate::report::{Route, Signature, Source, Subject, record};
+use super::{Attempt, Declined, Tunable, pick};
+use crate::report::{Route, Source, Subject, record};
+use crate::signature::Signature;
 use crate::tile::{Hardware, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};
 
@@ -32,31 +33,19 @@ const MAX_BUCKETS: usize = 2048;
 /// Runs Burn's own kernel into a result.
 pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
 
-/// Why an operation is left to Burn.
-#[derive(Debug)]
-pub struct Declined(pub Cow<'static, str>);
-
-/// One try at running an operation.
-#[derive(Clone, Copy)]
-pub struct Attempt {
-    pub plan: Plan,
-    /// The plan is new: wait until its kernels have compiled, and on failure leave the operands as
-    /// they were, so that another can be tried. Whoever cannot tell, because an input already
-    /// carries an error, clears this.
-    pub confirm: bool,
-}
-
 #[derive(Clone)]
 struct Entry {
     choice: Result<(Plan, Source), Cow<'static, str>>,
     confirmed: bool,
     failed: Vec<Plan>,
+    /// Plans that all failed are tried again from this many calls on.
+    retry_at: u64,
     burn_wins: Option<bool>,
     /// The model's seconds for one call. Their sum stands for the time used, since measuring it
     /// would make the host wait for the device.
     estimate: f64,
     calls: u64,
-    /// Timing waits for this many calls, after operands that could not verify a plan.
+    /// Timing waits for this many calls, after operands that could not verify a plan, or a lack of memory.
     not_before: u64,
     last_used: u64,
 }
@@ -104,13 +93,14 @@ impl Tuner {
         problem: &T,
         config: &Config,
         rival: Option<Rival<'_>>,
-        mut execute: impl FnMut(&mut Attempt) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Declined> {
         let signature = problem.signature();
         let mut entry = self.recall(problem, config);
         // What failed may have been another caller's epilogue, and this one has no kernel of Burn's to turn to.
-        if rival.is_none() && entry.choice.is_err() && !entry.failed.is_empty() {
+        if rival.is_none() && entry.choice.is_err() && !entry.failed.is_empty() && entry.calls >= entry.retry_at {
             entry.failed.clear();
+            entry.retry_at = 2 * entry.calls;
             entry.choice = self.model_pick(problem, config, &[]).map(|it| (it.plan, Source::Model));
         }
         let rival = rival.filter(|_| config.admits_burn());
@@ -126,10 +116,10 @@ impl Tuner {
                 break Err(reason.into());
             }
             let start = Instant::now();
-            let mut attempt = Attempt { plan, confirm: !entry.confirmed };
+            let mut attempt = Attempt { plan, client: &self.client, confirms: !entry.confirmed };
             match execute(&mut attempt) {
                 Ok(result) => {
-                    if attempt.confirm {
+                    if attempt.confirms {
                         entry.confirmed = true;
                         let compile = &mut self.memory().compile;
                         *compile = (*compile + start.elapsed().max(LEAST_COMPILE)) / 2;
@@ -195,6 +185,7 @@ impl Tuner {
             choice,
             confirmed: false,
             failed: Vec::new(),
+            retry_at: 0,
             burn_wins,
             estimate,
             calls: 0,
@@ -264,7 +255,7 @@ impl Tuner {
                 return;
             }
             let Some(best) = trial().best(plan, &self.candidates(problem, config)) else {
-                log::info!("{signature}: these operands cannot verify a plan, so timing waits for others");
+                log::info!("{signature}: these operands cannot verify a plan, or memory is short, so timing waits");
                 entry.not_before = 2 * entry.calls;
                 return;
             };
@@ -273,7 +264,7 @@ impl Tuner {
             (plan, entry.choice, entry.confirmed) = (best, Ok((best, Source::Tuned)), false);
         }
         if let Some(rival) = rival.filter(|_| is_due(RIVAL_COMPILES, RIVAL_RUNS, RIVAL_SHARE)) {
-            let wins = trial().is_beaten(plan, rival);
+            let Some(wins) = trial().is_beaten(plan, rival) else { return entry.not_before = 2 * entry.calls };
             self.memory().choices.keep_burn_wins(&bucket, wins);
             entry.burn_wins = Some(wins);
         }

@@ -12,7 +12,7 @@ use crate::custom_kernel::WeightedGram;
 use crate::families;
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, largest_buffer_bytes, launches};
+use crate::support::{calls_on_tiles, largest_buffer_bytes};
 
 /// A tensor of any shape that takes one element of memory.
 fn ones<const D: usize>(shape: [usize; D]) -> Tensor<D> {
@@ -46,12 +46,11 @@ fn custom_ops_name_the_limit_before_they_launch_a_tile_kernel() {
         let side = (limit / 4).isqrt() + 1;
         let too_large = format!("{} bytes in the result, and the limit is {limit}", 4 * side * side);
         let too_long = format!("{long} elements along K, and the limit is {}", i32::MAX);
-        let ((), kernels) = launches(|| {
-            for (messages, cause) in [(refusals(side, side, side), too_large), (refusals(1, long, 1), too_long)] {
-                assert!(messages.iter().all(|it| it.contains(&cause)), "{cause}: {messages:#?}");
-            }
-        });
-        assert!(kernels.iter().all(|name| !name.contains("burn_tile")), "{kernels:?}");
+        for (messages, cause) in [(refusals(side, side, side), too_large), (refusals(1, long, 1), too_long)] {
+            assert!(messages.iter().all(|it| it.contains(&cause)), "{cause}: {messages:#?}");
+        }
+        Device::default().sync().unwrap();
+        assert_eq!(burn_tile::report().rows(), []);
     });
 }
 

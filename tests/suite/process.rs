@@ -16,7 +16,7 @@ const LIMIT: Duration = Duration::from_secs(420);
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
 /// Tile kernels and the model's picks, so that a test waits for no tuning. Such a test spends its
-/// time compiling, so lavapipe skips LLVM's optimiser; unit tests and those that tune keep it.
+/// time compiling, so lavapipe skips LLVM's optimiser.
 pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off"), ("GALLIVM_PERF", "nopt")];
 
 /// Runs `body` in a new process with `burn_tile::install()` done and an empty cache.

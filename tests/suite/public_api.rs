@@ -33,6 +33,8 @@ fn assert_all<const D: usize>(expected: f32, tensor: Tensor<D>) {
 
 fn is_plain_data<T: Clone + std::fmt::Debug + PartialEq + Send + Sync + 'static>() {}
 
+fn is_key<T: Copy + std::fmt::Debug + Eq + std::hash::Hash + Send + Sync>() {}
+
 #[test]
 fn settings_plans_errors_and_the_report() {
     isolated(FORCED, || {
@@ -48,7 +50,6 @@ fn settings_plans_errors_and_the_report() {
         let Candidate { plan, estimate, .. } = candidates[0];
         assert!(estimate > Duration::ZERO && HashSet::from([plan]).contains(&plan.to_string().parse().unwrap()));
         assert_eq!(serde_json::from_value::<Plan>(serde_json::to_value(plan).unwrap()).unwrap(), plan);
-        assert_eq!(Plan::try_from(String::from(plan)), Ok(plan));
         let misspelt: Box<dyn std::error::Error> = Box::<ParsePlanError>::new("x".parse::<Plan>().unwrap_err());
         assert!(misspelt.to_string().contains("seven words"));
         assert_all(2.0, ops::matmul_with(x.clone(), x.clone(), plan).unwrap());
@@ -61,13 +62,18 @@ fn settings_plans_errors_and_the_report() {
         };
         assert!(report.to_string().contains(device.as_str()) && problem.starts_with("matmul"));
         assert!(*source == Source::Pinned && ![Source::Model, Source::Tuned, Source::Stored].contains(source));
-        assert!(report.tile_launches() == 1u64 && report != Report::default() && serde_json::to_value(report).is_ok());
+        assert!(report.tile_launches() == 1u64 && serde_json::to_value(&report).is_ok());
 
         let too_wide = "m1x128x1 n1x128x1 k1x1x1 v1 fma direct whole".parse().unwrap();
         assert_eq!(describe(&ops::matmul_with(x.clone(), x, too_wide).unwrap_err()), "units in a cube");
         assert!(describe(&remote::attach(&Device::flex()).unwrap_err()).contains("not a remote device"));
         let _: fn() -> _ = || burn::server::RemoteServer::new([Device::default()]).with_custom_ops(remote::handlers());
-        is_plain_data::<(Config, Plan, Error, Refusal, ParsePlanError, Report, Candidate, Activation, LossOptions)>();
+        is_plain_data::<(Config, Report, Row, Candidate, LossOptions, Error, Refusal, ParsePlanError)>();
+        is_key::<(Plan, Source, Activation, burn_tile::tile::Role)>();
+        assert_eq!(<(Mode, Tune, Determinism)>::default(), (Mode::Auto, Tune::Lazy, Determinism::Off));
+        let _: [fn(&(dyn std::error::Error + 'static)) -> bool; 2] = [|it| it.is::<Error>(), |it| it.is::<Refusal>()];
+        let relu: Activation = serde_json::from_value(serde_json::to_value(Activation::Relu).unwrap()).unwrap();
+        assert!(relu == Activation::Relu && serde_json::to_value((source, &report.rows()[0])).is_ok());
     });
 }
 
@@ -79,7 +85,9 @@ fn describe(error: &Error) -> String {
         Error::Operands { operation, cause, first, second, .. } => [*operation, cause, first, second].concat(),
         Error::Shape { operation, cause, .. } | Error::Option { operation, cause, .. } => [*operation, cause].concat(),
         Error::UnsupportedDtype { dtype, device, .. } => [*dtype, device].concat(),
-        Error::TooLarge { device: _, refusal, .. } | Error::Plan { plan: _, device: _, refusal, .. } => match refusal {
+        Error::Plan { plan, device, .. } if device.is_empty() => Plan::to_string(plan),
+        Error::TooLarge { device, .. } if device.is_empty() => String::clone(device),
+        Error::TooLarge { refusal, .. } | Error::Plan { refusal, .. } => match refusal {
             Refusal::Limit { what, needed: 1u64.., limit: 0u64.., .. } => what.to_string(),
             Refusal::Missing(feature) => feature.clone(),
             Refusal::Malformed(rule) => rule.to_string(),
@@ -143,6 +151,7 @@ fn functions() {
         let described: ([usize; 2], Option<[usize; 2]>, DType, Device) =
             (packed[0].dims(), packed[0].tile(), packed[0].dtype(), packed[0].device());
         assert_eq!(described, ([4, 4], None, DType::F32, Device::flex()));
+        assert!(format!("{:?}", packed[0]).contains("[4, 4]"));
         assert_all::<2>(1.0, packed[0].clone().unpack());
         let f: fn(Matrix, &PackedWeight, Option<Vector>, Activation) -> Fallible<Matrix> = ops::packed_linear;
         assert_all(4.0, f(x(), &packed[1], None, Activation::Identity).unwrap());

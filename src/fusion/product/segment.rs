@@ -62,10 +62,8 @@ impl Segment {
             self.fused_from(fused.last_sum + 1).for_each(|position| fallback(position).run(context));
             return Ok(());
         };
-        matmul.run(fused.choice, |launch, confirm| {
-            guarded(&self.tuner.client, &self.operations, context, confirm, |context| {
-                epilogue.run(launch, &self.device, context)
-            })
+        matmul.run(fused.choice, |launch, attempt| {
+            guarded(attempt, &self.operations, context, |context| epilogue.run(launch, &self.device, context))
         })
     }
 

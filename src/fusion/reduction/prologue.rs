@@ -21,7 +21,7 @@ use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
 use crate::fusion::trace::{Lines, choose_lines, unify, widest_line};
-use crate::report::Work;
+use crate::signature::Work;
 use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
 
 #[derive(Clone)]

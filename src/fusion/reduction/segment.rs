@@ -83,8 +83,9 @@ impl Segment {
             (None, None) => return Err(Declined("an operand failed".into())),
         };
         let reduce = reduce.with_indices(indices.as_ref().map(|it| it.dtype));
-        reduce.run(true, |plan, confirm| {
-            guarded(&self.tuner.client, &self.operations, context, confirm, |context| match prologue {
+        reduce.run(true, |attempt| {
+            let plan = attempt.plan;
+            guarded(attempt, &self.operations, context, |context| match prologue {
                 Some(prologue) => {
                     let width = plan.partitioning.width;
                     let (source, folding) = prologue.bind(&reduce.task.folding, width, &self.device, context)?;

@@ -17,7 +17,7 @@ use cubecl_cpp::target::Cuda;
 use super::kernel::tile_product;
 use super::{Launch, Product};
 use crate::Determinism;
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::testing::{self, gpu_problems};
 use crate::tile::{
     Accumulator, Element, Grid, Hardware, Load, Merge, OutputLaunch, Plan, Producer, Refusal, Rows, Sink, produce,

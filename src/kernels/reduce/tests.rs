@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use fastrand::Rng;
 
 use super::{Reducer, Values, ValuesLaunch};
-use crate::report::{Family, Signature, Work};
+use crate::signature::{Family, Signature, Work};
 use crate::testing::{for_each_sample, random_element, random_matrices, random_plan, read_rows, rounded};
 use crate::tile::{Element, FoldLaunch, Folding, Hardware, Operand, Projection, Rows, Totals, View};
 

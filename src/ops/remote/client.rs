@@ -8,8 +8,9 @@ use burn_ir::{CustomOpIr, TensorIr};
 
 use super::wire::{GREETING, REQUEST, Request, VERSION};
 use crate::kernels::matmul::result_shape;
-use crate::ops::backend::{FusedOps, TileOps};
+use crate::ops::backend::TileOps;
 use crate::ops::call::Call;
+use crate::ops::call_backend::FusedOps;
 use crate::ops::operands::Operands;
 use crate::{Error, Plan};
 

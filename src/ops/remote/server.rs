@@ -4,7 +4,8 @@ use burn_cubecl::Cube;
 use burn_router::CustomOpRegistry;
 
 use super::wire::{GREETING, REQUEST, Request, VERSION};
-use crate::ops::backend::{FusedOps, TileOps};
+use crate::ops::backend::TileOps;
+use crate::ops::call_backend::FusedOps;
 use crate::ops::operands::Operands;
 use crate::{Config, Mode};
 

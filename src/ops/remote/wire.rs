@@ -10,7 +10,7 @@ pub const GREETING: &str = "burn_tile::greeting";
 /// Takes a [`Request`].
 pub const REQUEST: &str = "burn_tile::request";
 /// Raise it when a request or a [`Call`] changes its meaning.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

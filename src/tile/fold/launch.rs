@@ -184,7 +184,9 @@ impl<'a> FoldLaunch<'a> {
             return Ok(());
         }
         // SAFETY: a walk visits only spots within the space, each operand's projection maps those into its
-        // buffer in lines that `Folding::reading` checked, and the address type reaches every buffer.
+        // buffer in lines that `Folding::reading` checked, and the address type reaches every buffer. All else is indexed
+        // by a spot or a row of the space: `workspace` sizes the parts from it, and whoever builds a pass or a finish
+        // sizes its results, labels and statistics from the same `Folding`.
         unsafe {
             launch!(tile_fold::<T, F, S>(
                 self.client,

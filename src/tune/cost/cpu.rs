@@ -2,7 +2,7 @@
 //! to timings under lavapipe.
 
 use super::{Demand, Rates};
-use crate::report::{Family, Signature, Work};
+use crate::signature::{Family, Signature, Work};
 use crate::tile::{Cut, Fold, Instruction, Load, Plan};
 
 pub const RATES: Rates =

@@ -2,7 +2,7 @@
 //! GPUs are taken to scale with their processor count.
 
 use super::{Demand, Rates};
-use crate::report::Signature;
+use crate::signature::Signature;
 use crate::tile::{Cut, Element, Hardware, Instruction, Load, Plan};
 
 pub const RATES: Rates =

@@ -3,7 +3,7 @@
 mod cpu;
 mod gpu;
 
-use crate::report::{Family, Signature};
+use crate::signature::{Family, Signature};
 use crate::tile::{Class, Element, Grid, Hardware, Merge, Plan};
 
 /// What a class of device does, in cycles of one processor.

@@ -2,13 +2,14 @@
 
 use cubecl::client::Client;
 
-use super::{Declined, Rival, Tuner};
+use super::{Rival, Tuner};
 use crate::Config;
 use crate::kernels::matmul::Product;
-use crate::report::{Signature, Source};
+use crate::report::Source;
+use crate::signature::Signature;
 use crate::testing::{client, integer_product, read};
-use crate::tile::{Element, Hardware, Plan, Refusal, Rows};
-use crate::tune::Tunable;
+use crate::tile::{Element, Hardware, Plan, Rows};
+use crate::tune::{Declined, Tunable};
 
 impl Tuner {
     /// Gives each bucket so far another plan, whose failure then reaches whoever reads its result.
@@ -62,7 +63,7 @@ impl Bench {
                 Fault::Allocation => result.buffer = client.empty(1 << 44),
             }
             self.product.run(client, &hardware, plan, &result)?;
-            client.check([&result.buffer]).map_err(|error| Refusal::of_failure(&error))?;
+            attempt.wrote([&result.buffer])?;
             assert_eq!(read(client, &result.buffer), self.expected);
             Ok(())
         });

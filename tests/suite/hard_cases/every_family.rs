@@ -73,16 +73,18 @@ fn a_result_that_is_used_twice_stays_readable() {
 #[test]
 fn a_bucket_serves_aligned_and_unaligned_lengths_and_compiles_nothing_new_as_they_drift() {
     installed(FORCED, || {
-        let kernels = |lengths: std::ops::Range<usize>| {
-            let launched = LaunchedKernels::new();
-            for x in lengths.rev().map(|length| Host::integers([length, length], 1)) {
-                families::all().for_each(|family| family.assert_right(&x, x.upload()));
-            }
-            launched.finish()
-        };
-        // Eight lengths show every alignment of a row, and of half a row.
-        let (first, rest) = (kernels(57..65), kernels(49..57));
-        assert!(!rest.is_empty() && rest.is_subset(&first));
+        for family in families::all() {
+            let kernels = |lengths: std::ops::Range<usize>| {
+                let launched = LaunchedKernels::new();
+                for x in lengths.rev().map(|length| Host::integers([3, length], 1)) {
+                    family.assert_right(&x, x.upload());
+                }
+                launched.finish()
+            };
+            // Eight lengths show every alignment of a row, and of half a row.
+            let (first, rest) = (kernels(57..65), kernels(49..57));
+            assert!(!rest.is_empty() && rest.is_subset(&first), "{}", family.name);
+        }
     });
 }
 
@@ -133,15 +135,16 @@ fn more_groups_than_a_grid_side_launch() {
 #[test]
 fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
     installed(TUNED, || {
-        // The smallest result is 400 KB, and the summary that compares two plans is 131 KB.
-        let x = Host::integers([100_000, 3], 1);
-        for family in families::all() {
+        // A single term cannot be split, so no plan has scratch. The smallest result is 400 KB, and the summary
+        // that compares two plans is 131 KB.
+        for (family, terms) in SUMS.map(|it| (it, 1)).into_iter().chain(ROWS.map(|it| (it, 3))) {
+            let x = Host::integers([100_000, terms], 1);
             let input = x.upload();
             let [(first, tuning), (_, usual)] = [(); 2].map(|()| peak_bytes(|| (family.function)(input.clone())));
             family.assert_value(&x, first);
             assert!(tuning < usual + 200_000, "{}: {tuning} bytes against {usual}", family.name);
         }
-        assert_all_tuned(12);
+        assert_all_tuned(11);
     });
 }
 

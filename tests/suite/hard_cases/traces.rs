@@ -83,6 +83,11 @@ fn overlapping_windows_are_read_at_their_own_strides() {
             let (x, windows) = (input([8, 8], 2, device), halves(device));
             || x * 2.0 + windows
         });
+        // These are broadcast, and are read again after the chain.
+        assert_chain_as_on_cpu(|device| {
+            let (x, windows) = (input([3, 8, 8], 2, device), halves(device).expand([3, 8, 8]));
+            || (x * 2.0 + windows.clone()).flip([0]) * 2.0 + windows
+        });
     });
 }
 

@@ -1,35 +1,26 @@
-//! Cross-entropy, over logits that are given or that a linear layer makes one chunk at a time.
+//! Cross-entropy over logits that a linear layer makes one chunk at a time.
 
 use std::ops::Range;
 
+use burn::backend::DType;
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{DType, FloatDType};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
-use cubecl::prelude::BufferArg;
 
-use super::fold::{Axes, Task};
-use super::{Choice, Matmul, Reduce, confirm, dense_tensor, whole_buffer};
-use crate::kernels::loss::*;
+use super::{Loss, in_f32};
+use crate::bridge::{Choice, Matmul, Reduce, dense_tensor, element, whole_buffer};
+use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::kernels::reduce::{Reducer, Values};
-use crate::tile::{Destination, Drain, Element, Fold, Folding, Refusal, Rows, Totals, View, merge_into_rows};
-use crate::tune::{Declined, Tuner};
+use crate::tile::{Destination, Drain, Element, Rows, Totals, View, merge_into_rows};
+use crate::tune::{Declined, confirm};
 
 /// A chunk starts at a multiple of this many classes, where every device can bind a buffer.
 pub const CHUNK_GRAIN: usize = 128;
 /// One chunk is held at a time, and it is about this share of the logits, or this many bytes if that is less.
 const CHUNKS: usize = 16;
 const CHUNK_BYTES: usize = 96 << 20;
-
-pub struct Loss<'a> {
-    tuner: &'a Tuner,
-    labels: CubeTensor,
-    smoothing: f32,
-    tokens: usize,
-    classes: usize,
-}
 
 /// What makes the logits of the classes from `first` on.
 pub struct Head<'a> {
@@ -49,41 +40,13 @@ impl<'a> Head<'a> {
     }
 }
 
-impl<'a> Loss<'a> {
-    /// There is at least one class.
-    pub fn new(tuner: &'a Tuner, labels: &CubeTensor, classes: usize, smoothing: f32) -> Self {
-        Self { tuner, labels: into_contiguous(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes }
-    }
-
-    /// The loss, the statistics, and the inverse count of tokens.
-    pub fn of_logits(&self, logits: &CubeTensor) -> Result<Vec<CubeTensor>, Declined> {
-        self.conclude(&[self.tally(logits, 0)?], logits.dtype)
-    }
-
+impl Loss<'_> {
     /// Like [`Self::of_logits`], for heads that share the classes between them.
     pub fn of_heads(&self, heads: &[Head<'_>]) -> Result<Vec<CubeTensor>, Declined> {
         let tallies = heads.iter().flat_map(|head| {
             self.chunks(head).map(|classes| self.tally(&self.chunk(head, &classes, None)?, head.first + classes.start))
         });
         self.conclude(&tallies.collect::<Result<Vec<_>, _>>()?, heads[0].hidden.dtype)
-    }
-
-    pub fn logit_gradient(
-        &self,
-        [logits, statistics, share, gradient]: [&CubeTensor; 4],
-    ) -> Result<CubeTensor, Declined> {
-        let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
-        let axes = Axes::tokens(logits.meta.shape());
-        let x = axes.operand(logits);
-        let task = Task::sweeping(self.tuner, "cross-entropy-backward", Fold::Sums(0), &axes, &[&x]);
-        let (result, ()) =
-            task.with_inputs([&self.labels.handle, &statistics.handle, &factor.handle]).run(&|launch, result| {
-                let (statistics, factor) = (whole_buffer(statistics), whole_buffer(&factor));
-                let sweep =
-                    LogitGradientLaunch::new(x.view(), self.targets(0), statistics, factor, result.dense_argument());
-                launch.run::<(), (), LogitGradient>((), (), sweep)
-            })?;
-        Ok(dense_tensor(logits, axes.shape, result, logits.dtype))
     }
 
     /// Those that are `wanted` of the gradients of the hidden states, the weight and the bias. Each chunk
@@ -98,7 +61,7 @@ impl<'a> Loss<'a> {
         let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
         let factor = CubeBackend::float_div_scalar(factor, HEADROOM.into());
         let features = hidden.meta.shape()[1];
-        let element = super::element(hidden.dtype, hidden.dtype).expect("callers check the type");
+        let element = element(hidden.dtype, hidden.dtype).expect("callers check the type");
         let for_hidden = wanted[0].then(|| Rows::dense(client, self.tokens, features, Element::F32));
         let for_weight = wanted[1].then(|| Rows::dense(client, features, head.classes(), element));
         let for_bias = wanted[2].then(|| Rows::dense(client, 1, head.classes(), element));
@@ -117,30 +80,30 @@ impl<'a> Loss<'a> {
             if let Some(sums) = &for_hidden {
                 let weight = CubeBackend::float_transpose(columns(head.weight, &classes));
                 let destination = if classes.start == 0 { Destination::Replace } else { Destination::AddTo };
-                Matmul::new(self.tuner, &pulls, &weight)?.run(Choice::Tile, |launch, confirming| {
+                Matmul::new(self.tuner, &pulls, &weight)?.run(Choice::Tile, |launch, attempt| {
                     // A plan that failed before this one has spoiled the sums so far.
-                    *confirming = *confirming && (classes.start == 0 || confirm(client, [&sums.buffer]).is_ok());
+                    attempt.reads((classes.start > 0).then_some(&sums.buffer));
                     merge_into_rows(launch, sums, destination)?;
-                    self.confirm_if(*confirming, sums)
+                    attempt.wrote([&sums.buffer])
                 })?;
             }
             if let Some(rows) = &for_weight {
                 let hidden = CubeBackend::float_transpose(hidden.clone());
-                Matmul::new(self.tuner, &hidden, &pulls)?.run(Choice::Tile, |launch, confirming| {
+                Matmul::new(self.tuner, &hidden, &pulls)?.run(Choice::Tile, |launch, attempt| {
                     launch.drain(scaled(rows, launch.width())?)?;
-                    self.confirm_if(*confirming, rows)
+                    attempt.wrote([&rows.buffer])
                 })?;
             }
             if let Some(rows) = &for_bias {
                 let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &pulls, &[0]);
-                sum.run(false, |plan, confirming| {
-                    let launch = sum.task.launch(&sum.task.folding, plan)?;
+                sum.run(false, |attempt| {
+                    let launch = sum.task.launch(&sum.task.folding, attempt.plan)?;
                     launch.reduce::<Values<View>, _>(
                         sum.terms()?,
                         scaled(rows, launch.sink_width())?,
                         Totals::default(),
                     )?;
-                    self.confirm_if(*confirming, rows)
+                    attempt.wrote([&rows.buffer])
                 })?;
             }
         }
@@ -174,7 +137,7 @@ impl<'a> Loss<'a> {
         let matmul = Matmul::new(self.tuner, head.hidden, &weight)?;
         let (element, dtype) =
             if statistics.is_some() { (matmul.product.element(), weight.dtype) } else { (Element::F32, DType::F32) };
-        matmul.run(Choice::Tile, |launch, confirming| {
+        matmul.run(Choice::Tile, |launch, attempt| {
             let rows = Rows::dense(&self.tuner.client, self.tokens, classes.len(), element);
             let sink = rows.sink::<Chunk>(launch.width(), &self.tuner.hardware, |width| {
                 let [bias, statistics] = [head.bias.as_ref(), statistics].map(|it| it.map(whole_buffer));
@@ -182,77 +145,12 @@ impl<'a> Loss<'a> {
                 ChunkLaunch::new(rows.argument(), bias.into(), statistics.into(), targets, classes.len() / width)
             })?;
             let others = head.bias.iter().chain(statistics).chain([&self.labels]);
-            *confirming = *confirming && confirm(&self.tuner.client, others.map(|it| &it.handle)).is_ok();
+            attempt.reads(others.map(|it| &it.handle));
             launch.drain(sink)?;
-            self.confirm_if(*confirming, &rows)?;
+            attempt.wrote([&rows.buffer])?;
             Ok(dense_tensor(&weight, [self.tokens, classes.len()], rows.buffer, dtype))
         })
     }
-
-    /// Each token's tally over the classes from `first` on.
-    fn tally(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
-        let axes = Axes::tokens(logits.meta.shape());
-        let x = axes.operand(logits);
-        let folding = Folding::new(Fold::Exponentials { summed: true }, x.element, axes.dense(), true);
-        let task = Task::reducing(self.tuner, "cross-entropy", folding, &[&x]).with_inputs([&self.labels.handle]);
-        let (tallies, ()) = task.with_result([self.tokens, 3], Element::F32).run(&|launch, tallies| {
-            let terms = LogitsLaunch::new(x.view(), self.targets(first));
-            launch.run::<Logits, KeepChunk, ()>(terms, KeepChunkLaunch::new(tallies.argument()), ())
-        })?;
-        Ok(dense_tensor(logits, [3 * self.tokens], tallies, DType::F32))
-    }
-
-    fn conclude(&self, tallies: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
-        let chunks = match tallies {
-            [only] => only.clone(),
-            many => CubeBackend::float_cat(many.to_vec(), 0),
-        };
-        let element = super::element(dtype, dtype).expect("callers check the type");
-        let folding = Folding::new(Fold::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
-        let folding = Folding { width: 1, reach: 3 * self.tokens * tallies.len(), ..folding };
-        let task = Task::reducing(self.tuner, "cross-entropy-mean", folding, &[]).with_inputs([&chunks.handle]);
-        let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
-            let [statistics, share] =
-                [2 * self.tokens, 1].map(|count| Rows::dense(launch.client, 1, count, Element::F32));
-            let terms = TokenLossesLaunch::new(
-                whole_buffer(&chunks),
-                self.labels(),
-                statistics.argument(),
-                tallies.len(),
-                self.tokens,
-                self.classes as u32,
-                f32::NAN,
-            );
-            launch.run::<TokenLosses, MeanLoss, ()>(
-                terms,
-                MeanLossLaunch::new(loss.argument(), share.argument()),
-                (),
-            )?;
-            Ok((statistics.buffer, share.buffer))
-        })?;
-        Ok(vec![
-            dense_tensor(&chunks, [1], loss, dtype),
-            dense_tensor(&chunks, [self.tokens, 2], statistics, DType::F32),
-            dense_tensor(&chunks, [1], share, DType::F32),
-        ])
-    }
-
-    fn labels(&self) -> BufferArg {
-        whole_buffer(&self.labels)
-    }
-
-    fn targets(&self, first: usize) -> TargetsLaunch {
-        let floor = (self.smoothing > 0.0).then_some(self.smoothing / self.classes as f32);
-        TargetsLaunch::new(self.labels(), first, floor.into(), 1.0 - self.smoothing)
-    }
-
-    fn confirm_if(&self, confirming: bool, rows: &Rows) -> Result<(), Refusal> {
-        if confirming { confirm(&self.tuner.client, [&rows.buffer]) } else { Ok(()) }
-    }
-}
-
-fn in_f32(tensor: &CubeTensor) -> CubeTensor {
-    CubeBackend::float_cast(tensor.clone(), FloatDType::F32)
 }
 
 /// A view of a matrix's columns, whatever its strides. Burn's own slice would copy them.

@@ -1,0 +1,116 @@
+//! Cross-entropy over logits.
+
+mod head;
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{DType, FloatDType};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::BufferArg;
+pub use head::{CHUNK_GRAIN, Head};
+
+use super::fold::{Axes, Task};
+use super::{dense_tensor, whole_buffer};
+use crate::kernels::loss::*;
+use crate::tile::{Element, Fold, Folding, Rows};
+use crate::tune::{Declined, Tuner};
+
+pub struct Loss<'a> {
+    tuner: &'a Tuner,
+    labels: CubeTensor,
+    smoothing: f32,
+    tokens: usize,
+    classes: usize,
+}
+
+impl<'a> Loss<'a> {
+    /// There is at least one class.
+    pub fn new(tuner: &'a Tuner, labels: &CubeTensor, classes: usize, smoothing: f32) -> Self {
+        Self { tuner, labels: into_contiguous(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes }
+    }
+
+    /// The loss, the statistics, and the inverse count of tokens.
+    pub fn of_logits(&self, logits: &CubeTensor) -> Result<Vec<CubeTensor>, Declined> {
+        self.conclude(&[self.tally(logits, 0)?], logits.dtype)
+    }
+
+    pub fn logit_gradient(
+        &self,
+        [logits, statistics, share, gradient]: [&CubeTensor; 4],
+    ) -> Result<CubeTensor, Declined> {
+        let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
+        let axes = Axes::tokens(logits.meta.shape());
+        let x = axes.operand(logits);
+        let task = Task::sweeping(self.tuner, "cross-entropy-backward", Fold::Sums(0), &axes, &[&x]);
+        let (result, ()) =
+            task.with_inputs([&self.labels.handle, &statistics.handle, &factor.handle]).run(&|launch, result| {
+                let (statistics, factor) = (whole_buffer(statistics), whole_buffer(&factor));
+                let sweep =
+                    LogitGradientLaunch::new(x.view(), self.targets(0), statistics, factor, result.dense_argument());
+                launch.run::<(), (), LogitGradient>((), (), sweep)
+            })?;
+        Ok(dense_tensor(logits, axes.shape, result, logits.dtype))
+    }
+
+    /// Each token's tally over the classes from `first` on.
+    fn tally(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
+        let axes = Axes::tokens(logits.meta.shape());
+        let x = axes.operand(logits);
+        let folding = Folding::new(Fold::Exponentials { summed: true }, x.element, axes.dense(), true);
+        let task = Task::reducing(self.tuner, "cross-entropy", folding, &[&x]).with_inputs([&self.labels.handle]);
+        let (tallies, ()) = task.with_result([self.tokens, 3], Element::F32).run(&|launch, tallies| {
+            let terms = LogitsLaunch::new(x.view(), self.targets(first));
+            launch.run::<Logits, KeepChunk, ()>(terms, KeepChunkLaunch::new(tallies.argument()), ())
+        })?;
+        Ok(dense_tensor(logits, [3 * self.tokens], tallies, DType::F32))
+    }
+
+    fn conclude(&self, tallies: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
+        let chunks = match tallies {
+            [only] => only.clone(),
+            many => CubeBackend::float_cat(many.to_vec(), 0),
+        };
+        let element = super::element(dtype, dtype).expect("callers check the type");
+        let folding = Folding::new(Fold::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
+        let folding = Folding { width: 1, reach: 3 * self.tokens * tallies.len(), ..folding };
+        let task = Task::reducing(self.tuner, "cross-entropy-mean", folding, &[]).with_inputs([&chunks.handle]);
+        let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
+            let [statistics, share] =
+                [2 * self.tokens, 1].map(|count| Rows::dense(launch.client, 1, count, Element::F32));
+            let terms = TokenLossesLaunch::new(
+                whole_buffer(&chunks),
+                self.labels(),
+                statistics.argument(),
+                tallies.len(),
+                self.tokens,
+                self.classes as u32,
+                f32::NAN,
+            );
+            launch.run::<TokenLosses, MeanLoss, ()>(
+                terms,
+                MeanLossLaunch::new(loss.argument(), share.argument()),
+                (),
+            )?;
+            Ok((statistics.buffer, share.buffer))
+        })?;
+        Ok(vec![
+            dense_tensor(&chunks, [1], loss, dtype),
+            dense_tensor(&chunks, [self.tokens, 2], statistics, DType::F32),
+            dense_tensor(&chunks, [1], share, DType::F32),
+        ])
+    }
+
+    fn labels(&self) -> BufferArg {
+        whole_buffer(&self.labels)
+    }
+
+    fn targets(&self, first: usize) -> TargetsLaunch {
+        let floor = (self.smoothing > 0.0).then_some(self.smoothing / self.classes as f32);
+        TargetsLaunch::new(self.labels(), first, floor.into(), 1.0 - self.smoothing)
+    }
+}
+
+fn in_f32(tensor: &CubeTensor) -> CubeTensor {
+    CubeBackend::float_cast(tensor.clone(), FloatDType::F32)
+}
