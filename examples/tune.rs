@@ -110,8 +110,10 @@ fn read_problems(arguments: &Arguments) -> Result<Vec<Problem>> {
             .map_err(Into::into)
             .and_then(shapes::read_csv)
             .with_context(|| format!("cannot read {word}"))?;
-        problems
-            .extend(rows.into_iter().filter(|row| arguments.scale.as_ref().is_none_or(|scale| *scale == row.scale)));
+        problems.extend(
+            rows.into_iter()
+                .filter(|row| arguments.scale.as_ref().is_none_or(|scale| scale.eq_ignore_ascii_case(&row.scale))),
+        );
     }
     ensure!(!problems.is_empty(), "no row has the scale `{}`", arguments.scale.as_deref().unwrap_or_default());
     Ok(problems)

@@ -73,7 +73,7 @@ enum Benchmark {
     /// Errors against f64 for each type and merge, beside stock Burn's
     Accuracy(accuracy::Options),
     /// Time and memory at ten times the K, the batch or the rows
-    Scaling,
+    Scaling(scaling::Options),
     #[command(hide = true)]
     Worker,
 }
@@ -99,12 +99,12 @@ fn main() -> Result<()> {
         Benchmark::Dispatch => dispatch::run(table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
-        Benchmark::Scaling => scaling::run(table),
+        Benchmark::Scaling(options) => scaling::run(&options, table),
         Benchmark::Worker => measure::serve(),
     }
 }
 
 /// The problems meant for a device, and those that name no scale.
 fn of_scale<'a>(problems: &'a [Problem], scale: &'a str) -> impl Iterator<Item = &'a Problem> {
-    problems.iter().filter(move |it| it.scale == scale || it.scale.is_empty())
+    problems.iter().filter(move |it| it.scale.eq_ignore_ascii_case(scale) || it.scale.is_empty())
 }

@@ -23,8 +23,19 @@ const GROWTHS: [Growth; 10] = [
     ("batch", |times| Workload::Convolve(Layer::resnet(false)[1].with_images(times * 2), Pass::WeightGradient)),
 ];
 
-pub fn run(table: &mut Table) -> Result<()> {
-    let spawn = || Worker::cold(&[("BURN_TILE", "auto"), ("BURN_TILE_TUNE", "off")]);
+#[derive(clap::Parser)]
+pub struct Options {
+    /// Time the plans of each size first, in place of the model's picks
+    #[arg(long)]
+    tuned: bool,
+    /// Only problems whose names start with this
+    #[arg(long, default_value = "")]
+    only: String,
+}
+
+pub fn run(options: &Options, table: &mut Table) -> Result<()> {
+    let (mode, tune) = if options.tuned { ("force", "full") } else { ("auto", "off") };
+    let spawn = || Worker::cold(&[("BURN_TILE", mode), ("BURN_TILE_TUNE", tune)]);
     let mut workers = [spawn()?, spawn()?];
     let columns = [
         ("usual problem", 46),
@@ -35,7 +46,7 @@ pub fn run(table: &mut Table) -> Result<()> {
         ("tenfold_extra_kib", 17),
     ];
     table.begin(&workers[0].identity()?.name, &columns)?;
-    for (grows, workload) in GROWTHS {
+    for (grows, workload) in GROWTHS.into_iter().filter(|it| it.1(1).to_string().starts_with(&options.only)) {
         let usual: Loaded = workers[0].ask(&Request::Load(workload(1), true))?;
         let tenfold: Loaded = workers[1].ask(&Request::Load(workload(10), true))?;
         let times = interleave(2, |side| workers[side].ask(&Request::TimeLoaded))?;

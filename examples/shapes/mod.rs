@@ -104,7 +104,8 @@ pub fn read_csv(source: impl Read) -> Result<Vec<Problem>> {
     let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(source);
     let header: csv::StringRecord = reader.headers()?.iter().map(str::to_lowercase).collect();
     for column in ["m", "n", "k"] {
-        ensure!(header.iter().any(|name| name == column), "the header has no column `{column}`");
+        let is_there = header.iter().any(|name| name == column);
+        ensure!(is_there, "the header has no column `{column}`: between commas, it has {:?}", Vec::from_iter(&header));
     }
     let mut problems = Vec::new();
     for record in reader.records() {
@@ -112,6 +113,8 @@ pub fn read_csv(source: impl Read) -> Result<Vec<Problem>> {
         if record.iter().any(|field| !field.is_empty()) {
             let line = record.position().map_or(0, csv::Position::line);
             let fields: Vec<&str> = record.iter().collect();
+            let has_spare = fields.iter().skip(header.len()).any(|field| !field.is_empty());
+            ensure!(!has_spare, "line {line} (`{}`) has more values than the header has columns", fields.join(","));
             problems.push(
                 record.deserialize(Some(&header)).with_context(|| format!("line {line} (`{}`)", fields.join(",")))?,
             );

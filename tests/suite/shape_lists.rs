@@ -21,6 +21,8 @@ fn a_bad_list_names_the_line_or_the_column() {
         ("m,n,k\n1,0,3\n", "line 2"),
         ("m,n,k\n1,2\n", "line 2"),
         ("m,n,k,layout\n1,2,3,XY\n", "line 2"),
+        ("m,n,k\n1,500,6,7\n", "line 2 (`1,500,6,7`) has more values"),
+        ("m;n;k\n1;2;3\n", "between commas, it has [\"m;n;k\"]"),
         ("m,n\n1,2\n", "no column `k`"),
         ("m,n,k\n", "no rows"),
     ] {
