@@ -1,8 +1,8 @@
 //! The drop-in door: fusers that take over Burn's own operations.
 
+mod builtin;
 mod context;
 mod convolution;
-mod elementwise;
 mod epilogue;
 mod product;
 mod reduction;
@@ -16,6 +16,7 @@ use std::sync::{Mutex, PoisonError};
 
 use burn_cubecl::fusion::{RegistryError, register, remove};
 
+use self::builtin::Builtin;
 use crate::{Config, Error, Mode};
 
 /// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
@@ -46,11 +47,12 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         remove("").map_err(refused)?;
         let active = config.clone().activate();
         if active.mode != Mode::Off {
+            for builtin in Builtin::ALL {
+                remove(builtin.burns_name()).and_then(|()| register(builtin)).map_err(refused)?;
+            }
             register(product::Provider).map_err(refused)?;
             register(reduction::Provider).map_err(refused)?;
             register(convolution::Provider).map_err(refused)?;
-            remove(elementwise::BURNS_NAME).map_err(refused)?;
-            register(elementwise::Provider).map_err(refused)?;
             search::keep_queue_order();
             watch::start();
         }

@@ -4,14 +4,11 @@ use std::collections::HashMap;
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFusionHandle, CubeOptimization, FallbackOperation};
-use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
-use burn_cubecl_fusion::optim::matmul::MatmulFuser;
-use burn_cubecl_fusion::optim::reduce::{ReduceFuser, ReduceSettings};
 use burn_fusion::OperationFuser;
 use burn_fusion::stream::Context;
 use burn_ir::OperationIr;
 
-use super::trace::{is_second_layout, with_mended_inputs};
+use super::builtin::Builtin;
 
 pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
@@ -31,8 +28,7 @@ impl Replays {
         context: &mut Context<CubeFusionHandle>,
         fallback: Fallback<'_>,
     ) {
-        let replay = self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it));
-        replay.run(operations, context, fallback);
+        self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it)).run(context, fallback);
     }
 }
 
@@ -43,14 +39,9 @@ impl Replay {
     fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
         let mut steps = Vec::new();
         while !positions.is_empty() {
-            let mut fusers: [Box<dyn OperationFuser<CubeOptimization>>; 3] = [
-                Box::new(MatmulFuser::new(device.clone())),
-                Box::new(ReduceFuser::new(device.clone(), ReduceSettings::Always)),
-                Box::new(ElementWiseFuser::new(device.clone())),
-            ];
-            let sound = 1 + positions[1..].iter().take_while(|&&at| !is_second_layout(&operations[at])).count();
+            let mut fusers = [Builtin::Matmul, Builtin::Reduce, Builtin::ElementWise].map(|it| it.on(device));
             for fuser in &mut fusers {
-                positions[..sound].iter().for_each(|&position| fuser.fuse(&operations[position]));
+                positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
             }
             let bids = fusers.iter_mut().map(|fuser| (fuser.properties(), fuser));
             let best = bids.filter(|(bid, _)| bid.ready && bid.score > 0).max_by_key(|(bid, _)| bid.score);
@@ -62,15 +53,10 @@ impl Replay {
         Self(steps)
     }
 
-    fn run(&mut self, operations: &[OperationIr], context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
         for Step(positions, optimization) in &mut self.0 {
             match optimization {
-                Some(optimization) => {
-                    let covered = positions.iter().map(|&at| &operations[at]);
-                    with_mended_inputs(covered, context, |it| {
-                        optimization.run(it, &|index| fallback(positions[index]))
-                    });
-                }
+                Some(optimization) => optimization.run(context, &|index| fallback(positions[index])),
                 None => fallback(positions[0]).run(context),
             }
         }

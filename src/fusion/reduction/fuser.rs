@@ -2,7 +2,6 @@
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::CubeOptimization;
-use burn_cubecl_fusion::optim::reduce_broadcasted::ReduceBroadcastedFuser;
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::{OperationIr, TensorIr};
 
@@ -11,6 +10,7 @@ use super::prologue::PrologueTracer;
 use super::segment::Segment;
 use crate::Config;
 use crate::fusion::WINNING_SCORE;
+use crate::fusion::builtin::{self, Builtin};
 use crate::fusion::epilogue::Tracer;
 
 /// A segment is element-wise operations, one reduction, and element-wise operations on its result.
@@ -25,13 +25,12 @@ pub struct ReductionFuser {
     open: bool,
     /// Burn runs a chain of reductions along the last axis, such as a softmax, as one kernel. Where
     /// that chain is longer than this segment, the fuser does not bid.
-    chain: Option<ReduceBroadcastedFuser>,
+    chain: Option<builtin::Fuser>,
 }
 
 impl ReductionFuser {
     pub fn new(device: CubeDevice) -> Self {
-        let chain =
-            Config::active().is_ok_and(Config::admits_burn).then(|| ReduceBroadcastedFuser::new(device.clone()));
+        let chain = Config::active().is_ok_and(Config::admits_burn).then(|| Builtin::ReduceChain.on(&device));
         let before = PrologueTracer::new(&device);
         Self { device, operations: Vec::new(), before, reduction: None, after: None, open: true, chain }
     }

@@ -7,7 +7,7 @@ use cubecl::zspace::Tiling;
 use super::Launch;
 use crate::kernels::matmul::{Product, Strided};
 use crate::testing::*;
-use crate::tile::{Destination, Element, Hardware, Merge, Plan, Rows, fill, merge_into_rows};
+use crate::tile::{Destination, Element, Grid, Hardware, Merge, Plan, Rows, fill, merge_into_rows};
 use crate::tune::Tunable;
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
@@ -34,12 +34,18 @@ fn sampled_plans_write_every_cell_and_no_other() {
         let product = Product::new(&left, &right, &[], element);
         let pitch = n.next_multiple_of(random.choice([1, 8]).unwrap());
         let result = Rows { columns: n, ..Rows::dense(client, batch * m, pitch, element) };
-        product.run(client, hardware, random_plan(&product.signature(), hardware, random), &result).unwrap();
+        let plan = random_plan(&product.signature(), hardware, random);
+        product.run(client, hardware, plan, &result).unwrap();
+        // A result that is its own accumulator is zeroed whole.
+        let is_zeroed = matches!(Grid::new(&product.space, &plan).merge, Merge::Atomic(_)) && element == Element::F32;
 
         for (at, actual) in read_rows(client, &result, batch * m * pitch).into_iter().enumerate() {
             let (row, column) = (at / pitch, at % pitch);
             if column >= n {
-                assert!(actual.is_nan(), "the padding of row {row} holds {actual}");
+                assert!(
+                    if is_zeroed { actual == 0.0 } else { actual.is_nan() },
+                    "the padding of row {row} holds {actual}"
+                );
                 continue;
             }
             let terms = (0..k).map(|term| lhs.values[row * k + term] * rhs.values[(row / m * k + term) * n + column]);

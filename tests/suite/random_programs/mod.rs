@@ -40,6 +40,8 @@ fn random_graphs_match_the_cpu_backend() {
             ..Config::default()
         });
         let outcome = runner.run(&programs(), |program| {
+            // A panic in Burn's fusion thread fails every later program too, so the log is all that names the first.
+            println!("{program:?}");
             assert_as_on_cpu(&program);
             Ok(())
         });
@@ -60,11 +62,9 @@ fn random_graphs_match_the_cpu_backend() {
 fn programs_that_were_once_wrong() {
     use program::{Fate::*, Op::*, Pick::*, Step};
     installed(FORCED, || {
-        let programs = [Program {
-            shapes: vec![[3, 3, 3]],
-            backward: false,
-            steps: vec![Step(Convolve, Take(0), New, 1, Keep), Step(Mask, Take(0), New, 0, Keep)],
-        }];
+        let program = |shape, steps: &[Step]| Program { shapes: vec![shape], backward: false, steps: steps.to_vec() };
+        let programs =
+            [program([3, 3, 3], &[Step(Convolve, Take(0), New, 1, Keep), Step(Mask, Take(0), New, 0, Keep)])];
         programs.iter().for_each(assert_as_on_cpu);
         assert!(burn_tile::report().tile_launches() > 0);
     });
