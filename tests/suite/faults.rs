@@ -1,5 +1,6 @@
 //! What fails reaches the caller as an error, never as numbers, and leaves the next operation working.
 
+use std::collections::HashSet;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,6 +12,7 @@ use burn::tensor::DType;
 use burn::tensor::activation::relu;
 use burn_tile::ops;
 use cubecl::MemoryScope;
+use cubecl::launched::LaunchedKernels;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 
 use crate::families;
@@ -79,6 +81,24 @@ fn a_fused_reduction_that_finds_no_memory_runs_on_tiles_the_next_time() {
         Host::from_fn([side, 1], |_| 2.0 * side as f64).assert_is(terms().sum_dim(1));
         assert_eq!(burn_tile::report().tile_launches(), 1);
     });
+}
+
+#[test]
+fn checked_mode_launches_other_kernels_with_the_same_results() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        let (x, launched) = (Host::integers([3, 1001], 1), LaunchedKernels::new());
+        families::SUMS[3..].iter().for_each(|family| family.assert_right(&x, x.upload()));
+        launched.finish().iter().map(|kernel| format!("{kernel} ")).collect()
+    });
+    let kernels = |mode: &str| -> HashSet<String> {
+        let cache = Cache::new();
+        let settings = format!("[environment]\npath = \"local\"\n[compilation]\ncheck_mode = \"{mode}\"\n");
+        std::fs::write(cache.path().join("cubecl.toml"), settings).unwrap();
+        cache.run("", FORCED).answer.split_whitespace().map(String::from).collect()
+    };
+    let (usual, checked) = (kernels("auto"), kernels("enforce"));
+    assert!(usual.len() >= 5 && usual == kernels("auto") && usual.is_disjoint(&checked), "{usual:?} {checked:?}");
 }
 
 /// Has the system kill this process at its nth launch.
