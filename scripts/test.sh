@@ -3,5 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
 cargo build --locked --manifest-path "$root/Cargo.toml" --tests
+# Tests spend their time compiling kernels, so lavapipe skips LLVM's optimiser unless a test asks for it.
+export GALLIVM_PERF=${GALLIVM_PERF-nopt}
 # A driver that hangs must fail the run.
 exec timeout --foreground 30m cargo test --locked --manifest-path "$root/Cargo.toml" "$@"

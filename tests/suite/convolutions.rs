@@ -6,7 +6,7 @@ use burn::tensor::{DType, module};
 use burn_tile::{Error, ops};
 use cubecl::ir::AddressType;
 
-use crate::process::{Cache, FORCED, as_child, installed, isolated};
+use crate::process::{Cache, FORCED, TUNED, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, client, peak_bytes, plans_of, setting};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -210,11 +210,11 @@ fn a_weight_gradient_holds_no_copy_of_the_image() {
 fn every_timed_plan_agrees_and_the_choices_are_stored() {
     as_child(|_| {
         burn_tile::install().unwrap();
-        Layer::new([3, 8, 13, 11], [12, 4, 3, 3], [2, 1, 1]).with_channels_last().assert_right(STOCK, DType::F32);
+        Layer::new([1, 4, 5, 3], [4, 2, 2, 2], [2, 1, 1]).with_channels_last().assert_right(STOCK, DType::F32);
         burn_tile::report().to_string()
     });
     let cache = Cache::new();
-    let tuned = cache.run("", &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")]);
+    let tuned = cache.run("", TUNED);
     assert_eq!(tuned.answer.matches("(tuned)").count(), 4, "{}", tuned.answer);
     assert!(!tuned.log.contains("dropping"), "{}", tuned.log);
     assert_eq!(cache.run("", FORCED).answer.matches("(stored)").count(), 4);

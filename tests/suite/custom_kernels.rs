@@ -6,7 +6,7 @@ use burn_tile::tile::cubecl::{self, prelude::*};
 use burn_tile::tile::{Kernel, Operands, Role, Tile};
 
 use crate::custom_kernel::{self, WeightedGram, weighted_gram};
-use crate::process::{Cache, FORCED, as_child, isolated};
+use crate::process::{Cache, FORCED, OPTIMISED, as_child, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, plans_of};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -47,7 +47,7 @@ fn the_example_is_tuned_and_its_choice_is_stored() {
         format!("{:?}", report.rows().iter().find(|row| row.problem.starts_with(WeightedGram::NAME)).unwrap().source)
     });
     let cache = Cache::new();
-    let tuned = cache.run("example", &[("BURN_TILE", "force")]);
+    let tuned = cache.run("example", &[("BURN_TILE", "force"), OPTIMISED]);
     assert!(tuned.answer == "Some(Tuned)" && !tuned.log.contains("dropping"), "{}", tuned.log);
     assert_eq!(cache.run("again", FORCED).answer, "Some(Stored)");
 }

@@ -3,7 +3,7 @@ use burn::tensor::DType;
 use burn_tile::ops;
 
 use crate::fused_ops::{block, block_leaves};
-use crate::process::{Cache, as_child, installed};
+use crate::process::{Cache, OPTIMISED, TUNED, as_child, installed};
 use crate::reference::Host;
 use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
 use crate::twin::evaluate;
@@ -26,7 +26,7 @@ fn repeatable_gives_the_same_bits_in_every_call_and_process() {
         cache.run("repeatable", &[("BURN_TILE_DETERMINISM", "repeatable"), ("BURN_TILE_TUNE", tune)]).answer
     };
     let tuned = Cache::new();
-    tuned.run("tuning", &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")]);
+    tuned.run("tuning", TUNED);
     let first = repeatable(&Cache::new(), "off");
     assert_eq!(first, repeatable(&Cache::new(), "full"));
     assert_eq!(first, repeatable(&tuned, "lazy"));
@@ -34,7 +34,7 @@ fn repeatable_gives_the_same_bits_in_every_call_and_process() {
 
 #[test]
 fn batch_invariant_gives_a_row_the_same_bits_in_any_batch() {
-    installed(&[("BURN_TILE_DETERMINISM", "batch-invariant")], || {
+    installed(&[("BURN_TILE_DETERMINISM", "batch-invariant"), OPTIMISED], || {
         for dtype in [DType::F32, DType::F16] {
             let rows = Host::noise([2048, 1001], dtype, 1).upload_laid_out(false, dtype);
             let weights = Host::noise([1001, 24], dtype, 2).upload_laid_out(false, dtype);

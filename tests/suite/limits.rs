@@ -10,7 +10,7 @@ use burn_tile::ops::{self, Activation, LossOptions};
 
 use crate::custom_kernel::WeightedGram;
 use crate::families;
-use crate::process::{FORCED, installed};
+use crate::process::{FORCED, OPTIMISED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, largest_buffer_bytes};
 
@@ -72,7 +72,7 @@ fn the_drop_in_leaves_a_result_past_the_largest_buffer_to_burn_whose_error_reach
 
 #[test]
 fn a_reduction_of_more_than_two_to_the_32_elements_does_not_wrap_round() {
-    installed(&FORCED[..2], || {
+    installed(&[FORCED[0], FORCED[1], OPTIMISED], || {
         let row = Host::from_fn([1, 66_000], |at| (at % 2) as f64).upload();
         Host::from_fn([66_000, 1], |_| 33_000.0).assert_is(row.expand([66_000, 66_000]).sum_dim(1));
         assert_eq!(calls_on_tiles("sum"), 1);

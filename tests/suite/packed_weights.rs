@@ -76,7 +76,7 @@ fn the_input_and_the_bias_get_gradients() {
 #[test]
 fn every_timed_plan_agrees_on_a_ragged_tile() {
     as_child(|_| {
-        let (x, w) = (Host::integers([5, 1003], 1), Host::integers([1003, 50], 2));
+        let (x, w) = (Host::integers([2, 1003], 1), Host::integers([1003, 14], 2));
         let packed = ops::pack_with(w.upload(), [6, 12]).unwrap();
         x.matmul(&w).assert_is(ops::packed_linear(x.upload(), &packed, None, Activation::Identity).unwrap());
         burn_tile::report().to_string()

@@ -15,9 +15,12 @@ const LIMIT: Duration = Duration::from_secs(420);
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
-/// Tile kernels and the model's picks, so that a test waits for no tuning. Such a test spends its
-/// time compiling, so lavapipe skips LLVM's optimiser.
-pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off"), ("GALLIVM_PERF", "nopt")];
+/// Tile kernels and the model's picks, so that a test waits for no tuning.
+pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off")];
+/// Tile kernels, timed at first sight.
+pub const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full")];
+/// Lavapipe as users have it, with LLVM's optimiser, for a test that runs its kernels at length.
+pub const OPTIMISED: (&str, &str) = ("GALLIVM_PERF", "");
 
 /// Runs `body` in a new process with `burn_tile::install()` done and an empty cache.
 pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {

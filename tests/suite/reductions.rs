@@ -4,7 +4,7 @@ use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
 
-use crate::process::{Cache, FORCED, as_child, installed};
+use crate::process::{Cache, FORCED, TUNED, as_child, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of, reinterpret};
 use crate::twin::dtypes;
@@ -257,7 +257,7 @@ fn tuning_changes_no_result_and_its_choice_is_stored() {
         burn_tile::report().to_string()
     });
     let cache = Cache::new();
-    let tuned = cache.run("", &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")]);
+    let tuned = cache.run("", TUNED);
     assert_eq!(tuned.answer.matches("(tuned)").count(), 2, "{}", tuned.answer);
     assert!(!tuned.log.contains("dropping"), "{}", tuned.log);
     assert_eq!(cache.run("", FORCED).answer.matches("(stored)").count(), 2);

@@ -9,11 +9,9 @@ use cubecl::bundle::BundleFormat;
 use cubecl::launched::LaunchedKernels;
 use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
 
-use crate::process::{Cache, Variables, as_child, installed};
+use crate::process::{Cache, OPTIMISED, TUNED, as_child, installed};
 use crate::reference::Host;
 use crate::support::{assert_on_tiles, launches};
-
-const FULL: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")];
 
 /// Runs one product and answers with the source of its plan, then the plan.
 fn product_in_child() {
@@ -55,10 +53,10 @@ fn store_files(cache: &Cache) -> Vec<PathBuf> {
 fn a_choice_persists_and_ships_in_a_bundle() {
     product_in_child();
     let cache = Cache::new();
-    let tuned = cache.run("export", FULL);
+    let tuned = cache.run("export", TUNED);
     assert!(tuned.answer.starts_with("Tuned") && tuned.log.contains("is the fastest"), "{}", tuned.log);
     let stored = tuned.answer.replace("Tuned", "Stored");
-    assert_eq!(cache.run("", FULL).answer, stored);
+    assert_eq!(cache.run("", TUNED).answer, stored);
     assert_eq!(
         Cache::new().run(&format!("import {}", cache.path().join("plans.bundle").display()), &[]).answer,
         stored
@@ -70,31 +68,31 @@ fn a_stale_entry_costs_a_warning_and_a_new_tuning() {
     product_in_child();
     let cache = Cache::new();
     for stale in ["no plan at all", "m64x32x1 n8x32x1 k1x1x1 v4 fma direct whole"] {
-        cache.run(&format!("overwrite {stale}"), FULL);
-        let next = cache.run("", FULL);
+        cache.run(&format!("overwrite {stale}"), TUNED);
+        let next = cache.run("", TUNED);
         assert!(next.answer.starts_with("Tuned") && next.log.contains("dropping the stored plan"), "{}", next.log);
     }
     // This text is the stored format of the first release, which later ones must still read.
     let released = "m1x1x2 n1x8x1 k1x1x4 v1 fma direct workspace:2";
-    cache.run(&format!("overwrite {released}"), FULL);
-    assert_eq!(cache.run("", FULL).answer, format!("Stored {released}"));
+    cache.run(&format!("overwrite {released}"), TUNED);
+    assert_eq!(cache.run("", TUNED).answer, format!("Stored {released}"));
 }
 
 #[test]
 fn a_truncated_or_unwritable_cache_costs_a_tuning() {
     product_in_child();
     let cache = Cache::new();
-    cache.run("", FULL);
+    cache.run("", TUNED);
     for file in store_files(&cache) {
         let bytes = fs::read(&file).unwrap();
         fs::write(&file, &bytes[..bytes.len().min(1500) / 2]).unwrap();
     }
-    assert!(cache.run("", FULL).answer.starts_with("Tuned"));
+    assert!(cache.run("", TUNED).answer.starts_with("Tuned"));
 
     // Permissions do not stop root, but nobody can make a folder where a file is.
     let blocked = Cache::new();
     fs::write(blocked.path().join("store"), "").unwrap();
-    let outcome = blocked.run("", &[FULL[0], FULL[1], ("RUST_LOG", "warn")]);
+    let outcome = blocked.run("", &[TUNED[0], TUNED[1], ("RUST_LOG", "warn")]);
     assert!(outcome.answer.starts_with("Tuned") && outcome.log.contains("WARN"), "{}", outcome.log);
 }
 
@@ -105,16 +103,16 @@ fn processes_may_tune_into_one_cache_at_once() {
     let name = std::thread::current().name().unwrap().to_string();
     let answers: Vec<String> = std::thread::scope(|scope| {
         let spawn = |_| {
-            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, || cache.run("", FULL).answer).unwrap()
+            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, || cache.run("", TUNED).answer).unwrap()
         };
         [(); 3].map(spawn).into_iter().map(|it| it.join().unwrap().replace("Tuned", "Stored")).collect()
     });
-    assert!(answers.contains(&cache.run("", FULL).answer));
+    assert!(answers.contains(&cache.run("", TUNED).answer));
 }
 
 #[test]
 fn lazy_compiles_one_kernel_at_first_and_tunes_once_hot() {
-    installed(&[("BURN_TILE", "force")], || {
+    installed(&[("BURN_TILE", "force"), OPTIMISED], || {
         // A small tile compiles quickly, and so repays its tuning soon.
         let (lhs, rhs) = (Host::integers([2, 1 << 19], 1), Host::integers([1 << 19, 8], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
@@ -148,13 +146,13 @@ fn lazy_spares_compiles_as_a_length_grows() {
         assert_on_tiles(6);
         launched.finish().len().to_string()
     });
-    let kernels = |tune| Cache::new().run("", &[FULL[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();
+    let kernels = |tune| Cache::new().run("", &[TUNED[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();
     assert!(kernels("lazy") < kernels("off"));
 }
 
 #[test]
 fn operands_that_cannot_verify_a_plan_postpone_tuning() {
-    installed(FULL, || {
+    installed(TUNED, || {
         let (zeros, x) = (Host::from_fn([8, 8], |_| 0.0), Host::integers([8, 8], 1));
         zeros.assert_is(zeros.upload().matmul(x.upload()));
         assert_eq!(burn_tile::report().rows()[0].source, Some(Source::Model));
@@ -182,7 +180,7 @@ fn full_times_burns_kernel_too_and_keeps_the_faster() {
 
 #[test]
 fn nothing_is_tuned_during_graph_capture() {
-    installed(FULL, || {
+    installed(TUNED, || {
         let (lhs, rhs) = (Host::integers([4, 5000], 1), Host::integers([5000, 8], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
         let mut graph = burn::tensor::capture(&Device::default(), || left.clone().matmul(right.clone()));

@@ -7,12 +7,10 @@ use burn_tile::ops;
 use cubecl::launched::LaunchedKernels;
 
 use crate::families::{self, ROWS, SUMS};
-use crate::process::{FORCED, Variables, installed};
+use crate::process::{FORCED, TUNED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
 use crate::twin::{assert_agree, dtypes, noise};
-
-const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full"), FORCED[2]];
 
 #[track_caller]
 fn assert_all_tuned(least: usize) {
@@ -185,7 +183,7 @@ fn eight_threads_with_mixed_shapes_mix_no_results() {
 
 #[test]
 fn batch_invariant_gives_a_row_the_same_bits_alone_and_among_2048() {
-    installed(&[("BURN_TILE_DETERMINISM", "batch-invariant"), FORCED[2]], || {
+    installed(&[("BURN_TILE_DETERMINISM", "batch-invariant")], || {
         let x = Host::noise([2048, 301], DType::F32, 1);
         let alone = Host::from_fn([1, 301], |at| x.values[700 * 301 + at]);
         for family in SUMS.iter().chain(&ROWS) {

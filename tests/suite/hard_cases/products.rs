@@ -6,7 +6,7 @@ use burn_std::Metadata;
 use burn_tile::{Error, ops};
 use cubecl::launched::LaunchedKernels;
 
-use crate::process::{FORCED, installed};
+use crate::process::{FORCED, TUNED, installed};
 use crate::reference::Host;
 use crate::support::{DIRECT, STAGED, assert_on_tiles, plan, reinterpret, with_every_merge};
 
@@ -100,7 +100,7 @@ fn loads_that_a_whole_plane_shares_stop_at_k() {
 
 #[test]
 fn a_plan_tuned_on_aligned_rows_serves_its_unaligned_neighbour() {
-    installed(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")], || {
+    installed(TUNED, || {
         check([256, 64], [64, 16]);
         check([256, 64], [64, 13]);
         assert_on_tiles(2);
@@ -197,7 +197,7 @@ fn more_splits_than_steps_add_nothing() {
 
 #[test]
 fn the_call_that_is_tuned_adds_once() {
-    installed(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")], || {
+    installed(TUNED, || {
         let (lhs, rhs, target) =
             (Host::integers([4, 30_000], 1), Host::integers([30_000, 8], 2), Host::integers([4, 8], 3));
         let expected = lhs.matmul(&rhs).map(|index, value| value + target.values[index]);
