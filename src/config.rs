@@ -64,7 +64,7 @@ pub struct Config {
     pub determinism: Determinism,
 }
 
-static ACTIVE: OnceLock<Config> = OnceLock::new();
+static INSTALLED: OnceLock<Config> = OnceLock::new();
 
 impl Config {
     /// Reads `BURN_TILE`, `BURN_TILE_TUNE` and `BURN_TILE_DETERMINISM`. One that is unset or empty
@@ -110,16 +110,17 @@ impl Config {
         self.mode == Mode::Auto && self.determinism == Determinism::Off
     }
 
-    /// Makes this the process's configuration unless it has one, and returns the one in force.
+    /// Makes this the process's configuration unless one was installed before, and returns the one in force.
     pub(crate) fn activate(self) -> &'static Self {
-        ACTIVE.get_or_init(|| self)
+        INSTALLED.get_or_init(|| self)
     }
 
-    /// The configuration in force. Custom ops work without `install`, and then read the environment.
+    /// The configuration in force. Custom ops work without `install`, and follow the environment until then.
     pub(crate) fn active() -> Result<&'static Self, Error> {
-        match ACTIVE.get() {
+        static FROM_ENV: OnceLock<Config> = OnceLock::new();
+        match INSTALLED.get().or(FROM_ENV.get()) {
             Some(config) => Ok(config),
-            None => Ok(Self::from_env()?.activate()),
+            None => Self::from_env().map(|config| FROM_ENV.get_or_init(|| config)),
         }
     }
 }

@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use burn::backend::TensorMetadata;
 use burn::backend::ops::{ConvOptions, ModuleOps};
 use burn_cubecl::CubeBackend;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::{permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
 use burn_cubecl::tensor::CubeTensor;
 
+use super::layout::{dense, for_burns_convolution};
 use super::{compute, dense_tensor, element, record_unplanned};
 use crate::kernels::convolution::{Convolution, Geometry, Image, Part};
 use crate::tile::{Element, Refusal, Rows};
@@ -37,7 +37,7 @@ impl Convolving<'_> {
         })?;
         let bias = self.third.filter(|_| part == Part::Output).map(|bias| {
             let columns = bias.meta.num_elements();
-            Rows { buffer: into_contiguous(bias.clone()).handle, element, columns, pitch: columns }
+            Rows { buffer: dense(bias.clone()).handle, element, columns, pitch: columns }
         });
         let on_burn = |_: &Rows| {
             self.on_burn();
@@ -58,23 +58,17 @@ impl Convolving<'_> {
 
     pub fn on_burn(&self) -> CubeTensor {
         type B = CubeBackend;
-        let (input, weight, third) = (self.input.clone(), self.weight.clone(), self.third.cloned());
+        let [input, weight] = [self.input, self.weight].map(|it| for_burns_convolution(it.clone()));
+        let third = self.third.cloned().map(for_burns_convolution);
         let gradient = || third.clone().expect("a backward pass has a gradient");
         match (self.part, input.rank()) {
-            (Part::Output, 3) => B::conv1d(input, weight, third, self.options()),
-            (Part::Output, _) => B::conv2d(input, weight, third, self.options()),
-            (Part::InputGradient, 3) => B::conv1d_x_backward(input, weight, gradient(), self.options()),
-            (Part::InputGradient, _) => B::conv2d_x_backward(input, weight, gradient(), self.options()),
-            (Part::WeightGradient, 3) => B::conv1d_weight_backward(input, weight, gradient(), self.options()),
-            (Part::WeightGradient, _) => B::conv2d_weight_backward(input, weight, gradient(), self.options()),
+            (Part::Output, 3) => B::conv1d(input, weight, third, options(&self.geometry)),
+            (Part::Output, _) => B::conv2d(input, weight, third, options(&self.geometry)),
+            (Part::InputGradient, 3) => B::conv1d_x_backward(input, weight, gradient(), options(&self.geometry)),
+            (Part::InputGradient, _) => B::conv2d_x_backward(input, weight, gradient(), options(&self.geometry)),
+            (Part::WeightGradient, 3) => B::conv1d_weight_backward(input, weight, gradient(), options(&self.geometry)),
+            (Part::WeightGradient, _) => B::conv2d_weight_backward(input, weight, gradient(), options(&self.geometry)),
         }
-    }
-
-    fn options<const N: usize>(&self) -> ConvOptions<N> {
-        let motions: [_; N] = std::array::from_fn(|dim| self.geometry.motions[2 - N + dim]);
-        let (stride, padding, dilation) =
-            (motions.map(|it| it.stride), motions.map(|it| it.padding), motions.map(|it| it.dilation));
-        ConvOptions::new_with_padding(stride, padding, dilation, self.geometry.groups)
     }
 
     fn tensors(&self) -> Vec<&CubeTensor> {
@@ -114,4 +108,11 @@ impl Convolving<'_> {
         tuner.hardware.check_space(&problem.longest().space, element).map_err(limited)?;
         Ok((problem, element))
     }
+}
+
+pub fn options<const N: usize>(geometry: &Geometry) -> ConvOptions<N> {
+    let motions: [_; N] = std::array::from_fn(|dim| geometry.motions[2 - N + dim]);
+    let (stride, padding, dilation) =
+        (motions.map(|it| it.stride), motions.map(|it| it.padding), motions.map(|it| it.dilation));
+    ConvOptions::new_with_padding(stride, padding, dilation, geometry.groups)
 }

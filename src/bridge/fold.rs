@@ -5,7 +5,7 @@ use burn_std::tensor::contiguous_strides;
 use cubecl::client::Client;
 use cubecl::server::Handle;
 
-use super::element;
+use super::checked_element;
 use crate::Config;
 use crate::signature::{Family, Signature, Work};
 use crate::tile::{Element, Fold, FoldLaunch, Folding, Hardware, Operand, Plan, Projection, Refusal, Rows};
@@ -42,7 +42,7 @@ impl Axes {
     pub fn operand(&self, tensor: &CubeTensor) -> Operand {
         let mut strides = vec![0; self.shape.len() - tensor.meta.strides().len()];
         strides.extend(tensor.meta.strides().iter());
-        let element = element(tensor.dtype, tensor.dtype).expect("callers check the type");
+        let element = checked_element(tensor);
         Operand { buffer: tensor.handle.clone(), element, projection: self.project(&strides) }
     }
 

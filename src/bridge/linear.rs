@@ -1,29 +1,23 @@
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use super::fold::{Axes, Task};
+use super::layout::dense;
 use super::{Choice, Matmul, dense_tensor, whole_buffer};
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
-use crate::tile::{Drain, Folding, Rows, Totals};
+use crate::tile::{Drain, Fold, Folding, Rows, Totals};
 use crate::tune::{Declined, Tuner};
 
-/// `activation(input @ weight + bias)` for matrices, and with `keep` what the activation was given.
-/// A `packed` weight comes with its shape before padding.
+/// `activation(product + bias)`, and with `keep` what the activation was given.
 pub fn forward(
-    tuner: &Tuner,
-    [input, weight]: [&CubeTensor; 2],
-    packed: Option<[usize; 2]>,
+    matmul: &Matmul<'_>,
     bias: Option<&CubeTensor>,
     activation: Activation,
     keep: bool,
 ) -> Result<Vec<CubeTensor>, Declined> {
-    let matmul = match packed {
-        Some([_, outputs]) => Matmul::packed(tuner, input, weight, false, outputs),
-        None => Matmul::new(tuner, input, weight)?,
-    };
+    let tuner = matmul.tuner;
     let (space, element) = (matmul.product.space, matmul.product.element());
-    let bias = bias.cloned().map(into_contiguous);
+    let bias = bias.cloned().map(dense);
     let buffers = matmul.run(Choice::Tile, |launch, attempt| {
         let new = || Rows::dense(&tuner.client, space.m, space.n, element);
         let (output, before) = (new(), keep.then(new));
@@ -39,7 +33,7 @@ pub fn forward(
         attempt.wrote([&output.buffer])?;
         Ok([output].into_iter().chain(before))
     })?;
-    Ok(buffers.map(|rows| dense_tensor(input, [space.m, space.n], rows.buffer, input.dtype)).collect())
+    Ok(buffers.map(|rows| matmul.tensor(rows.buffer)).collect())
 }
 
 /// The bias's gradient, and the gradient before the activation.
@@ -47,7 +41,7 @@ pub fn deactivate(
     tuner: &Tuner,
     [before, gradient]: [&CubeTensor; 2],
     activation: Activation,
-) -> Result<Vec<CubeTensor>, Declined> {
+) -> Result<(CubeTensor, CubeTensor), Declined> {
     let axes = Axes::features(before.meta.shape());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let folding = Folding::new(Reducer::Sum.fold(), x.element, axes.dense(), false);
@@ -58,8 +52,24 @@ pub fn deactivate(
         launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
         Ok(result.buffer)
     })?;
-    Ok(vec![
-        dense_tensor(before, [space.n], sums, before.dtype),
-        dense_tensor(before, axes.shape, result, before.dtype),
-    ])
+    Ok((dense_tensor(before, [space.n], sums, before.dtype), dense_tensor(before, axes.shape, result, before.dtype)))
+}
+
+/// The gradient before the activation alone.
+pub fn activation_gradient(
+    tuner: &Tuner,
+    [before, gradient]: [&CubeTensor; 2],
+    activation: Activation,
+) -> Result<CubeTensor, Declined> {
+    let axes = Axes::new(before.meta.shape(), 0..before.meta.rank());
+    let [x, dy] = [before, gradient].map(|it| axes.operand(it));
+    let (result, ()) =
+        Task::sweeping(tuner, "activation-gradient", Fold::Sums(0), &axes, &[&x, &dy]).run(&|launch, result| {
+            launch.run::<(), (), Deactivate>(
+                (),
+                (),
+                DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation),
+            )
+        })?;
+    Ok(dense_tensor(before, axes.shape, result, before.dtype))
 }

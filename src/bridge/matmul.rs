@@ -10,11 +10,11 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
-use super::{element, record_unplanned, strided};
+use super::{checked_element, element, record_unplanned, strided};
 use crate::Config;
-use crate::kernels::matmul::{Launch, Product, result_shape};
+use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::report::Source;
-use crate::tile::{Destination, Plan, Refusal, Rows, merge_into_rows};
+use crate::tile::{Axis, Destination, Plan, Refusal, Rows, merge_into_rows};
 use crate::tune::{Attempt, Declined, Tunable, Tuner};
 
 /// The name of a product with a storage-tiled operand.
@@ -69,20 +69,31 @@ impl<'a> Matmul<'a> {
         })
     }
 
-    /// The first `columns` of a matrix times a packed weight, or times its transpose. The weight is padded
-    /// with zeros to whole tiles, and the caller has checked its type and its shape without them.
-    pub fn packed(
+    /// The first `columns` of each token times a weight, or times its transpose. A packed weight is padded with zeros
+    /// to whole tiles, and the caller has checked the types, and the shapes without them.
+    pub fn layer(
         tuner: &'a Tuner,
-        lhs: &'a CubeTensor,
-        rhs: &'a CubeTensor,
+        tokens: &'a CubeTensor,
+        weight: &'a CubeTensor,
         transposed: bool,
         columns: usize,
     ) -> Self {
-        let (element, mut weight) = (element(lhs.dtype, rhs.dtype).expect("callers check the type"), strided(rhs));
-        weight.axes.rotate_left(usize::from(transposed));
-        let mut product = Product::new(&strided(lhs), &weight, &[], element);
-        (product.operation, product.space.n) = (PACKED, columns);
-        Self { tuner, shape: [product.space.m, columns].into(), product, lhs, rhs, summed: &[] }
+        let (mut matrix, mut shape) = (strided(weight), tokens.shape());
+        matrix.axes.rotate_left(usize::from(transposed));
+        let mut product = Product::new(&token_rows(tokens), &matrix, &[], checked_element(tokens));
+        (product.space.n, shape[tokens.rank() - 1]) = (columns, columns);
+        if weight.meta.is_tiled() {
+            product.operation = PACKED;
+        }
+        Self { tuner, shape, product, lhs: tokens, rhs: weight, summed: &[] }
+    }
+
+    /// The sum over all tokens of each one's features in `lhs` times those in `rhs`: a layer's weight gradient.
+    pub fn over_tokens(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Self {
+        let mut features = token_rows(lhs);
+        features.axes.reverse();
+        let product = Product::new(&features, &token_rows(rhs), &[], checked_element(lhs));
+        Self { tuner, shape: [product.space.m, product.space.n].into(), product, lhs, rhs, summed: &[] }
     }
 
     /// Has `execute` run the chosen plan, and others if that one fails.
@@ -144,20 +155,27 @@ impl<'a> Matmul<'a> {
         })
     }
 
-    fn tensor(&self, buffer: Handle) -> CubeTensor {
+    /// The result, over a dense buffer.
+    pub fn tensor(&self, buffer: Handle) -> CubeTensor {
         self.pitched_tensor(buffer, self.product.space.n)
     }
 
     fn pitched_tensor(&self, buffer: Handle, pitch: usize) -> CubeTensor {
         let rank = self.shape.rank();
         let mut strides = vec![1; rank];
-        strides[rank - 2] = pitch;
-        for dim in (0..rank - 2).rev() {
-            strides[dim] = strides[dim + 1] * self.shape[dim + 1];
+        for dim in (1..rank).rev() {
+            strides[dim - 1] = if dim == rank - 1 { pitch } else { strides[dim] * self.shape[dim] };
         }
         let metadata = Metadata::new(self.shape.clone(), strides);
         CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.lhs.dtype)
     }
+}
+
+/// A tensor as a matrix, with all dimensions but the last on one axis.
+fn token_rows(tensor: &CubeTensor) -> Strided<'_> {
+    let Strided { buffer, mut axes } = strided(tensor);
+    let features = axes.split_off(axes.len() - 1);
+    Strided { buffer, axes: [Axis::new(axes.iter().flat_map(Axis::carriers))].into_iter().chain(features).collect() }
 }
 
 /// The name under which `ops::matmul` travels through Burn's fusion queue. A pinned plan is part of

@@ -3,6 +3,7 @@
 pub mod convolution;
 pub mod custom;
 mod fold;
+pub mod layout;
 pub mod linear;
 pub mod loss;
 mod matmul;
@@ -38,6 +39,11 @@ pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
         _ if lhs != rhs => Err("the operands differ in type"),
         _ => Err("tile kernels take f32, f16 and bf16"),
     }
+}
+
+/// The type of a tensor that is known to have one that tile kernels take.
+fn checked_element(tensor: &CubeTensor) -> Element {
+    element(tensor.dtype, tensor.dtype).expect("callers check the type")
 }
 
 /// Reports an operation that never reached planning.

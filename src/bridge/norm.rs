@@ -1,21 +1,21 @@
 use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
-use serde::{Deserialize, Serialize};
 
 use super::fold::{Axes, Task};
+use super::layout::dense;
 use super::{dense_tensor, whole_buffer};
 use crate::kernels::norm::*;
 use crate::tile::{Element, Fold, Folding, Operand, Rows, Totals};
 use crate::tune::{Declined, Tuner};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Norm {
     /// Layer norm if so, and RMS norm if not.
     pub centred: bool,
     pub epsilon: f32,
 }
 
-/// The result, the statistics, and with a residual its sum with the input.
+/// The result, with a residual its sum with the input, and the statistics.
 pub fn forward(
     tuner: &Tuner,
     norm: Norm,
@@ -31,9 +31,9 @@ pub fn forward(
     let space = task.folding.space();
 
     let (output, (statistics, sum)) = task.run(&|launch, output| {
-        let statistics = Rows::dense(launch.client, space.n, 2, Element::F32);
+        let statistics = Rows::dense(launch.client, space.n, STATISTICS, Element::F32);
         let sum = residual.as_ref().map(|_| task.new_result());
-        let summed = || SummedLaunch::new(x.view(), residual.as_ref().map(Operand::view).into());
+        let summed = || SummedLaunch::new(x.view(), residual.as_ref().map(Operand::view).into(), x.element);
         let spread = || SpreadLaunch::new(space.k as f32, norm.epsilon);
         let sweep = NormaliseLaunch::new(
             summed(),
@@ -48,23 +48,28 @@ pub fn forward(
         Ok((statistics.buffer, sum.map(|it| it.buffer)))
     })?;
     let like_input = |buffer| dense_tensor(input, axes.shape.clone(), buffer, input.dtype);
-    let statistics = dense_tensor(input, [space.n, 2], statistics, DType::F32);
-    Ok([like_input(output), statistics].into_iter().chain(sum.map(like_input)).collect())
+    let statistics = dense_tensor(input, [space.n, STATISTICS], statistics, DType::F32);
+    Ok([output].into_iter().chain(sum).map(like_input).chain([statistics]).collect())
 }
 
 pub fn input_gradient(
     tuner: &Tuner,
     centred: bool,
     [input, gradient, statistics, gamma]: [&CubeTensor; 4],
+    of_sum: Option<&CubeTensor>,
 ) -> Result<CubeTensor, Declined> {
     let axes = Axes::tokens(input.meta.shape());
+    let statistics = &dense(statistics.clone());
     let [x, dy, gamma] = [input, gradient, gamma].map(|it| axes.operand(it));
+    let of_sum = of_sum.map(|it| axes.operand(it));
+    let operands: Vec<&Operand> = [&x, &dy, &gamma].into_iter().chain(&of_sum).collect();
     let name = if centred { "layer-norm-backward" } else { "rms-norm-backward" };
-    let task = Task::sweeping(tuner, name, Fold::Sums(1 + usize::from(centred)), &axes, &[&x, &dy, &gamma]);
+    let task = Task::sweeping(tuner, name, Fold::Sums(1 + usize::from(centred)), &axes, &operands);
     let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let saved = || SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics));
         let features = launch.folding.space().k as f32;
-        let sweep = InputGradientLaunch::new(saved(), gamma.view(), result.dense_argument(), features);
+        let of_sum = of_sum.as_ref().map(Operand::view).into();
+        let sweep = InputGradientLaunch::new(saved(), gamma.view(), of_sum, result.dense_argument(), features);
         launch.run::<NormPull, (), InputGradient>(NormPullLaunch::new(saved(), gamma.view()), (), sweep)
     })?;
     Ok(dense_tensor(input, axes.shape, result, input.dtype))
@@ -76,6 +81,7 @@ pub fn parameter_gradients(
     [input, gradient, statistics]: [&CubeTensor; 3],
 ) -> Result<CubeTensor, Declined> {
     let axes = Axes::features(input.meta.shape());
+    let statistics = &dense(statistics.clone());
     let [x, dy] = [input, gradient].map(|it| axes.operand(it));
     let folding = Folding::new(Fold::Sums(2), x.element, axes.dense(), false);
     let features = folding.space().n;

@@ -8,14 +8,16 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::zspace::Tiling;
 
+use super::layout::readable;
+
 /// Burn's tiling covers whole tiles only, so a ragged matrix is padded with zeros.
 pub fn padded(shape: [usize; 2], tile: [usize; 2]) -> [usize; 2] {
-    [0, 1].map(|dim| shape[dim].next_multiple_of(tile[dim]))
+    [0, 1].map(|dim| shape[dim].checked_next_multiple_of(tile[dim]).unwrap_or(usize::MAX))
 }
 
 pub fn pack(weight: CubeTensor, tile: [usize; 2]) -> CubeTensor {
     let shape: [usize; 2] = weight.meta.shape().dims();
-    let whole = padded(shape, tile);
+    let (whole, weight) = (padded(shape, tile), readable(weight));
     let weight = if whole == shape {
         weight
     } else {

@@ -122,9 +122,9 @@ impl<'a> Reduce<'a> {
     }
 }
 
-/// The sum of a layer's gradient over all but its channels, which are dimension 1.
-pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor) -> Result<CubeTensor, Declined> {
-    let others: Vec<usize> = (0..gradient.meta.shape().rank()).filter(|dim| *dim != 1).collect();
+/// The sum of a layer's gradient over all but its channels.
+pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor, channels: usize) -> Result<CubeTensor, Declined> {
+    let others: Vec<usize> = (0..gradient.meta.shape().rank()).filter(|dim| *dim != channels).collect();
     let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
-    Ok(dense_tensor(gradient, [gradient.meta.shape()[1]], sums, gradient.dtype))
+    Ok(dense_tensor(gradient, [gradient.meta.shape()[channels]], sums, gradient.dtype))
 }

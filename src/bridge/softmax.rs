@@ -10,7 +10,7 @@ pub fn forward(tuner: &Tuner, input: &CubeTensor, dim: usize, log: bool) -> Resu
     let axes = Axes::new(input.meta.shape(), [dim]);
     let x = axes.operand(input);
     let name = if log { "log-softmax" } else { "softmax" };
-    let task = Task::sweeping(tuner, name, Fold::Exponentials { summed: false }, &axes, &[&x]);
+    let task = Task::sweeping(tuner, name, Fold::Exponentials { weighed: false }, &axes, &[&x]);
     let (output, ()) = task.run(&|launch, output| {
         let sweep = SoftmaxLaunch::new(x.view(), output.dense_argument(), log);
         launch.run::<Exponentials, (), Softmax>(ExponentialsLaunch::new(x.view()), (), sweep)

@@ -4,18 +4,16 @@
 //! meet one of the engine's faults.
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFuser, CubeFusionHandle, CubeOptimization, FusedOperation, OptimizationProvider};
+use burn_cubecl::fusion::CubeOptimization;
 use burn_cubecl_fusion::optim::reduce::ReduceSettings;
 use burn_cubecl_fusion::optim::{elemwise, matmul, nhwc_relayout, reduce, reduce_broadcasted};
-use burn_fusion::stream::Context;
-use burn_fusion::{FuserProperties, FuserStatus, NumOperations, OperationFuser};
+use burn_fusion::{FuserStatus, NumOperations, OperationFuser};
 use burn_ir::OperationIr;
-use serde::{Deserialize, Serialize};
 
-use super::replay::Fallback;
+use super::segment::{self, Context, Fallback};
 use super::trace::{may_follow, with_mended_inputs};
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub enum Builtin {
     ElementWise,
     Matmul,
@@ -28,16 +26,6 @@ impl Builtin {
     /// In Burn's order, which decides a tie.
     pub const ALL: [Self; 5] = [Self::ElementWise, Self::Matmul, Self::Reduce, Self::ReduceChain, Self::Relayout];
 
-    pub fn burns_name(self) -> &'static str {
-        match self {
-            Self::ElementWise => elemwise::NAME,
-            Self::Matmul => matmul::NAME,
-            Self::Reduce => reduce::NAME,
-            Self::ReduceChain => reduce_broadcasted::NAME,
-            Self::Relayout => nhwc_relayout::NAME,
-        }
-    }
-
     pub fn on(self, device: &CubeDevice) -> Fuser {
         let device = device.clone();
         let burns: Box<dyn OperationFuser<CubeOptimization>> = match self {
@@ -47,25 +35,11 @@ impl Builtin {
             Self::ReduceChain => Box::new(reduce_broadcasted::ReduceBroadcastedFuser::new(device)),
             Self::Relayout => Box::new(nhwc_relayout::NHWCRelayoutFuser::new(device)),
         };
-        Fuser { kind: self, burns, operations: Vec::new(), open: true }
-    }
-}
-
-impl OptimizationProvider for Builtin {
-    type Operation = Segment;
-
-    /// A saved segment is restored by the provider with its name, and any of these restores all.
-    fn name(&self) -> &str {
-        if matches!(self, Self::ElementWise) { Segment::NAME } else { self.burns_name() }
-    }
-
-    fn fuser(&self, device: &CubeDevice) -> CubeFuser {
-        CubeFuser::new(self.on(device))
+        Fuser { burns, operations: Vec::new(), open: true }
     }
 }
 
 pub struct Fuser {
-    kind: Builtin,
     burns: Box<dyn OperationFuser<CubeOptimization>>,
     /// Those that it was given, of which it takes some from the front.
     operations: Vec<OperationIr>,
@@ -74,19 +48,12 @@ pub struct Fuser {
 
 impl Clone for Fuser {
     fn clone(&self) -> Self {
-        Self { burns: self.burns.clone_dyn(), operations: self.operations.clone(), ..*self }
+        Self { burns: self.burns.clone_dyn(), operations: self.operations.clone(), open: self.open }
     }
 }
 
 impl Fuser {
-    fn segment(&mut self) -> Segment {
-        let operations = self.operations.iter().take(self.burns.len()).cloned().collect();
-        Segment { kind: self.kind, operations, burns: self.burns.finish() }
-    }
-}
-
-impl OperationFuser<CubeOptimization> for Fuser {
-    fn fuse(&mut self, operation: &OperationIr) {
+    pub fn fuse(&mut self, operation: &OperationIr) {
         self.open = self.open && may_follow(operation, &self.operations);
         if self.open {
             self.burns.fuse(operation);
@@ -94,64 +61,40 @@ impl OperationFuser<CubeOptimization> for Fuser {
         }
     }
 
-    fn finish(&mut self) -> CubeOptimization {
-        CubeOptimization::new(self.segment())
+    pub fn is_open(&self) -> bool {
+        self.open && matches!(self.burns.status(), FuserStatus::Open)
     }
 
-    fn reset(&mut self) {
-        self.burns.reset();
-        self.operations.clear();
-        self.open = true;
+    /// What fusing would save, or 0 if it has nothing to run.
+    pub fn score(&self) -> u64 {
+        Some(self.burns.properties()).filter(|bid| bid.ready).map_or(0, |bid| bid.score)
     }
 
-    fn status(&self) -> FuserStatus {
-        if self.open { self.burns.status() } else { FuserStatus::Closed }
-    }
-
-    fn properties(&self) -> FuserProperties {
-        self.burns.properties()
-    }
-
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.burns.len()
     }
 
-    fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {
-        Box::new(self.clone())
+    pub fn segment(&mut self) -> Segment {
+        let burns = self.burns.finish();
+        Segment { operations: self.operations[..burns.num_ops_fused()].to_vec(), burns }
     }
 }
 
 pub struct Segment {
-    kind: Builtin,
     operations: Vec<OperationIr>,
     burns: CubeOptimization,
 }
 
-impl FusedOperation for Segment {
-    const NAME: &'static str = "BurnTileBuiltin";
-
-    /// Tracing the operations again gives the rest.
-    type State = (Builtin, Vec<OperationIr>);
-
-    fn num_ops_fused(&self) -> usize {
-        self.burns.num_ops_fused()
+impl segment::Segment for Segment {
+    fn len(&self) -> usize {
+        self.operations.len()
     }
 
     fn max_relative_shape_id(&self) -> Option<usize> {
         NumOperations::max_relative_shape_id(&self.burns)
     }
 
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         with_mended_inputs(&self.operations, context, |context| self.burns.run(context, fallback));
-    }
-
-    fn to_state(&self) -> Self::State {
-        (self.kind, self.operations.clone())
-    }
-
-    fn from_state(device: &CubeDevice, (kind, operations): Self::State) -> Self {
-        let mut fuser = kind.on(device);
-        operations.iter().for_each(|operation| fuser.fuse(operation));
-        fuser.segment()
     }
 }

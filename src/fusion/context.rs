@@ -3,25 +3,54 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
-use burn_fusion::stream::Context;
 use burn_ir::{BackendIr, OperationIr, TensorHandle, TensorId, TensorIr};
 
+use super::segment::Context;
 use crate::tile::Refusal;
 use crate::tune::Attempt;
 
 /// A tensor, without taking it from the context.
-pub fn peek(context: &Context<CubeFusionHandle>, relative: &TensorIr) -> Option<CubeTensor> {
+pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     let tensor = &context.tensors[&relative.id];
     let handle = context.handles.get_handle_ref(&tensor.id)?.clone();
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
+}
+
+pub fn register(context: &mut Context, relative: &TensorIr, tensor: CubeTensor) {
+    context.handles.register_handle(context.tensors[&relative.id].id, tensor.into());
+}
+
+/// Runs `launch` with a stand-in for each of the `inputs` that has one. Those that outlive it get their own memory
+/// back. Meanwhile that memory is held here, so nothing overwrites it.
+pub fn with_stand_ins<'a>(
+    inputs: impl IntoIterator<Item = &'a TensorIr>,
+    stand_in: impl Fn(&CubeTensor) -> Option<CubeTensor>,
+    context: &mut Context,
+    launch: impl FnOnce(&mut Context),
+) {
+    let mut originals: Vec<(&TensorIr, CubeTensor)> = Vec::new();
+    for input in inputs {
+        let is_new = originals.iter().all(|(other, _)| other.id != input.id);
+        let original = peek(context, input).filter(|it| is_new && it.qparams.is_none() && !it.meta.is_tiled());
+        if let Some((replacement, original)) = original.and_then(|it| Some((stand_in(&it)?, it))) {
+            register(context, input, replacement);
+            originals.push((input, original));
+        }
+    }
+    launch(context);
+    for (input, original) in originals {
+        if context.handles.has_handle(&context.tensors[&input.id].id) {
+            register(context, input, original);
+        }
+    }
 }
 
 /// Runs `launch` as `attempt`. If it fails, the inputs that it took are put back and its spoiled results removed.
 pub fn guarded(
     attempt: &mut Attempt<'_>,
     operations: &[OperationIr],
-    context: &mut Context<CubeFusionHandle>,
-    launch: impl FnOnce(&mut Context<CubeFusionHandle>) -> Result<(), Refusal>,
+    context: &mut Context,
+    launch: impl FnOnce(&mut Context) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
     let (inputs, outputs) =
         (operations.iter().flat_map(OperationIr::inputs), || operations.iter().flat_map(OperationIr::outputs));
@@ -41,7 +70,7 @@ pub fn guarded(
 
 /// Those of `tensors` that have memory now, by their global ids.
 fn held<'a, 't>(
-    context: &'a Context<CubeFusionHandle>,
+    context: &'a Context,
     tensors: impl Iterator<Item = &'t TensorIr>,
 ) -> impl Iterator<Item = (TensorId, &'a CubeFusionHandle)> {
     let ids = tensors.map(|tensor| context.tensors[&tensor.id].id);

@@ -9,15 +9,16 @@ use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
 use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
 
-use super::trace::is_second_layout;
-
-/// In a queue's relative shapes, this id stands for an extent of 1.
-const ONE: usize = 0;
+use super::trace::{ONE, is_second_layout, loses_a_rounding};
+use crate::bridge::element;
+use crate::tile::Element;
 
 pub struct Epilogue {
     pub trace: FuseTrace,
     /// Where the trace takes the product's value.
     pub sum: FuseArg,
+    /// The type that the value is rounded to first.
+    pub element: Element,
 }
 
 #[derive(Clone)]
@@ -63,7 +64,10 @@ impl Tracer {
         if operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_))) {
             return false;
         }
-        if !is_second_layout(operation) && self.fuser.can_fuse(operation) {
+        if !is_second_layout(operation)
+            && !loses_a_rounding(operation, &self.operations)
+            && self.fuser.can_fuse(operation)
+        {
             self.fuser.fuse(operation);
             self.operations.push(operation.clone());
             return true;
@@ -73,7 +77,8 @@ impl Tracer {
     }
 
     pub fn finish(&self) -> Option<Epilogue> {
-        (!self.is_empty()).then(|| Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone() })
+        let element = element(self.product.dtype, self.product.dtype).ok().filter(|_| !self.is_empty())?;
+        Some(Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone(), element })
     }
 
     /// `Linear` multiplies `[rows, n]` and then unfolds the rows into batch dimensions, which Burn's

@@ -1,6 +1,7 @@
 //! The drop-in door: fusers that take over Burn's own operations.
 
 mod builtin;
+mod chains;
 mod context;
 mod convolution;
 mod epilogue;
@@ -8,19 +9,19 @@ mod product;
 mod reduction;
 mod replay;
 mod search;
+mod segment;
 mod sink;
+mod streams;
 mod trace;
+mod unfused;
 mod watch;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use burn_cubecl::fusion::{RegistryError, register, remove};
+use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
+use burn_std::config::{BurnConfig, RuntimeConfig};
 
-use self::builtin::Builtin;
 use crate::{Config, Error, Mode};
-
-/// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
-const WINNING_SCORE: u64 = 1 << 40;
 
 /// Runs every model in this process on tile kernels, as the environment configures.
 ///
@@ -45,15 +46,11 @@ pub fn install_with(config: Config) -> Result<(), Error> {
     if !*installed {
         // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
         remove("").map_err(refused)?;
-        let active = config.clone().activate();
-        if active.mode != Mode::Off {
-            for builtin in Builtin::ALL {
-                remove(builtin.burns_name()).and_then(|()| register(builtin)).map_err(refused)?;
-            }
-            register(product::Provider).map_err(refused)?;
-            register(reduction::Provider).map_err(refused)?;
-            register(convolution::Provider).map_err(refused)?;
-            search::keep_queue_order();
+        if config.mode != Mode::Off {
+            register(search::Provider).map_err(refused)?;
+            // The search runs these itself.
+            BUILTIN_NAMES.into_iter().try_for_each(remove).map_err(refused)?;
+            keep_queue_order();
             watch::start();
         }
         *installed = true;
@@ -63,6 +60,16 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
     }
     Ok(())
+}
+
+/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
+/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
+/// product behind other work ends the search, and is the head of the next.
+fn keep_queue_order() {
+    // The fields are private, so the change goes through the serialised form.
+    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
+    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
+    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
 }
 
 fn refused(error: RegistryError) -> Error {

@@ -3,21 +3,15 @@
 use std::collections::HashMap;
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFusionHandle, CubeOptimization, FallbackOperation};
-use burn_fusion::OperationFuser;
-use burn_fusion::stream::Context;
 use burn_ir::OperationIr;
 
 use super::builtin::Builtin;
+use super::segment::{Context, Fallback, Segment};
+use super::unfused::Unfused;
 
-pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
-
-/// Positions in the segment, and the optimization that covers them, unless they run one by one.
-struct Step(Vec<usize>, Option<CubeOptimization>);
-
-/// A segment's replays, each planned once.
+/// For some positions of a segment, the segments that cover them. Each list is planned once.
 #[derive(Default)]
-pub struct Replays(HashMap<Vec<usize>, Replay>);
+pub struct Replays(HashMap<Vec<usize>, Vec<Box<dyn Segment>>>);
 
 impl Replays {
     pub fn run(
@@ -25,40 +19,32 @@ impl Replays {
         device: &CubeDevice,
         operations: &[OperationIr],
         positions: Vec<usize>,
-        context: &mut Context<CubeFusionHandle>,
+        context: &mut Context,
         fallback: Fallback<'_>,
     ) {
-        self.0.entry(positions).or_insert_with_key(|it| Replay::new(device, operations, it)).run(context, fallback);
+        let mut left = &positions[..];
+        for segment in self.0.entry(positions.clone()).or_insert_with(|| cover(device, operations, left)) {
+            segment.run(context, &|index| fallback(left[index]));
+            left = &left[segment.len()..];
+        }
     }
 }
 
-struct Replay(Vec<Step>);
-
-impl Replay {
-    /// Covers `positions` of `operations` from the front, each time with the best bid.
-    fn new(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Self {
-        let mut steps = Vec::new();
-        while !positions.is_empty() {
-            let mut fusers = [Builtin::Matmul, Builtin::Reduce, Builtin::ElementWise].map(|it| it.on(device));
-            for fuser in &mut fusers {
-                positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
-            }
-            let bids = fusers.iter_mut().map(|fuser| (fuser.properties(), fuser));
-            let best = bids.filter(|(bid, _)| bid.ready && bid.score > 0).max_by_key(|(bid, _)| bid.score);
-            let optimization = best.map(|(_, fuser)| fuser.finish());
-            let (covered, rest) = positions.split_at(optimization.as_ref().map_or(1, CubeOptimization::num_ops_fused));
-            steps.push(Step(covered.to_vec(), optimization));
-            positions = rest;
+/// Covers `positions` of `operations` from the front, each time with the best bid.
+fn cover(device: &CubeDevice, operations: &[OperationIr], mut positions: &[usize]) -> Vec<Box<dyn Segment>> {
+    let mut segments = Vec::new();
+    while let Some(&head) = positions.first() {
+        let mut fusers = [Builtin::Matmul, Builtin::Reduce, Builtin::ElementWise].map(|it| it.on(device));
+        for fuser in &mut fusers {
+            positions.iter().for_each(|&position| fuser.fuse(&operations[position]));
         }
-        Self(steps)
+        let segment: Box<dyn Segment> = match fusers.iter_mut().filter(|it| it.score() > 0).max_by_key(|it| it.score())
+        {
+            Some(fuser) => Box::new(fuser.segment()),
+            None => Box::new(Unfused(operations[head].clone())),
+        };
+        positions = &positions[segment.len()..];
+        segments.push(segment);
     }
-
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
-        for Step(positions, optimization) in &mut self.0 {
-            match optimization {
-                Some(optimization) => optimization.run(context, &|index| fallback(positions[index])),
-                None => fallback(positions[0]).run(context),
-            }
-        }
-    }
+    segments
 }

@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 
 use super::epilogue::Epilogue;
 use super::trace::{Lines, choose_lines, unify, widest_line};
-use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width};
+use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width, rounded};
 
 impl Epilogue {
     /// Runs `producer` with this epilogue in its last pass, and registers the epilogue's results.
@@ -25,7 +25,7 @@ impl Epilogue {
         device: &cubecl::Device,
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(), Refusal> {
-        let runner = Runner { producer, sum: &self.sum, widest: producer.width().min(widest_line(&self.trace)) };
+        let runner = Runner { producer, epilogue: self, widest: producer.width().min(widest_line(&self.trace)) };
         match FuseTraceLauncher::new(&self.trace, &runner).launch(producer.client(), device, context) {
             Ok(_) => Ok(()),
             Err(TraceError::RunnerError(refusal)) => Err(refusal),
@@ -36,7 +36,7 @@ impl Epilogue {
 
 struct Runner<'a, P> {
     producer: &'a P,
-    sum: &'a FuseArg,
+    epilogue: &'a Epilogue,
     widest: usize,
 }
 
@@ -75,7 +75,7 @@ impl<P: Drain> TraceRunner for Runner<'_, P> {
         let (width, pitch) = (config.width, self.producer.columns());
         Refusal::unless_within("elements in the epilogue's vectors", width, self.producer.width())?;
         let address = inputs.required_address_type().max(outputs.required_address_type());
-        let sink = FusedLaunch::new(inputs, outputs, config, self.sum.clone());
+        let sink = FusedLaunch::new(inputs, outputs, config, self.epilogue.sum.clone(), self.epilogue.element);
         self.producer.drain(SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
     }
 }
@@ -88,6 +88,8 @@ pub struct Fused {
     config: FuseBlockConfig,
     #[cube(comptime)]
     sum: FuseArg,
+    #[cube(comptime)]
+    element: Element,
 }
 
 #[cube]
@@ -96,7 +98,7 @@ impl Sink for Fused {
         let config = comptime![sink.config.clone()];
         let sum = comptime![sink.sum.clone()];
         let mut values = Registry::<FuseArg, Line>::new();
-        values.insert(comptime![sum.clone()], line);
+        values.insert(comptime![sum.clone()], rounded::<Width>(line, comptime![sink.element]));
         multi_block_variables_init(&config, &mut sink.outputs.variables);
         let mut locals = init_locals(&sink.inputs.inner, &mut sink.outputs, &config);
         fuse_on_write::<f32, Width>(

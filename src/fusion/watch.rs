@@ -1,6 +1,6 @@
-//! Reports the operations that Burn runs without a tile fuser, so that the report misses none.
+//! Reports the operations that run on Burn's kernels without having reached the tuner, so that the report misses none.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
@@ -8,83 +8,101 @@ use burn_ir::{FloatOperationIr, IntOperationIr, ModuleOperationIr, OperationIr, 
 
 use super::convolution::Convolution;
 use super::reduction::Reduction;
+use super::segment::Context;
+use super::streams;
 use crate::bridge::{element, record_unplanned};
+use crate::tune::Tuner;
 
 const PASSED_OVER: &str = "Burn's fusion search passed it over";
 const PLAIN_ONLY: &str = "tile kernels serve plain 1-D and 2-D convolutions";
 
-struct Unclaimed {
-    operation: &'static str,
-    operands: Vec<TensorIr>,
-    reason: &'static str,
-}
-
 thread_local! {
-    /// Those of the block that this thread is running, until a segment claims them.
-    static UNCLAIMED: RefCell<Vec<Unclaimed>> = const { RefCell::new(Vec::new()) };
+    /// Those of the block that this thread is running, unless the block is one of the search's.
+    static UNCLAIMED: RefCell<Option<Vec<OnBurn>>> = const { RefCell::new(None) };
     /// Each device fuses on a thread of its own. The blocks of a remote one are for its server to report.
-    static SERVES_CUBECL: Cell<bool> = const { Cell::new(false) };
-}
-
-struct Watch {
-    /// An observer is not told which device runs a block.
-    device: Arc<str>,
+    static DEVICE: OnceCell<Arc<Tuner>> = const { OnceCell::new() };
 }
 
 /// Watches for the rest of the process.
 pub fn start() {
-    std::mem::forget(FusionObservation::new(Arc::new(Watch { device: "any device".into() })));
+    std::mem::forget(FusionObservation::new(Arc::new(Watch)));
 }
 
-/// Notes that this thread runs a CubeCL device's blocks.
-pub fn include_this_thread() {
-    SERVES_CUBECL.set(true);
+/// Notes that this thread runs the blocks of the tuner's device.
+pub fn serve(tuner: Arc<Tuner>) {
+    DEVICE.with(|device| drop(device.set(tuner)));
 }
 
+/// Notes that the running block reports its operations itself.
 pub fn claim() {
-    UNCLAIMED.with_borrow_mut(Vec::clear);
+    UNCLAIMED.take();
 }
+
+pub fn report_on_burn(operations: &[OperationIr], context: &Context) {
+    for mut on_burn in operations.iter().filter_map(|it| OnBurn::of(it, operations.len() > 1)) {
+        on_burn.operands.iter_mut().for_each(|it| *it = context.tensors[&it.id].clone());
+        on_burn.report();
+    }
+}
+
+struct Watch;
 
 impl FusionObserver for Watch {
     fn registered(&self, _: &OperationIr) {}
 
     fn block_starts(&self, block: BlockOperations<'_>) {
-        use ModuleOperationIr::*;
-        if !SERVES_CUBECL.get() {
-            return;
+        if DEVICE.with(|device| device.get().is_some()) {
+            streams::before_block(block.iter());
+            UNCLAIMED.set(Some(block.iter().filter_map(|it| OnBurn::of(it, false)).collect()));
         }
-        let is_chain = block.iter().nth(1).is_some();
-        let unclaimed = block.iter().filter_map(|operation| match operation {
-            OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
-                let reason = element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(PASSED_OVER);
-                Some(Unclaimed { operation: "matmul", operands: vec![it.lhs.clone(), it.rhs.clone()], reason })
-            }
-            OperationIr::Module(module) => {
-                let (name, reason) = match (Convolution::of(operation), module) {
-                    (Some(Convolution::Windowed { part, .. }), _) => (part.name(), PASSED_OVER),
-                    (Some(Convolution::BiasGradient(_)), _) => ("sum", PASSED_OVER),
-                    (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => ("conv3d", PLAIN_ONLY),
-                    (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
-                        ("conv-transpose", PLAIN_ONLY)
-                    }
-                    (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => ("deform-conv", PLAIN_ONLY),
-                    _ => return None,
-                };
-                Some(Unclaimed { operation: name, operands: operation.inputs().take(2).cloned().collect(), reason })
-            }
-            other => Reduction::of(other).map(|it| Unclaimed {
-                operation: it.reducer.name(),
-                operands: vec![it.input],
-                reason: if is_chain { "Burn fuses it into a longer chain" } else { PASSED_OVER },
-            }),
-        });
-        UNCLAIMED.set(unclaimed.collect());
     }
 
     fn block_ran(&self) {
-        for Unclaimed { operation, operands, reason } in UNCLAIMED.take() {
-            let shapes: Vec<&[usize]> = operands.iter().map(|it| &it.shape[..]).collect();
-            record_unplanned(&self.device, operation, operands[0].dtype, &shapes, reason);
+        if let Some(unclaimed) = UNCLAIMED.take() {
+            unclaimed.iter().for_each(OnBurn::report);
+            streams::after_unseen_block();
         }
+    }
+}
+
+/// A product, reduction or convolution that Burn runs.
+struct OnBurn {
+    operation: &'static str,
+    operands: Vec<TensorIr>,
+    reason: &'static str,
+}
+
+impl OnBurn {
+    fn of(operation: &OperationIr, is_fused: bool) -> Option<Self> {
+        use ModuleOperationIr::*;
+        let (name, reason, operands) = match operation {
+            OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
+                ("matmul", element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(PASSED_OVER), 2)
+            }
+            OperationIr::Module(module) => match (Convolution::of(operation), module) {
+                (Some(Convolution::Windowed { part, .. }), _) => (part.name(), PASSED_OVER, 2),
+                (Some(Convolution::BiasGradient(_)), _) => ("sum", PASSED_OVER, 2),
+                (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => ("conv3d", PLAIN_ONLY, 2),
+                (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
+                    ("conv-transpose", PLAIN_ONLY, 2)
+                }
+                (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => ("deform-conv", PLAIN_ONLY, 2),
+                _ => return None,
+            },
+            other => {
+                let reason = if is_fused { "Burn fuses it into a longer chain" } else { PASSED_OVER };
+                (Reduction::of(other)?.reducer.name(), reason, 1)
+            }
+        };
+        Some(Self { operation: name, operands: operation.inputs().take(operands).cloned().collect(), reason })
+    }
+
+    fn report(&self) {
+        let shapes: Vec<&[usize]> = self.operands.iter().map(|it| &it.shape[..]).collect();
+        DEVICE.with(|device| {
+            if let Some(tuner) = device.get() {
+                record_unplanned(&tuner.name, self.operation, self.operands[0].dtype, &shapes, self.reason);
+            }
+        });
     }
 }

@@ -4,19 +4,23 @@
 //!
 //! | f32 buffer | holds |
 //! | --- | --- |
-//! | chunks | for each chunk and token: the greatest logit, the sum of exponentials, the expected logit |
+//! | chunks | for each chunk and token: the words of its [`CHUNK_FOLD`], weighed by the target distribution |
 //! | statistics | for each token: the greatest logit, and the inverse sum, which a bad label makes NaN |
 
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Dense, Finish, Held, Lanes, Line, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Tally, Terms, View, Width,
+    Dense, Finish, Fold, Held, Lanes, Line, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Tally, Terms, View,
+    Width,
 };
 
 /// The label of a token that does not count. Any other outside the vocabulary makes the loss NaN.
 pub const IGNORED: i32 = -2;
 /// Probabilities are stored times this, so that those of a large vocabulary stay normal in f16.
 pub const HEADROOM: f32 = 1024.0;
+
+pub const CHUNK_FOLD: Fold = Fold::Exponentials { weighed: true };
+pub const CHUNK_WORDS: usize = 4;
 
 /// The distribution that each token should have predicted.
 #[derive(CubeType, CubeLaunch)]
@@ -69,12 +73,15 @@ impl Pass for Logits {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
         let label = pass.targets.labels.inner[spots[0usize].row];
         let logits = pass.logits.at_each(spots);
-        let mut expected = Terms::new(0.0f32);
+        let step = tally.of_exponentials(&logits);
+        let mut gaps = Terms::new(0.0f32);
+        let mut weights = Terms::new(0.0f32);
         #[unroll]
         for nth in 0..spots.len() {
-            expected += pass.targets.weigh::<Lanes>(label, spots[nth].ks(), logits[nth]);
+            gaps += pass.targets.weigh::<Lanes>(label, spots[nth].ks(), step.a - logits[nth]);
+            weights += pass.targets.weigh::<Lanes>(label, spots[nth].ks(), Terms::new(1.0f32));
         }
-        let step = tally.of_exponentials(&logits, expected);
+        let step = step.like(step.a, step.b, gaps, weights);
         tally.absorb(step);
     }
 }
@@ -88,8 +95,8 @@ pub struct KeepChunk {
 impl Finish for KeepChunk {
     fn finish(keep: &mut Self, row: usize, _part: usize, tally: Tally, #[comptime] _cells: usize) {
         #[unroll]
-        for field in 0..3usize {
-            keep.chunks[3 * row + field] = tally.field(field).extract(0usize);
+        for field in 0..CHUNK_WORDS {
+            keep.chunks[CHUNK_WORDS * row + field] = tally.field(field).extract(0usize);
         }
     }
 }
@@ -110,12 +117,16 @@ pub struct TokenLosses {
 #[cube]
 impl TokenLosses {
     fn join(&self, token: usize) -> Tally {
-        let mut joined = Tally::empty(comptime![crate::tile::Fold::Exponentials { summed: true }]);
+        let mut joined = Tally::empty(CHUNK_FOLD);
         let mut chunk = 0usize;
         loop {
-            let at = 3 * (chunk * self.tokens + token);
-            let chunks = &self.chunks.inner;
-            let next = joined.like(Terms::new(chunks[at]), Terms::new(chunks[at + 1]), Terms::new(chunks[at + 2]));
+            let (at, chunks) = (CHUNK_WORDS * (chunk * self.tokens + token), &self.chunks.inner);
+            let next = joined.like(
+                Terms::new(chunks[at]),
+                Terms::new(chunks[at + 1]),
+                Terms::new(chunks[at + 2]),
+                Terms::new(chunks[at + 3]),
+            );
             joined.absorb(next);
             chunk += 1;
             if chunk == self.chunk_count {
@@ -137,7 +148,7 @@ impl Pass for TokenLosses {
             let sum = select((label as u32) < pass.classes, joined.b.extract(0usize), pass.nan);
             pass.statistics[2 * token] = greatest;
             pass.statistics[2 * token + 1] = 1.0f32 / sum;
-            let loss = (greatest - joined.c.extract(0usize)) + sum.ln();
+            let loss = joined.c.extract(0usize) + sum.ln();
             tally.a += Terms::new(select(label == IGNORED, 0.0f32, loss));
             tally.b += Terms::new(select(label == IGNORED, 0.0f32, 1.0f32));
         }

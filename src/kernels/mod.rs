@@ -3,6 +3,7 @@
 
 pub mod activation;
 pub mod convolution;
+pub mod copy;
 pub mod custom;
 pub mod loss;
 pub mod matmul;

@@ -1,16 +1,40 @@
 //! Layer norm and RMS norm. Rows are tokens, except in [`ParameterGradients`], where they are features.
 //!
-//! The forward pass keeps two f32 statistics a token: its mean (0 under RMS norm) and its inverse deviation.
+//! The forward pass keeps three f32 statistics a token: one of its features, the mean's distance from that, and its
+//! inverse deviation. Under RMS norm the first two are 0.
 
 use cubecl::prelude::*;
 
-use crate::tile::{Dense, Finish, Fold, Held, Lanes, Pass, ReadOnly, Spot, Tally, Terms, View};
+use crate::tile::{Dense, Element, Finish, Fold, Pass, ReadOnly, Spot, Tally, Terms, View, rounded};
+
+pub const STATISTICS: usize = 3;
+
+/// A token's statistics. Its mean is in two parts, since one f32 near 1e8 is good only to the nearest 8.
+#[derive(CubeType)]
+struct Statistics {
+    pivot: f32,
+    distance: f32,
+    inverse: f32,
+}
+
+#[cube]
+impl Statistics {
+    fn centre(&self, values: Terms) -> Terms {
+        (values - Terms::new(self.pivot)) - Terms::new(self.distance)
+    }
+
+    fn normalise(&self, values: Terms) -> Terms {
+        self.centre(values) * Terms::new(self.inverse)
+    }
+}
 
 /// The input plus any residual, rounded as the tensor of their sum is.
 #[derive(CubeType, CubeLaunch)]
 pub struct Summed {
     input: View,
     residual: ComptimeOption<View>,
+    #[cube(comptime)]
+    element: Element,
 }
 
 #[cube]
@@ -22,7 +46,7 @@ impl Summed {
             let mut value = self.input.at(spots[nth]);
             #[comptime]
             if let ComptimeOption::Some(residual) = &self.residual {
-                value = Terms::cast_from(Vector::<Held, Lanes>::cast_from(value + residual.at(spots[nth])));
+                value = rounded(value + residual.at(spots[nth]), comptime![self.element]);
             }
             values.push(value);
         }
@@ -30,29 +54,31 @@ impl Summed {
     }
 }
 
-/// Moments about each step's own mean, so that a large common offset costs no precision.
 #[cube]
 impl Pass for Summed {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
         let values = pass.at_each(spots);
-        let count = Terms::new(comptime![spots.len() as f32]);
-        let mut mean = Terms::new(0.0f32);
+        let mut squares = Terms::new(0.0f32);
         if comptime![tally.fold == Fold::Moments] {
+            let (pivot, count) = (values[0usize], Terms::new(comptime![spots.len() as f32]));
+            let mut distance = Terms::new(0.0f32);
+            #[unroll]
+            for nth in 1..spots.len() {
+                distance += values[nth] - pivot;
+            }
+            distance /= count;
             #[unroll]
             for nth in 0..spots.len() {
-                mean += values[nth];
+                let centred = (values[nth] - pivot) - distance;
+                squares += centred * centred;
             }
-            mean /= count;
-        }
-        let mut squares = Terms::new(0.0f32);
-        #[unroll]
-        for nth in 0..spots.len() {
-            squares += (values[nth] - mean) * (values[nth] - mean);
-        }
-        if comptime![tally.fold == Fold::Moments] {
-            let step = tally.like(mean, squares, count);
+            let step = tally.like(pivot, squares, count, distance);
             tally.absorb(step);
         } else {
+            #[unroll]
+            for nth in 0..spots.len() {
+                squares += values[nth] * values[nth];
+            }
             tally.a += squares;
         }
     }
@@ -66,11 +92,14 @@ pub struct Spread {
 
 #[cube]
 impl Spread {
-    fn statistics(&self, tally: Tally) -> (f32, f32) {
+    fn statistics(&self, tally: Tally) -> Statistics {
         let centred = comptime![tally.fold == Fold::Moments];
-        let mean = if centred { tally.a.extract(0usize) } else { 0.0f32.runtime() };
         let squares = tally.field(comptime![usize::from(centred)]).extract(0usize);
-        (mean, 1.0f32 / (squares / self.features + self.epsilon).sqrt())
+        Statistics {
+            pivot: if centred { tally.a.extract(0usize) } else { 0.0f32.runtime() },
+            distance: if centred { tally.d.extract(0usize) } else { 0.0f32.runtime() },
+            inverse: 1.0f32 / (squares / self.features + self.epsilon).sqrt(),
+        }
     }
 }
 
@@ -83,9 +112,10 @@ pub struct KeepStatistics {
 #[cube]
 impl Finish for KeepStatistics {
     fn finish(keep: &mut Self, row: usize, _part: usize, tally: Tally, #[comptime] _cells: usize) {
-        let (mean, inverse) = keep.spread.statistics(tally);
-        keep.statistics[2 * row] = mean;
-        keep.statistics[2 * row + 1] = inverse;
+        let token = keep.spread.statistics(tally);
+        keep.statistics[STATISTICS * row] = token.pivot;
+        keep.statistics[STATISTICS * row + 1] = token.distance;
+        keep.statistics[STATISTICS * row + 2] = token.inverse;
     }
 }
 
@@ -102,12 +132,12 @@ pub struct Normalise {
 #[cube]
 impl Pass for Normalise {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let (mean, inverse) = pass.spread.statistics(*tally);
+        let token = pass.spread.statistics(*tally);
         let values = pass.input.at_each(spots);
         #[unroll]
         for nth in 0..spots.len() {
             let spot = spots[nth];
-            let mut output = (values[nth] - Terms::new(mean)) * Terms::new(inverse) * pass.gamma.at(spot);
+            let mut output = token.normalise(values[nth]) * pass.gamma.at(spot);
             #[comptime]
             if let ComptimeOption::Some(beta) = &pass.beta {
                 output += beta.at(spot);
@@ -131,8 +161,9 @@ pub struct Saved {
 
 #[cube]
 impl Saved {
-    fn of_token(&self, token: usize) -> (Terms, Terms) {
-        (Terms::new(self.statistics.inner[2 * token]), Terms::new(self.statistics.inner[2 * token + 1]))
+    fn of_token(&self, token: usize) -> Statistics {
+        let (at, words) = (STATISTICS * token, &self.statistics.inner);
+        Statistics { pivot: words[at], distance: words[at + 1], inverse: words[at + 2] }
     }
 }
 
@@ -146,16 +177,16 @@ pub struct NormPull {
 #[cube]
 impl Pass for NormPull {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let (mean, inverse) = pass.saved.of_token(spots[0usize].row);
+        let token = pass.saved.of_token(spots[0usize].row);
         let mut along = Terms::new(0.0f32);
         let mut sum = Terms::new(0.0f32);
         #[unroll]
         for nth in 0..spots.len() {
             let scaled = pass.saved.gradient.at(spots[nth]) * pass.gamma.at(spots[nth]);
-            along += scaled * (pass.saved.input.at(spots[nth]) - mean);
+            along += scaled * token.centre(pass.saved.input.at(spots[nth]));
             sum += scaled;
         }
-        tally.a += along * inverse;
+        tally.a += along * Terms::new(token.inverse);
         tally.b += sum;
     }
 }
@@ -164,6 +195,8 @@ impl Pass for NormPull {
 pub struct InputGradient {
     saved: Saved,
     gamma: View,
+    /// The gradient that the sum of the input and the residual got directly.
+    of_sum: ComptimeOption<View>,
     result: Dense,
     features: f32,
 }
@@ -171,18 +204,23 @@ pub struct InputGradient {
 #[cube]
 impl Pass for InputGradient {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let (mean, inverse) = pass.saved.of_token(spots[0usize].row);
+        let token = pass.saved.of_token(spots[0usize].row);
         let share = Terms::new(1.0f32 / pass.features);
         let (inputs, gradients) = (pass.saved.input.at_each(spots), pass.saved.gradient.at_each(spots));
         #[unroll]
         for nth in 0..spots.len() {
             let mut result = gradients[nth] * pass.gamma.at(spots[nth]);
-            result -= (inputs[nth] - mean) * (inverse * tally.a * share);
+            result -= token.normalise(inputs[nth]) * (tally.a * share);
             // RMS norm subtracts no mean, and so has no second sum.
             if comptime![tally.fold == Fold::Sums(2)] {
                 result -= tally.b * share;
             }
-            pass.result.write(spots[nth], result * inverse);
+            result *= Terms::new(token.inverse);
+            #[comptime]
+            if let ComptimeOption::Some(of_sum) = &pass.of_sum {
+                result += of_sum.at(spots[nth]);
+            }
+            pass.result.write(spots[nth], result);
         }
     }
 }
@@ -200,9 +238,9 @@ impl Pass for ParameterGradients {
         let mut beta = Terms::new(0.0f32);
         #[unroll]
         for nth in 0..spots.len() {
-            let (mean, inverse) = pass.saved.of_token(spots[nth].k);
+            let token = pass.saved.of_token(spots[nth].k);
             let gradient = pass.saved.gradient.at(spots[nth]);
-            gamma += gradient * ((pass.saved.input.at(spots[nth]) - mean) * inverse);
+            gamma += gradient * token.normalise(pass.saved.input.at(spots[nth]));
             beta += gradient;
         }
         tally.a += gamma;

@@ -58,6 +58,7 @@ impl<S: Source> Pass for Values<S> {
                 a: S::read(&mut pass.source, spot),
                 b: zero,
                 c: zero,
+                d: zero,
                 mark: spot.ks(),
                 fold: comptime![tally.fold],
             };

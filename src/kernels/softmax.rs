@@ -12,7 +12,7 @@ pub struct Exponentials {
 #[cube]
 impl Pass for Exponentials {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let step = tally.of_exponentials(&pass.input.at_each(spots), Terms::new(0.0f32));
+        let step = tally.of_exponentials(&pass.input.at_each(spots));
         tally.absorb(step);
     }
 }

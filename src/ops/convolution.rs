@@ -1,12 +1,16 @@
+use burn::backend::DispatchTensor;
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{Tensor, module};
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::call::Call;
-use super::call_backend::call;
-use super::check::{Check, Named, named};
+use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec};
 use crate::Error;
+use crate::bridge::bias_gradient;
+use crate::bridge::convolution::{Convolving, options};
 use crate::kernels::convolution::{Geometry, Part};
 use crate::tile::Space;
+use crate::tune::{Declined, Tuner};
 
 /// Burn's `conv1d` on tile kernels, like [`conv2d`].
 ///
@@ -18,7 +22,7 @@ pub fn conv1d(
     bias: Option<Tensor<1>>,
     options: ConvOptions<1>,
 ) -> Result<Tensor<3>, Error> {
-    convolve(Check("conv1d"), [input, weight], bias, options, module::conv1d)
+    convolve([input, weight], bias, options)
 }
 
 /// Burn's `conv2d` on tile kernels. It and its gradients are products that read their windows in place.
@@ -48,37 +52,99 @@ pub fn conv2d(
     bias: Option<Tensor<1>>,
     options: ConvOptions<2>,
 ) -> Result<Tensor<4>, Error> {
-    convolve(Check("conv2d"), [input, weight], bias, options, module::conv2d)
+    convolve([input, weight], bias, options)
 }
 
 fn convolve<const D: usize, const N: usize>(
-    check: Check,
-    [input, weight]: [Tensor<D>; 2],
+    tensors: [Tensor<D>; 2],
     bias: Option<Tensor<1>>,
     options: ConvOptions<N>,
-    on_burn: impl FnOnce(Tensor<D>, Tensor<D>, Option<Tensor<1>>, ConvOptions<N>) -> Tensor<D>,
 ) -> Result<Tensor<D>, Error> {
-    let described = [named("input", &input), named("weight", &weight)];
-    let operands: Vec<Named> = described.into_iter().chain(bias.as_ref().map(|it| named("bias", it))).collect();
-    operands.iter().try_for_each(|other| check.alike(&operands[0], other))?;
-    let geometry = Geometry::new(options.stride, options.padding, options.dilation, options.groups);
-    let filters = &operands[1].shape;
-    let output =
-        geometry.output(&operands[0].shape, filters).map_err(|cause| Error::Shape { operation: check.0, cause })?;
-    if let Some(bias) = operands.get(2) {
-        check.require(
-            bias.shape[0] == filters[0],
-            "the bias is not as long as the output channels",
-            &operands[1],
-            bias,
-        )?;
+    let op = Convolve {
+        rank: D,
+        geometry: Geometry::new(options.stride, options.padding, options.dilation, options.groups),
+    };
+    Ok(Call::new(op, tensors.map(Tensor::into_dispatch).into_iter().chain(bias.map(Tensor::into_dispatch)))?.result())
+}
+
+/// Takes the input, the weight and any bias.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Convolve {
+    pub rank: usize,
+    pub geometry: Geometry,
+}
+
+impl Convolve {
+    fn run(
+        &self,
+        tuner: &Tuner,
+        part: Part,
+        [input, weight]: [&CubeTensor; 2],
+        third: Option<&CubeTensor>,
+    ) -> CubeTensor {
+        let convolving = Convolving { part, geometry: self.geometry, input, weight, third };
+        convolving.on_tiles(tuner, false).unwrap_or_else(|_| convolving.on_burn())
     }
-    let pixels = output[2..].iter().fold(1, |all: usize, extent| all.saturating_mul(*extent));
-    if !check
-        .serves(&operands, Space { batch: output[0], m: pixels, n: output[1], k: filters[1..].iter().product() })?
-    {
-        return Ok(on_burn(input, weight, bias, options));
+}
+
+impl Op for Convolve {
+    fn name(&self) -> &'static str {
+        if self.rank == 3 { "conv1d" } else { "conv2d" }
     }
-    let inputs = [input, weight].map(Tensor::into_dispatch).into_iter().chain(bias.map(Tensor::into_dispatch));
-    Ok(call(Call::Convolve(Part::Output, geometry), inputs.collect(), None).remove(0))
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let is_known = self.rank == 4 || (self.rank == 3 && self.geometry.is_one_row());
+        inputs.option(is_known, || format!("{:?} does not suit a rank of {}", self.geometry, self.rank))?;
+        let (input, weight) = (inputs.of_rank(self.rank, "input")?, inputs.of_rank(self.rank, "weight")?);
+        let output = self.geometry.output(input.shape, weight.shape).map_err(|cause| inputs.bad_shape(cause))?;
+        if let Some(bias) = inputs.optional_vector("bias")? {
+            inputs.require(
+                bias.shape[0] == weight.shape[0],
+                "the bias is not as long as the output channels",
+                &weight,
+                &bias,
+            )?;
+        }
+        let pixels = output[2..].iter().fold(1, |all: usize, extent| all.saturating_mul(*extent));
+        let space = Space { batch: output[0], m: pixels, n: output[1], k: weight.shape[1..].iter().product() };
+        Ok(Outline::of_one(Spec::new(output, input.dtype), space))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        Ok(vec![self.run(tuner, Part::Output, [&inputs[0], &inputs[1]], inputs.get(2))])
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let (input, weight, bias) = (inputs.remove(0), inputs.remove(0), inputs.pop().map(Tensor::from_dispatch));
+        vec![match D {
+            3 => module::conv1d(
+                Tensor::from_dispatch(input),
+                Tensor::from_dispatch(weight),
+                bias,
+                options(&self.geometry),
+            )
+            .into_dispatch(),
+            _ => module::conv2d(
+                Tensor::from_dispatch(input),
+                Tensor::from_dispatch(weight),
+                bias,
+                options(&self.geometry),
+            )
+            .into_dispatch(),
+        }]
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        matches!(slot, Slot::Input(0 | 1))
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+        let (tensors, upstream) = ([saved.get(Slot::Input(0))?, saved.get(Slot::Input(1))?], saved.gradient()?);
+        Ok(vec![
+            saved.if_wanted(0, || Ok(self.run(tuner, Part::InputGradient, tensors, Some(upstream))))?,
+            saved.if_wanted(1, || Ok(self.run(tuner, Part::WeightGradient, tensors, Some(upstream))))?,
+            saved.if_wanted(2, || bias_gradient(tuner, upstream, 1))?,
+        ])
+    }
 }

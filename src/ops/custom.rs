@@ -1,12 +1,18 @@
-use burn::backend::Dispatch;
-use burn::tensor::Tensor;
+use std::fmt;
+use std::marker::PhantomData;
 
-use super::check::{Check, Named, named};
-use super::custom_backend::{CustomOps, MAX_OPERANDS, Registered};
-use super::operands::Operands;
-use crate::Error;
-use crate::bridge;
+use burn::backend::DispatchTensor;
+use burn::tensor::Tensor;
+use burn_cubecl::tensor::CubeTensor;
+use serde::Serialize;
+
+use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Spec};
 use crate::tile::{Kernel, Role, Space};
+use crate::tune::{Declined, Tuner};
+use crate::{Error, bridge};
+
+/// With the result, stream-K's two buffers and the scalars, that is the eight bindings that WebGPU grants.
+const NAMES: [&str; 4] = ["operand 0", "operand 1", "operand 2", "operand 3"];
 
 /// Makes a [`Kernel`] a differentiable function, which [`custom`] calls.
 ///
@@ -77,47 +83,79 @@ pub trait Custom: Kernel {
 /// [`Error::Shape`] unless there is one operand for each role, [`Error::Operands`] if two disagree on an extent,
 /// and otherwise as [`try_matmul`](super::try_matmul).
 pub fn custom<C: Custom>(operands: &[Tensor<2>]) -> Result<Tensor<2>, Error> {
-    const NAMES: [&str; MAX_OPERANDS] = ["operand 0", "operand 1", "operand 2", "operand 3"];
-    const { assert!(!C::ROLES.is_empty() && C::ROLES.len() <= MAX_OPERANDS, "a custom kernel has one to four operands") };
-    if operands.len() != C::ROLES.len() {
-        let cause = format!("it takes {} operands, and was given {}", C::ROLES.len(), operands.len());
-        return Err(Error::Shape { operation: C::NAME, cause });
-    }
-    let described: Vec<Named> = NAMES.into_iter().zip(operands).map(|(name, it)| named(name, it)).collect();
-    let (check, space) = (Check(C::NAME), space(Check(C::NAME), C::ROLES, &described)?);
-    if !check.serves_here(&described, space)? {
-        return Ok(C::on_burn(operands));
-    }
-    let registered = Registered {
-        name: C::NAME,
-        space,
-        forward: |space, tensors| bridge::custom::run::<C>(C::NAME, C::ROLES, space, tensors),
-        gradient: C::gradient,
-    };
-    let floats = operands.iter().cloned().map(Tensor::into_dispatch).collect();
-    Ok(Tensor::from_dispatch(Dispatch::tile_custom(registered, Operands { floats, labels: None })))
+    const { assert!(!C::ROLES.is_empty() && C::ROLES.len() <= NAMES.len(), "a custom kernel has one to four operands") };
+    Ok(Call::new(UsersKernel::<C>(PhantomData), operands.iter().cloned().map(Tensor::into_dispatch))?.result())
 }
 
-fn space(check: Check, roles: &[Role], operands: &[Named]) -> Result<Space, Error> {
-    const CAUSES: [&str; 3] =
-        ["the numbers of rows differ", "the numbers of columns differ", "the numbers of terms differ"];
-    let mut found: [Option<(usize, &Named)>; 3] = [None; 3];
-    for (nth, (role, operand)) in roles.iter().zip(operands).enumerate() {
-        check.alike(&operands[0], operand)?;
-        let extents = match (role, &operand.shape[..]) {
-            (Role::Rows, &[m, k]) => [Some(m), None, Some(k)],
-            (Role::Columns, &[k, n]) => [None, Some(n), Some(k)],
-            (Role::Terms, &[k, 1]) => [None, None, Some(k)],
-            (_, shape) => {
-                let cause = format!("operand {nth} is {shape:?}, and one for each term is [K, 1]");
-                return Err(Error::Shape { operation: check.0, cause });
-            }
-        };
-        for (axis, extent) in extents.into_iter().enumerate().filter_map(|(axis, it)| Some((axis, it?))) {
-            let (first, source) = *found[axis].get_or_insert((extent, operand));
-            check.require(first == extent, CAUSES[axis], source, operand)?;
-        }
+#[derive(Serialize)]
+#[serde(bound = "")]
+struct UsersKernel<C>(PhantomData<C>);
+
+impl<C: Custom> fmt::Debug for UsersKernel<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(C::NAME)
     }
-    let [m, n, k] = found.map(|it| it.map_or(1, |(extent, _)| extent));
-    Ok(Space { batch: 1, m, n, k })
+}
+
+impl<C: Custom> Op for UsersKernel<C> {
+    fn name(&self) -> &'static str {
+        C::NAME
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        const CAUSES: [&str; 3] =
+            ["the numbers of rows differ", "the numbers of columns differ", "the numbers of terms differ"];
+        let (taken, given) = (C::ROLES.len(), inputs.floats_left());
+        inputs.shape(taken == given, || format!("it takes {taken} operands, and was given {given}"))?;
+        let operands = NAMES[..taken].iter().map(|name| inputs.of_rank(2, name)).collect::<Result<Vec<_>, _>>()?;
+        let mut found: [Option<(usize, &Named<'_>)>; 3] = [None; 3];
+        for (nth, (role, operand)) in C::ROLES.iter().zip(&operands).enumerate() {
+            let extents = match (role, operand.shape) {
+                (Role::Rows, &[m, k]) => [Some(m), None, Some(k)],
+                (Role::Columns, &[k, n]) => [None, Some(n), Some(k)],
+                (Role::Terms, &[k, 1]) => [None, None, Some(k)],
+                (_, shape) => {
+                    return Err(inputs.bad_shape(format!("operand {nth} is {shape:?}, and one for each term is [K, 1]")));
+                }
+            };
+            for (axis, extent) in extents.into_iter().enumerate().filter_map(|(axis, it)| Some((axis, it?))) {
+                let (first, source) = *found[axis].get_or_insert((extent, operand));
+                inputs.require(first == extent, CAUSES[axis], source, operand)?;
+            }
+        }
+        let [m, n, k] = found.map(|it| it.map_or(1, |(extent, _)| extent));
+        Ok(Outline::of_one(Spec::new([m, n], operands[0].dtype), Space { batch: 1, m, n, k }))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        Ok(vec![bridge::custom::run::<C>(tuner, C::NAME, C::ROLES, &inputs)?])
+    }
+
+    fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        vec![C::on_burn(&inputs.into_iter().map(Tensor::from_dispatch).collect::<Vec<_>>()).into_dispatch()]
+    }
+
+    fn backward(
+        &self,
+        saved: Saved<DispatchTensor>,
+        _: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
+    ) -> Gradients<DispatchTensor> {
+        let Saved { wanted, inputs, mut upstream, .. } = saved.map(Tensor::<2>::from_dispatch);
+        let (operands, output): (Vec<_>, _) = (inputs.into_iter().flatten().collect(), upstream.remove(0));
+        let gradient = |nth: usize| {
+            let (gradient, operand) = (C::gradient(nth, &operands, output.clone()?), &operands[nth]);
+            assert_eq!(
+                gradient.dims(),
+                operand.dims(),
+                "{}: the gradient of operand {nth} is not shaped like it",
+                C::NAME
+            );
+            Some(gradient.without_autodiff().cast(operand.dtype()).into_dispatch())
+        };
+        wanted.into_iter().enumerate().map(|(nth, wanted)| wanted.then(|| gradient(nth)).flatten()).collect()
+    }
+
+    fn travels(&self) -> bool {
+        false
+    }
 }

@@ -1,12 +1,15 @@
+use burn::backend::DispatchTensor;
 use burn::tensor::activation::{gelu, gelu_approximate, relu, silu};
-use burn::tensor::{Shape, Tensor, module};
+use burn::tensor::{Tensor, module};
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::Activation;
-use super::call::Call;
-use super::call_backend::call;
-use super::check::{Check, Named, named, or_panic, swept};
+use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use crate::Error;
+use crate::bridge::{Choice, Matmul, bias_gradient, linear};
+use crate::kernels::activation::Activation;
 use crate::tile::Space;
+use crate::tune::{Declined, Tuner};
 
 /// `input @ weight + bias` over the last dimension of `input`, with `weight` shaped `[inputs, outputs]`.
 ///
@@ -39,61 +42,112 @@ pub fn linear_with<const D: usize>(
     bias: Option<Tensor<1>>,
     activation: Activation,
 ) -> Result<Tensor<D>, Error> {
-    let check = Check("linear");
-    let (operands, space) = check_layer(check, named("input", &input), named("weight", &weight), bias.as_ref())?;
-    Ok(match check.serves(&operands, space)? {
-        true => on_tiles(input, (weight, None), bias, activation, space),
-        false => on_burn(input, weight, bias, activation),
-    })
+    let inputs = [input.into_dispatch(), weight.into_dispatch()].into_iter().chain(bias.map(Tensor::into_dispatch));
+    Ok(Call::new(Linear { activation }, inputs)?.result())
 }
 
-/// A packed weight comes with its shape before padding.
-pub(super) fn on_tiles<const D: usize>(
-    input: Tensor<D>,
-    (weight, packed): (Tensor<2>, Option<[usize; 2]>),
-    bias: Option<Tensor<1>>,
-    activation: Activation,
-    space: Space,
-) -> Tensor<D> {
-    let mut shape = input.dims();
-    shape[D - 1] = space.n;
-    let matrices = [input.reshape(Shape::new([space.m, space.k])), weight].map(Tensor::into_dispatch);
-    let inputs = matrices.into_iter().chain(bias.map(Tensor::into_dispatch)).collect();
-    let output: Tensor<2> = call(Call::Linear { activation, keep: false, packed }, inputs, None).remove(0);
-    output.reshape(Shape::new(shape))
+/// Takes the input, the weight and any bias.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Linear {
+    pub activation: Activation,
 }
 
-pub(super) fn on_burn<const D: usize>(
-    input: Tensor<D>,
-    weight: Tensor<2>,
-    bias: Option<Tensor<1>>,
-    activation: Activation,
-) -> Tensor<D> {
-    let before = module::linear(input, weight, bias);
-    match activation {
-        Activation::Identity => before,
-        Activation::Relu => relu(before),
-        Activation::Gelu => gelu(before),
-        Activation::GeluApproximate => gelu_approximate(before),
-        Activation::Silu => silu(before),
+impl Linear {
+    /// What the activation's gradient is read from. ReLU's result tells where it let its input through.
+    fn activated(&self) -> Option<Slot> {
+        match self.activation {
+            Activation::Identity => None,
+            Activation::Relu => Some(Slot::Result(0)),
+            _ => Some(Slot::Intermediate(0)),
+        }
+    }
+
+    pub fn outline(&self, input: &Named<'_>, space: Space) -> Outline {
+        let output = Spec::new([&input.shape[..input.shape.len() - 1], &[space.n]].concat(), input.dtype);
+        let intermediates = (self.activated() == Some(Slot::Intermediate(0))).then(|| output.clone());
+        Outline { results: vec![output], intermediates: intermediates.into_iter().collect(), space }
+    }
+
+    /// The forward pass over the weight's first `outputs` columns.
+    pub fn run(
+        &self,
+        tuner: &Tuner,
+        inputs: &[CubeTensor],
+        outputs: usize,
+        training: bool,
+    ) -> Result<Vec<CubeTensor>, Declined> {
+        let keeps = training && self.activated() == Some(Slot::Intermediate(0));
+        linear::forward(
+            &Matmul::layer(tuner, &inputs[0], &inputs[1], false, outputs),
+            inputs.get(2),
+            self.activation,
+            keeps,
+        )
     }
 }
 
-/// The operands of a linear layer, if they go together, and the space of its product.
-pub(super) fn check_layer(
-    check: Check,
-    input: Named,
-    weight: Named,
-    bias: Option<&Tensor<1>>,
-) -> Result<(Vec<Named>, Space), Error> {
-    let tokens = swept(&input.shape, input.shape.len() - 1);
-    check.alike(&input, &weight)?;
-    check.require(tokens.k == weight.shape[0], "the inner dimensions differ", &input, &weight)?;
-    let bias = bias.map(|bias| named("bias", bias));
-    if let Some(bias) = &bias {
-        check.alike(&input, bias)?;
-        check.require(bias.shape[0] == weight.shape[1], "the bias is not as long as the outputs", &weight, bias)?;
+impl Op for Linear {
+    fn name(&self) -> &'static str {
+        "linear"
     }
-    let space = Space { m: tokens.n, n: weight.shape[1], ..tokens };
-    Ok(([input, weight].into_iter().chain(bias).collect(), space))
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let (input, weight) = (inputs.tensor("input")?, inputs.of_rank(2, "weight")?);
+        Ok(self.outline(&input, check_layer(inputs, &input, &weight)?))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Declined> {
+        self.run(tuner, &inputs, inputs[1].meta.shape()[1], training)
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let (input, weight) = (Tensor::<D>::from_dispatch(inputs.remove(0)), Tensor::from_dispatch(inputs.remove(0)));
+        let before = module::linear(input, weight, inputs.pop().map(Tensor::from_dispatch));
+        let output = match self.activation {
+            Activation::Identity => before,
+            Activation::Relu => relu(before),
+            Activation::Gelu => gelu(before),
+            Activation::GeluApproximate => gelu_approximate(before),
+            Activation::Silu => silu(before),
+        };
+        vec![output.into_dispatch()]
+    }
+
+    fn saves(&self, slot: Slot, wanted: &[bool]) -> bool {
+        match slot {
+            Slot::Input(nth) => nth < 2 && wanted[1 - nth],
+            other => self.activated() == Some(other),
+        }
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+        let upstream = saved.gradient()?;
+        let (for_bias, gradient) = match self.activated() {
+            Some(slot) => {
+                let (sums, gradient) = linear::deactivate(tuner, [saved.get(slot)?, upstream], self.activation)?;
+                (Some(sums), gradient)
+            }
+            None => {
+                (saved.if_wanted(2, || bias_gradient(tuner, upstream, upstream.meta.rank() - 1))?, upstream.clone())
+            }
+        };
+        let for_weight = saved
+            .if_wanted(1, || Matmul::over_tokens(tuner, saved.get(Slot::Input(0))?, &gradient).compute(Choice::Tile))?;
+        let features = saved.specs[0].shape[gradient.meta.rank() - 1];
+        let for_input = saved.if_wanted(0, || {
+            Matmul::layer(tuner, &gradient, saved.get(Slot::Input(1))?, true, features).compute(Choice::Tile)
+        })?;
+        Ok(vec![for_input, for_weight, for_bias])
+    }
+}
+
+/// Takes any bias, and gives the space of the layer's product.
+pub(super) fn check_layer(inputs: &mut Check<'_>, input: &Named<'_>, weight: &Named<'_>) -> Result<Space, Error> {
+    let tokens = swept(input.shape, input.shape.len() - 1);
+    inputs.require(tokens.k == weight.shape[0], "the inner dimensions differ", input, weight)?;
+    if let Some(bias) = inputs.optional_vector("bias")? {
+        inputs.require(bias.shape[0] == weight.shape[1], "the bias is not as long as the outputs", weight, &bias)?;
+    }
+    Ok(Space { m: tokens.n, n: weight.shape[1], ..tokens })
 }

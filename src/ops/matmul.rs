@@ -1,14 +1,18 @@
-use std::sync::Arc;
-
 use burn::backend::Dispatch;
+use burn::backend::DispatchTensor;
+use burn::backend::ops::FloatTensorOps;
 use burn::tensor::Tensor;
+use burn_autodiff::ops::broadcast_shape;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::backend::TileOps;
-use super::check::{Check, Served, named, or_panic};
-use crate::kernels::matmul::result_space;
-use crate::tile::Element;
-use crate::tune::{Candidate, Tuner};
-use crate::{Error, Plan};
+use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
+use crate::bridge::layout::{dense, readable};
+use crate::bridge::{self, Choice};
+use crate::kernels::matmul::{result_shape, result_space};
+use crate::tune::{Candidate, Declined, Tuner};
+use crate::{Config, Error, Plan};
 
 /// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
 ///
@@ -36,12 +40,7 @@ pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
 /// [`Error::UnsupportedDtype`] if the device lacks the type, [`Error::TooLarge`] past its limits,
 /// and [`Error::UnknownSetting`] for a bad environment variable.
 pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tensor<D>, Error> {
-    let (check, operands) = (Check("matmul"), [named("lhs", &lhs), named("rhs", &rhs)]);
-    if let Err(reason) = check.product(&operands[0], &operands[1])?.1 {
-        check.leave_to_burn(&operands, reason);
-        return Ok(lhs.matmul(rhs));
-    }
-    Ok(Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), None)))
+    Ok(Call::new(Matmul { plan: None }, [lhs, rhs].map(Tensor::into_dispatch))?.result())
 }
 
 /// [`matmul`] with a pinned plan, whatever the tuner or the determinism mode would choose. The
@@ -61,14 +60,11 @@ pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tens
 /// Those of [`try_matmul`]; [`Error::Plan`], which names the limit, if the device cannot run the
 /// plan; and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
-    let (shape, served) = Check("matmul_with").product(&named("lhs", &lhs), &named("rhs", &rhs))?;
-    let (tuner, element) = here(served)?;
-    plan.check(&result_space(&shape, lhs.dims()[D - 1]), element, &tuner.hardware).map_err(|refusal| Error::Plan {
-        plan: Box::new(plan),
-        device: tuner.name.to_string(),
-        refusal,
-    })?;
-    Ok(Tensor::from_dispatch(Dispatch::tile_matmul(lhs.into_dispatch(), rhs.into_dispatch(), Some(plan))))
+    let call = Call::new(Matmul { plan: Some(plan) }, [lhs, rhs].map(Tensor::into_dispatch))?;
+    let (tuner, element) = call.here()?;
+    let refused = |refusal| Error::Plan { plan: Box::new(plan), device: tuner.name.to_string(), refusal };
+    plan.check(&call.space(), element, &tuner.hardware).map_err(refused)?;
+    Ok(call.result())
 }
 
 /// `target + lhs @ rhs`, in `target`'s own memory if nothing else holds it.
@@ -80,19 +76,7 @@ pub fn matmul_accumulate<const D: usize>(
     lhs: Tensor<D>,
     rhs: Tensor<D>,
 ) -> Result<Tensor<D>, Error> {
-    let check = Check("matmul_accumulate");
-    let [sum, left, right] = [named("target", &target), named("lhs", &lhs), named("rhs", &rhs)];
-    let (shape, served) = check.product(&left, &right)?;
-    check.alike(&sum, &left)?;
-    let factor = if shape[D - 1] == sum.shape[D - 1] { &left } else { &right };
-    check.require(shape == sum.shape, "the target is not shaped like the product", &sum, factor)?;
-    Ok(match served {
-        Ok(_) if target.dtype() == lhs.dtype() => {
-            let [target, lhs, rhs] = [target, lhs, rhs].map(Tensor::into_dispatch);
-            Tensor::from_dispatch(Dispatch::tile_matmul_accumulate(target, lhs, rhs))
-        }
-        _ => target + try_matmul(lhs, rhs)?,
-    })
+    Ok(Call::new(Accumulate {}, [lhs, rhs, target].map(Tensor::into_dispatch))?.result())
 }
 
 /// Every plan that the tuner could choose for `lhs @ rhs`, in the cost model's order.
@@ -102,25 +86,145 @@ pub fn matmul_accumulate<const D: usize>(
 /// # Errors
 /// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
-    let (_, served) = Check("matmul_plans").product(&named("lhs", lhs), &named("rhs", rhs))?;
-    let (tuner, _) = here(served)?;
-    let [lhs, rhs] = [resolve(lhs)?, resolve(rhs)?];
-    let matmul =
-        crate::bridge::Matmul::new(&tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
-    Ok(tuner.candidates(&matmul.product, crate::Config::active()?))
+    let call = Call::new(Matmul { plan: None }, [lhs, rhs].map(|it| it.clone().into_dispatch()))?;
+    let ((tuner, _), [lhs, rhs]) = (call.here()?, [resolve(lhs)?, resolve(rhs)?]);
+    let matmul = bridge::Matmul::new(tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
+    Ok(tuner.candidates(&matmul.product, Config::active()?))
 }
 
-fn here(served: Served) -> Result<(Arc<Tuner>, Element), Error> {
-    served.and_then(|(place, element)| Ok((place.here()?, element))).map_err(|reason| Error::NotServed(reason.into()))
-}
-
-fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<burn_cubecl::tensor::CubeTensor, Error> {
+fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<CubeTensor, Error> {
     match tensor.clone().without_autodiff().into_dispatch().kind {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
         burn::backend::DispatchTensorKind::Cube(tensor) => {
             let tensor = tensor.float();
-            Ok(tensor.client.clone().resolve_tensor_float::<burn_cubecl::CubeBackend>(tensor))
+            Ok(tensor.client.clone().resolve_tensor_float::<CubeBackend>(tensor))
         }
         _ => Err(Error::NotServed("the tensor is not on a CubeCL device".into())),
     }
+}
+
+/// Takes the two operands.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Matmul {
+    #[serde(skip)]
+    plan: Option<Plan>,
+}
+
+impl Op for Matmul {
+    fn name(&self) -> &'static str {
+        if self.plan.is_some() { "matmul_with" } else { "matmul" }
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        Ok(check_product(inputs)?.0)
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        let (lhs, rhs, choice) = (&inputs[0], &inputs[1], self.plan.map_or(Choice::Tile, Choice::Pinned));
+        let product = bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.compute(choice));
+        Ok(vec![product.unwrap_or_else(|_| on_burns_kernel(lhs, rhs))])
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let [lhs, rhs] = [inputs.remove(0), inputs.remove(0)].map(Tensor::<D>::from_dispatch);
+        vec![lhs.matmul(rhs).into_dispatch()]
+    }
+
+    fn saves(&self, slot: Slot, wanted: &[bool]) -> bool {
+        matches!(slot, Slot::Input(nth @ (0 | 1)) if wanted[1 - nth])
+    }
+
+    /// Each gradient is a product in the queue, so a fuser can take its sum over a broadcast batch, and what follows.
+    fn backward(
+        &self,
+        saved: Saved<DispatchTensor>,
+        _: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
+    ) -> Gradients<DispatchTensor> {
+        let Saved { specs, inputs, mut upstream, .. } = saved;
+        let (upstream, mut saved) = (upstream.remove(0).expect("the product has a gradient"), inputs.into_iter());
+        let [lhs, rhs] = [saved.next(), saved.next()].map(|it| it.flatten().map(Dispatch::float_transpose));
+        let gradient = |nth: usize, factors| {
+            broadcast_shape::<Dispatch>(run_unchecked(Self { plan: None }, factors), &specs[nth].shape.clone().into())
+        };
+        vec![rhs.map(|rhs| gradient(0, vec![upstream.clone(), rhs])), lhs.map(|lhs| gradient(1, vec![lhs, upstream]))]
+    }
+
+    fn reads_tiles(&self, _: usize) -> bool {
+        true
+    }
+
+    fn queue_name(&self) -> String {
+        Choice::operation_id(self.plan)
+    }
+}
+
+/// Takes the two operands, and the target that their product is added to.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Accumulate {}
+
+const PRODUCT: Matmul = Matmul { plan: None };
+
+impl Op for Accumulate {
+    fn name(&self) -> &'static str {
+        "matmul_accumulate"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let ((outline, [lhs, rhs]), target) = (check_product(inputs)?, inputs.tensor("target")?);
+        let factor = if target.last_extent() == rhs.last_extent() { &lhs } else { &rhs };
+        inputs.require(
+            target.shape == outline.results[0].shape,
+            "the target is not shaped like the product",
+            &target,
+            factor,
+        )?;
+        Ok(outline)
+    }
+
+    fn forward(&self, tuner: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        let target = dense(inputs.remove(2));
+        let (target, lhs, rhs) =
+            (if target.handle.can_mut() { target } else { dense(target.copy()) }, &inputs[0], &inputs[1]);
+        Ok(vec![match bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.add_to(&target)) {
+            Ok(()) => target,
+            Err(_) => CubeBackend::float_add(target, on_burns_kernel(lhs, rhs)),
+        }])
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let [target, product] =
+            [inputs.remove(2), PRODUCT.compose::<D>(inputs).remove(0)].map(Tensor::<D>::from_dispatch);
+        vec![(target + product).into_dispatch()]
+    }
+
+    fn saves(&self, slot: Slot, wanted: &[bool]) -> bool {
+        PRODUCT.saves(slot, wanted)
+    }
+
+    fn backward(
+        &self,
+        saved: Saved<DispatchTensor>,
+        on_kernels: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
+    ) -> Gradients<DispatchTensor> {
+        let for_target = saved.upstream[0].clone().filter(|_| saved.wanted[2]);
+        PRODUCT.backward(saved, on_kernels).into_iter().chain([for_target]).collect()
+    }
+
+    fn reads_tiles(&self, input: usize) -> bool {
+        input < 2
+    }
+}
+
+fn check_product<'a>(inputs: &mut Check<'a>) -> Result<(Outline, [Named<'a>; 2]), Error> {
+    let lhs = inputs.tensor("lhs")?;
+    let rhs = inputs.of_rank(lhs.shape.len(), "rhs")?;
+    let shape = result_shape(lhs.shape, rhs.shape).map_err(|cause| inputs.mismatch(cause, &lhs, &rhs))?;
+    let space = result_space(&shape, lhs.last_extent());
+    Ok((Outline::of_one(Spec::new(shape, lhs.dtype), space), [lhs, rhs]))
+}
+
+fn on_burns_kernel(lhs: &CubeTensor, rhs: &CubeTensor) -> CubeTensor {
+    CubeBackend::float_matmul(readable(lhs.clone()), readable(rhs.clone()))
 }

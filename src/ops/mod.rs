@@ -4,37 +4,32 @@
 //! follows. Where no tile kernel can run, they are Burn's own operations, and
 //! [`report`](crate::report()) says why.
 
-mod autodiff;
-mod backend;
-mod call;
-mod call_autodiff;
-mod call_backend;
-mod check;
 mod convolution;
 mod custom;
-mod custom_backend;
+mod dispatch;
 mod linear;
 mod loss;
 mod matmul;
 mod norm;
-mod operands;
 mod packed;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod softmax;
+#[cfg(all(test, feature = "wgpu"))]
+mod tests;
 
-pub(crate) use check::{leave_to_burn, or_panic};
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
+pub(crate) use dispatch::{leave_to_burn, or_panic};
 pub use linear::{linear, linear_with};
 pub use loss::{
     LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,
     sharded_linear_cross_entropy,
 };
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
-pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm};
+pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm, try_layer_norm, try_rms_norm};
 pub use packed::{PackedWeight, pack, pack_with, packed_linear};
-pub use softmax::{log_softmax, softmax};
+pub use softmax::{log_softmax, softmax, try_log_softmax, try_softmax};
 
 pub use crate::kernels::activation::Activation;
 pub use crate::tune::Candidate;

@@ -1,13 +1,19 @@
+use burn::backend::DispatchTensor;
+use burn::backend::Slice;
+use burn::backend::ops::FloatTensorOps;
 use burn::tensor::{DType, Tensor, module};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::call::Call;
-use super::call_backend::call;
-use super::check::{Check, Named, named, or_panic, swept};
+use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use crate::Error;
-use crate::bridge::norm::Norm;
+use crate::bridge::norm::{self, Norm};
+use crate::kernels::norm::STATISTICS;
+use crate::tune::{Declined, Tuner};
 
 /// Layer norm over the last dimension, in one kernel. Statistics are f32 whatever the type, and the
-/// backward pass keeps two of them a token beside the input.
+/// backward pass keeps three of them a token beside the input.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -19,7 +25,7 @@ use crate::bridge::norm::Norm;
 /// ```
 ///
 /// # Panics
-/// Where [`add_layer_norm`] gives an error.
+/// Where [`try_layer_norm`] gives an error.
 #[track_caller]
 pub fn layer_norm<const D: usize>(
     input: Tensor<D>,
@@ -27,23 +33,44 @@ pub fn layer_norm<const D: usize>(
     beta: Option<Tensor<1>>,
     epsilon: f64,
 ) -> Tensor<D> {
-    or_panic(normalise(Check("layer_norm"), true, (input, None), (gamma, beta), epsilon)).0
+    or_panic(try_layer_norm(input, gamma, beta, epsilon))
+}
+
+/// [`layer_norm`], with an error in place of a panic.
+///
+/// # Errors
+/// [`Error::Operands`] if a parameter is not as long as the last dimension, [`Error::Option`] if `epsilon` is not
+/// finite, and otherwise as [`try_matmul`](super::try_matmul).
+pub fn try_layer_norm<const D: usize>(
+    input: Tensor<D>,
+    gamma: Tensor<1>,
+    beta: Option<Tensor<1>>,
+    epsilon: f64,
+) -> Result<Tensor<D>, Error> {
+    Ok(normalise(true, (input, None), (gamma, beta), epsilon)?.result())
 }
 
 /// RMS norm over the last dimension, like [`layer_norm`].
 ///
 /// # Panics
-/// Where [`add_rms_norm`] gives an error.
+/// Where [`try_rms_norm`] gives an error.
 #[track_caller]
 pub fn rms_norm<const D: usize>(input: Tensor<D>, gamma: Tensor<1>, epsilon: f64) -> Tensor<D> {
-    or_panic(normalise(Check("rms_norm"), false, (input, None), (gamma, None), epsilon)).0
+    or_panic(try_rms_norm(input, gamma, epsilon))
+}
+
+/// [`rms_norm`], with an error in place of a panic.
+///
+/// # Errors
+/// As [`try_layer_norm`].
+pub fn try_rms_norm<const D: usize>(input: Tensor<D>, gamma: Tensor<1>, epsilon: f64) -> Result<Tensor<D>, Error> {
+    Ok(normalise(false, (input, None), (gamma, None), epsilon)?.result())
 }
 
 /// The [`layer_norm`] of `input + residual`, and that sum, from one kernel. Both are differentiable.
 ///
 /// # Errors
-/// [`Error::Operands`] if the residual is not shaped like the input, a parameter is not as long as its
-/// last dimension, or types or devices differ; otherwise as [`try_matmul`](super::try_matmul).
+/// [`Error::Operands`] if the residual is not shaped like the input, and otherwise as [`try_layer_norm`].
 pub fn add_layer_norm<const D: usize>(
     input: Tensor<D>,
     residual: Tensor<D>,
@@ -51,7 +78,7 @@ pub fn add_layer_norm<const D: usize>(
     beta: Option<Tensor<1>>,
     epsilon: f64,
 ) -> Result<(Tensor<D>, Tensor<D>), Error> {
-    normalise(Check("add_layer_norm"), true, (input, Some(residual)), (gamma, beta), epsilon)
+    normalise(true, (input, Some(residual)), (gamma, beta), epsilon).map(with_sum)
 }
 
 /// The [`rms_norm`] of `input + residual`, and that sum.
@@ -64,45 +91,117 @@ pub fn add_rms_norm<const D: usize>(
     gamma: Tensor<1>,
     epsilon: f64,
 ) -> Result<(Tensor<D>, Tensor<D>), Error> {
-    normalise(Check("add_rms_norm"), false, (input, Some(residual)), (gamma, None), epsilon)
+    normalise(false, (input, Some(residual)), (gamma, None), epsilon).map(with_sum)
 }
 
-/// The result, and the tensor that was normalised.
 fn normalise<const D: usize>(
-    check: Check,
     centred: bool,
     (input, residual): (Tensor<D>, Option<Tensor<D>>),
     (gamma, beta): (Tensor<1>, Option<Tensor<1>>),
     epsilon: f64,
-) -> Result<(Tensor<D>, Tensor<D>), Error> {
-    let first = named("input", &input);
-    let added = residual.as_ref().map(|it| named("residual", it));
-    let parameters: Vec<Named> =
-        [named("gamma", &gamma)].into_iter().chain(beta.as_ref().map(|it| named("beta", it))).collect();
-    if let Some(added) = &added {
-        check.require(added.shape == first.shape, "the residual is not shaped like the input", &first, added)?;
-    }
-    for parameter in &parameters {
-        let fits = parameter.shape[0] == first.shape[D - 1];
-        check.require(fits, "a parameter is not as long as the last dimension", &first, parameter)?;
-    }
-    let operands = [&first].into_iter().chain(&added).chain(&parameters);
-    operands.clone().try_for_each(|other| check.alike(&first, other))?;
+) -> Result<Call<Normalise>, Error> {
+    let op = Normalise { centred, adds: residual.is_some(), epsilon };
+    let parameters = [gamma].into_iter().chain(beta).map(Tensor::into_dispatch);
+    Call::new(op, [input].into_iter().chain(residual).map(Tensor::into_dispatch).chain(parameters))
+}
 
-    if check.serves(operands, swept(&first.shape, D - 1))? {
-        let norm = Call::Norm { norm: Norm { centred, epsilon: epsilon as f32 }, residual: residual.is_some() };
-        let inputs = [input.clone()].into_iter().chain(residual).map(Tensor::into_dispatch);
-        let inputs = inputs.chain([gamma].into_iter().chain(beta).map(Tensor::into_dispatch));
-        let mut outputs = call(norm, inputs.collect(), None);
-        let sum = added.and_then(|_| outputs.pop());
-        return Ok((outputs.remove(0), sum.unwrap_or(input)));
+fn with_sum<const D: usize>(call: Call<Normalise>) -> (Tensor<D>, Tensor<D>) {
+    let mut results = call.results::<D>();
+    (Tensor::from_dispatch(results.remove(0)), Tensor::from_dispatch(results.remove(0)))
+}
+
+/// Takes the input, a residual if it `adds` one, gamma and any beta. Gives the norm, and any sum.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Normalise {
+    /// Layer norm if so, and RMS norm if not.
+    pub centred: bool,
+    pub adds: bool,
+    pub epsilon: f64,
+}
+
+impl Normalise {
+    /// The position of gamma among the inputs.
+    fn gamma(&self) -> usize {
+        1 + usize::from(self.adds)
     }
-    let sum = residual.into_iter().fold(input, Tensor::add);
-    let (dtype, wide) = (sum.dtype(), if sum.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-    let (x, gamma) = (sum.clone().cast(wide), gamma.cast(wide));
-    let output = match centred {
-        true => module::layer_norm(x, gamma, beta.map(|it| it.cast(wide)), epsilon),
-        false => x.clone() / (x.square().mean_dim(D - 1) + epsilon).sqrt() * gamma.unsqueeze(),
-    };
-    Ok((output.cast(dtype), sum))
+
+    /// The tensor that is normalised.
+    fn subject(&self) -> Slot {
+        if self.adds { Slot::Result(1) } else { Slot::Input(0) }
+    }
+}
+
+impl Op for Normalise {
+    fn name(&self) -> &'static str {
+        match (self.adds, self.centred) {
+            (false, true) => "layer_norm",
+            (false, false) => "rms_norm",
+            (true, true) => "add_layer_norm",
+            (true, false) => "add_rms_norm",
+        }
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let input = inputs.tensor("input")?;
+        if self.adds {
+            let residual = inputs.tensor("residual")?;
+            inputs.require(
+                residual.shape == input.shape,
+                "the residual is not shaped like the input",
+                &input,
+                &residual,
+            )?;
+        }
+        for parameter in [inputs.of_rank(1, "gamma")?].into_iter().chain(inputs.optional_vector("beta")?) {
+            let fits = parameter.shape[0] == input.last_extent();
+            inputs.require(fits, "a parameter is not as long as the last dimension", &input, &parameter)?;
+        }
+        inputs.option((self.epsilon as f32).is_finite(), || {
+            format!("epsilon is {:?}, which is no finite f32", self.epsilon)
+        })?;
+        let space = swept(input.shape, input.shape.len() - 1);
+        let intermediates = vec![Spec::new([space.n, STATISTICS], DType::F32)];
+        Ok(Outline { results: vec![input.spec(); self.gamma()], intermediates, space })
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        let (norm, gamma) = (Norm { centred: self.centred, epsilon: self.epsilon as f32 }, self.gamma());
+        norm::forward(tuner, norm, (&inputs[0], inputs[1..gamma].first()), (&inputs[gamma], inputs.get(gamma + 1)))
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let parameters = inputs.split_off(self.gamma());
+        let sum = inputs.into_iter().map(Tensor::<D>::from_dispatch).reduce(Tensor::add).expect("there is an input");
+        let (dtype, wide) = (sum.dtype(), if sum.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
+        let mut parameters = parameters.into_iter().map(|it| Tensor::<1>::from_dispatch(it).cast(wide));
+        let (x, gamma) = (sum.clone().cast(wide), parameters.next().expect("there is a gamma"));
+        let output = match self.centred {
+            true => module::layer_norm(x, gamma, parameters.next(), self.epsilon),
+            false => x.clone() / (x.square().mean_dim(D - 1) + self.epsilon).sqrt() * gamma.unsqueeze(),
+        };
+        [output.cast(dtype), sum].into_iter().take(self.gamma()).map(Tensor::into_dispatch).collect()
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        [self.subject(), Slot::Input(self.gamma()), Slot::Intermediate(0)].contains(&slot)
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+        let (x, dy, statistics) = (saved.get(self.subject())?, saved.gradient()?, saved.get(Slot::Intermediate(0))?);
+        let (gamma, of_sum) = (saved.get(Slot::Input(self.gamma()))?, saved.upstream.get(1).and_then(Option::as_ref));
+        let (addends, parameters) = saved.wanted.split_at(self.gamma());
+        let dx = addends
+            .contains(&true)
+            .then(|| norm::input_gradient(tuner, self.centred, [x, dy, statistics, gamma], of_sum));
+        let mut gradients = vec![dx.transpose()?; addends.len()];
+        if parameters.contains(&true) {
+            let stacked = norm::parameter_gradients(tuner, [x, dy, statistics])?;
+            let row =
+                |nth: usize| CubeBackend::float_slice(stacked.clone(), &[Slice::from(nth..nth + 1), Slice::full()]);
+            let vector = |nth| CubeBackend::float_reshape(row(nth), gamma.meta.shape().clone());
+            gradients.extend(parameters.iter().enumerate().map(|(nth, wanted)| wanted.then(|| vector(nth))));
+        }
+        Ok(gradients)
+    }
 }

@@ -1,13 +1,15 @@
+use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::Activation;
-use super::call::Call;
-use super::call_backend::call;
-use super::check::{Check, named, or_panic};
-use super::linear::{check_layer, on_burn, on_tiles};
+use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
+use super::linear::{Linear, check_layer};
 use crate::Error;
-use crate::bridge::packing::padded;
+use crate::bridge::packing;
+use crate::kernels::activation::Activation;
 use crate::tile::Space;
+use crate::tune::{Declined, Tuner};
 
 /// Bytes across a panel: one plane's load on a GPU, and two cache lines on a CPU.
 const PANEL_BYTES: usize = 128;
@@ -59,7 +61,7 @@ impl PackedWeight {
     /// The weight that was packed, bit for bit.
     pub fn unpack(&self) -> Tensor<2> {
         match self.tile {
-            Some(_) => call(Call::Unpack(self.dims), vec![self.stored.clone().into_dispatch()], None).remove(0),
+            Some(_) => Tensor::from_dispatch(Unpack { dims: self.dims }.run(self.stored.clone().into_dispatch())),
             None => self.stored.clone(),
         }
     }
@@ -89,18 +91,10 @@ pub fn pack(weight: Tensor<2>) -> PackedWeight {
 /// [`Error::Option`] for an empty tile, [`Error::TooLarge`] if the padded weight passes the device's largest
 /// buffer, and otherwise as [`try_matmul`](super::try_matmul).
 pub fn pack_with(weight: Tensor<2>, tile: [usize; 2]) -> Result<PackedWeight, Error> {
-    let (check, dims, weight) = (Check("pack"), weight.dims(), weight.without_autodiff());
-    if tile.contains(&0) {
-        return Err(Error::Option { operation: check.0, cause: format!("a tile of {tile:?} is empty") });
-    }
-    let [m, n] = padded(dims, tile);
-    if dims.contains(&0) || !check.serves([&named("weight", &weight)], Space { batch: 1, m, n, k: 0 })? {
-        return Ok(PackedWeight { stored: weight, dims, tile: None });
-    }
-    Ok(PackedWeight {
-        stored: call(Call::Pack(tile), vec![weight.into_dispatch()], None).remove(0),
-        dims,
-        tile: Some(tile),
+    let (dims, call) = (weight.dims(), Call::new(Pack { tile }, [weight.clone().without_autodiff().into_dispatch()])?);
+    Ok(match dims.contains(&0) {
+        true => PackedWeight { stored: weight.without_autodiff(), dims, tile: None },
+        false => PackedWeight { tile: call.is_served().then_some(tile), stored: call.result(), dims },
     })
 }
 
@@ -114,11 +108,125 @@ pub fn packed_linear<const D: usize>(
     bias: Option<Tensor<1>>,
     activation: Activation,
 ) -> Result<Tensor<D>, Error> {
-    let (check, mut described) = (Check("packed_linear"), named("the packed weight", &weight.stored));
-    described.shape = weight.dims.to_vec();
-    let (operands, space) = check_layer(check, named("input", &input), described, bias.as_ref())?;
-    Ok(match check.serves(&operands, space)? {
-        true => on_tiles(input, (weight.stored.clone(), weight.tile.map(|_| weight.dims)), bias, activation, space),
-        false => on_burn(input, weight.unpack(), bias, activation),
-    })
+    let op = PackedLinear { layer: Linear { activation }, dims: weight.dims, is_tiled: weight.tile.is_some() };
+    let inputs = [input.into_dispatch(), weight.stored.clone().into_dispatch()];
+    Ok(Call::new(op, inputs.into_iter().chain(bias.map(Tensor::into_dispatch)))?.result())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Pack {
+    tile: [usize; 2],
+}
+
+impl Op for Pack {
+    fn name(&self) -> &'static str {
+        "pack"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let weight = inputs.of_rank(2, "weight")?;
+        inputs.option(!self.tile.contains(&0), || format!("a tile of {:?} is empty", self.tile))?;
+        let [m, n] = packing::padded([weight.shape[0], weight.shape[1]], self.tile);
+        Ok(Outline::of_one(Spec::new([m, n], weight.dtype), Space { batch: 1, m, n, k: 0 }))
+    }
+
+    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        Ok(vec![packing::pack(inputs.remove(0), self.tile)])
+    }
+
+    fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        inputs
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Unpack {
+    dims: [usize; 2],
+}
+
+impl Unpack {
+    fn run(self, stored: DispatchTensor) -> DispatchTensor {
+        run_unchecked(self, vec![stored])
+    }
+}
+
+impl Op for Unpack {
+    fn name(&self) -> &'static str {
+        "unpack"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let (weight, [m, n]) = (take_packed(inputs, &self.dims)?, self.dims);
+        Ok(Outline::of_one(weight.spec(), Space { batch: 1, m, n, k: 0 }))
+    }
+
+    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        let packed = inputs.pop().filter(|it| it.meta.is_tiled()).ok_or(Declined("the weight is not packed".into()))?;
+        Ok(vec![packing::unpack(packed, self.dims)])
+    }
+
+    fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        inputs
+    }
+
+    fn reads_tiles(&self, _: usize) -> bool {
+        true
+    }
+}
+
+/// Takes the input, the stored weight and any bias.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct PackedLinear {
+    layer: Linear,
+    dims: [usize; 2],
+    is_tiled: bool,
+}
+
+impl Op for PackedLinear {
+    fn name(&self) -> &'static str {
+        "packed_linear"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let (input, weight) = (inputs.tensor("input")?, take_packed(inputs, &self.dims)?);
+        Ok(self.layer.outline(&input, check_layer(inputs, &input, &weight)?))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Declined> {
+        self.layer.run(tuner, &inputs, self.dims[1], training)
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        if self.is_tiled {
+            inputs[1] = Unpack { dims: self.dims }.run(inputs[1].clone());
+        }
+        self.layer.compose::<D>(inputs)
+    }
+
+    fn saves(&self, slot: Slot, wanted: &[bool]) -> bool {
+        self.layer.saves(slot, wanted)
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+        match saved.wanted[1] {
+            true => Err(Declined("a packed weight is frozen".into())),
+            false => self.layer.gradients(tuner, saved),
+        }
+    }
+
+    fn reads_tiles(&self, input: usize) -> bool {
+        input == 1
+    }
+}
+
+/// Takes a stored weight, and describes it without its padding.
+fn take_packed<'i: 'd, 'd>(inputs: &mut Check<'i>, dims: &'d [usize; 2]) -> Result<Named<'d>, Error> {
+    let mut weight: Named<'d> = inputs.of_rank(2, "the packed weight")?;
+    let holds = weight.shape.iter().zip(dims).all(|(stored, extent)| stored >= extent);
+    inputs.shape(holds, || format!("the packed weight is {:?}, which cannot hold {dims:?}", weight.shape))?;
+    weight.shape = dims;
+    Ok(weight)
 }

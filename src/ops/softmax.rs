@@ -1,8 +1,12 @@
+use burn::backend::DispatchTensor;
 use burn::tensor::{Tensor, activation};
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
 
-use super::call::Call;
-use super::call_backend::call;
-use super::check::{Check, named, or_panic, swept};
+use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, or_panic, swept};
+use crate::Error;
+use crate::bridge::softmax;
+use crate::tune::{Declined, Tuner};
 
 /// Burn's `softmax` along `dim`, in one kernel. The backward pass keeps only the result.
 ///
@@ -15,32 +19,76 @@ use super::check::{Check, named, or_panic, swept};
 /// ```
 ///
 /// # Panics
-/// If the tensor has no dimension `dim`, or the device cannot store its type or a result of its size.
+/// Where [`try_softmax`] gives an error.
 #[track_caller]
 pub fn softmax<const D: usize>(input: Tensor<D>, dim: usize) -> Tensor<D> {
-    normalise(Check("softmax"), input, dim, false)
+    or_panic(try_softmax(input, dim))
+}
+
+/// [`softmax`], with an error in place of a panic.
+///
+/// # Errors
+/// [`Error::Shape`] if the tensor has no dimension `dim`, and otherwise as [`try_matmul`](super::try_matmul).
+pub fn try_softmax<const D: usize>(input: Tensor<D>, dim: usize) -> Result<Tensor<D>, Error> {
+    Ok(Call::new(Softmax { dim, log: false }, [input.into_dispatch()])?.result())
 }
 
 /// The logarithm of [`softmax`], which stays finite where that underflows.
 ///
 /// # Panics
-/// As [`softmax`].
+/// Where [`try_log_softmax`] gives an error.
 #[track_caller]
 pub fn log_softmax<const D: usize>(input: Tensor<D>, dim: usize) -> Tensor<D> {
-    normalise(Check("log_softmax"), input, dim, true)
+    or_panic(try_log_softmax(input, dim))
 }
 
-#[track_caller]
-fn normalise<const D: usize>(check: Check, input: Tensor<D>, dim: usize, log: bool) -> Tensor<D> {
-    let operand = named("input", &input);
-    assert!(dim < D, "{}: the input is {:?}, which has no dimension {dim}", check.0, operand.shape);
-    if operand.shape.contains(&0) {
-        input
-    } else if or_panic(check.serves([&operand], swept(&operand.shape, dim))) {
-        call(Call::Softmax { dim, log }, vec![input.into_dispatch()], None).remove(0)
-    } else if log {
-        activation::log_softmax(input, dim)
-    } else {
-        activation::softmax(input, dim)
+/// [`log_softmax`], with an error in place of a panic.
+///
+/// # Errors
+/// As [`try_softmax`].
+pub fn try_log_softmax<const D: usize>(input: Tensor<D>, dim: usize) -> Result<Tensor<D>, Error> {
+    Ok(Call::new(Softmax { dim, log: true }, [input.into_dispatch()])?.result())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Softmax {
+    pub dim: usize,
+    pub log: bool,
+}
+
+impl Op for Softmax {
+    fn name(&self) -> &'static str {
+        if self.log { "log_softmax" } else { "softmax" }
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let (input, dim) = (inputs.tensor("input")?, self.dim);
+        inputs.shape(dim < input.shape.len(), || {
+            format!("the input is {:?}, which has no dimension {dim}", input.shape)
+        })?;
+        Ok(Outline::of_one(input.spec(), swept(input.shape, dim)))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+        Ok(vec![softmax::forward(tuner, &inputs[0], self.dim, self.log)?])
+    }
+
+    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let input = Tensor::<D>::from_dispatch(inputs.remove(0));
+        let output = match self.log {
+            _ if input.dims().contains(&0) => input,
+            true => activation::log_softmax(input, self.dim),
+            false => activation::softmax(input, self.dim),
+        };
+        vec![output.into_dispatch()]
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Result(0)
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+        Ok(vec![Some(softmax::backward(tuner, saved.get(Slot::Result(0))?, saved.gradient()?, self.dim, self.log)?)])
     }
 }

@@ -181,6 +181,16 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         Depth { k, reach: Reach { offset, positions: reach.positions }, edge }
     }
 
+    /// Whether a line lies within every border, and so is no padding.
+    pub fn is_inside(&self, origin: &Reach, depth: &Depth) -> bool {
+        let mut inside = true;
+        #[unroll]
+        for nth in 0..self.borders.len() {
+            inside &= origin.positions[nth] + depth.reach.positions[nth] < self.borders.index(nth).extent;
+        }
+        inside
+    }
+
     /// What lies beyond a border or the end of `k` is replaced by zero rather than multiplied by it,
     /// since it may be NaN.
     #[allow(clippy::len_zero, reason = "a `Sequence` has no `is_empty`")]
@@ -190,11 +200,7 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         let mut line = if comptime![self.borders.len() == 0] {
             self.lines[index]
         } else {
-            let mut inside = true;
-            #[unroll]
-            for nth in 0..self.borders.len() {
-                inside &= origin.positions[nth] + depth.reach.positions[nth] < self.borders.index(nth).extent;
-            }
+            let inside = self.is_inside(origin, depth);
             select(inside, self.lines[select(inside, index, 0usize)], Vector::new(E::from_int(0)))
         };
         if comptime![depth.edge] {

@@ -25,13 +25,14 @@ mod projection;
 mod read_only;
 mod refusal;
 mod registers;
+mod rounding;
 mod schedule;
 mod sink;
 mod stage;
 mod walk;
 mod writer;
 
-pub(crate) use axis::{Axis, Carrier};
+pub(crate) use axis::{Axis, AxisMap, Carrier};
 pub(crate) use bounds::{checks_bounds, launch};
 pub(crate) use buffer::{Accumulator, FLAT_UNITS, Rows, allocate, fill};
 /// The version of CubeCL that kernels are written in. Its macros need it in scope under this name.
@@ -55,6 +56,7 @@ pub(crate) use projection::{Border, Projection};
 pub(crate) use read_only::{ReadOnly, ReadOnlyLines};
 pub use refusal::Refusal;
 pub(crate) use registers::RegisterTile;
+pub(crate) use rounding::rounded;
 pub(crate) use schedule::{Grid, Schedule, cube_index, spread};
 pub(crate) use sink::{Line, Scatter, ScatterLaunch, Sink, SinkArg, Stored, Width};
 pub(crate) use stage::StageShape;

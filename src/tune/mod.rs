@@ -8,6 +8,7 @@ mod folds;
 mod pick;
 mod problems;
 mod rank;
+mod recovery;
 mod space;
 mod store;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use cubecl::client::Client;
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
 use super::rank::check_merge;
+use super::recovery::recover_store;
 use crate::signature::Signature;
 use crate::tile::{Hardware, Plan};
 
@@ -19,6 +20,7 @@ pub struct Choices(Store<String, String>);
 
 impl Choices {
     pub fn open(client: &Client, hardware: &Hardware) -> Self {
+        recover_store();
         // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
         let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
         let Hardware { name, processors, .. } = hardware;

@@ -5,12 +5,12 @@ use std::ops::Range;
 use burn::backend::DType;
 use burn::backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
 use super::{Loss, in_f32};
-use crate::bridge::{Choice, Matmul, Reduce, dense_tensor, element, whole_buffer};
+use crate::bridge::layout::dense;
+use crate::bridge::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::kernels::reduce::{Reducer, Values};
 use crate::tile::{Destination, Drain, Element, Rows, Totals, View, merge_into_rows};
@@ -32,7 +32,7 @@ pub struct Head<'a> {
 
 impl<'a> Head<'a> {
     pub fn new(hidden: &'a CubeTensor, weight: &'a CubeTensor, bias: Option<&CubeTensor>, first: usize) -> Self {
-        Self { hidden, weight, bias: bias.map(|bias| into_contiguous(in_f32(bias))), first }
+        Self { hidden, weight, bias: bias.map(|bias| dense(in_f32(bias))), first }
     }
 
     fn classes(&self) -> usize {
@@ -56,12 +56,12 @@ impl Loss<'_> {
         head: &Head<'_>,
         [statistics, share, gradient]: [&CubeTensor; 3],
         wanted: [bool; 3],
-    ) -> Result<Vec<CubeTensor>, Declined> {
-        let (hidden, client) = (head.hidden, &self.tuner.client);
+    ) -> Result<[Option<CubeTensor>; 3], Declined> {
+        let (hidden, client, statistics) = (head.hidden, &self.tuner.client, &dense(statistics.clone()));
         let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
         let factor = CubeBackend::float_div_scalar(factor, HEADROOM.into());
         let features = hidden.meta.shape()[1];
-        let element = element(hidden.dtype, hidden.dtype).expect("callers check the type");
+        let element = checked_element(hidden);
         let for_hidden = wanted[0].then(|| Rows::dense(client, self.tokens, features, Element::F32));
         let for_weight = wanted[1].then(|| Rows::dense(client, features, head.classes(), element));
         let for_bias = wanted[2].then(|| Rows::dense(client, 1, head.classes(), element));
@@ -87,7 +87,7 @@ impl Loss<'_> {
                     attempt.wrote([&sums.buffer])
                 })?;
             }
-            if let Some(rows) = &for_weight {
+            if let Some(rows) = for_weight.as_ref().filter(|_| features > 0) {
                 let hidden = CubeBackend::float_transpose(hidden.clone());
                 Matmul::new(self.tuner, &hidden, &pulls)?.run(Choice::Tile, |launch, attempt| {
                     launch.drain(scaled(rows, launch.width())?)?;
@@ -114,7 +114,7 @@ impl Loss<'_> {
         });
         let for_weight = for_weight.map(|it| dense_tensor(hidden, [features, head.classes()], it.buffer, hidden.dtype));
         let for_bias = for_bias.map(|it| dense_tensor(hidden, [head.classes()], it.buffer, hidden.dtype));
-        Ok([for_hidden, for_weight, for_bias].into_iter().flatten().collect())
+        Ok([for_hidden, for_weight, for_bias])
     }
 
     /// Ranges of the head's own columns.
@@ -156,7 +156,8 @@ impl Loss<'_> {
 /// A view of a matrix's columns, whatever its strides. Burn's own slice would copy them.
 fn columns(matrix: &CubeTensor, range: &Range<usize>) -> CubeTensor {
     let strides = matrix.meta.strides().clone();
-    let buffer = matrix.handle.clone().offset_start((range.start * strides[1] * matrix.dtype.size()) as u64);
+    let start = if matrix.meta.shape()[0] == 0 { 0 } else { range.start * strides[1] };
+    let buffer = matrix.handle.clone().offset_start((start * matrix.dtype.size()) as u64);
     let metadata = Metadata::new([matrix.meta.shape()[0], range.len()], strides);
     CubeTensor::new(matrix.client.clone(), buffer, metadata, matrix.device.clone(), matrix.dtype)
 }

@@ -5,12 +5,12 @@ mod head;
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{DType, FloatDType};
 use burn_cubecl::CubeBackend;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::BufferArg;
 pub use head::{CHUNK_GRAIN, Head};
 
 use super::fold::{Axes, Task};
+use super::layout::dense;
 use super::{dense_tensor, whole_buffer};
 use crate::kernels::loss::*;
 use crate::tile::{Element, Fold, Folding, Rows};
@@ -27,7 +27,7 @@ pub struct Loss<'a> {
 impl<'a> Loss<'a> {
     /// There is at least one class.
     pub fn new(tuner: &'a Tuner, labels: &CubeTensor, classes: usize, smoothing: f32) -> Self {
-        Self { tuner, labels: into_contiguous(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes }
+        Self { tuner, labels: dense(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes }
     }
 
     /// The loss, the statistics, and the inverse count of tokens.
@@ -39,7 +39,8 @@ impl<'a> Loss<'a> {
         &self,
         [logits, statistics, share, gradient]: [&CubeTensor; 4],
     ) -> Result<CubeTensor, Declined> {
-        let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
+        let (factor, statistics) =
+            (CubeBackend::float_mul(in_f32(gradient), share.clone()), &dense(statistics.clone()));
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
         let task = Task::sweeping(self.tuner, "cross-entropy-backward", Fold::Sums(0), &axes, &[&x]);
@@ -57,13 +58,13 @@ impl<'a> Loss<'a> {
     fn tally(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
-        let folding = Folding::new(Fold::Exponentials { summed: true }, x.element, axes.dense(), true);
+        let folding = Folding::new(CHUNK_FOLD, x.element, axes.dense(), true);
         let task = Task::reducing(self.tuner, "cross-entropy", folding, &[&x]).with_inputs([&self.labels.handle]);
-        let (tallies, ()) = task.with_result([self.tokens, 3], Element::F32).run(&|launch, tallies| {
+        let (tallies, ()) = task.with_result([self.tokens, CHUNK_WORDS], Element::F32).run(&|launch, tallies| {
             let terms = LogitsLaunch::new(x.view(), self.targets(first));
             launch.run::<Logits, KeepChunk, ()>(terms, KeepChunkLaunch::new(tallies.argument()), ())
         })?;
-        Ok(dense_tensor(logits, [3 * self.tokens], tallies, DType::F32))
+        Ok(dense_tensor(logits, [CHUNK_WORDS * self.tokens], tallies, DType::F32))
     }
 
     fn conclude(&self, tallies: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
@@ -73,7 +74,7 @@ impl<'a> Loss<'a> {
         };
         let element = super::element(dtype, dtype).expect("callers check the type");
         let folding = Folding::new(Fold::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
-        let folding = Folding { width: 1, reach: 3 * self.tokens * tallies.len(), ..folding };
+        let folding = Folding { width: 1, reach: CHUNK_WORDS * self.tokens * tallies.len(), ..folding };
         let task = Task::reducing(self.tuner, "cross-entropy-mean", folding, &[]).with_inputs([&chunks.handle]);
         let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
             let [statistics, share] =

@@ -3,16 +3,11 @@
 use std::slice;
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::CubeOptimization;
-use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
 
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
-use crate::fusion::WINNING_SCORE;
-use crate::fusion::convolution::Convolution;
 use crate::fusion::epilogue::Tracer;
-use crate::fusion::reduction::Reduction;
 use crate::fusion::trace::as_base;
 
 /// Views cost no bindings, so nothing else would end a run of them.
@@ -44,11 +39,6 @@ fn as_batch_sum<'a>(operation: &'a OperationIr, product: &TensorIr) -> Option<(&
         .then_some((dimensions, out))
 }
 
-/// Whether any of the tile fusers would take `operation` at the head of the queue.
-fn is_served(operation: &OperationIr) -> bool {
-    as_product(operation).is_some() || Reduction::of(operation).is_some() || Convolution::of(operation).is_some()
-}
-
 /// Whether an operation only names memory anew, so that running it alone costs no fusion.
 fn is_view(operation: &OperationIr) -> bool {
     use BaseOperationIr::{Expand, Permute, Reshape, SwapDims};
@@ -67,9 +57,6 @@ enum State {
     Waiting,
     /// Something else came first.
     Blocked,
-    /// A [served](is_served) operation came after something else. When no fuser bids, Burn runs it unfused
-    /// along with the head; the lowest bid on the first operation alone makes it search again.
-    Rescuing,
     Fusing {
         product: usize,
         /// The position of the product's last sum, or its own.
@@ -85,29 +72,37 @@ enum State {
 /// The views run first, on Burn: that is how a bias, which `Linear` reshapes after its product,
 /// still reaches the product's last pass.
 #[derive(Clone)]
-pub struct TileFuser {
+pub struct ProductFuser {
     device: CubeDevice,
     operations: Vec<OperationIr>,
     views: Vec<usize>,
     state: State,
 }
 
-impl TileFuser {
+impl ProductFuser {
     pub fn new(device: CubeDevice) -> Self {
         Self { device, operations: Vec::new(), views: Vec::new(), state: State::Waiting }
     }
 
+    /// Waiting behind views need not hold the queue back: they run alone at no cost.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Fusing { open: true, .. })
+    }
+
+    /// How many operations it takes, if it has found a product.
+    pub fn len(&self) -> Option<usize> {
+        matches!(self.state, State::Fusing { .. }).then_some(self.operations.len())
+    }
+
     pub fn segment(&self) -> Segment {
-        match &self.state {
-            State::Fusing { product, last_sum, summed, tracer, .. } => {
-                let (mut tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
-                tensors.out = tracer.product().clone();
-                let (summed, epilogue) = (summed.clone(), tracer.finish());
-                let fused = Fused { position: *product, last_sum: *last_sum, tensors, summed, choice, epilogue };
-                Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), Some(fused))
-            }
-            _ => Segment::new(self.device.clone(), self.operations[..1].to_vec(), vec![0], None),
-        }
+        let State::Fusing { product, last_sum, summed, tracer, .. } = &self.state else {
+            unreachable!("only a fuser that has found a product is finished")
+        };
+        let (mut tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
+        tensors.out = tracer.product().clone();
+        let (summed, epilogue) = (summed.clone(), tracer.finish());
+        let fused = Fused { position: *product, last_sum: *last_sum, tensors, summed, choice, epilogue };
+        Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), fused)
     }
 
     /// A view can run before the product unless it touches a tensor that the fused part does.
@@ -118,10 +113,8 @@ impl TileFuser {
             && self.views.len() < MAX_VIEWS
             && !touched.any(|tensor| view.inputs().any(|input| input.id == tensor.id))
     }
-}
 
-impl OperationFuser<CubeOptimization> for TileFuser {
-    fn fuse(&mut self, operation: &OperationIr) {
+    pub fn fuse(&mut self, operation: &OperationIr) {
         let position = self.operations.len();
         let hoistable =
             matches!(self.state, State::Waiting | State::Fusing { open: true, .. }) && self.can_hoist(operation);
@@ -133,12 +126,8 @@ impl OperationFuser<CubeOptimization> for TileFuser {
                         let tracer = Box::new(tracer(&self.device, product.out));
                         State::Fusing { product: position, last_sum: position, summed: Vec::new(), tracer, open: true }
                     }
-                    None if position > 0 && is_served(operation) => State::Rescuing,
                     None => State::Blocked,
                 }
-            }
-            State::Blocked if is_served(operation) => {
-                return self.state = State::Rescuing;
             }
             State::Fusing { product, last_sum, summed, tracer, open: open @ true } => {
                 // A pinned plan was checked against the product as it was written.
@@ -156,43 +145,5 @@ impl OperationFuser<CubeOptimization> for TileFuser {
             _ => return,
         }
         self.operations.push(operation.clone());
-    }
-
-    fn finish(&mut self) -> CubeOptimization {
-        CubeOptimization::new(self.segment())
-    }
-
-    fn reset(&mut self) {
-        *self = Self::new(self.device.clone());
-    }
-
-    /// Burn feeds a closed fuser too, so waiting behind views need not hold its queue back.
-    fn status(&self) -> FuserStatus {
-        match self.state {
-            State::Fusing { open: true, .. } => FuserStatus::Open,
-            State::Waiting if self.operations.is_empty() => FuserStatus::Open,
-            _ => FuserStatus::Closed,
-        }
-    }
-
-    fn properties(&self) -> FuserProperties {
-        let score = match self.state {
-            State::Fusing { .. } => WINNING_SCORE + self.operations.len() as u64,
-            State::Rescuing => 1,
-            State::Waiting | State::Blocked => 0,
-        };
-        FuserProperties { score, ready: score > 0 }
-    }
-
-    fn len(&self) -> usize {
-        match self.state {
-            State::Fusing { .. } => self.operations.len(),
-            State::Rescuing => 1,
-            State::Waiting | State::Blocked => 0,
-        }
-    }
-
-    fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {
-        Box::new(self.clone())
     }
 }

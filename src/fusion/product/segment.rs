@@ -3,19 +3,15 @@
 use std::sync::Arc;
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFusionHandle, FusedOperation};
 use burn_cubecl::kernel::untile;
-use burn_fusion::OperationFuser;
-use burn_fusion::stream::Context;
 use burn_ir::{MatmulOpIr, OperationIr};
 
-use super::fuser::TileFuser;
 use crate::bridge::{Choice, Matmul, element};
-use crate::fusion::context::{guarded, peek};
+use crate::fusion::context::{guarded, peek, register};
 use crate::fusion::epilogue::Epilogue;
-use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::replay::Replays;
+use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
-use crate::fusion::watch;
 use crate::tune::{Declined, Tuner};
 
 /// A product and what follows it in the same launch.
@@ -36,29 +32,24 @@ pub struct Segment {
     operations: Vec<OperationIr>,
     /// Positions of the operations that run first, one by one.
     unfused: Vec<usize>,
-    fused: Option<Fused>,
+    fused: Fused,
     replays: Replays,
 }
 
 impl Segment {
-    pub fn new(device: CubeDevice, operations: Vec<OperationIr>, unfused: Vec<usize>, fused: Option<Fused>) -> Self {
+    pub fn new(device: CubeDevice, operations: Vec<OperationIr>, unfused: Vec<usize>, fused: Fused) -> Self {
         Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replays: Replays::default() }
     }
 
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
-    fn run_on_tiles(
-        &self,
-        fused: &Fused,
-        context: &mut Context<CubeFusionHandle>,
-        fallback: Fallback<'_>,
-    ) -> Result<(), Declined> {
+    fn run_on_tiles(&self, fused: &Fused, context: &mut Context, fallback: Fallback<'_>) -> Result<(), Declined> {
         let operands = peek(context, &fused.tensors.lhs).zip(peek(context, &fused.tensors.rhs));
         let (lhs, rhs) = operands.ok_or(Declined("an operand failed".into()))?;
         let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
         let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0) else {
             let result = matmul.compute(fused.choice)?;
-            context.handles.register_handle(context.tensors[&fused.tensors.out.id].id, result.into());
+            register(context, &fused.tensors.out, result);
             self.fused_from(fused.last_sum + 1).for_each(|position| fallback(position).run(context));
             return Ok(());
         };
@@ -73,7 +64,7 @@ impl Segment {
 
     /// Burn reads a storage-tiled operand only with matrix instructions, so on a device without them
     /// it is laid out as rows again. Tells whether an operand is still tiled.
-    fn untile_if_unreadable(&self, fused: &Fused, context: &mut Context<CubeFusionHandle>) -> bool {
+    fn untile_if_unreadable(&self, fused: &Fused, context: &mut Context) -> bool {
         let mut stays_tiled = false;
         for relative in [&fused.tensors.lhs, &fused.tensors.rhs] {
             let Some(operand) = peek(context, relative).filter(|it| it.meta.is_tiled()) else { continue };
@@ -81,33 +72,27 @@ impl Segment {
             if element(operand.dtype, operand.dtype).map_or(true, has_fragments) {
                 stays_tiled = true;
             } else {
-                context.handles.register_handle(context.tensors[&relative.id].id, untile(operand).into());
+                register(context, relative, untile(operand));
             }
         }
         stays_tiled
     }
 }
 
-impl FusedOperation for Segment {
-    const NAME: &'static str = "BurnTile";
-
-    /// The operations, and whether they are fused. Tracing them again gives the rest.
-    type State = (Vec<OperationIr>, bool);
-
-    fn num_ops_fused(&self) -> usize {
+impl segment::Segment for Segment {
+    fn len(&self) -> usize {
         self.operations.len()
     }
 
     fn max_relative_shape_id(&self) -> Option<usize> {
-        self.fused.as_ref()?.epilogue.as_ref()?.trace.max_relative_shape_id()
+        self.fused.epilogue.as_ref()?.trace.max_relative_shape_id()
     }
 
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         for &position in &self.unfused {
             fallback(position).run(context);
         }
-        let Some(fused) = &self.fused else { return };
-        watch::claim();
+        let fused = &self.fused;
         densify_indices(&self.operations, context);
         if self.run_on_tiles(fused, context, fallback).is_err() {
             let stays_tiled = self.untile_if_unreadable(fused, context);
@@ -118,18 +103,5 @@ impl FusedOperation for Segment {
             let rest = self.fused_from(fused.position + usize::from(stays_tiled)).collect();
             self.replays.run(&self.device, &self.operations, rest, context, fallback);
         }
-    }
-
-    fn to_state(&self) -> Self::State {
-        (self.operations.clone(), self.fused.is_some())
-    }
-
-    fn from_state(device: &CubeDevice, (operations, fused): Self::State) -> Self {
-        if !fused {
-            return Self::new(device.clone(), operations, vec![0], None);
-        }
-        let mut fuser = TileFuser::new(device.clone());
-        operations.iter().for_each(|operation| fuser.fuse(operation));
-        fuser.segment()
     }
 }

@@ -1,16 +1,11 @@
 //! Finds the stretch of a queue that one reduction can run.
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::CubeOptimization;
-use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::{OperationIr, TensorIr};
 
 use super::Reduction;
 use super::prologue::PrologueTracer;
 use super::segment::Segment;
-use crate::Config;
-use crate::fusion::WINNING_SCORE;
-use crate::fusion::builtin::{self, Builtin};
 use crate::fusion::epilogue::Tracer;
 
 /// A segment is element-wise operations, one reduction, and element-wise operations on its result.
@@ -23,16 +18,30 @@ pub struct ReductionFuser {
     reduction: Option<(usize, Reduction)>,
     after: Option<Tracer>,
     open: bool,
-    /// Burn runs a chain of reductions along the last axis, such as a softmax, as one kernel. Where
-    /// that chain is longer than this segment, the fuser does not bid.
-    chain: Option<builtin::Fuser>,
 }
 
 impl ReductionFuser {
     pub fn new(device: CubeDevice) -> Self {
-        let chain = Config::active().is_ok_and(Config::admits_burn).then(|| Builtin::ReduceChain.on(&device));
         let before = PrologueTracer::new(&device);
-        Self { device, operations: Vec::new(), before, reduction: None, after: None, open: true, chain }
+        Self { device, operations: Vec::new(), before, reduction: None, after: None, open: true }
+    }
+
+    pub fn fuse(&mut self, operation: &OperationIr) {
+        if self.open {
+            match self.take(operation) {
+                true => self.operations.push(operation.clone()),
+                false => self.open = false,
+            }
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    /// How many operations it takes, if it has found a reduction.
+    pub fn len(&self) -> Option<usize> {
+        self.reduction.as_ref().map(|_| self.operations.len())
     }
 
     pub fn segment(&self) -> Segment {
@@ -55,51 +64,5 @@ impl ReductionFuser {
         self.open = self.after.is_some();
         self.reduction = Some((self.operations.len(), reduction));
         true
-    }
-
-    fn is_outdone(&self) -> bool {
-        self.chain.as_ref().is_some_and(|chain| {
-            let bid = chain.properties();
-            chain.len() > self.operations.len() && bid.ready && bid.score > 0
-        })
-    }
-}
-
-impl OperationFuser<CubeOptimization> for ReductionFuser {
-    fn fuse(&mut self, operation: &OperationIr) {
-        if self.open {
-            match self.take(operation) {
-                true => self.operations.push(operation.clone()),
-                false => self.open = false,
-            }
-        }
-        if let Some(chain) = self.chain.as_mut().filter(|_| self.open || self.reduction.is_some()) {
-            chain.fuse(operation);
-        }
-    }
-
-    fn finish(&mut self) -> CubeOptimization {
-        CubeOptimization::new(self.segment())
-    }
-
-    fn reset(&mut self) {
-        *self = Self::new(self.device.clone());
-    }
-
-    fn status(&self) -> FuserStatus {
-        if self.open { FuserStatus::Open } else { FuserStatus::Closed }
-    }
-
-    fn properties(&self) -> FuserProperties {
-        let ready = self.reduction.is_some() && !self.is_outdone();
-        FuserProperties { score: if ready { WINNING_SCORE + self.operations.len() as u64 } else { 0 }, ready }
-    }
-
-    fn len(&self) -> usize {
-        self.operations.len()
-    }
-
-    fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {
-        Box::new(self.clone())
     }
 }

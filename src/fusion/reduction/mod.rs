@@ -4,22 +4,11 @@ mod fuser;
 mod prologue;
 mod segment;
 
-use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFuser, OptimizationProvider};
 use burn_ir::{NumericOperationIr, OperationIr, ReduceDimOpIr, ReduceDimWithIndicesOpIr, ReduceOpIr, TensorIr};
+pub use fuser::ReductionFuser;
 
 use crate::bridge::element;
 use crate::kernels::reduce::Reducer;
-
-pub struct Provider;
-
-impl OptimizationProvider for Provider {
-    type Operation = segment::Segment;
-
-    fn fuser(&self, device: &CubeDevice) -> CubeFuser {
-        CubeFuser::new(fuser::ReductionFuser::new(device.clone()))
-    }
-}
 
 /// A reduction of a type that tile kernels serve.
 #[derive(Clone)]

@@ -20,15 +20,15 @@ use burn_fusion::stream::Context;
 use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
-use crate::fusion::trace::{Lines, choose_lines, unify, widest_line};
+use crate::bridge::element;
+use crate::fusion::trace::{Lines, choose_lines, is_arithmetic, loses_a_rounding, unify, widest_line};
 use crate::signature::Work;
-use crate::tile::{Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms};
+use crate::tile::{Element, Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms, rounded};
 
 #[derive(Clone)]
 pub struct PrologueTracer {
     fuser: TraceOperationFuser,
-    made: Vec<TensorId>,
-    reads_packed: bool,
+    operations: Vec<OperationIr>,
 }
 
 impl PrologueTracer {
@@ -36,31 +36,32 @@ impl PrologueTracer {
         // Values and indices.
         const OURS: u32 = 2;
         let bindings = device.client().properties().hardware.max_bindings.saturating_sub(OURS);
-        Self { fuser: TraceOperationFuser::new(bindings, settings()), made: Vec::new(), reads_packed: false }
+        Self { fuser: TraceOperationFuser::new(bindings, settings()), operations: Vec::new() }
     }
 
     /// Adds `operation` to the trace if it can be.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
-        let fits = self.fuser.can_fuse(operation);
+        let fits = !loses_a_rounding(operation, &self.operations) && self.fuser.can_fuse(operation);
         if fits {
             self.fuser.fuse(operation);
-            self.made.extend(operation.outputs().map(|it| it.id));
-            self.reads_packed |= operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_)));
+            self.operations.push(operation.clone());
         }
         fits
     }
 
     /// The trace as the source of `input`, if it makes that tensor and nothing larger.
     pub fn finish(&self, input: &TensorIr) -> Option<Prologue> {
-        if self.reads_packed || !self.made.contains(&input.id) {
+        let maker = self.operations.iter().find(|it| it.outputs().any(|made| made.id == input.id))?;
+        if self.operations.iter().flat_map(OperationIr::inputs).any(|it| matches!(it.dtype, DType::QFloat(_))) {
             return None;
         }
+        let rounding = element(input.dtype, input.dtype).ok().filter(|_| !is_arithmetic(maker)).unwrap_or(Element::F32);
         let mut fuser = self.fuser.clone();
         let [term] = fuser.next_block([input], settings(), false);
         let trace = fuser.finish();
         // A view is a second layout of an input, which the engine misreads.
         let is_sound = trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty();
-        is_sound.then_some(Prologue { trace, made: input.id, term })
+        is_sound.then_some(Prologue { trace, made: input.id, term, rounding })
     }
 }
 
@@ -73,6 +74,8 @@ pub struct Prologue {
     pub trace: FuseTrace,
     made: TensorId,
     term: FuseArg,
+    /// The type to round each term to, where the trace [may not](loses_a_rounding).
+    rounding: Element,
 }
 
 impl Prologue {
@@ -113,7 +116,7 @@ impl Prologue {
         let is_wide = inputs.required_address_type().max(outputs.required_address_type()) == AddressType::U64;
         let reach = if is_wide { usize::MAX } else { folding.reach };
         let folding = Folding { width: config.width, reach, ..folding.clone() };
-        Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone()), folding))
+        Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone(), self.rounding), folding))
     }
 }
 
@@ -169,6 +172,8 @@ pub struct Traced {
     config: FuseBlockConfig,
     #[cube(comptime)]
     term: FuseArg,
+    #[cube(comptime)]
+    rounding: Element,
 }
 
 #[cube]
@@ -184,6 +189,6 @@ impl Source for Traced {
         let mut locals = init_locals(&source.inputs.inner, &mut source.outputs, &config);
         let inputs = &source.inputs.inner;
         let values = fuse_on_read::<Held, Lanes>(inputs, &mut source.outputs, &mut locals, spot.line, wanted, &config);
-        Terms::cast_from(values[0usize])
+        rounded::<Lanes>(Terms::cast_from(values[0usize]), comptime![source.rounding])
     }
 }

@@ -5,23 +5,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeFusionHandle, FusedOperation};
 use burn_cubecl::tensor::CubeTensor;
-use burn_fusion::OperationFuser;
-use burn_fusion::stream::Context;
 use burn_ir::{OperationIr, TensorIr};
 use cubecl::client::Client;
 use cubecl::server::Handle;
 
 use super::Reduction;
-use super::fuser::ReductionFuser;
 use super::prologue::{Prologue, Traced};
 use crate::bridge::{Reduce, element, record_unplanned};
 use crate::fusion::context::{guarded, peek};
 use crate::fusion::epilogue::Epilogue;
-use crate::fusion::replay::{Fallback, Replays};
+use crate::fusion::replay::Replays;
+use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
-use crate::fusion::watch;
 use crate::kernels::reduce::{Values, ValuesLaunch};
 use crate::tile::{Drain, Fold, FoldLaunch, Pass, Refusal, Sink, SinkArg, Totals, View};
 use crate::tune::{Declined, Tuner};
@@ -51,12 +47,12 @@ impl Segment {
         Self { tuner, device, operations, position, reduction, prologue, epilogue, replays }
     }
 
-    fn replay(&mut self, positions: Range<usize>, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
+    fn replay(&mut self, positions: Range<usize>, context: &mut Context, fallback: Fallback<'_>) {
         self.replays.run(&self.device, &self.operations, positions.collect(), context, fallback);
     }
 
     /// Leaves the context as it was if it declines. `traces` tells whether to use the two.
-    fn run_on_tiles(&self, traces: bool, context: &mut Context<CubeFusionHandle>) -> Result<(), Declined> {
+    fn run_on_tiles(&self, traces: bool, context: &mut Context) -> Result<(), Declined> {
         let Reduction { reducer, input, dimensions, indices, .. } = &self.reduction;
         let shape = context.tensors[&input.id].shape.clone();
         let unserved = |reason: &'static str| {
@@ -101,7 +97,7 @@ impl Segment {
     }
 
     /// One of the prologue's inputs with the shape and type of what it makes.
-    fn like_input(&self, context: &Context<CubeFusionHandle>) -> Option<CubeTensor> {
+    fn like_input(&self, context: &Context) -> Option<CubeTensor> {
         let input = &self.reduction.input;
         let read = self.operations[..self.position].iter().flat_map(OperationIr::inputs);
         read.filter(|it| it.shape == input.shape && it.dtype == input.dtype).find_map(|it| peek(context, it))
@@ -113,7 +109,7 @@ impl Segment {
         launch: &FoldLaunch<'_>,
         terms: T::RuntimeArg,
         epilogue: Option<&Epilogue>,
-        context: &mut Context<CubeFusionHandle>,
+        context: &mut Context,
     ) -> Result<(), Refusal> {
         let (totals, indices) = reduce.totals();
         if let Some(epilogue) = epilogue {
@@ -133,7 +129,7 @@ impl Segment {
         Ok(())
     }
 
-    fn register(&self, relative: &TensorIr, buffer: Handle, context: &mut Context<CubeFusionHandle>) {
+    fn register(&self, relative: &TensorIr, buffer: Handle, context: &mut Context) {
         let TensorIr { id, shape, dtype, .. } = context.tensors[&relative.id].clone();
         let tensor = CubeTensor::new_contiguous(self.tuner.client.clone(), self.device.clone(), shape, buffer, dtype);
         context.handles.register_handle(id, tensor.into());
@@ -162,13 +158,8 @@ impl<T: Pass> Drain for Reducing<'_, T> {
     }
 }
 
-impl FusedOperation for Segment {
-    const NAME: &'static str = "BurnTileReduction";
-
-    /// Tracing the operations again gives the rest.
-    type State = Vec<OperationIr>;
-
-    fn num_ops_fused(&self) -> usize {
+impl segment::Segment for Segment {
+    fn len(&self) -> usize {
         self.operations.len()
     }
 
@@ -177,8 +168,7 @@ impl FusedOperation for Segment {
         traces.filter_map(|trace| trace.max_relative_shape_id()).max()
     }
 
-    fn run(&mut self, context: &mut Context<CubeFusionHandle>, fallback: Fallback<'_>) {
-        watch::claim();
+    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         densify_indices(&self.operations, context);
         // An empty tensor has no spots, yet the operations around it may have results that are not empty.
         let traces = context.tensors[&self.reduction.input.id].shape.num_elements() > 0;
@@ -189,15 +179,5 @@ impl FusedOperation for Segment {
             Ok(()) => self.replay(self.position + 1..self.operations.len(), context, fallback),
             Err(_) => self.replay(first..self.operations.len(), context, fallback),
         }
-    }
-
-    fn to_state(&self) -> Self::State {
-        self.operations.clone()
-    }
-
-    fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
-        let mut fuser = ReductionFuser::new(device.clone());
-        operations.iter().for_each(|operation| fuser.fuse(operation));
-        fuser.segment()
     }
 }

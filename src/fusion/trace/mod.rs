@@ -3,9 +3,13 @@
 mod inputs;
 mod lines;
 
-use burn_ir::{BaseOperationIr, OperationIr};
+use burn::backend::DType;
+use burn_ir::{BaseOperationIr, IntOperationIr, NumericOperationIr, OperationIr};
 pub use inputs::{densify_indices, with_mended_inputs};
 pub use lines::{Lines, choose_lines, unify, widest_line};
+
+/// In a queue's relative shapes, this id stands for an extent of 1.
+pub const ONE: usize = 0;
 
 /// The operation on a tensor's layout that this is, whatever the tensor holds.
 pub fn as_base(operation: &OperationIr) -> Option<&BaseOperationIr> {
@@ -24,13 +28,44 @@ pub fn is_second_layout(operation: &OperationIr) -> bool {
     }
 }
 
-/// Whether one of Burn's fusers may be given `operation` after `earlier`. Besides a [second layout](is_second_layout),
-/// that rules out a tensor that was indexed, whose reduction panics the fuser.
+/// Whether a device computes this in its operands' own type.
+pub fn is_arithmetic(operation: &OperationIr) -> bool {
+    use NumericOperationIr::{Add, AddScalar, Div, DivScalar, Mul, MulScalar, Sub, SubScalar};
+    matches!(
+        operation,
+        OperationIr::NumericFloat(
+            _,
+            Add(_) | AddScalar(_) | Sub(_) | SubScalar(_) | Mul(_) | MulScalar(_) | Div(_) | DivScalar(_)
+        )
+    )
+}
+
+/// Whether tracing `operation` after `earlier` could lose a rounding to a half type. Shader compilers drop a
+/// conversion to one that is followed by a conversion back, and they compute all but plain arithmetic in f32.
+pub fn loses_a_rounding(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
+    let converts = |it: &OperationIr| {
+        matches!(as_base(it), Some(BaseOperationIr::Cast(_)))
+            || matches!(it, OperationIr::Int(IntOperationIr::IntoFloat(_)))
+    };
+    let mut halves = operation.inputs().filter(|it| matches!(it.dtype, DType::F16 | DType::BF16));
+    !is_arithmetic(operation)
+        && !matches!(operation, OperationIr::Drop(_))
+        && halves.any(|input| {
+            let maker = earlier.iter().find(|other| other.outputs().any(|it| it.id == input.id));
+            maker.is_some_and(|maker| !is_arithmetic(maker) && (converts(maker) || converts(operation)))
+        })
+}
+
+/// Whether one of Burn's fusers may be given `operation` after `earlier`. Besides a [second layout](is_second_layout)
+/// and a [lost rounding](loses_a_rounding), that rules out a tensor that was indexed, whose reduction panics the fuser.
 pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
     let indexes =
         |it: &OperationIr| matches!(as_base(it), Some(BaseOperationIr::Select(_) | BaseOperationIr::Gather(_)));
     let shares_an_input =
         |other: &OperationIr| other.inputs().any(|read| operation.inputs().any(|it| it.id == read.id));
+    if loses_a_rounding(operation, earlier) {
+        return false;
+    }
     if is_second_layout(operation) {
         return !earlier.iter().any(shares_an_input);
     }

@@ -8,6 +8,8 @@ pub struct Motion {
     pub dilation: usize,
 }
 
+const PLAIN: Motion = Motion { stride: 1, padding: (0, 0), dilation: 1 };
+
 /// A convolution's options. One in a single dimension has images of one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
@@ -22,11 +24,16 @@ impl Geometry {
         dilation: [usize; N],
         groups: usize,
     ) -> Self {
-        let mut motions = [Motion { stride: 1, padding: (0, 0), dilation: 1 }; 2];
+        let mut motions = [PLAIN; 2];
         for dim in 0..N {
             motions[2 - N + dim] = Motion { stride: stride[dim], padding: padding[dim], dilation: dilation[dim] };
         }
         Self { motions, groups }
+    }
+
+    /// Whether it could be that of a convolution in a single dimension.
+    pub fn is_one_row(&self) -> bool {
+        self.motions[0] == PLAIN
     }
 
     /// The shape of the output, or what is wrong, with its numbers. The shapes have one rank, 3 or 4.

@@ -1,6 +1,7 @@
-//! Convolutions, as products over window projections. They have no device code of their own.
+//! Convolutions, as products over window projections.
 
 mod geometry;
+mod padding;
 mod passes;
 #[cfg(test)]
 mod tests;

@@ -1,9 +1,9 @@
 //! A convolution and its two gradients, each as products.
 
 use cubecl::prelude::*;
-use serde::{Deserialize, Serialize};
 
 use super::geometry::Motion;
+use super::padding::leave_out_padding;
 use super::window::Frame;
 use super::{Geometry, Image};
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
@@ -14,7 +14,7 @@ use crate::tile::{
 };
 
 /// What is computed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Output,
     InputGradient,
@@ -124,6 +124,8 @@ impl Convolution {
             let launch = Launch::new(client, hardware, product, plan)?;
             let Some((cells, start)) = placed else {
                 merge_into_rows(&launch, result, Destination::Replace)?;
+                let in_order = Axis::new([(product.space.cells(), 1)]);
+                leave_out_padding((client, hardware), product, result, (&in_order, 0), None)?;
                 continue;
             };
             let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
@@ -133,6 +135,7 @@ impl Convolution {
                 let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
                 ScatterLaunch::new(biased, cells.argument(), *start)
             })?)?;
+            leave_out_padding((client, hardware), product, result, (cells, *start), bias)?;
         }
         Ok(())
     }

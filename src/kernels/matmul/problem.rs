@@ -51,7 +51,7 @@ pub fn result_shape(lhs: &[usize], rhs: &[usize]) -> Result<Vec<usize>, &'static
 /// lowers the number of tiles, so a plan that fits this space fits the folded one.
 pub fn result_space(shape: &[usize], k: usize) -> Space {
     let (batch, matrix) = shape.split_at(shape.len() - 2);
-    Space { batch: batch.iter().product(), m: matrix[0], n: matrix[1], k }
+    Space { batch: batch.iter().fold(1, |all, extent| all.saturating_mul(*extent)), m: matrix[0], n: matrix[1], k }
 }
 
 /// `lhs @ rhs`, whose result is row-major `[batch, m, n]`.

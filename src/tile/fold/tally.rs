@@ -15,11 +15,13 @@ pub enum Fold {
         greatest: bool,
         marked: bool,
     },
-    /// `a` is the greatest term, and `b` the sum of `exp(term - a)`. If `summed`, `c` is a plain sum.
+    /// `a` is the greatest term, and `b` the sum of `exp(term - a)`. If `weighed`, each term has a weight: `c` is
+    /// the weighted sum of `a - term`, and `d` the sum of the weights.
     Exponentials {
-        summed: bool,
+        weighed: bool,
     },
-    /// `a` is the mean, `b` the sum of squared distances from it, and `c` the count.
+    /// `a` is one of the terms, and `d` the mean's distance from it, which keeps the digits that a large common
+    /// offset would take. `b` is the sum of squared distances from the mean, and `c` the count.
     Moments,
 }
 
@@ -30,8 +32,8 @@ impl Fold {
             Self::Sums(count) => count,
             Self::Product => 1,
             Self::Extreme { marked, .. } => 1 + usize::from(marked),
-            Self::Exponentials { summed } => 2 + usize::from(summed),
-            Self::Moments => 3,
+            Self::Exponentials { weighed: false } => 2,
+            Self::Exponentials { weighed: true } | Self::Moments => 4,
         }
     }
 
@@ -58,6 +60,7 @@ pub struct Tally {
     pub a: Terms,
     pub b: Terms,
     pub c: Terms,
+    pub d: Terms,
     pub mark: Vector<u32, Lanes>,
     #[cube(comptime)]
     pub fold: Fold,
@@ -77,16 +80,16 @@ impl Tally {
         let zero = Terms::new(0.0f32);
         // WGSL has no literal for infinity.
         let neutral = f32::reinterpret(comptime![fold.neutral().to_bits()].runtime());
-        Tally { a: Terms::new(neutral), b: zero, c: zero, mark: Vector::new(u32::MAX), fold }
+        Tally { a: Terms::new(neutral), b: zero, c: zero, d: zero, mark: Vector::new(u32::MAX), fold }
     }
 
     /// A tally of the same fold with these fields.
-    pub fn like(&self, a: Terms, b: Terms, c: Terms) -> Tally {
-        Tally { a, b, c, mark: Vector::new(u32::MAX), fold: comptime![self.fold] }
+    pub fn like(&self, a: Terms, b: Terms, c: Terms, d: Terms) -> Tally {
+        Tally { a, b, c, d, mark: Vector::new(u32::MAX), fold: comptime![self.fold] }
     }
 
-    /// The tally of some terms under [`Fold::Exponentials`], at one exponential each.
-    pub fn of_exponentials(&self, terms: &Sequence<Terms>, sum: Terms) -> Tally {
+    /// The tally of some terms under [`Fold::Exponentials`], at one exponential each and with no weights.
+    pub fn of_exponentials(&self, terms: &Sequence<Terms>) -> Tally {
         let mut greatest = Terms::new(f32::MIN);
         #[unroll]
         for i in 0..terms.len() {
@@ -97,7 +100,7 @@ impl Tally {
         for i in 0..terms.len() {
             total += (terms[i] - greatest).exp();
         }
-        self.like(greatest, total, sum)
+        self.like(greatest, total, Terms::new(0.0f32), Terms::new(0.0f32))
     }
 
     pub fn absorb(&mut self, other: Tally) {
@@ -119,19 +122,25 @@ impl Tally {
                 }
                 self.a = select_many(wins, other.a, self.a);
             }
-            Fold::Exponentials { .. } => {
-                let grows = other.a.greater_than(&self.a);
-                let shrink = (-(other.a - self.a).abs()).exp();
+            Fold::Exponentials { weighed } => {
+                let (grows, gap) = (other.a.greater_than(&self.a), (other.a - self.a).abs());
+                let shrink = (-gap).exp();
                 self.b = select_many(grows, self.b * shrink + other.b, other.b * shrink + self.b);
                 self.a = select_many(grows, other.a, self.a);
-                self.c += other.c;
+                if weighed {
+                    // The gap to an empty stretch may be infinite.
+                    let (lower, zero) = (select_many(grows, self.d, other.d), Terms::new(0.0f32));
+                    self.c += other.c + select_many(lower.equal(&zero), zero, lower * gap);
+                    self.d += other.d;
+                }
             }
             Fold::Moments => {
                 let count = self.c + other.c;
-                let gap = other.a - self.a;
+                self.a = select_many(self.c.equal(&Terms::new(0.0f32)), other.a, self.a);
+                let gap = (other.a - self.a) + (other.d - self.d);
                 let shift = gap * (other.c / max(count, Terms::new(1.0f32)));
                 self.b += other.b + shift * self.c * gap;
-                self.a += shift;
+                self.d += shift;
                 self.c = count;
             }
         }
@@ -141,6 +150,7 @@ impl Tally {
         self.a = other.a;
         self.b = other.b;
         self.c = other.c;
+        self.d = other.d;
         self.mark = other.mark;
     }
 
@@ -160,6 +170,7 @@ impl Tally {
             a: Terms::new(self.a.extract(lane)),
             b: Terms::new(self.b.extract(lane)),
             c: Terms::new(self.c.extract(lane)),
+            d: Terms::new(self.d.extract(lane)),
             mark: Vector::new(self.mark.extract(lane)),
             fold: comptime![self.fold],
         }
@@ -170,8 +181,10 @@ impl Tally {
             self.a
         } else if comptime![nth == 1] {
             self.b
-        } else {
+        } else if comptime![nth == 2] {
             self.c
+        } else {
+            self.d
         }
     }
 
@@ -200,7 +213,7 @@ impl Tally {
         let mut words = Sequence::<Vector<u32, Lanes>>::new();
         let mut fields = Sequence::<Terms>::new();
         #[unroll]
-        for word in 0..3usize {
+        for word in 0..4usize {
             let mut bits = Vector::<u32, Lanes>::new(0u32);
             if comptime![word < fold.words()] {
                 bits = Vector::new(memory[at + word * word_step]);
@@ -212,6 +225,6 @@ impl Tally {
             words.push(bits);
             fields.push(Terms::reinterpret(bits));
         }
-        Tally { a: fields[0usize], b: fields[1usize], c: fields[2usize], mark: words[1usize], fold }
+        Tally { a: fields[0usize], b: fields[1usize], c: fields[2usize], d: fields[3usize], mark: words[1usize], fold }
     }
 }

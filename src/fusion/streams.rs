@@ -1,0 +1,133 @@
+//! Orders the work of threads that share memory.
+//!
+//! Each thread has a stream, which owns the memory that it allocates. CubeCL makes a reader wait for the owner's
+//! stream alone, so it misses a write in place by any other stream, and a write in place waits for no reader.
+//! Here a stream is settled where one of those could happen. Threads that only read the same tensors never wait.
+
+use std::cell::RefCell;
+
+use burn_cubecl::CubeDevice;
+use burn_fusion::stream::StreamId;
+use burn_ir::{OperationIr, TensorIr, TensorStatus};
+use cubecl::RuntimeId;
+use cubecl::client::Client;
+use cubecl::future::block_on;
+
+use super::segment::Context;
+
+/// Past this many, the oldest is settled, since its thread may have ended.
+const MAX_UNSETTLED: usize = 256;
+
+/// What a stream did to some owner's memory.
+#[derive(Clone, Copy, PartialEq)]
+struct Access {
+    stream: StreamId,
+    owner: StreamId,
+    overwrites: bool,
+}
+
+struct Streams {
+    client: Client,
+    /// Whether all streams feed one queue, which then keeps the order in which they are flushed.
+    share_a_queue: bool,
+    unsettled: Vec<Access>,
+    first: Option<StreamId>,
+    are_several: bool,
+}
+
+thread_local! {
+    /// Each device runs its blocks on a thread of its own.
+    static STREAMS: RefCell<Option<Streams>> = const { RefCell::new(None) };
+}
+
+/// Notes that this thread runs the blocks of `device`.
+pub fn serve(device: &CubeDevice) {
+    STREAMS.with_borrow_mut(|streams| {
+        streams.get_or_insert_with(|| Streams {
+            client: device.client(),
+            share_a_queue: device.runtime() == RuntimeId::Wgpu,
+            unsettled: Vec::new(),
+            first: None,
+            are_several: false,
+        });
+    });
+}
+
+/// Has `run` launch `operations` after whatever other streams have queued on their inputs.
+pub fn in_order(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
+    let mut may_overwrite_another = false;
+    with(|streams| {
+        for input in inputs(operations) {
+            let Some(handle) = context.handles.get_handle_ref(&context.tensors[&input.id].id) else { continue };
+            let (owner, overwrites) = (handle.handle.stream, is_last_use(input) && handle.handle.can_mut());
+            streams.begin(Access { stream: StreamId::current(), owner, overwrites });
+            may_overwrite_another |= overwrites && owner != StreamId::current();
+        }
+    });
+    run(context);
+    // Reading a result back is no block, so nothing could settle this stream then.
+    let results = operations.iter().flat_map(OperationIr::outputs);
+    let mut results = results.filter_map(|it| context.handles.get_handle_ref(&context.tensors[&it.id].id));
+    if may_overwrite_another && results.any(|it| it.handle.stream != StreamId::current()) {
+        with(|streams| streams.settle(StreamId::current()));
+    }
+}
+
+/// What can be done before any block, with no sight of its memory.
+pub fn before_block<'a>(operations: impl IntoIterator<Item = &'a OperationIr>) {
+    let (stream, overwrites) = (StreamId::current(), inputs(operations).any(is_last_use));
+    with(|streams| streams.begin(Access { stream, owner: stream, overwrites }));
+}
+
+/// Follows a block that did not run [in order](in_order), and so may have touched anything.
+pub fn after_unseen_block() {
+    with(|streams| {
+        if streams.are_several {
+            streams.settle(StreamId::current());
+        }
+    });
+}
+
+fn with(act: impl FnOnce(&mut Streams)) {
+    STREAMS.with_borrow_mut(|streams| streams.as_mut().map(act));
+}
+
+fn inputs<'a>(operations: impl IntoIterator<Item = &'a OperationIr>) -> impl Iterator<Item = &'a TensorIr> {
+    operations.into_iter().filter(|it| !matches!(it, OperationIr::Drop(_))).flat_map(OperationIr::inputs)
+}
+
+fn is_last_use(input: &TensorIr) -> bool {
+    input.status == TensorStatus::ReadWrite
+}
+
+impl Streams {
+    fn begin(&mut self, access: Access) {
+        let first = *self.first.get_or_insert(access.stream);
+        self.are_several |= access.stream != first || access.owner != first;
+        let conflicts = |it: &&Access| {
+            it.stream != access.stream && it.owner == access.owner && (it.overwrites || access.overwrites)
+        };
+        while let Some(other) = self.unsettled.iter().find(conflicts) {
+            self.settle(other.stream);
+        }
+        if !self.unsettled.contains(&access) {
+            if self.unsettled.len() == MAX_UNSETTLED {
+                self.settle(self.unsettled[0].stream);
+            }
+            self.unsettled.push(access);
+        }
+    }
+
+    /// Puts all that `stream` has queued before whatever any stream queues next.
+    fn settle(&mut self, stream: StreamId) {
+        self.unsettled.retain(|it| it.stream != stream);
+        let outcome = stream.executes(|| match self.share_a_queue {
+            // What it records runs only when the graph is replayed, and a sync would end the capture.
+            _ if self.client.is_capturing() => Ok(()),
+            true => self.client.flush(),
+            false => block_on(self.client.sync()),
+        });
+        // Whoever reads what the failed work wrote gets the error.
+        outcome.unwrap_or_else(|error| log::warn!("{stream} failed: {error}"));
+    }
+}

@@ -1,0 +1,97 @@
+//! One operation on Burn's own kernel, kept from the operands that the kernel gets wrong.
+
+use burn_cubecl::ops::unfold;
+use burn_cubecl::tensor::CubeTensor;
+use burn_ir::{BaseOperationIr, ModuleOperationIr, OperationIr, UnfoldOpIr};
+
+use super::context::{peek, register, with_stand_ins};
+use super::segment::{Context, Fallback, Segment};
+use super::trace::as_base;
+use crate::bridge::layout::{
+    compact, followed_by_zero, for_burns_convolution, is_readable, suits_vectors, widest_vector,
+};
+use crate::tile::Class;
+use crate::tune::Tuner;
+
+pub struct Unfused(pub OperationIr);
+
+impl Segment for Unfused {
+    fn len(&self) -> usize {
+        1
+    }
+
+    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
+        run(&self.0, context, fallback);
+    }
+}
+
+/// `fallback` has the operation at position 0.
+pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_>) {
+    let on_burn = |context: &mut Context| fallback(0).run(context);
+    match as_base(operation) {
+        Some(BaseOperationIr::Unfold(it)) => match peek(context, &it.input).filter(|input| !input.meta.is_tiled()) {
+            Some(input) => register(context, &it.out, readable_windows(input, it)),
+            None => on_burn(context),
+        },
+        Some(BaseOperationIr::Scatter(it)) => with_stand_ins([&it.indices, &it.value], padded, context, on_burn),
+        Some(BaseOperationIr::SelectAssign(it)) if it.value.shape.rank() == 1 => {
+            with_stand_ins([&it.indices, &it.value], padded, context, on_burn);
+        }
+        _ if convolves(operation) => {
+            let stand_in = |it: &CubeTensor| Some(for_burns_convolution(it.clone()));
+            with_stand_ins(operation.inputs(), stand_in, context, on_burn);
+        }
+        _ => on_burn(context),
+    }
+}
+
+/// A tensor can be read back with no operation that a fuser sees, so windows are mended where they are made.
+fn readable_windows(input: CubeTensor, UnfoldOpIr { dim, size, step, .. }: &UnfoldOpIr) -> CubeTensor {
+    let windows = unfold(input.clone(), *dim, *size, *step);
+    if is_readable(&windows) || windows.meta.num_elements() == 0 {
+        return windows;
+    }
+    // Windows that overlap much stay a view, of a copy whose rows are aligned.
+    let (widest, last) = (widest_vector(&input), input.meta.rank() - 1);
+    let row = input.meta.shape()[last];
+    let aligned = input.meta.num_elements() / row * row.next_multiple_of(widest);
+    let is_aligned_step = *dim != last || suits_vectors(*step, widest);
+    let fits = windows.meta.num_elements() * input.dtype.size() <= Tuner::of(&input.client).hardware.max_buffer_bytes;
+    if (is_aligned_step && aligned < windows.meta.num_elements()) || !fits {
+        return unfold(compact(&input, widest), *dim, *size, *step);
+    }
+    compact(&windows, 1)
+}
+
+/// Burn scatters a vector in one loop. Lavapipe runs a loop's body once more after its exit, and makes the loads that
+/// all lanes share. So it takes what lies past the last index for one, loads from there, and the process crashes.
+fn padded(tensor: &CubeTensor) -> Option<CubeTensor> {
+    let is_at_risk = tensor.meta.rank() == 1 && Tuner::of(&tensor.client).hardware.class == Class::Cpu;
+    is_at_risk.then(|| followed_by_zero(tensor))
+}
+
+fn convolves(operation: &OperationIr) -> bool {
+    use ModuleOperationIr::*;
+    matches!(
+        operation,
+        OperationIr::Module(
+            Conv1d(_)
+                | Conv1dXBackward(_)
+                | Conv1dWeightBackward(_)
+                | Conv2d(_)
+                | Conv2dXBackward(_)
+                | Conv2dWeightBackward(_)
+                | Conv3d(_)
+                | Conv3dXBackward(_)
+                | Conv3dWeightBackward(_)
+                | ConvTranspose1d(_)
+                | ConvTranspose2d(_)
+                | ConvTranspose3d(_)
+                | ConvTranspose1dWeightBackward(_)
+                | ConvTranspose2dWeightBackward(_)
+                | ConvTranspose3dWeightBackward(_)
+                | DeformableConv2d(_)
+                | DeformableConv2dBackward(_)
+        )
+    )
+}

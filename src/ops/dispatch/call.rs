@@ -1,0 +1,141 @@
+//! Decides where an op runs.
+
+use std::sync::Arc;
+
+use burn::backend::{DispatchDevice, DispatchTensor};
+use burn::tensor::{Device, Tensor};
+
+use super::check::{Check, Outline, Spec, describe};
+use super::extension;
+use super::job::{Job, Pass};
+use super::op::Op;
+use crate::bridge::{element, record_unplanned};
+use crate::tile::{Element, Space};
+use crate::tune::Tuner;
+use crate::{Config, Error, Mode};
+
+/// Where tile kernels run.
+pub(super) enum Place {
+    Here(Arc<Tuner>, Element),
+    #[cfg(feature = "remote")]
+    Server,
+}
+
+/// An op and inputs that go together.
+pub struct Call<O> {
+    op: O,
+    inputs: Vec<DispatchTensor>,
+    outline: Outline,
+    /// Or why Burn's kernels must run.
+    place: Result<Place, &'static str>,
+}
+
+impl<O: Op> Call<O> {
+    pub fn new(op: O, inputs: impl IntoIterator<Item = DispatchTensor>) -> Result<Self, Error> {
+        let inputs: Vec<DispatchTensor> = inputs.into_iter().collect();
+        let (outline, place) = vet(&op, &inputs.iter().map(describe).collect::<Vec<_>>())?;
+        Ok(Self { op, inputs, outline, place })
+    }
+
+    pub fn space(&self) -> Space {
+        self.outline.space
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.place.is_ok()
+    }
+
+    /// The tuner and the type, if it runs on tile kernels in this process.
+    pub fn here(&self) -> Result<(&Tuner, Element), Error> {
+        match &self.place {
+            Ok(Place::Here(tuner, element)) => Ok((tuner, *element)),
+            #[cfg(feature = "remote")]
+            Ok(Place::Server) => Err(Error::NotServed("the device is remote".into())),
+            Err(reason) => Err(Error::NotServed((*reason).into())),
+        }
+    }
+
+    /// The first input has rank `D`.
+    pub fn results<const D: usize>(self) -> Vec<DispatchTensor> {
+        let Self { op, inputs, outline, place } = self;
+        match place {
+            Ok(_) => extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs),
+            Err(reason) => {
+                report(op.name(), &inputs.iter().take(2).map(describe).collect::<Vec<_>>(), reason);
+                op.compose::<D>(inputs)
+            }
+        }
+    }
+
+    /// The first result, which has the first input's rank.
+    pub fn result<const D: usize>(self) -> Tensor<D> {
+        Tensor::from_dispatch(self.results::<D>().remove(0))
+    }
+}
+
+/// Runs an op of a backward pass, whose forward pass has shown that tile kernels serve these tensors. One that is past
+/// the device's limits fails for whoever reads its result.
+pub fn run_unchecked(op: impl Op, inputs: Vec<DispatchTensor>) -> DispatchTensor {
+    let described: Vec<_> = inputs.iter().map(describe).collect();
+    let outline = or_panic(Check::all(op.name(), &described, |check| op.check(check)));
+    extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs).remove(0)
+}
+
+/// Reports that `operation` runs on Burn's kernels.
+pub fn leave_to_burn<const D: usize>(operation: &'static str, input: &Tensor<D>, reason: &'static str) {
+    report(operation, &[(Spec::new(input.dims(), input.dtype()), input.device().without_autodiff())], reason);
+}
+
+fn report(operation: &'static str, inputs: &[(Spec, Device)], reason: &'static str) {
+    let (shapes, (first, device)): (Vec<&[usize]>, _) = (inputs.iter().map(|it| &it.0.shape[..]).collect(), &inputs[0]);
+    record_unplanned(&format!("{device:?}").into(), operation, first.dtype, &shapes, reason);
+}
+
+/// The panic of the functions that do not return their error.
+#[track_caller]
+pub fn or_panic<T>(result: Result<T, Error>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// Checks the inputs against the op and against their device.
+pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Result<Place, &'static str>), Error> {
+    let outline = Check::all(op.name(), inputs, |check| op.check(check))?;
+    let place = if Config::active()?.mode == Mode::Off { Err("burn-tile is off") } else { place(op, inputs) };
+    if let Ok(Place::Here(tuner, element)) = &place {
+        let device = || tuner.name.to_string();
+        if !tuner.hardware.elements.contains(element) {
+            return Err(Error::UnsupportedDtype { dtype: inputs[0].0.dtype.name(), device: device() });
+        }
+        let fits = tuner.hardware.check_space(&outline.space, *element);
+        fits.map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
+    }
+    Ok((outline, place))
+}
+
+#[cfg_attr(not(feature = "remote"), allow(unused_variables))]
+fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, &'static str> {
+    let (first, device) = &inputs[0];
+    let element = || {
+        let mut floats = inputs.iter().filter(|(spec, _)| spec.is_float());
+        floats.try_for_each(|(other, _)| element(first.dtype, other.dtype).map(drop))?;
+        element(first.dtype, first.dtype)
+    };
+    match device.as_dispatch() {
+        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        DispatchDevice::Cube(device) => Ok(Place::Here(Tuner::of(&device.client()), element()?)),
+        #[cfg(feature = "remote")]
+        DispatchDevice::Remote(device) if !super::remote::is_attached(device) => {
+            Err("the remote device is not attached")
+        }
+        #[cfg(feature = "remote")]
+        DispatchDevice::Remote(_) if !op.travels() => Err("the device is remote"),
+        #[cfg(feature = "remote")]
+        DispatchDevice::Remote(_) => element().map(|_| Place::Server),
+        // Which other backends exist depends on the features that the program gives Burn.
+        #[allow(unreachable_patterns)]
+        _ => Err("this backend is not one of burn-tile's features"),
+    }
+}

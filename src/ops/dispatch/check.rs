@@ -1,0 +1,163 @@
+//! What an op verifies of its inputs before anything is queued, in a client and again in a server.
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::tile::Space;
+
+/// A tensor's shape and type.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+}
+
+impl Spec {
+    pub fn new(shape: impl Into<Vec<usize>>, dtype: DType) -> Self {
+        Self { shape: shape.into(), dtype }
+    }
+
+    pub fn of(tensor: &impl TensorMetadata) -> Self {
+        Self::new(tensor.shape().to_vec(), tensor.dtype())
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.dtype.is_float() || matches!(self.dtype, DType::QFloat(_))
+    }
+}
+
+/// What an op makes of its inputs.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    pub results: Vec<Spec>,
+    /// What the forward pass makes for the backward pass alone.
+    pub intermediates: Vec<Spec>,
+    /// The largest product or reduction in it, for the device's limits.
+    pub space: Space,
+}
+
+impl Outline {
+    pub fn of_one(result: Spec, space: Space) -> Self {
+        Self { results: vec![result], intermediates: Vec::new(), space }
+    }
+}
+
+/// An input as messages describe it.
+#[derive(Clone)]
+pub struct Named<'a> {
+    name: &'static str,
+    pub shape: &'a [usize],
+    pub dtype: DType,
+    device: &'a Device,
+}
+
+impl Named<'_> {
+    pub fn spec(&self) -> Spec {
+        Spec::new(self.shape, self.dtype)
+    }
+
+    pub fn last_extent(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+}
+
+pub fn describe(tensor: &DispatchTensor) -> (Spec, Device) {
+    (Spec::of(tensor), Device::new(tensor.device()).without_autodiff())
+}
+
+/// The inputs that an op has yet to take. All are on one device, and all plain floats are of one type.
+pub struct Check<'a> {
+    operation: &'static str,
+    left: &'a [(Spec, Device)],
+    first: Option<Named<'a>>,
+}
+
+impl<'a> Check<'a> {
+    /// Has `check` take all of `inputs`.
+    pub(super) fn all(
+        operation: &'static str,
+        inputs: &'a [(Spec, Device)],
+        check: impl FnOnce(&mut Self) -> Result<Outline, Error>,
+    ) -> Result<Outline, Error> {
+        let mut all = Self { operation, left: inputs, first: None };
+        let outline = check(&mut all)?;
+        all.shape(all.left.is_empty(), || format!("{} of its inputs are too many", all.left.len()))?;
+        Ok(outline)
+    }
+
+    /// How many float inputs come next.
+    pub fn floats_left(&self) -> usize {
+        self.left.iter().take_while(|(spec, _)| spec.is_float()).count()
+    }
+
+    /// The next input, a float tensor of any rank.
+    pub fn tensor(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
+        self.next(name, "a float tensor", |spec| spec.is_float() && !spec.shape.is_empty())
+    }
+
+    pub fn of_rank(&mut self, rank: usize, name: &'static str) -> Result<Named<'a>, Error> {
+        let tensor = self.tensor(name)?;
+        self.shape(tensor.shape.len() == rank, || format!("{name} is {:?}, not of rank {rank}", tensor.shape))?;
+        Ok(tensor)
+    }
+
+    /// The next input, if a float one is left.
+    pub fn optional_vector(&mut self, name: &'static str) -> Result<Option<Named<'a>>, Error> {
+        (self.floats_left() > 0).then(|| self.of_rank(1, name)).transpose()
+    }
+
+    pub fn indices(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
+        self.next(name, "a vector of i32", |spec| spec.dtype == DType::I32 && spec.shape.len() == 1)
+    }
+
+    fn next(&mut self, name: &'static str, kind: &str, is_kind: impl Fn(&Spec) -> bool) -> Result<Named<'a>, Error> {
+        let ((spec, device), rest) =
+            self.left.split_first().ok_or_else(|| self.bad_shape(format!("{name} is missing")))?;
+        self.shape(is_kind(spec), || format!("{name} is {:?} {}, not {kind}", spec.shape, spec.dtype.name()))?;
+        self.left = rest;
+        let named = Named { name, shape: &spec.shape, dtype: spec.dtype, device };
+        let first = self.first.get_or_insert_with(|| named.clone()).clone();
+        self.require(first.device == device, "the devices differ", &first, &named)?;
+        let differ = first.dtype != named.dtype && first.dtype.is_float() && named.dtype.is_float();
+        self.require(!differ, "the types differ", &first, &named)?;
+        Ok(named)
+    }
+
+    pub fn require(
+        &self,
+        holds: bool,
+        cause: &'static str,
+        first: &Named<'_>,
+        second: &Named<'_>,
+    ) -> Result<(), Error> {
+        if holds { Ok(()) } else { Err(self.mismatch(cause, first, second)) }
+    }
+
+    pub fn mismatch(&self, cause: &'static str, first: &Named<'_>, second: &Named<'_>) -> Error {
+        let describe = |Named { name, shape, dtype, device }: &Named<'_>| {
+            format!("{name} is {shape:?} {} on {device:?}", dtype.name())
+        };
+        Error::Operands { operation: self.operation, cause, first: describe(first), second: describe(second) }
+    }
+
+    pub fn shape(&self, holds: bool, cause: impl FnOnce() -> String) -> Result<(), Error> {
+        if holds { Ok(()) } else { Err(self.bad_shape(cause())) }
+    }
+
+    pub fn bad_shape(&self, cause: String) -> Error {
+        Error::Shape { operation: self.operation, cause }
+    }
+
+    pub fn option(&self, holds: bool, cause: impl FnOnce() -> String) -> Result<(), Error> {
+        if holds { Ok(()) } else { Err(Error::Option { operation: self.operation, cause: cause() }) }
+    }
+}
+
+/// The space of a reduction along one dimension that gives a result for each term. `n` counts its rows.
+pub fn swept(shape: &[usize], dim: usize) -> Space {
+    let others = shape.iter().enumerate().filter(|(other, _)| *other != dim);
+    let rows = others.fold(1, |rows: usize, (_, extent)| rows.saturating_mul(*extent));
+    Space { batch: 1, m: shape[dim], n: rows, k: shape[dim] }
+}

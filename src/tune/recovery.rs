@@ -1,0 +1,52 @@
+//! Sets a damaged store aside. CubeCL would warn about it on every run, and never store anything again.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fs, io, panic};
+
+use cubecl::future::block_on;
+
+/// The database, its write-ahead log and the log's index.
+const SUFFIXES: [&str; 3] = ["", "-wal", "-tshm"];
+
+/// Call it before anything opens the store, since CubeCL keeps the file that it opened.
+pub fn recover_store() {
+    static CHECKED: Once = Once::new();
+    CHECKED.call_once(|| {
+        let store = cubecl::environment::path();
+        if store.is_file() && !is_sound(&store) {
+            set_aside(&store).unwrap_or_else(|error| log::warn!("{} cannot be opened: {error}", store.display()));
+        }
+    });
+}
+
+/// A store may also fail to open for a lock or a permission, which its copy does not share.
+fn set_aside(store: &Path) -> io::Result<()> {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let folder = with_suffix(store, &format!(".damaged-{}", now.as_micros()));
+    let copy = folder.join(store.file_name().unwrap_or_default());
+    let present: Vec<&str> = SUFFIXES.into_iter().filter(|it| with_suffix(store, it).exists()).collect();
+    fs::create_dir(&folder)?;
+    let copied = present.iter().try_for_each(|it| fs::write(with_suffix(&copy, it), fs::read(with_suffix(store, it))?));
+    if copied.is_err() || is_sound(&copy) {
+        return fs::remove_dir_all(folder).and(copied);
+    }
+    present.iter().try_for_each(|it| fs::rename(with_suffix(store, it), with_suffix(&copy, it)))?;
+    log::warn!("the tuning store is damaged; it is now in {}, and a new one takes its place", folder.display());
+    Ok(())
+}
+
+fn is_sound(database: &Path) -> bool {
+    let check = async {
+        let builder = turso::Builder::new_local(database.to_str()?).experimental_multiprocess_wal(true);
+        let connection = builder.build().await.ok()?.connect().ok()?;
+        connection.query("PRAGMA quick_check", ()).await.ok()?.next().await.ok()??.get::<String>(0).ok()
+    };
+    panic::catch_unwind(panic::AssertUnwindSafe(|| block_on(check))).is_ok_and(|it| it.as_deref() == Some("ok"))
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    OsString::from_iter([path.as_os_str(), suffix.as_ref()]).into()
+}
