@@ -36,3 +36,15 @@ fn an_unknown_value_lists_the_known_ones() {
         assert_eq!(burn_tile::ops::try_matmul(x.clone(), x).map(drop).unwrap_err().to_string(), expected);
     });
 }
+
+#[test]
+fn the_first_call_takes_effect_after_a_custom_op_has_read_the_environment() {
+    isolated(FORCED, || {
+        let on_cpu = burn::Tensor::<2>::ones([1, 1], &burn::tensor::Device::flex());
+        assert_eq!(burn_tile::ops::matmul(on_cpu.clone(), on_cpu).into_scalar::<f32>(), 1.0);
+        burn_tile::install_with(Config::default().with_mode(Mode::Off)).unwrap();
+        let x = Host::integers([3, 3], 1);
+        x.matmul(&x).assert_is(burn_tile::ops::matmul(x.upload(), x.upload()));
+        assert_eq!(burn_tile::report().tile_launches(), 0);
+    });
+}

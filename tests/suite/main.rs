@@ -1,5 +1,6 @@
 //! Everything that a program can see, on a real device. One binary, since each is a long link.
 
+mod bad_requests;
 #[path = "../../examples/cnn/mod.rs"]
 mod cnn;
 mod convolutions;
@@ -47,6 +48,7 @@ mod shape_lists;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;
 mod support;
+mod threads;
 mod training;
 mod tuning;
 mod twin;

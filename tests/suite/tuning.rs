@@ -35,15 +35,18 @@ fn product_in_child() {
     });
 }
 
+fn our_namespace() -> String {
+    cubecl::environment::namespaces().into_iter().map(|it| it.namespace).find(|it| it.starts_with("burn-tile/")).unwrap()
+}
+
 fn overwrite_stored_plans(text: &str) {
-    let ours = cubecl::environment::namespaces().into_iter().find(|it| it.namespace.starts_with("burn-tile/")).unwrap();
-    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::from(ours.namespace)));
+    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::from(our_namespace())));
     let key = "matmul f32 2x8x384 NN".to_string();
     assert!(store.purge_key(&key).is_some(), "the key's format is part of stored data");
     store.insert(key, text.into()).unwrap();
 }
 
-fn store_files(cache: &Cache) -> Vec<PathBuf> {
+fn store_entries(cache: &Cache) -> Vec<PathBuf> {
     let files: Vec<PathBuf> = fs::read_dir(cache.path().join("store")).unwrap().map(|it| it.unwrap().path()).collect();
     assert!(!files.is_empty());
     files
@@ -63,6 +66,38 @@ fn a_choice_persists_and_ships_in_a_bundle() {
     );
 }
 
+/// The first release exported it on lavapipe with two cores, so on any other device its plans are moved over.
+#[test]
+fn a_released_bundle_opens_whole() {
+    const RELEASED: &str = "burn-tile/r1/wgpu<spirv>/spirv_65541_0/llvmpipe (LLVM 23.1.1, 256 bits)/2";
+    const PLANS: [(&str, &str); 2] = [
+        ("matmul f32 2x8x384 NN", "m1x1x2 n1x1x4 k1x8x4 v1 fma direct whole"),
+        ("sum f32 1x16 N", "m1x1x1 n1x1x1 k1x1x16 v4 fma direct whole"),
+    ];
+    installed(TUNED, || {
+        let open = |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
+        let x = Host::integers([3, 3], 1);
+        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+        let own = our_namespace();
+        assert!(own.starts_with("burn-tile/r1/"), "{own}");
+
+        fs::write("released.bundle", include_bytes!("../stored/tune.bundle")).unwrap();
+        cubecl::bundle::import(&*cubecl::bundle::open("released.bundle").unwrap());
+        let released = open(RELEASED);
+        for (key, plan) in PLANS {
+            assert_eq!(released.get(&key.into()).map(String::as_str), Some(plan));
+            open(&own).insert(key.into(), plan.into()).unwrap();
+        }
+
+        let (lhs, rhs) = (Host::integers([2, 300], 1), Host::integers([300, 8], 2));
+        let (product, total) = (lhs.upload().matmul(rhs.upload()), lhs.matmul(&rhs).values.iter().sum::<f64>());
+        assert_eq!(product.sum().into_scalar::<f64>(), total);
+        let report = burn_tile::report();
+        let stored = report.rows().iter().filter(|row| row.source == Some(Source::Stored));
+        assert_eq!(stored.map(|row| row.plan.unwrap().to_string()).collect::<Vec<_>>(), PLANS.map(|it| it.1));
+    });
+}
+
 #[test]
 fn a_stale_entry_costs_a_warning_and_a_new_tuning() {
     product_in_child();
@@ -79,16 +114,31 @@ fn a_stale_entry_costs_a_warning_and_a_new_tuning() {
 }
 
 #[test]
-fn a_truncated_or_unwritable_cache_costs_a_tuning() {
+fn a_damaged_store_is_set_aside_and_a_new_one_takes_its_place() {
     product_in_child();
-    let cache = Cache::new();
+    let damages: [fn(&mut Vec<u8>); 3] = [
+        |bytes| bytes.truncate(bytes.len().min(1500) / 2),
+        |bytes| bytes.fill(b'x'),
+        |bytes| bytes.iter_mut().skip(200).for_each(|byte| *byte = 0xA5),
+    ];
+    let (cache, warnings) = (Cache::new(), [TUNED[0], TUNED[1], ("RUST_LOG", "warn")]);
     cache.run("", TUNED);
-    for file in store_files(&cache) {
-        let bytes = fs::read(&file).unwrap();
-        fs::write(&file, &bytes[..bytes.len().min(1500) / 2]).unwrap();
+    for (nth, damage) in damages.into_iter().enumerate() {
+        for file in store_entries(&cache).into_iter().filter(|it| it.is_file()) {
+            let mut bytes = fs::read(&file).unwrap();
+            damage(&mut bytes);
+            fs::write(&file, bytes).unwrap();
+        }
+        let [first, second] = [(); 2].map(|()| cache.run("", &warnings));
+        assert!(first.answer.starts_with("Tuned") && first.log.contains("is damaged"), "{nth}: {}", first.log);
+        assert!(second.answer.starts_with("Stored") && !second.log.contains("WARN"), "{nth}: {}", second.log);
+        assert_eq!(store_entries(&cache).iter().filter(|it| it.is_dir()).count(), nth + 1);
     }
-    assert!(cache.run("", TUNED).answer.starts_with("Tuned"));
+}
 
+#[test]
+fn an_unwritable_store_costs_a_tuning() {
+    product_in_child();
     // Permissions do not stop root, but nobody can make a folder where a file is.
     let blocked = Cache::new();
     fs::write(blocked.path().join("store"), "").unwrap();

@@ -1,5 +1,7 @@
 //! Inputs that have broken kernels of this kind.
 
 mod every_family;
+mod layouts;
+mod numbers;
 mod products;
 mod traces;

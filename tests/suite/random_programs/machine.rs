@@ -1,10 +1,10 @@
-//! Runs a program on a device. No choice depends on the device or on a value, so two devices run the same graph.
+//! Runs a program on a device. No choice depends on a value, so two devices run the same graph.
 
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, Slice, module};
-use burn_tile::ops::{self, Activation};
+use burn_tile::ops::{self, Activation, LossOptions};
 
 use super::program::{Fate, Op, Pick, Program, Step};
 use crate::reference::Host;
@@ -77,6 +77,16 @@ impl Machine<'_> {
         let result = match op {
             _ if is_too_large => Value(first.0.sum_dim(1), first.1 * rows),
             Op::Mean => return self.finished.push(first.0.mean_dim(dim) + 1.0),
+            Op::OffsetSoftmax | Op::OffsetNorm | Op::OffsetLoss => {
+                return self.at_an_offset(op, first.clamped().0, dim);
+            }
+            // A gradient need not be exact in f16.
+            Op::Half | Op::Round | Op::HalfSum | Op::HalfMatmul if self.backward => first,
+            Op::HalfSum => {
+                // Terms that f16 holds, whose sum it rounds.
+                let terms = (first.clamped().0 * 227.0).cast(DType::F16);
+                Value(in_half(terms, |it| it.sum_dim(dim)).cast(DType::F32).clamp(-6e4, 6e4), 60_000)
+            }
             Op::Swap
             | Op::Fold
             | Op::Unfold
@@ -85,7 +95,9 @@ impl Machine<'_> {
             | Op::Flip
             | Op::Expand
             | Op::Select
-            | Op::Windows => Value(view(op, first.0, dim), first.1),
+            | Op::Windows
+            | Op::BatchedWindows
+            | Op::Crop => Value(view(op, first.0, dim), first.1),
             Op::Sum | Op::SumOthers | Op::SumAll | Op::Max | Op::MinAll | Op::ArgMin => reduce(op, first.small(), dim),
             Op::Add
             | Op::Multiply
@@ -94,6 +106,7 @@ impl Machine<'_> {
             | Op::Relu
             | Op::Mask
             | Op::Half
+            | Op::Round
             | Op::Assign
             | Op::AddSwapped => self.each_element(op, first, second, dim),
             Op::Gram if batch * rows * rows > MOST_ELEMENTS => first,
@@ -109,6 +122,22 @@ impl Machine<'_> {
         }
     }
 
+    /// No offset changes these functions, so the reference takes none.
+    fn at_an_offset(&mut self, op: Op, x: Tensor<3>, dim: usize) {
+        let ([batch, rows, columns], (step, offset)) = (x.dims(), [(1.0, 1e4), (1.0, -1_234_567.0), (8.0, 1e8)][dim]);
+        let x = x * step + if is_reference(self.device) { 0.0 } else { offset };
+        let result = match op {
+            Op::OffsetSoftmax => ops::log_softmax(x, dim),
+            Op::OffsetNorm => ops::layer_norm(x, flat(self.leaf([1, 1, columns]).0), None, 1.0),
+            _ => {
+                let (targets, options) = (Tensor::zeros([batch * rows], self.device), LossOptions::default());
+                let logits = x.reshape([batch * rows, columns]);
+                ops::cross_entropy_with(logits, targets, &options.with_smoothing(0.1)).unwrap().unsqueeze()
+            }
+        };
+        self.finished.push(result + 0.5);
+    }
+
     fn each_element(&mut self, op: Op, x: Value, second: Pick, dim: usize) -> Value {
         let shape = x.0.dims();
         // Either side may broadcast, so a result can be larger than the product or reduction before it.
@@ -122,8 +151,7 @@ impl Machine<'_> {
             Op::Scale => Value(x.0 * (dim as f64 - 3.0), 3 * x.1),
             Op::Abs => Value(x.0.abs(), x.1),
             Op::Relu => Value(relu(x.0), x.1),
-            // A gradient need not be exact in f16.
-            Op::Half if self.backward => x,
+            Op::Round => Value((x.small().0 * 61.0).cast(DType::F16).cast(DType::F32), 61 * LARGEST_OPERAND + 2),
             Op::Half => Value((x.small().0.cast(DType::F16) + 1.0).cast(DType::F32), LARGEST_OPERAND + 1),
             Op::Assign => {
                 let y = self.pick(second, slab, |other| other == slab);
@@ -164,6 +192,11 @@ impl Machine<'_> {
         let product = match op {
             Op::Convolve => module::conv1d(x, y, None, ConvOptions::new([1 + dim % 2], [1], [1], 1)),
             Op::CustomMatmul => ops::matmul(x, y),
+            Op::HalfMatmul => {
+                let y = y.cast(DType::F16);
+                let product = in_half(x.cast(DType::F16), |it| it.clone().matmul(y.cast(it.dtype())));
+                return Value(product.cast(DType::F32).clamp(-6e4, 6e4), 60_000);
+            }
             Op::Accumulate => {
                 let shape = [batch.max(batches), m, n];
                 let target = self.pick(second, shape, |other| other == shape).small();
@@ -207,6 +240,15 @@ impl Value {
     }
 }
 
+fn is_reference(device: &Device) -> bool {
+    device.clone().without_autodiff() == Device::flex()
+}
+
+/// A sum of f16 terms. The reference sums in f32 and rounds once, as the plugin promises to.
+fn in_half(terms: Tensor<3>, sum: impl FnOnce(Tensor<3>) -> Tensor<3>) -> Tensor<3> {
+    if is_reference(&terms.device()) { sum(terms.cast(DType::F32)).cast(DType::F16) } else { sum(terms) }
+}
+
 fn view(op: Op, x: Tensor<3>, dim: usize) -> Tensor<3> {
     let shape @ [batch, rows, columns] = x.dims();
     let along = |slice: Slice| std::array::from_fn::<_, 3, _>(|each| if each == dim { slice } else { Slice::full() });
@@ -219,7 +261,11 @@ fn view(op: Op, x: Tensor<3>, dim: usize) -> Tensor<3> {
         Op::Slice => x.slice(along(Slice::from(shape[dim] / 2..))),
         Op::Stride => x.slice(along(Slice::new(0, None, 2))),
         Op::Flip => x.flip([dim as isize]),
-        // One batch, since CubeCL's own copy misreads windows whose batches are less aligned than their steps.
+        Op::BatchedWindows => {
+            let (size, step) = [(4, 4), (2, 2), (8, 4)][dim];
+            x.reshape([batch, rows * columns]).unfold(1, (rows * columns).min(size), step)
+        }
+        Op::Crop => x.slice(along(Slice::from(..(shape[dim] - 1).max(1)))),
         Op::Windows => x.reshape([1, batch * rows * columns]).unfold(1, (batch * rows * columns).min(4), 1 + dim),
         Op::Expand => x.expand(shape.map(|extent| if extent == 1 { 2 } else { extent })),
         _ => {

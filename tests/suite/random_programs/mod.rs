@@ -8,7 +8,7 @@ use burn::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::program::{Program, programs};
-use crate::process::{Cache, FORCED, as_child, installed};
+use crate::process::{Cache, FORCED, Variables, as_child, installed};
 use crate::support::{calls_on_tiles, multiplies_in_tf32, setting};
 
 /// Each process takes this many programs, with a seed of its own, so that a long run stays within the time limit.
@@ -28,7 +28,16 @@ fn assert_as_on_cpu(program: &Program) {
 }
 
 #[test]
-fn random_graphs_match_the_cpu_backend() {
+fn under_force() {
+    assert_random_graphs_match(FORCED);
+}
+
+#[test]
+fn under_auto() {
+    assert_random_graphs_match(&[]);
+}
+
+fn assert_random_graphs_match(mode: Variables<'_>) {
     as_child(|role| {
         burn_tile::install().unwrap();
         let (seed, cases) = role.split_once(' ').unwrap();
@@ -46,14 +55,14 @@ fn random_graphs_match_the_cpu_backend() {
             Ok(())
         });
         outcome.unwrap_or_else(|failure| panic!("{failure:?}"));
-        let [products, sums] = ["matmul", "sum"].map(calls_on_tiles);
-        assert!(products > 0 && sums > 0);
+        assert!(burn_tile::report().tile_launches() > 0);
+        assert!(mode != FORCED || ["matmul", "sum"].map(calls_on_tiles).iter().all(|calls| *calls > 0));
         format!("{} calls on tile kernels", burn_tile::report().tile_launches())
     });
     let (count, first) = (setting("BURN_TILE_TEST_PROGRAMS", 40), setting("BURN_TILE_TEST_SEED", 0));
     let batches = count.div_ceil(BATCH);
     for seed in first..first + batches {
-        println!("seed {seed}: {}", Cache::new().run(&format!("{seed} {}", count.div_ceil(batches)), FORCED).answer);
+        println!("seed {seed}: {}", Cache::new().run(&format!("{seed} {}", count.div_ceil(batches)), mode).answer);
     }
 }
 

@@ -43,6 +43,8 @@ pub enum Op {
     Expand,
     Select,
     Windows,
+    BatchedWindows,
+    Crop,
     Matmul,
     Gram,
     Linear,
@@ -66,15 +68,22 @@ pub enum Op {
     Half,
     Assign,
     AddSwapped,
+    Round,
+    HalfSum,
+    HalfMatmul,
+    OffsetSoftmax,
+    OffsetNorm,
+    OffsetLoss,
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
     use Op::*;
     let op = prop_oneof![
-        3 => select(&[Add, Multiply, Scale, Abs, Relu, Mask, Half, Assign, AddSwapped][..]),
-        2 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows][..]),
-        2 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin][..]),
-        2 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate][..]),
+        6 => select(&[Add, Multiply, Scale, Abs, Relu, Mask, Half, Round, Assign, AddSwapped][..]),
+        5 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows, BatchedWindows, Crop][..]),
+        4 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin, HalfSum][..]),
+        4 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate, HalfMatmul][..]),
+        1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss][..]),
     ];
     let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
     let second = prop_oneof![1 => Just(Pick::New), 2 => pick()];
