@@ -1,73 +1,65 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use burn_dataset::Dataset;
-use burn_dataset::vision::{Annotation, ImageDatasetItem, ImageFolderDataset, PixelDepth};
-use image::imageops::{FilterType, resize};
-use image::{Rgb, Rgb32FImage};
+use image::{ImageFormat, Rgb32FImage};
 
-use super::{Picture, Pictures};
+use super::decoding::{Claim, FORMATS, decode};
+use super::files::{self, LeftOut};
+use super::{Picture, Pictures, classes};
 
-/// Those that Burn's dataset takes.
-const EXTENSIONS: [&str; 4] = ["bmp", "jpg", "jpeg", "png"];
-
-/// Every image under `root`, scaled to `side` pixels square. Its class is the name of its own folder.
+/// Every image under `root`, scaled to `side` pixels square. Its class is the name of a folder around it.
+/// Whatever else is there is listed on standard error.
 pub fn read(root: &Path, side: u32) -> Result<Pictures> {
-    let mut items = Vec::new();
-    for path in image_paths(root)? {
-        let class = path.parent().filter(|folder| *folder != root).and_then(Path::file_name);
-        let class = class.with_context(|| format!("{} is not in a class's folder", path.display()))?;
-        items.push((path.clone(), class.to_string_lossy().into_owned()));
-    }
-    let classes: Vec<String> = BTreeSet::from_iter(items.iter().map(|(_, class)| class.clone())).into_iter().collect();
-    ensure!(classes.len() > 1, "{} has one class, `{}`, and a classifier needs two", root.display(), classes[0]);
-    ensure!(items.len() > classes.len(), "{} has one image a class, which leaves none to hold out", root.display());
+    let mut left_out = LeftOut::default();
+    let decoded = decode_all(root, side, &mut left_out)?;
+    left_out.print();
+    ensure!(!decoded.is_empty(), "{} has no images in folders of their classes; {FORMATS} are read", root.display());
 
-    let dataset = ImageFolderDataset::new_classification_with_items(items.clone(), &classes)?;
-    let picture = |(index, (path, _)): (usize, &(PathBuf, String))| {
-        // Burn's dataset would panic, without the file's name.
-        image::open(path).with_context(|| format!("cannot decode {}", path.display()))?;
-        let item = dataset.get(index)?;
-        let Annotation::Label(label) = item.annotation else { bail!("{} has no label", path.display()) };
-        Ok(Picture { pixels: resize(&on_white(&item), side, side, FilterType::Triangle), label })
+    let route = |path: &Path| {
+        let folders = path.parent().and_then(|it| it.strip_prefix(root).ok()).expect("the file is under the root");
+        folders.iter().map(|name| name.to_string_lossy().into_owned()).collect()
     };
-    Ok(Pictures { all: items.iter().enumerate().map(picture).collect::<Result<_>>()?, classes })
+    let routes: Vec<Vec<String>> = decoded.iter().map(|(path, _)| route(path)).collect();
+    let names = classes::of(root, &routes)?;
+    let classes: Vec<String> = BTreeSet::from_iter(&names).into_iter().map(|name| name.to_string()).collect();
+    ensure!(classes.len() > 1, "{} has one class, `{}`, and a classifier needs two", root.display(), classes[0]);
+    ensure!(names.len() > classes.len(), "{} has one image a class, which leaves none to hold out", root.display());
+
+    let label = |name: &str| classes.partition_point(|class| class.as_str() < name);
+    let all =
+        decoded.into_iter().zip(names).map(|((_, pixels), name)| Picture { pixels, label: label(name) }).collect();
+    Ok(Pictures { all, classes })
 }
 
-/// In order of name. Hidden entries are left out, such as the `._cat.jpg` that macOS puts in archives.
-fn image_paths(root: &Path) -> Result<Vec<PathBuf>> {
-    let (mut folders, mut images) = (vec![root.to_path_buf()], Vec::new());
-    while let Some(folder) = folders.pop() {
-        for entry in folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))? {
-            let entry = entry?;
-            let path = entry.path();
-            if entry.file_name().as_encoded_bytes().starts_with(b".") {
-                continue;
-            } else if path.is_dir() {
-                folders.push(path);
-            } else if path.extension().is_some_and(|it| EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known))) {
-                images.push(path);
+fn decode_all(root: &Path, side: u32, left_out: &mut LeftOut) -> Result<Vec<(PathBuf, Rgb32FImage)>> {
+    let paths = files::list(root, left_out)?;
+    let readable: HashSet<PathBuf> =
+        paths.iter().filter(|path| Claim::of(path) == Claim::Readable).map(|path| path.with_extension("")).collect();
+    let mut decoded = Vec::new();
+    for path in paths {
+        let (claim, shown) = (Claim::of(&path), path.display());
+        if path.parent() == Some(root) {
+            // Other formats there are likelier a README's illustrations than pictures without a class.
+            let format = ImageFormat::from_path(&path);
+            let is_stray = matches!(format, Ok(ImageFormat::Bmp | ImageFormat::Jpeg | ImageFormat::Png));
+            ensure!(!is_stray, "{shown} is not in a class's folder");
+            left_out.add("not in a class's folder", &path);
+        } else if claim == Claim::Unreadable && readable.contains(&path.with_extension("")) {
+            left_out.add("its copy in another format is read", &path);
+        } else {
+            match (decode(&path, side), claim) {
+                (Ok(pixels), _) => decoded.push((path, pixels)),
+                (Err(error), Claim::Readable) => return Err(error).with_context(|| format!("cannot decode {shown}")),
+                (Err(_), Claim::Unreadable) => {
+                    bail!("cannot decode {shown}: convert it, since only {FORMATS} are read")
+                }
+                (Err(_), Claim::NoPicture) => {
+                    let kind = path.extension().map(|it| format!(" (.{})", it.to_string_lossy().to_lowercase()));
+                    left_out.add(format!("not a picture{}", kind.unwrap_or_default()), &path);
+                }
             }
         }
     }
-    ensure!(!images.is_empty(), "{} has no images ({})", root.display(), EXTENSIONS.join(", "));
-    images.sort();
-    Ok(images)
-}
-
-/// Grey or colour, of any depth, with any transparency laid on white.
-fn on_white(item: &ImageDatasetItem) -> Rgb32FImage {
-    let unit = |value| match value {
-        PixelDepth::U8(value) => f32::from(value) / f32::from(u8::MAX),
-        PixelDepth::U16(value) => f32::from(value) / f32::from(u16::MAX),
-        PixelDepth::F32(value) => value,
-    };
-    let values: Vec<f32> = item.image.iter().map(unit).collect();
-    let channels = values.len() / (item.image_width * item.image_height).max(1);
-    Rgb32FImage::from_fn(item.image_width as u32, item.image_height as u32, |column, row| {
-        let pixel = &values[(row as usize * item.image_width + column as usize) * channels..][..channels];
-        let alpha = if channels.is_multiple_of(2) { pixel[channels - 1] } else { 1.0 };
-        Rgb([0, 1, 2].map(|channel| pixel[if channels < 3 { 0 } else { channel }] * alpha + 1.0 - alpha))
-    })
+    Ok(decoded)
 }

@@ -1,6 +1,9 @@
 //! Labelled square pictures, from a folder or drawn.
 
+mod classes;
+mod decoding;
 mod drawn;
+mod files;
 mod folder;
 
 use burn::prelude::*;

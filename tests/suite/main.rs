@@ -36,6 +36,7 @@ mod losses;
 mod machinery;
 mod modules;
 mod packed_weights;
+mod picture_folders;
 #[path = "../../examples/pictures/mod.rs"]
 mod pictures;
 mod process;
