@@ -2,13 +2,15 @@
 //! exports the choices as a CubeCL bundle.
 
 mod shapes;
+mod tuning_checks;
 
-use std::fs::File;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use burn::prelude::*;
 use burn_tile::{Config, Mode, Plan, Tune, ops};
 use clap::Parser;
@@ -16,6 +18,7 @@ use cubecl::bundle::BundleFormat;
 use indicatif::{ProgressBar, ProgressStyle};
 use plotters::prelude::*;
 use shapes::{Precision, Problem};
+use tuning_checks::{CAPTION, check_fit, check_outputs, folder_of};
 
 /// Tunes products ahead of time, and compares the cost model's ranks with measured times.
 #[derive(Parser)]
@@ -32,10 +35,10 @@ struct Arguments {
     /// How many of the model's best plans to time for the table
     #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u16).range(1..))]
     plans: u16,
-    /// Where to draw rank against time
+    /// Where to draw rank against time. Only an earlier drawing is replaced
     #[arg(long, default_value = "tune.svg", value_name = "FILE")]
     svg: PathBuf,
-    /// Where to export the cache
+    /// Where to export the cache. Only an earlier bundle is replaced
     #[arg(long, default_value = "tune.bundle", value_name = "FILE")]
     export: PathBuf,
 }
@@ -56,9 +59,13 @@ fn main() -> ExitCode {
 
 fn tune(arguments: &Arguments) -> Result<()> {
     let problems = read_problems(arguments)?;
+    check_outputs(&arguments.svg, &arguments.export)?;
     burn_tile::install_with(Config::default().with_mode(Mode::Force).with_tune(Tune::Full))?;
     let device = Device::default();
     arguments.dtype.check(&device)?;
+    for problem in &problems {
+        check_fit(problem, arguments.dtype, &device)?;
+    }
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}")?;
     let progress = ProgressBar::new(problems.len() as u64).with_style(style);
@@ -92,31 +99,42 @@ fn tune(arguments: &Arguments) -> Result<()> {
     }
     let (svg, export) = (arguments.svg.display(), arguments.export.display());
     let name = device.identity().map(|it| it.name).unwrap_or_default();
+    // Tuning can take hours, in which a file may have appeared.
+    check_outputs(&arguments.svg, &arguments.export)?;
     draw(&timings, &name, &arguments.svg).with_context(|| format!("cannot write {svg}"))?;
-    let exported = cubecl::environment::bundle().save(&arguments.export, BundleFormat::Flat);
-    exported.with_context(|| format!("cannot write {export}"))?;
+    export_cache(&arguments.export).with_context(|| format!("cannot write {export}"))?;
     println!("\ndrew {svg}, and exported the cache to {export}");
     Ok(())
 }
 
 fn read_problems(arguments: &Arguments) -> Result<Vec<Problem>> {
-    let mut problems = Vec::new();
+    let is_wanted = |row: &Problem| arguments.scale.as_ref().is_none_or(|scale| scale.eq_ignore_ascii_case(&row.scale));
+    let (mut problems, mut scales) = (Vec::new(), BTreeSet::new());
     for word in &arguments.problems {
-        if word.chars().all(|it| it.is_ascii_digit() || it == 'x') {
-            problems.push(word.parse()?);
-            continue;
+        match word.parse() {
+            Ok(problem) => problems.push(problem),
+            Err(error) if !Path::new(word).exists() => bail!("{error}, and there is no such file"),
+            Err(_) => {
+                let rows = File::open(word).map_err(Into::into).and_then(shapes::read_csv);
+                let rows = rows.with_context(|| format!("cannot read {word}"))?;
+                scales.extend(rows.iter().map(|row| row.scale.to_ascii_lowercase()));
+                problems.extend(rows.into_iter().filter(is_wanted));
+            }
         }
-        let rows = File::open(word)
-            .map_err(Into::into)
-            .and_then(shapes::read_csv)
-            .with_context(|| format!("cannot read {word}"))?;
-        problems.extend(
-            rows.into_iter()
-                .filter(|row| arguments.scale.as_ref().is_none_or(|scale| scale.eq_ignore_ascii_case(&row.scale))),
-        );
     }
-    ensure!(!problems.is_empty(), "no row has the scale `{}`", arguments.scale.as_deref().unwrap_or_default());
+    if let Some(scale) = &arguments.scale {
+        let is_known = scales.is_empty() || scales.contains(&scale.to_ascii_lowercase());
+        ensure!(is_known, "--scale: no row has the scale `{scale}`; the rows have {scales:?}");
+    }
     Ok(problems)
+}
+
+/// In a folder of its own at first, since CubeCL deletes whatever has the name of its scratch file.
+fn export_cache(path: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir_in(folder_of(path))?;
+    let staged = scratch.path().join("bundle");
+    cubecl::environment::bundle().save(&staged, BundleFormat::Flat)?;
+    Ok(fs::rename(staged, path)?)
 }
 
 /// The best of a few runs; the first also compiles.
@@ -143,7 +161,7 @@ fn draw(timings: &[Timings], device: &str, path: &Path) -> Result<()> {
     let canvas = SVGBackend::new(path, (900, 560)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&canvas)
-        .caption(format!("Model rank against measured time on {device}"), ("sans-serif", 20))
+        .caption(format!("{CAPTION} {device}"), ("sans-serif", 20))
         .margin(16)
         .x_label_area_size(44)
         .y_label_area_size(56)

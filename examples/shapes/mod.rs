@@ -1,24 +1,39 @@
 //! Lists of products, as the tuning example and the benchmarks read them.
 
+mod list;
+
 use std::fmt;
-use std::io::Read;
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
+pub use list::read_csv;
 use serde::{Deserialize, Serialize};
 
 /// Whether each operand is stored as it is used (`N`) or transposed (`T`).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Layout {
-    #[default]
     Nn,
     Nt,
     Tn,
     Tt,
+}
+
+impl FromStr for Layout {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(match text.to_uppercase().as_str() {
+            "" | "NN" => Self::Nn,
+            "NT" => Self::Nt,
+            "TN" => Self::Tn,
+            "TT" => Self::Tt,
+            _ => bail!("the layout is `{text}`, which is none of NN, NT, TN and TT"),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -48,14 +63,11 @@ impl Precision {
 /// An `M x K` by `K x N` product.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
-    #[serde(default)]
     pub suite: String,
-    #[serde(default)]
     pub scale: String,
     pub m: NonZeroUsize,
     pub n: NonZeroUsize,
     pub k: NonZeroUsize,
-    #[serde(default)]
     pub layout: Layout,
 }
 
@@ -91,35 +103,10 @@ impl FromStr for Problem {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let extents: Result<Vec<NonZeroUsize>, _> = text.split('x').map(str::parse).collect();
+        let extents: Result<Vec<NonZeroUsize>, _> = text.split(['x', 'X', '×']).map(str::parse).collect();
         let Ok(&[m, n, k]) = extents.as_deref() else {
             bail!("`{text}` is not three positive numbers as MxNxK");
         };
         Ok(Self { suite: String::new(), scale: String::new(), m, n, k, layout: Layout::Nn })
     }
-}
-
-/// Reads a CSV with columns `m`, `n` and `k`, and optionally `layout`, `suite` and `scale`.
-pub fn read_csv(source: impl Read) -> Result<Vec<Problem>> {
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(source);
-    let header: csv::StringRecord = reader.headers()?.iter().map(str::to_lowercase).collect();
-    for column in ["m", "n", "k"] {
-        let is_there = header.iter().any(|name| name == column);
-        ensure!(is_there, "the header has no column `{column}`: between commas, it has {:?}", Vec::from_iter(&header));
-    }
-    let mut problems = Vec::new();
-    for record in reader.records() {
-        let record = record?;
-        if record.iter().any(|field| !field.is_empty()) {
-            let line = record.position().map_or(0, csv::Position::line);
-            let fields: Vec<&str> = record.iter().collect();
-            let has_spare = fields.iter().skip(header.len()).any(|field| !field.is_empty());
-            ensure!(!has_spare, "line {line} (`{}`) has more values than the header has columns", fields.join(","));
-            problems.push(
-                record.deserialize(Some(&header)).with_context(|| format!("line {line} (`{}`)", fields.join(",")))?,
-            );
-        }
-    }
-    ensure!(!problems.is_empty(), "it has no rows");
-    Ok(problems)
 }

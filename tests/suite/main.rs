@@ -52,5 +52,7 @@ mod support;
 mod threads;
 mod training;
 mod tuning;
+#[path = "../../examples/tuning_checks/mod.rs"]
+mod tuning_checks;
 mod twin;
 mod vision;
