@@ -1,8 +1,11 @@
 //! Devices as a command line names them.
 
-use anyhow::{Context, Result, anyhow};
-use burn::remote::RemoteHost;
+pub mod token;
+
+use anyhow::{Context, Result, anyhow, bail};
+use burn::remote::{ConnectError, RemoteHost};
 use burn::tensor::{Device, DeviceType};
+use token::{Token, VARIABLE};
 
 pub const HELP: &str =
     "A backend or ws://HOST:PORT, with #N for its Nth device, such as vulkan#1. Repeat it for several";
@@ -19,9 +22,9 @@ pub fn open(names: &[String]) -> Result<Vec<Device>> {
 
 fn open_one(name: &str) -> Result<Device> {
     let (backend, index) = name.split_once('#').unwrap_or((name, "0"));
-    let index: usize = index.parse().with_context(|| format!("`{index}` is not a number"))?;
+    let index = usize::from(index.parse::<u16>().with_context(|| format!("`{index}` is not a number of a device"))?);
     if backend.starts_with("ws://") {
-        return Ok(Device::remote_options(&RemoteHost::websocket(backend)).device_index(index).init()?);
+        return connect(backend, index);
     }
     let built = [
         #[cfg(feature = "vulkan")]
@@ -41,4 +44,28 @@ fn open_one(name: &str) -> Result<Device> {
         built.into_iter().find(|(name, _)| *name == backend).with_context(|| format!("this build has {known}"))?;
     let found = Device::enumerate(kind).into_vec();
     found.get(index).cloned().ok_or_else(|| anyhow!("this machine has {}, counted from #0", found.len()))
+}
+
+fn connect(url: &str, index: usize) -> Result<Device> {
+    let dial = |token: &Option<Token>| {
+        let secret = token.as_ref().map_or("", |it| &it.secret);
+        Device::remote_options(&RemoteHost::websocket(url).with_credential(secret)).device_index(index).init()
+    };
+    let mut token = Token::for_client(url)?;
+    let mut outcome = dial(&token);
+    // Burn waits for a server that is starting, which may only then have written its token.
+    if token.is_none() && matches!(outcome, Err(ConnectError::Unauthorized)) {
+        token = Token::for_client(url)?;
+        if token.is_some() {
+            outcome = dial(&token);
+        }
+    }
+    let remedy = format!("Set {VARIABLE} to a copy of the file that the server named when it started");
+    match (outcome, token) {
+        (Err(ConnectError::Unauthorized), None) => bail!("the server asks for a token. {remedy}"),
+        (Err(ConnectError::Unauthorized), Some(token)) => {
+            bail!("the server refused the token in {}. {remedy}", token.path.display())
+        }
+        (outcome, _) => Ok(outcome?),
+    }
 }

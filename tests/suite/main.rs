@@ -45,6 +45,10 @@ mod random_programs;
 mod reductions;
 mod reference;
 mod remote;
+#[path = "../../examples/server.rs"]
+#[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
+mod server;
+mod server_tokens;
 mod shape_lists;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;
