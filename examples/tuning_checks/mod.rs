@@ -47,7 +47,11 @@ pub fn check_fit(problem: &Problem, precision: Precision, device: &Device) -> Re
 pub fn check_outputs(svg: &Path, export: &Path) -> Result<()> {
     let is_drawing = |opening: &[u8]| String::from_utf8_lossy(opening).contains(CAPTION);
     let is_bundle = |opening: &[u8]| cubecl::bundle::flat_bundle_version(opening).is_some();
-    check_output(svg, "a drawing of this example", is_drawing).with_context(|| format!("--svg {}", svg.display()))?;
+    // A drawing is written in place, so it may go to a device such as `/dev/null`.
+    if !svg.exists() || svg.is_file() || svg.is_dir() {
+        check_output(svg, "a drawing of this example", is_drawing)
+            .with_context(|| format!("--svg {}", svg.display()))?;
+    }
     check_output(export, "a bundle", is_bundle).with_context(|| format!("--export {}", export.display()))?;
     let [svg_folder, export_folder] = [folder_of(svg).canonicalize()?, folder_of(export).canonicalize()?];
     let is_same = svg_folder == export_folder && svg.file_name() == export.file_name();

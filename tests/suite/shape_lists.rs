@@ -104,6 +104,7 @@ fn tuning_replaces_only_its_own_outputs() {
         fs::write("tune.svg", format!("<svg><text>{CAPTION} a device</text></svg>")).unwrap();
         cubecl::environment::bundle().save("tune.bundle", cubecl::bundle::BundleFormat::Flat).unwrap();
         check("tune.svg", "tune.bundle").unwrap();
+        check("/dev/null", "tune.bundle").unwrap();
 
         fs::write("mine.svg", "<svg>a melody</svg>").unwrap();
         for (svg, export, cause) in [
