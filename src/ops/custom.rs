@@ -115,7 +115,9 @@ impl<C: Custom> Op for UsersKernel<C> {
                 (Role::Columns, &[k, n]) => [None, Some(n), Some(k)],
                 (Role::Terms, &[k, 1]) => [None, None, Some(k)],
                 (_, shape) => {
-                    return Err(inputs.bad_shape(format!("operand {nth} is {shape:?}, and one for each term is [K, 1]")));
+                    return Err(
+                        inputs.bad_shape(format!("operand {nth} is {shape:?}, and one for each term is [K, 1]"))
+                    );
                 }
             };
             for (axis, extent) in extents.into_iter().enumerate().filter_map(|(axis, it)| Some((axis, it?))) {

@@ -6,17 +6,19 @@
 //! ```no_run
 //! use burn::prelude::*;
 //! use burn::remote::RemoteHost;
-//! use burn::server::{RemoteServer, WebSocketTransport};
+//! use burn::server::{RemoteServer, TokenAuthorizer, WebSocketTransport};
 //! use burn_tile::ops::remote;
 //!
-//! fn server() -> anyhow::Result<()> {
+//! fn server(token: &str) -> anyhow::Result<()> {
 //!     burn_tile::install()?;
 //!     let transport = WebSocketTransport::from_listener(std::net::TcpListener::bind("127.0.0.1:3000")?);
-//!     Ok(RemoteServer::new([Device::default()]).with_custom_ops(remote::handlers()).serve(transport)?)
+//!     let server = RemoteServer::new([Device::default()]).with_authorizer(TokenAuthorizer::new(token)?);
+//!     Ok(server.with_custom_ops(remote::handlers()).serve(transport)?)
 //! }
 //!
-//! fn client() -> anyhow::Result<Device> {
-//!     let device = Device::remote_options(&RemoteHost::websocket("ws://127.0.0.1:3000")).init()?;
+//! fn client(token: &str) -> anyhow::Result<Device> {
+//!     let host = RemoteHost::websocket("ws://127.0.0.1:3000").with_credential(token);
+//!     let device = Device::remote_options(&host).init()?;
 //!     remote::attach(&device)?;
 //!     Ok(device)
 //! }

@@ -42,6 +42,8 @@ fn is_sound(database: &Path) -> bool {
     let check = async {
         let builder = turso::Builder::new_local(database.to_str()?).experimental_multiprocess_wal(true);
         let connection = builder.build().await.ok()?.connect().ok()?;
+        // Damage to the log's index shows only in a write, as a panic. An error is a lock's or a permission's.
+        let _ = connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA user_version = 0").await;
         connection.query("PRAGMA quick_check", ()).await.ok()?.next().await.ok()??.get::<String>(0).ok()
     };
     panic::catch_unwind(panic::AssertUnwindSafe(|| block_on(check))).is_ok_and(|it| it.as_deref() == Some("ok"))

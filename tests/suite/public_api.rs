@@ -243,7 +243,7 @@ fn every_exported_name_is_in_this_file() {
         include_str!("../../src/lib.rs"),
         include_str!("../../src/nn/mod.rs"),
         include_str!("../../src/ops/mod.rs"),
-        include_str!("../../src/ops/remote/mod.rs"),
+        include_str!("../../src/ops/remote.rs"),
         include_str!("../../src/tile/mod.rs"),
     ];
     let exports = modules.iter().flat_map(|source| source.split("\npub use ").skip(1));

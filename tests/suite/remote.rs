@@ -26,7 +26,7 @@ fn wait_for(file: &str) -> String {
 }
 
 /// `client` gets the device's name. `afterwards` runs in the server.
-fn on_loopback(has_handlers: bool, client: impl FnOnce(String), afterwards: impl FnOnce()) {
+pub fn on_loopback(has_handlers: bool, client: impl FnOnce(String), afterwards: impl FnOnce()) {
     as_child(|role| {
         burn_tile::install().unwrap();
         if role == "client" {
@@ -51,7 +51,7 @@ fn on_loopback(has_handlers: bool, client: impl FnOnce(String), afterwards: impl
     });
 }
 
-fn open(name: String) -> Device {
+pub fn open(name: String) -> Device {
     devices::open(&[name]).unwrap().remove(0)
 }
 

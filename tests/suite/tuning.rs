@@ -36,7 +36,11 @@ fn product_in_child() {
 }
 
 fn our_namespace() -> String {
-    cubecl::environment::namespaces().into_iter().map(|it| it.namespace).find(|it| it.starts_with("burn-tile/")).unwrap()
+    cubecl::environment::namespaces()
+        .into_iter()
+        .map(|it| it.namespace)
+        .find(|it| it.starts_with("burn-tile/"))
+        .unwrap()
 }
 
 fn overwrite_stored_plans(text: &str) {
@@ -75,7 +79,8 @@ fn a_released_bundle_opens_whole() {
         ("sum f32 1x16 N", "m1x1x1 n1x1x1 k1x1x16 v4 fma direct whole"),
     ];
     installed(TUNED, || {
-        let open = |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
+        let open =
+            |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
         let x = Host::integers([3, 3], 1);
         x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
         let own = our_namespace();

@@ -180,7 +180,7 @@ struct Door {
 }
 
 macro_rules! doors {
-    ($call:ident, $sizes:pat; $($name:literal, $may_be_empty:literal: $result:expr;)+) => {
+    ($call:ident, $sizes:pat => $($name:literal, $may_be_empty:literal: $result:expr;)+) => {
         &[$(Door {
             name: $name,
             may_be_empty: $may_be_empty,
@@ -205,10 +205,10 @@ fn smoothed() -> LossOptions {
     LossOptions::default().with_smoothing(0.1).with_ignored(3)
 }
 
-const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n];
+const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
     "matmul", "bmkn": ops::matmul(it.leaf([b, m, k]), it.leaf([b, k, n]));
     "matmul_accumulate", "bmkn":
-        ops::matmul_accumulate(it.leaf([b, m, n]), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
+        ops::matmul_accumulate(it.frozen([b, m, n]).autodiff(), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
     "matmul_accumulate in place", "bmkn":
         ops::matmul_accumulate(it.frozen([b, m, n]), it.frozen([b, m, k]), it.frozen([b, k, n])).unwrap();
     "linear", "bmkn": ops::linear(it.leaf([b, m, k]), it.leaf([k, n]), Some(it.leaf([n])));
@@ -239,8 +239,10 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n];
     "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
 };
 
-const DROP_IN: &[Door] = doors! { it, [b, m, k, n];
+const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
     "matmul", "bmkn": it.leaf([b, m, k]).matmul(it.leaf([1, k, n]));
+    // Its gradient is the upstream one itself, which Burn reads back.
+    "a target", "": ops::matmul_accumulate(it.leaf([b, m, n]), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
     "an epilogue", "bmkn": it.frozen([b, m, k]).matmul(it.frozen([b, k, n])) * it.frozen([b, m, n]);
     "linear", "k": module::linear(it.leaf([b, m, k]), it.leaf([k, n]), Some(it.leaf([n])));
     "sum_dim", "bmn": it.leaf([b, m, n]).sum_dim(1);
@@ -254,7 +256,7 @@ const DROP_IN: &[Door] = doors! { it, [b, m, k, n];
     "conv2d", "b": module::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped());
 };
 
-const BURNS_KERNELS: &[Door] = doors! { it, [b, m, k, n];
+const BURNS_KERNELS: &[Door] = doors! { it, [b, m, k, n] =>
     "a read", "": it.frozen([b, m, n]);
     "a read after a chain", "": (it.frozen([b, 18]) + 1.0).unfold::<3, _>(1, n, 4);
     "a chain", "": it.frozen([b, m, n]) * it.frozen([b, m, n]) + 1.0;
