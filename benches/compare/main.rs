@@ -19,11 +19,16 @@ mod picks;
 mod plot;
 mod products;
 mod roofline;
+#[path = "../../examples/runs/mod.rs"]
+#[allow(dead_code, reason = "the benchmark saves nothing")]
+mod runs;
 mod scaling;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;
 mod startup;
 mod table;
+#[path = "../../examples/text/mod.rs"]
+mod text;
 mod worker;
 mod workload;
 

@@ -1,4 +1,3 @@
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,12 +6,18 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
-use crate::engine::finetuning::{Checkpoint, Finetuning, windows};
+use crate::engine::checkpoint::Checkpoint;
+use crate::engine::finetuning::{Finetuning, windows};
+use crate::engine::model::Gpt2Config;
 use crate::engine::pretrained::Pretrained;
+use crate::footprint::transformer::Transformer;
+use crate::runs::RunFolder;
+use crate::{flags, text};
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Options {
-    /// UTF-8 text to train on
+    /// Text to train on: UTF-8, or UTF-16 with a byte-order mark
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
     /// Where the latest checkpoint is kept, and taken from if there is one
@@ -31,7 +36,7 @@ pub struct Options {
     #[arg(long, default_value = "128")]
     context: NonZeroUsize,
     /// AdamW's learning rate
-    #[arg(long, default_value_t = 5e-5)]
+    #[arg(long, default_value_t = 5e-5, value_parser = flags::learning_rate, allow_hyphen_values = true)]
     learning_rate: f64,
     /// Seeds the choice of windows
     #[arg(long, default_value_t = 0)]
@@ -41,27 +46,27 @@ pub struct Options {
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
-    let Options { data, checkpoint: folder, .. } = options;
     let (steps, batch, context) = (options.steps.get(), options.batch.get(), options.context.get());
-    let rate = options.learning_rate;
-    ensure!(rate.is_finite() && rate > 0.0, "--learning-rate is {rate}, not a positive number");
-    let text = fs::read_to_string(data).with_context(|| format!("cannot read {}", data.display()))?;
-    let pretrained = Pretrained::find(model)?;
-    let (text, limit) = (pretrained.encode(&text)?, pretrained.config.n_positions);
-    ensure!(context <= limit, "--context {context} passes the model's {limit} positions");
-    let (name, length) = (data.display(), text.len());
+    let (name, text) = (options.data.display().to_string(), text::read(&options.data)?);
+    let (pretrained, device) = (Pretrained::find(model)?, Device::default().autodiff());
+    ensure_fits(&pretrained.config, batch, context, &device)?;
+    let folder = RunFolder::open(&options.checkpoint)?;
+    let tokens = pretrained.encode(&text)?;
+    drop(text);
+    let length = tokens.len();
     ensure!(length > context, "{name} has {length} tokens, and --context {context} needs more than {context}");
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
 
-    let device = Device::default().autodiff();
-    let mut training = match Checkpoint::latest(folder)? {
-        Some(found) if found.step >= steps => {
-            println!("{} has already reached --steps {steps}", found.path.display());
-            return Ok(());
-        }
+    let (origin, latest) = (pretrained.origin(&name, &tokens)?, Checkpoint::latest(folder.path())?);
+    Checkpoint::ensure_room(&folder, latest.as_ref().map_or(0, |it| it.step).saturating_add(1)..=steps)?;
+    let mut training = match latest {
         Some(found) => {
+            let resumed = found.resume(&pretrained, &origin, &device)?;
+            if found.step >= steps {
+                println!("nothing was trained: {} has already reached --steps {steps}", found.path.display());
+                return Ok(());
+            }
             println!("going on from {}", found.path.display());
-            found.resume(&pretrained, &device)?
+            resumed
         }
         None => Finetuning::new(pretrained.load(&device)?),
     };
@@ -71,21 +76,29 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     })?;
 
     loop {
-        let (start, chosen) = (Instant::now(), windows(&text, [batch, context], options.seed, training.step));
+        let (start, chosen) = (Instant::now(), windows(&tokens, [batch, context], options.seed, training.step));
         let loss;
-        (training, loss) = training.learn(&chosen, rate, &device)?;
+        (training, loss) = training.learn(&chosen, options.learning_rate, &device)?;
         device.sync()?;
         let (step, speed) = (training.step, (batch * context) as f64 / start.elapsed().as_secs_f64());
         println!("step {step:>4}  loss {loss:.4}  {speed:.0} tokens/s");
         let is_last = step == steps || INTERRUPTED.load(Ordering::Relaxed);
         if is_last || step.is_multiple_of(options.save_every.get()) {
-            training
-                .save(folder, &pretrained)
-                .with_context(|| format!("cannot save step {step} in {}", folder.display()))?;
-            println!("saved step {step} in {}", folder.display());
+            training.ensure_sound(&chosen, &device)?;
+            Checkpoint::save(&training, &folder, &pretrained, &origin)
+                .with_context(|| format!("cannot save step {step} in {}", folder.path().display()))?;
+            println!("saved step {step} in {}", folder.path().display());
         }
         if is_last {
             return Ok(());
         }
     }
+}
+
+fn ensure_fits(config: &Gpt2Config, batch: usize, context: usize, device: &Device) -> Result<()> {
+    let &Gpt2Config { vocab_size: vocabulary, n_positions, n_embd: width, n_head: heads, n_layer: layers, .. } = config;
+    ensure!(context <= n_positions, "--context {context} passes the model's {n_positions} positions");
+    let model = Transformer { vocabulary, width, inner: config.inner(), heads, layers, keeps_logits: false };
+    let flags = format!("this --model with --batch {batch} --context {context}");
+    model.footprint(batch, context).ensure_fits(&flags, std::slice::from_ref(device))
 }

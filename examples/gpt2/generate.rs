@@ -6,11 +6,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
+use crate::engine::checkpoint::Checkpoint;
 use crate::engine::decoder::{Decoder, greedy};
-use crate::engine::finetuning::Checkpoint;
 use crate::engine::pretrained::Pretrained;
+use crate::flags;
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Options {
     /// The text to continue
     #[arg(
@@ -22,7 +24,7 @@ pub struct Options {
     #[arg(long, default_value = "40")]
     tokens: NonZeroUsize,
     /// 0 takes the likeliest token, and more draws from a flatter distribution
-    #[arg(long, default_value_t = 0.0)]
+    #[arg(long, default_value_t = 0.0, value_parser = flags::temperature, allow_hyphen_values = true)]
     temperature: f32,
     /// Seeds the draws
     #[arg(long, default_value_t = 0)]
@@ -33,8 +35,6 @@ pub struct Options {
 }
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
-    let temperature = options.temperature;
-    ensure!(temperature.is_finite() && temperature >= 0.0, "--temperature is {temperature}, not 0 or more");
     let (pretrained, device) = (Pretrained::find(model)?, Device::default());
     let mut next = pretrained.encode(&options.prompt)?;
     let (given, count, limit) = (next.len(), options.tokens.get(), pretrained.config.n_positions);
@@ -56,10 +56,10 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
         output.flush()?;
         let mut logits = decoder.feed(&next)?;
         // The largest logit after Gumbel noise is a draw from their softmax.
-        logits.iter_mut().for_each(|logit| *logit -= temperature * (-random.f32().max(1e-30).ln()).ln());
+        logits.iter_mut().for_each(|logit| *logit -= options.temperature * (-random.f32().max(1e-30).ln()).ln());
         next = vec![greedy(&logits)];
         times.push(start.elapsed().as_secs_f64());
-        if pretrained.config.eos_token_id == Some(next[0]) {
+        if pretrained.config.end_tokens().contains(&next[0]) {
             break;
         }
         write!(output, "{}", speak(next[0])?)?;

@@ -2,8 +2,16 @@
 
 mod engine;
 mod finetune;
+#[path = "../flags/mod.rs"]
+mod flags;
+#[path = "../footprint/mod.rs"]
+mod footprint;
 mod generate;
 mod inspect;
+#[path = "../runs/mod.rs"]
+mod runs;
+#[path = "../text/mod.rs"]
+mod text;
 
 use std::process::ExitCode;
 
@@ -15,7 +23,7 @@ use clap::{Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// A name on the Hugging Face hub, or a folder with config.json, tokenizer.json and model.safetensors
+    /// A name on the Hugging Face hub, or a folder with config.json, tokenizer.json and weights in safetensors
     #[arg(long, global = true, default_value = "distilbert/distilgpt2")]
     model: String,
     /// Print what ran where at the end

@@ -1,18 +1,21 @@
 //! The GPT-2 example on a tiny model. `scripts/compare_gpt2.py` checks the real one.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use burn::prelude::*;
 use burn_store::burn_pack::Tensor as Stored;
-use burn_store::{ModuleSnapshot, SafetensorsStore, bridge};
+use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
 use serde_json::json;
 
+use crate::engine::checkpoint::Checkpoint;
 use crate::engine::decoder::{Decoder, greedy};
-use crate::engine::finetuning::{Checkpoint, Finetuning, windows};
+use crate::engine::finetuning::{Finetuning, windows};
 use crate::engine::model::{Gpt2, tokens};
 use crate::engine::pretrained::Pretrained;
 use crate::process::{FORCED, installed};
+use crate::runs::{Origin, RunFolder};
 use crate::support::calls_on_tiles;
 use crate::training::assert_same_curve;
 
@@ -20,12 +23,12 @@ const VOCABULARY: usize = 50;
 /// A checkpoint of format 1, after two steps of [`learn`] in three shards.
 const STORED: include_dir::Dir<'_> = include_dir::include_dir!("$CARGO_MANIFEST_DIR/tests/stored/gpt2");
 
-fn config() -> serde_json::Value {
+pub fn config() -> serde_json::Value {
     json!({"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_head": 2, "n_layer": 1, "layer_norm_epsilon": 1e-5})
 }
 
 /// Writes a model's files as the hub has them, with a token for each number.
-fn publish(folder: &Path) {
+pub fn publish(folder: &Path) {
     let vocabulary: serde_json::Map<_, _> = (0..VOCABULARY).map(|id| (id.to_string(), id.into())).collect();
     let model = json!({"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"});
     let truncation = json!({"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0});
@@ -46,6 +49,33 @@ fn publish(folder: &Path) {
     model
         .save_into(&mut renames.into_iter().fold(store, |store, (from, to)| store.with_key_remapping(from, to)))
         .unwrap();
+}
+
+pub fn read_weights(folder: &Path) -> BTreeMap<String, TensorData> {
+    let tensors = SafetensorsStore::from_file(folder.join("model.safetensors")).get_all_tensors().unwrap().clone();
+    tensors.into_iter().map(|(name, tensor)| (name, bridge::into_data(tensor).unwrap())).collect()
+}
+
+/// As safetensors. Burn's store writes only a whole module.
+pub fn write_weights(file: &Path, tensors: &BTreeMap<String, TensorData>) {
+    let (mut header, mut body) = (json!({}), Vec::<u8>::new());
+    for (name, tensor) in tensors {
+        let offsets = [body.len(), body.len() + tensor.as_bytes().len()];
+        header[name] = json!({"dtype": "F32", "shape": tensor.shape().to_vec(), "data_offsets": offsets});
+        body.extend(tensor.as_bytes());
+    }
+    let header = header.to_string();
+    fs::write(file, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &body].concat()).unwrap();
+}
+
+pub fn rewrite_weights(folder: &Path, change: impl FnOnce(&mut BTreeMap<String, TensorData>)) {
+    let mut tensors = read_weights(folder);
+    change(&mut tensors);
+    write_weights(&folder.join("model.safetensors"), &tensors);
+}
+
+fn save(training: &Finetuning, folder: &Path, pretrained: &Pretrained) -> anyhow::Result<()> {
+    Checkpoint::save(training, &RunFolder::open(folder)?, pretrained, &Origin::default())
 }
 
 /// In three shards on the device, and whole on Burn's CPU backend.
@@ -94,18 +124,15 @@ fn fine_tuning_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
         let (training, first) = learn(Finetuning::new(sharded.load(&device).unwrap()), 2, &device);
         assert_same_curve(&first, &expected[..2]);
 
-        // What a process leaves that is killed while it saves.
-        fs::create_dir_all("saved/step-in-progress").unwrap();
-        fs::write("saved/step-in-progress/model.bpk", "cut short").unwrap();
-        assert!(Checkpoint::latest(Path::new("saved")).unwrap().is_none());
-        training.save(Path::new("saved"), &sharded).unwrap();
+        save(&training, Path::new("saved"), &sharded).unwrap();
         STORED.extract("stored").unwrap();
-        for folder in ["saved", "stored"].map(Path::new) {
-            let resumed = Checkpoint::latest(folder).unwrap().unwrap().resume(&sharded, &device).unwrap();
+        for (folder, stays) in [(Path::new("saved"), false), (Path::new("stored"), true)] {
+            let latest = Checkpoint::latest(folder).unwrap().unwrap();
+            let resumed = latest.resume(&sharded, &Origin::default(), &device).unwrap();
             let (training, later) = learn(resumed, 3, &device);
             assert_same_curve(&later, &expected[2..]);
-            training.save(folder, &sharded).unwrap();
-            assert!(folder.join("step-5").exists() && !folder.join("step-2").exists());
+            save(&training, folder, &sharded).unwrap();
+            assert!(folder.join("step-5").exists() && folder.join("step-2").exists() == stays);
         }
         let report = burn_tile::report();
         let means = report.rows().iter().filter(|row| row.problem.starts_with("cross-entropy-mean"));
@@ -120,12 +147,14 @@ fn a_checkpoint_gives_way_to_no_spoiled_weights_and_fits_no_other_model() {
     publish(path);
     let mut pretrained = Pretrained::find(path.to_str().unwrap()).unwrap();
     let training = learn(Finetuning::new(pretrained.load(&host).unwrap()), 1, &host).0;
-    training.save(path, &pretrained).unwrap();
+    let folder = RunFolder::open(path).unwrap();
+    Checkpoint::save(&training, &folder, &pretrained, &Origin::default()).unwrap();
 
     let spoiled = training.learn(&[&[1, 2, 3]], f64::INFINITY, &host).unwrap().0;
-    assert!(spoiled.save(path, &pretrained).unwrap_err().to_string().contains("no longer finite"));
+    let refusal = Checkpoint::save(&spoiled, &folder, &pretrained, &Origin::default()).unwrap_err();
+    assert!(format!("{refusal:#}").contains("no longer finite"));
     let kept = Checkpoint::latest(path).unwrap().unwrap();
-    assert_eq!(kept.resume(&pretrained, &host).unwrap().step, 1);
+    assert_eq!(kept.resume(&pretrained, &Origin::default(), &host).unwrap().step, 1);
 
     pretrained.config.n_head = 4;
     assert!(format!("{:#}", kept.load(&pretrained, &host).unwrap_err()).contains("other tokens or heads"));

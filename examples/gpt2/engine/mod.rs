@@ -1,6 +1,10 @@
 //! GPT-2 without a command line, for the example, its benchmark and its tests.
 
+pub mod checkpoint;
 pub mod decoder;
+mod files;
 pub mod finetuning;
 pub mod model;
 pub mod pretrained;
+pub mod tokenizing;
+mod weights;

@@ -14,6 +14,11 @@ fn shard_bytes() -> usize {
     SHARD_BYTES
 }
 
+/// The default of `transformers`.
+fn epsilon() -> f64 {
+    1e-5
+}
+
 /// The part of `config.json` that shapes the model.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Gpt2Config {
@@ -23,10 +28,18 @@ pub struct Gpt2Config {
     pub n_head: usize,
     pub n_layer: usize,
     pub n_inner: Option<usize>,
+    #[serde(default = "epsilon")]
     pub layer_norm_epsilon: f64,
-    pub eos_token_id: Option<u32>,
+    eos_token_id: Option<EndTokens>,
     #[serde(skip, default = "shard_bytes")]
     pub shard_bytes: usize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "its eos_token_id is neither a token nor a list of tokens")]
+enum EndTokens {
+    One(u32),
+    Several(Vec<u32>),
 }
 
 #[derive(Module, Debug)]
@@ -80,13 +93,26 @@ impl Layer for PackedLinear {
 pub type Memory = [Tensor<4>; 2];
 
 impl Gpt2Config {
+    pub fn end_tokens(&self) -> &[u32] {
+        match &self.eos_token_id {
+            None => &[],
+            Some(EndTokens::One(token)) => std::slice::from_ref(token),
+            Some(EndTokens::Several(tokens)) => tokens,
+        }
+    }
+
+    /// The width inside a feed-forward network.
+    pub fn inner(&self) -> usize {
+        self.n_inner.unwrap_or(4 * self.n_embd)
+    }
+
     /// Rows of each shard but the last. They are about equal, so that their products share plans.
     pub fn shard_rows(&self) -> usize {
         self.vocab_size.div_ceil(self.vocab_size.div_ceil((self.shard_bytes / (4 * self.n_embd)).max(1)))
     }
 
     pub fn init(&self, device: &Device) -> Gpt2 {
-        let (width, inner) = (self.n_embd, self.n_inner.unwrap_or(4 * self.n_embd));
+        let (width, inner) = (self.n_embd, self.inner());
         let embedding = |rows| EmbeddingConfig::new(rows, width).init(device);
         let linear = |inputs, outputs| Linear::new(&LinearConfig::new(inputs, outputs), device);
         let norm = || LayerNorm::new(&LayerNormConfig::new(width).with_epsilon(self.layer_norm_epsilon), device);

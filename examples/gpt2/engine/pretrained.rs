@@ -1,42 +1,53 @@
-//! A model's files, from the Hugging Face hub or a folder.
-
-use std::fs;
-use std::path::{Path, PathBuf};
+//! A model as `transformers` saves it: its config, its tokenizer and its weights.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
-use burn::tensor::DType;
-use burn_store::{FloatCastAdapter, ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
-use hf_hub::HFClientSync;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
+use super::files::{fetch, read_json};
 use super::model::{Gpt2, Gpt2Config};
+use super::tokenizing;
+use super::weights::Weights;
+use crate::runs::Origin;
+use crate::text;
 
 pub struct Pretrained {
+    name: String,
     pub config: Gpt2Config,
     tokenizer: Tokenizer,
-    weights: PathBuf,
+    weights: Weights,
 }
 
 impl Pretrained {
     /// `model` is a folder, or else a name on the hub.
     pub fn find(model: &str) -> Result<Self> {
-        let config = fetch(model, "config.json")?;
-        let config = read_config(&config).with_context(|| format!("cannot use {}", config.display()))?;
+        let path = fetch(model, "config.json")?;
+        let config = parse_config(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))?;
         let path = fetch(model, "tokenizer.json")?;
-        let mut tokenizer =
-            Tokenizer::from_file(&path).map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
+        let mut tokenizer: Tokenizer =
+            text::read(&path)?.parse().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
         // Fine-tuned models often keep the settings that cut their examples to one length.
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
         ensure!(known <= embedded, "{} has {known} tokens, and the model only {embedded}", path.display());
-        Ok(Self { config, tokenizer, weights: fetch(model, "model.safetensors")? })
+        Ok(Self { name: model.into(), weights: Weights::find(model, &config)?, config, tokenizer })
     }
 
     pub fn load(&self, device: &Device) -> Result<Gpt2> {
-        load_weights(&self.config, &self.weights, device)
-            .with_context(|| format!("cannot use {}", self.weights.display()))
+        self.weights.load(&self.config, device)
+    }
+
+    /// Of a run that fine-tunes this model on `tokens`, which are those of the file `data`.
+    pub fn origin(&self, data: &str, tokens: &[u32]) -> Result<Origin> {
+        let mut text = blake3::Hasher::new();
+        for token in tokens {
+            text.update(&token.to_le_bytes());
+        }
+        Ok(Origin::default()
+            .with_content("--data", data, text.finalize())
+            .with_content("--model", &self.name, self.weights.hash()?)
+            .with("layer_norm_epsilon", self.config.layer_norm_epsilon))
     }
 
     /// A checksum of what gives weights their meaning and does not show in their shapes. Checkpoints store it.
@@ -47,7 +58,7 @@ impl Pretrained {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode(text, false).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+        tokenizing::encode(&self.tokenizer, text)
     }
 
     /// Gives each token's text, once it ends a character.
@@ -57,60 +68,24 @@ impl Pretrained {
     }
 }
 
-fn fetch(model: &str, file: &str) -> Result<PathBuf> {
-    let folder = Path::new(model);
-    if folder.exists() || folder.is_absolute() || model.starts_with('.') {
-        ensure!(folder.is_dir(), "{model} is not a folder");
-        ensure!(folder.join(file).is_file(), "{model} has no {file}");
-        return Ok(folder.join(file));
-    }
-    let (owner, name) = hf_hub::split_id(model);
-    let download = HFClientSync::new()?.model(owner, name).download_file().filename(file).send();
-    download.map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
-}
-
-fn read_config(path: &Path) -> Result<Gpt2Config> {
-    let config: Value = serde_json::from_slice(&fs::read(path)?)?;
-    // Each of these would load, and give other numbers than the model was trained for.
-    let assumed = [
-        ("model_type", json!("gpt2")),
-        ("activation_function", json!("gelu_new")),
-        ("scale_attn_weights", json!(true)),
-        ("scale_attn_by_inverse_layer_idx", json!(false)),
-        ("tie_word_embeddings", json!(true)),
+fn parse_config(config: Value) -> Result<Gpt2Config> {
+    // Any other value would load, and give other numbers than the model was trained for.
+    let allowed = [
+        ("model_type", vec![json!("gpt2")]),
+        // Three names for GELU's tanh form.
+        ("activation_function", vec![json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")]),
+        ("scale_attn_weights", vec![json!(true)]),
+        ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
+        ("tie_word_embeddings", vec![json!(true)]),
     ];
-    for (key, value) in assumed {
-        let found = config.get(key).unwrap_or(&value);
-        ensure!(*found == value, "its {key} is {found}, and this example runs only {value}");
+    for (key, values) in allowed {
+        let found = config.get(key).unwrap_or(&values[0]);
+        ensure!(values.contains(found), "its {key} is {found}, and this example runs only {}", values[0]);
     }
     let config: Gpt2Config = serde_json::from_value(config)?;
-    let Gpt2Config { vocab_size, n_embd, n_head, .. } = config;
+    let Gpt2Config { vocab_size, n_embd, n_head, layer_norm_epsilon: epsilon, .. } = config;
     ensure!(vocab_size > 0 && n_embd > 0, "its vocab_size or n_embd is 0");
     ensure!(n_embd.is_multiple_of(n_head), "its n_embd {n_embd} is not a multiple of its n_head {n_head}");
+    ensure!(epsilon >= 0.0, "its layer_norm_epsilon {epsilon} is negative");
     Ok(config)
-}
-
-pub fn load_weights(config: &Gpt2Config, path: &Path, device: &Device) -> Result<Gpt2> {
-    let mut store = SafetensorsStore::from_file(path)
-        .with_key_remapping(r"^transformer\.", "")
-        .with_key_remapping(r"(ln_\w+)\.weight$", "$1.gamma")
-        .with_key_remapping(r"(ln_\w+)\.bias$", "$1.beta");
-    let mut tensors = store.get_all_tensors()?.clone();
-
-    // The whole embedding stays on the host.
-    let whole = bridge::into_data(tensors.remove("wte.weight").context("it has no wte.weight")?)?.convert::<f32>();
-    let expected = Shape::new([config.vocab_size, config.n_embd]);
-    ensure!(*whole.shape() == expected, "its wte.weight is {}, and the config says {expected}", whole.shape());
-    let shards = whole.as_slice::<f32>()?.chunks(config.shard_rows() * config.n_embd).enumerate().map(|(nth, rows)| {
-        let shard = TensorData::new(rows.to_vec(), [rows.len() / config.n_embd, config.n_embd]);
-        bridge::from_data(shard, format!("wte.{nth}.weight"), None)
-    });
-
-    let (mut model, adapter) = (config.init(device), Box::new(FloatCastAdapter::to(DType::F32)));
-    let outcome = model.apply(tensors.into_values().chain(shards).collect(), None, Some(adapter), false);
-    let missing = outcome.missing.iter().map(|(name, _)| format!("it has no {name}"));
-    match outcome.errors.iter().map(ToString::to_string).chain(missing).next() {
-        Some(fault) => Err(anyhow!(fault)),
-        None => Ok(model),
-    }
 }

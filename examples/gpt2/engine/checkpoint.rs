@@ -1,0 +1,114 @@
+//! A checkpoint is a folder `step-N` with `model.bpk` and `optimizer.bpk`, which are Burn's records, and
+//! `about.json`. It gets that name only once it is whole.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
+use burn::store::ModuleRecord;
+use serde::{Deserialize, Serialize};
+
+use super::finetuning::Finetuning;
+use super::model::Gpt2;
+use super::pretrained::Pretrained;
+use crate::runs::{Origin, RunFolder, ensure_finite};
+
+const FORMAT: u32 = 2;
+const ABOUT: &str = "about.json";
+const MODEL: &str = "model.bpk";
+const OPTIMIZER: &str = "optimizer.bpk";
+
+#[derive(Serialize, Deserialize)]
+struct About {
+    format: u32,
+    fingerprint: u32,
+    /// Format 1 has none.
+    origin: Option<Origin>,
+}
+
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub step: usize,
+}
+
+impl Checkpoint {
+    /// Adds one to `folder`, and then removes those before it.
+    pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &Pretrained, origin: &Origin) -> Result<()> {
+        let about = About { format: FORMAT, fingerprint: pretrained.fingerprint(), origin: Some(origin.clone()) };
+        folder.add(name(training.step), |path| {
+            fs::create_dir(path)?;
+            training.model.clone().into_record().save(path.join(MODEL))?;
+            training.optimizer.save(path.join(OPTIMIZER))?;
+            for record in [MODEL, OPTIMIZER] {
+                ensure_finite(&path.join(record)).context("training diverged; try a lower --learning-rate")?;
+            }
+            Ok(fs::write(path.join(ABOUT), serde_json::to_vec(&about)?)?)
+        })?;
+        let mut earlier = Self::named_in(folder.path())?.into_iter().filter(|it| it.step < training.step);
+        earlier.try_for_each(|it| folder.remove(name(it.step)))
+    }
+
+    /// Ctrl-C saves at any step, so each of `steps` needs its name.
+    pub fn ensure_room(folder: &RunFolder, steps: std::ops::RangeInclusive<usize>) -> Result<()> {
+        let mut taken = Self::named_in(folder.path())?.into_iter().filter(|it| steps.contains(&it.step));
+        taken.try_for_each(|it| folder.ensure_vacant(name(it.step)))
+    }
+
+    /// A folder with only a user's files is none.
+    pub fn latest(folder: &Path) -> Result<Option<Self>> {
+        let has_a_part = |it: &Self| [ABOUT, MODEL, OPTIMIZER].iter().any(|file| it.path.join(file).exists());
+        Ok(Self::named_in(folder)?.into_iter().filter(has_a_part).max_by_key(|it| it.step))
+    }
+
+    fn named_in(folder: &Path) -> Result<Vec<Self>> {
+        let entries = fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let named = |entry: fs::DirEntry| {
+            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+            (entry.file_name() == *name(step)).then(|| Self { step, path: entry.path() })
+        };
+        Ok(entries
+            .with_context(|| format!("cannot read {}", folder.display()))?
+            .into_iter()
+            .filter_map(named)
+            .collect())
+    }
+
+    /// Its weights, in the model that they were trained from.
+    pub fn load(&self, pretrained: &Pretrained, device: &Device) -> Result<Gpt2> {
+        self.about(pretrained)?;
+        self.read(MODEL, |path| {
+            ensure_finite(path)?;
+            Ok(pretrained.config.init(device).try_load_record(ModuleRecord::load(path)?)?)
+        })
+    }
+
+    pub fn resume(&self, pretrained: &Pretrained, origin: &Origin, device: &Device) -> Result<Finetuning> {
+        origin.ensure_same(self.about(pretrained)?.origin.as_ref(), &self.path)?;
+        let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?);
+        let optimizer = self.read(OPTIMIZER, |path| {
+            ensure_finite(path)?;
+            Ok(optimizer.load(path)?)
+        })?;
+        Ok(Finetuning { model, optimizer, step: self.step })
+    }
+
+    fn about(&self, pretrained: &Pretrained) -> Result<About> {
+        self.read(ABOUT, |path| {
+            let about: About = serde_json::from_slice(&fs::read(path)?)?;
+            let format = about.format;
+            ensure!((1..=FORMAT).contains(&format), "its format is {format}, and this version reads 1 to {FORMAT}");
+            ensure!(about.fingerprint == pretrained.fingerprint(), "it is from a --model with other tokens or heads");
+            Ok(about)
+        })
+    }
+
+    fn read<T>(&self, file: &str, read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        let path = self.path.join(file);
+        read(&path).with_context(|| format!("cannot use {}", path.display()))
+    }
+}
+
+fn name(step: usize) -> String {
+    format!("step-{step}")
+}
