@@ -3,18 +3,24 @@
 
 mod corpus;
 mod devices;
+mod flags;
+mod footprint;
 mod gpt;
 mod learner;
+mod runs;
+mod text;
 mod trainer;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
+use footprint::Footprint;
+use footprint::transformer::Transformer;
 use gpt::fused::FusedGpt;
 use gpt::{GptConfig, LanguageModel, VOCABULARY, byte_tensor};
 use learner::{Course, Student};
@@ -22,8 +28,9 @@ use trainer::Trainer;
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]
+#[command(allow_negative_numbers = true)]
 struct Arguments {
-    /// Text to train on, taken as bytes [default: this crate's source]
+    /// Text to train on, byte by byte [default: this crate's source]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     /// Use the fused modules of burn_tile::nn, from the same initial weights
@@ -56,7 +63,7 @@ struct Arguments {
     #[arg(long, default_value = "2")]
     layers: NonZeroUsize,
     /// AdamW's learning rate
-    #[arg(long, default_value_t = 5e-3)]
+    #[arg(long, default_value_t = 5e-3, value_parser = flags::learning_rate, allow_hyphen_values = true)]
     learning_rate: f64,
     /// Seeds the weights, the batches and the sample
     #[arg(long, default_value_t = 0)]
@@ -92,42 +99,47 @@ fn run(arguments: &Arguments) -> Result<()> {
 
     // Drawn on the host and all at once, the weights depend on neither the device nor `--fused`.
     let (config, host) = (GptConfig::new(context, width, heads, arguments.layers.get()), Device::flex());
-    if let Some(folder) = &arguments.learner {
-        claim(folder, &config).with_context(|| format!("cannot use {}", folder.display()))?;
-    }
+    ensure_fits(arguments, &devices, fused, !is_plain)?;
     host.seed(arguments.seed);
     let weights = config.init(&host).into_record();
     match fused {
-        true => train(FusedGpt::new(&config, &devices[0]).load_record(weights), &text, arguments, devices),
-        false => train(config.init(&devices[0]).load_record(weights), &text, arguments, devices),
+        true => train(FusedGpt::new(&config, &devices[0]).load_record(weights), &config, &text, arguments, devices),
+        false => train(config.init(&devices[0]).load_record(weights), &config, &text, arguments, devices),
     }
 }
 
-/// Keeps a folder's checkpoints to one shape of model. Another count of heads would load without complaint.
-fn claim(folder: &Path, config: &GptConfig) -> Result<()> {
-    let (path, wanted) = (folder.join("model.json"), serde_json::to_string(config)?);
-    if folder.join("checkpoint").exists() {
-        let found = std::fs::read_to_string(path).context("it has checkpoints, and no model.json")?;
-        ensure!(found == wanted, "its checkpoints are of {found}, and the arguments ask for {wanted}");
-        return Ok(());
+fn ensure_fits(arguments: &Arguments, devices: &[Device], fused: bool, is_learner: bool) -> Result<()> {
+    let &Arguments { steps, batch, context, width, heads, layers, sample, .. } = arguments;
+    let mut flags = format!("--batch {batch} --context {context} --width {width} --heads {heads} --layers {layers}");
+    let [steps, batch, context, width, heads, layers] = [steps, batch, context, width, heads, layers].map(usize::from);
+    let inner = width.saturating_mul(4);
+    let model = Transformer { vocabulary: VOCABULARY, width, inner, heads, layers, keeps_logits: !fused };
+    let mut footprint = model.footprint(batch, context);
+    if is_learner {
+        // It holds where each window of an epoch starts, in eight bytes.
+        footprint.on_host += 2.0 * steps as f64 * batch as f64 * devices.len() as f64;
+        flags += &format!(" --steps {steps}");
     }
-    std::fs::create_dir_all(folder)?;
-    Ok(std::fs::write(path, wanted)?)
+    footprint.ensure_fits(&flags, devices)?;
+    Footprint::on_host(sample as f64 / 4.0).ensure_fits(&format!("--sample {sample}"), &[])
 }
 
-fn train(model: impl LanguageModel + Student, text: &[u8], arguments: &Arguments, devices: Vec<Device>) -> Result<()> {
+fn train(
+    model: impl LanguageModel + Student,
+    config: &GptConfig,
+    text: &[u8],
+    arguments: &Arguments,
+    devices: Vec<Device>,
+) -> Result<()> {
     let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
     let &Arguments { learning_rate, seed, .. } = arguments;
     let (mut random, device) = (fastrand::Rng::with_seed(seed), devices[0].clone());
 
     let model = if arguments.learner.is_some() || devices.len() > 1 {
-        let course = Course { text, context, batch, steps, epochs: arguments.epochs.get(), learning_rate, seed };
+        let (text_name, epochs) = (&corpus::name(arguments.data.as_deref()), arguments.epochs.get());
+        let course = Course { text, text_name, config, batch, steps, epochs, learning_rate, seed };
         let scratch = tempfile::tempdir()?;
-        let model = course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?;
-        let logits =
-            model.valid().logits(byte_tensor([&text[..context]].into_iter(), &device.clone().without_autodiff()));
-        ensure!(logits.sum().into_scalar::<f32>().is_finite(), "training diverged; try a lower --learning-rate");
-        model
+        course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?
     } else {
         let mut optimizer = AdamWConfig::new().init();
         arguments.trainer.train(model, steps, (batch * context, "tokens"), &device, |model, _| {
@@ -137,7 +149,11 @@ fn train(model: impl LanguageModel + Student, text: &[u8], arguments: &Arguments
         })?
     };
 
-    let sample = generate(&model.valid(), &text[..context], arguments.sample, &mut random, &device.without_autodiff());
+    let (model, device) = (model.valid(), device.without_autodiff());
+    // No loss has yet seen the last step's weights.
+    let logits = model.logits(byte_tensor([&text[..context]].into_iter(), &device)).into_data();
+    ensure!(logits.iter().all(f32::is_finite), "training diverged; try a lower --learning-rate");
+    let sample = generate(&model, &text[..context], arguments.sample, &mut random, &device);
     println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());
     Ok(())
 }

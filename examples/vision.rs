@@ -1,6 +1,8 @@
 //! Trains a small CNN on tile kernels. The model is stock Burn, and `install` the only change.
 
 mod cnn;
+mod flags;
+mod footprint;
 mod pictures;
 mod trainer;
 
@@ -13,13 +15,17 @@ use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
 use cnn::Cnn;
+use footprint::Footprint;
+use image::ImageFormat;
 use pictures::Picture;
 use trainer::Trainer;
+use walkdir::WalkDir;
 
 const DRAWN_PICTURES: usize = 2400;
 
 /// Trains a small CNN on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]
+#[command(allow_negative_numbers = true)]
 struct Arguments {
     /// A folder with a folder of BMP, JPEG or PNG images for each class [default: drawn shapes]
     #[arg(long, value_name = "FOLDER")]
@@ -34,7 +40,7 @@ struct Arguments {
     #[arg(long, default_value = "32")]
     side: NonZeroU32,
     /// AdamW's learning rate at the first step; it falls to zero
-    #[arg(long, default_value_t = 1e-2)]
+    #[arg(long, default_value_t = 1e-2, value_parser = flags::learning_rate, allow_hyphen_values = true)]
     learning_rate: f64,
     /// Seeds the weights, the drawings, the split and the batches
     #[arg(long, default_value_t = 0)]
@@ -51,6 +57,8 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::install()?;
 
+    let device = Device::default().autodiff();
+    ensure_fits(arguments, &device)?;
     let mut random = fastrand::Rng::with_seed(arguments.seed);
     let pictures = match &arguments.data {
         Some(folder) => pictures::read(folder, arguments.side.get())?,
@@ -59,7 +67,6 @@ fn run(arguments: &Arguments) -> Result<()> {
     let [training, held_out] = pictures.split(&mut random);
     println!("{} images to train on, {} held out: {}", training.len(), held_out.len(), pictures.classes.join(", "));
 
-    let device = Device::default().autodiff();
     device.seed(arguments.seed);
     let (steps, batch) = (arguments.steps.get(), arguments.batch.get());
     let (model, mut optimizer) = (Cnn::new(pictures.classes.len(), &device), AdamWConfig::new().init());
@@ -79,4 +86,20 @@ fn run(arguments: &Arguments) -> Result<()> {
     let accuracy = 100.0 * right as f64 / held_out.len() as f64;
     println!("held-out accuracy {accuracy:.1}% ({right} of {})\n\n{}", held_out.len(), burn_tile::report());
     Ok(())
+}
+
+fn ensure_fits(&Arguments { ref data, batch, side, .. }: &Arguments, device: &Device) -> Result<()> {
+    let (images, picture) = (batch.get() as f64, 3.0 * f64::from(side.get()).powi(2));
+    let outputs = Cnn::cells(side.get()).map(|cells| images * cells);
+    let step = Footprint {
+        largest_tensor: outputs.into_iter().fold(0.0, f64::max),
+        // The gradients need each output before its norm, after it, and after its ReLU.
+        on_each_device: 3.0 * outputs.iter().sum::<f64>(),
+        on_host: images * picture,
+    };
+    step.ensure_fits(&format!("--batch {batch} --side {side}"), std::slice::from_ref(device))?;
+    let count = data.as_ref().map_or(DRAWN_PICTURES, |folder| {
+        WalkDir::new(folder).into_iter().flatten().filter(|it| ImageFormat::from_path(it.path()).is_ok()).count()
+    });
+    Footprint::on_host(count as f64 * picture).ensure_fits(&format!("{count} pictures at --side {side}"), &[])
 }

@@ -30,6 +30,15 @@ impl Cnn {
         }
     }
 
+    /// The cells of each convolution's output for a square image.
+    #[allow(dead_code, reason = "only the example checks its sizes")]
+    pub fn cells(mut side: u32) -> [f64; LAYERS.len()] {
+        LAYERS.map(|[_, outputs, stride]| {
+            side = side.div_ceil(stride as u32);
+            outputs as f64 * f64::from(side).powi(2)
+        })
+    }
+
     /// `[batch, 3, height, width]` to `[batch, classes]`.
     pub fn logits(&self, images: Tensor<4>) -> Tensor<2> {
         let layers = self.convolutions.iter().zip(&self.norms);

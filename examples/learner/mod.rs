@@ -1,36 +1,49 @@
 //! The byte-level GPT under Burn's `Learner`: its dashboard, metrics and checkpoints, on one device or several.
 
+mod checkpoints;
+mod layout;
+mod logs;
+mod resuming;
+
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
+use burn::store::ModuleRecord;
 use burn::tensor::ExecutionError;
+use burn::train::checkpoint::CheckpointerError;
 use burn::train::metric::{Adaptor, ItemLazy, LossInput, LossMetric};
 use burn::train::{
     ExecutionStrategy, InferenceStep, Learner, LearnerModel, MultiDeviceOptim, SupervisedTraining, TrainOutput,
-    TrainStep,
+    TrainStep, TrainingError,
 };
+use checkpoints::Part;
+use logs::Logs;
 
 use crate::gpt::fused::FusedGpt;
-use crate::gpt::{Gpt, LanguageModel, inputs_and_targets};
+use crate::gpt::{Gpt, GptConfig, LanguageModel, inputs_and_targets};
+use crate::runs::{Origin, RunFolder};
 
 const VALIDATION_BATCHES: usize = 2;
 
 pub struct Course<'a> {
     pub text: &'a [u8],
-    pub context: usize,
+    /// What messages call the text.
+    pub text_name: &'a str,
+    pub config: &'a GptConfig,
     /// Windows that each device takes in a step.
     pub batch: usize,
     /// Steps in an epoch.
     pub steps: usize,
     pub epochs: usize,
     pub learning_rate: f64,
+    /// Of the batches, and of the weights that the run began with.
     pub seed: u64,
 }
 
@@ -53,43 +66,71 @@ impl Course<'_> {
         folder: &Path,
         adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
     ) -> Result<M> {
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        let mut random = fastrand::Rng::with_seed(self.seed);
+        let (folder, origin) = (Arc::new(RunFolder::open(folder)?), self.origin());
+        let latest = resuming::prepare(&folder, &origin, self.config, self.epochs)?;
+        if let Some(epoch) = latest {
+            // Burn would panic on a record of another model.
+            let path = folder.path().join(layout::record(layout::MODEL, epoch));
+            let resumed = ModuleRecord::load(&path).and_then(|record| model.clone().try_load_record(record));
+            let resumed = resumed.with_context(|| format!("cannot use {}", path.display()))?;
+            if epoch >= self.epochs {
+                println!("nothing was trained: {} has already reached --epochs {}", path.display(), self.epochs);
+                return Ok(resumed);
+            }
+            println!("going on from {}", path.display());
+        }
+
+        let (mut random, context) = (fastrand::Rng::with_seed(self.seed), self.config.context);
         let mut loader = |starts: std::ops::Range<usize>, batches: usize| {
             let starts = (0..batches * self.batch).map(|_| random.usize(starts.clone())).collect();
-            let windows = Windows { text: self.text.into(), context: self.context };
+            let windows = Windows { text: self.text.into(), context };
             DataLoaderBuilder::new(windows).batch_size(self.batch).build(InMemDataset::new(starts))
         };
-        let starts = self.text.len() - self.context;
+        let starts = self.text.len() - context;
         let held_out = starts - starts.div_ceil(10);
         let loaders =
             (loader(0..held_out.max(1), self.steps * devices.len()), loader(held_out..starts, VALIDATION_BATCHES));
 
-        let mut training = SupervisedTraining::new(folder, loaders.0, loaders.1)
+        let training = SupervisedTraining::new(folder.path(), loaders.0, loaders.1);
+        let interrupter = training.interrupter();
+        let [weights, optimizer, scheduler] = layout::PARTS.map(|name| Part {
+            name,
+            folder: folder.clone(),
+            origin: origin.clone(),
+            interrupter: interrupter.clone(),
+        });
+        let mut training = training
             .with_training_strategy(ExecutionStrategy::multi(devices, MultiDeviceOptim::OptimMainDevice).into())
             .metric_train_numeric(LossMetric::new())
             .metric_valid_numeric(LossMetric::new())
-            .with_default_checkpointers()
+            .with_metric_logger(Logs::new(folder, interrupter))
+            .with_custom_checkpointers(weights, optimizer, scheduler)
             .with_application_logger(None)
             .num_epochs(self.epochs)
             .summary();
-        if let Some(epoch) = latest_epoch(folder) {
+        if let Some(epoch) = latest {
             training = training.checkpoint(epoch);
         }
         settle(&model);
         let result = adjust(training).launch(Learner::new(model, AdamWConfig::new().init(), self.learning_rate));
-        result.error.map_or(Ok(result.model), |error| Err(error.into()))
+        match result.error.as_deref() {
+            None => Ok(result.model),
+            Some(TrainingError::Checkpoint(CheckpointerError::Unknown(cause))) => Err(anyhow!("{cause}")),
+            Some(error) => Err(anyhow!("{error}")),
+        }
+    }
+
+    fn origin(&self) -> Origin {
+        let &GptConfig { context, width, heads, layers } = self.config;
+        let shape = [("--context", context), ("--width", width), ("--heads", heads), ("--layers", layers)];
+        let origin = Origin::default().with_content("--data", self.text_name, blake3::hash(self.text));
+        shape.into_iter().fold(origin.with("--seed", self.seed), |origin, (flag, value)| origin.with(flag, value))
     }
 }
 
-/// Burn writes an epoch's three files side by side, so a run that was killed may have left only some.
-fn latest_epoch(folder: &Path) -> Option<usize> {
-    let folder = folder.join("checkpoint");
-    let files = std::fs::read_dir(&folder).ok()?.flatten();
-    files
-        .filter_map(|it| it.path().file_stem()?.to_str()?.strip_prefix("model-")?.parse().ok())
-        .filter(|epoch| ["optim", "scheduler"].iter().all(|part| folder.join(format!("{part}-{epoch}.bpk")).exists()))
-        .max()
+/// Carries an error through Burn, which stops the run.
+fn failure(error: anyhow::Error) -> CheckpointerError {
+    CheckpointerError::Unknown(format!("{error:#}"))
 }
 
 struct Windows {

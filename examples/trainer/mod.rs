@@ -1,13 +1,15 @@
 //! What the training examples share: the loop with its progress bar, and `--compare`.
 
 mod plot;
+mod plot_file;
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::tensor::Device;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
@@ -82,7 +84,7 @@ impl Trainer {
         }
         progress.finish_and_clear();
         if let Some(path) = &self.curve {
-            fs::write(path, serde_json::to_vec(&curve)?)?;
+            fs::File::create_new(path)?.write_all(&serde_json::to_vec(&curve)?)?;
         }
         Ok(model)
     }
@@ -93,12 +95,7 @@ const PLUGIN: &str = "burn-tile";
 
 fn compare(path: &Path) -> Result<()> {
     ensure!(burn_tile::Config::from_env()?.mode != burn_tile::Mode::Off, "BURN_TILE=off leaves nothing to compare");
-    // Before minutes of training, and without emptying an earlier plot.
-    fs::File::options()
-        .create(true)
-        .append(true)
-        .open(path)
-        .with_context(|| format!("cannot write {}", path.display()))?;
+    plot_file::ensure_writable(path)?;
     let folder = tempfile::tempdir()?;
     let side = |name: &str| -> Result<Curve> {
         println!("== {name}");
@@ -116,7 +113,7 @@ fn compare(path: &Path) -> Result<()> {
         seconds[seconds.len() / 2]
     });
     let title = format!("The median step is {:.2}x stock Burn's speed on {}", theirs / ours, plugin.device);
-    plot::draw(path, &title, [(STOCK, &stock), (PLUGIN, &plugin)])?;
+    plot_file::write(path, &plot::draw(&title, [(STOCK, &stock), (PLUGIN, &plugin)])?)?;
     println!("\n{title}. The losses differ by {gap:.1e} at most. See {}", path.display());
     Ok(())
 }

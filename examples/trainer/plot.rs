@@ -1,6 +1,5 @@
-use std::path::Path;
-
 use anyhow::Result;
+use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::Curve;
@@ -8,9 +7,14 @@ use super::Curve;
 /// The first is drawn wider, so that it shows under a loss that matches it.
 const STROKES: [(RGBColor, u32); 2] = [(RGBColor(160, 160, 160), 4), (RGBColor(214, 84, 0), 1)];
 
-/// Loss beside step time. The axis of time is logarithmic, since the first steps also compile and tune.
-pub fn draw(path: &Path, title: &str, sides: [(&str, &Curve); 2]) -> Result<()> {
-    let canvas = SVGBackend::new(path, (960, 380)).into_drawing_area();
+/// Loss beside step time, as SVG. The axis of time is logarithmic, since the first steps also compile and tune.
+pub fn draw(title: &str, sides: [(&str, &Curve); 2]) -> Result<String> {
+    let mut svg = String::new();
+    draw_on(SVGBackend::with_string(&mut svg, (960, 380)).into_drawing_area(), title, sides)?;
+    Ok(svg)
+}
+
+fn draw_on(canvas: DrawingArea<SVGBackend<'_>, Shift>, title: &str, sides: [(&str, &Curve); 2]) -> Result<()> {
     canvas.fill(&WHITE)?;
     let panels = canvas.titled(title, ("sans-serif", 20))?.split_evenly((1, 2));
     for (panel, is_time) in panels.iter().zip([false, true]) {

@@ -9,7 +9,7 @@ use crate::gpt::fused::FusedGpt;
 use crate::learner::{Course, Student};
 use crate::process::{Cache, FORCED, as_child, installed};
 use crate::support::calls_on_tiles;
-use crate::training::{CONTEXT, TEXT, assert_same_curve, small_gpt};
+use crate::training::{CONFIG, TEXT, assert_same_curve, small_gpt};
 
 const STEPS: usize = 4;
 
@@ -20,7 +20,16 @@ pub fn fit<M: Student>(
     (folder, epochs): (&str, usize),
     adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
 ) -> Vec<f32> {
-    let course = Course { text: TEXT, context: CONTEXT, batch: 32, steps: STEPS, epochs, learning_rate: 1e-2, seed: 0 };
+    let course = Course {
+        text: TEXT,
+        text_name: "the text",
+        config: &CONFIG,
+        batch: 32,
+        steps: STEPS,
+        epochs,
+        learning_rate: 1e-2,
+        seed: 0,
+    };
     course.fit(model, devices.to_vec(), Path::new(folder), adjust).unwrap();
     let metrics = LearnerSummary::new(folder, &["Loss"]).unwrap().metrics;
     let losses: Vec<f32> =

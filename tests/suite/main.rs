@@ -3,6 +3,7 @@
 mod bad_requests;
 #[path = "../../examples/cnn/mod.rs"]
 mod cnn;
+mod command_lines;
 mod convolutions;
 #[path = "../../examples/corpus/mod.rs"]
 mod corpus;
@@ -21,6 +22,13 @@ mod engine;
 mod epilogues;
 mod families;
 mod faults;
+#[path = "../../examples/gpt2/finetune.rs"]
+mod finetune;
+mod finetune_runs;
+#[path = "../../examples/flags/mod.rs"]
+mod flags;
+#[path = "../../examples/footprint/mod.rs"]
+mod footprint;
 mod fused_ops;
 #[path = "../../examples/gpt/mod.rs"]
 mod gpt;
@@ -30,21 +38,27 @@ mod hard_cases;
 mod install;
 #[path = "../../examples/learner/mod.rs"]
 mod learner;
+mod learner_runs;
 mod learning;
 mod limits;
 mod losses;
 mod machinery;
+mod model_files;
 mod modules;
 mod packed_weights;
 mod picture_folders;
 #[path = "../../examples/pictures/mod.rs"]
 mod pictures;
+#[path = "../../examples/trainer/plot_file.rs"]
+mod plot_file;
 mod process;
 mod public_api;
 mod random_programs;
 mod reductions;
 mod reference;
 mod remote;
+#[path = "../../examples/runs/mod.rs"]
+mod runs;
 #[path = "../../examples/server.rs"]
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
 mod server;
@@ -53,6 +67,8 @@ mod shape_lists;
 #[path = "../../examples/shapes/mod.rs"]
 mod shapes;
 mod support;
+#[path = "../../examples/text/mod.rs"]
+mod text;
 mod threads;
 mod training;
 mod tuning;

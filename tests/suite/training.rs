@@ -17,6 +17,7 @@ use crate::support::{assert_on_tiles, calls_on_tiles};
 
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
+pub const CONFIG: GptConfig = GptConfig { context: CONTEXT, width: 16, heads: 2, layers: 1 };
 pub const TEXT: &[u8] = include_bytes!("../../examples/gpt/mod.rs");
 
 struct Products(AtomicUsize);
@@ -36,7 +37,7 @@ impl FusionObserver for Products {
 
 /// A model of one block, and its weights.
 pub fn small_gpt() -> (GptConfig, ModuleRecord) {
-    let (config, host) = (GptConfig::new(CONTEXT, 16, 2, 1), Device::flex());
+    let (config, host) = (CONFIG, Device::flex());
     host.seed(0);
     let weights = config.init(&host).into_record();
     (config, weights)
@@ -97,7 +98,7 @@ fn the_fused_model_follows_the_stock_loss_curve() {
 }
 
 #[test]
-fn text_is_taken_as_it_is_or_refused_in_a_line_that_names_it() {
+fn text_is_decoded_by_its_mark_or_taken_as_it_is_or_refused_in_a_line_that_names_it() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("plays.txt");
     let assert_refused = |cause: &str| {
@@ -109,7 +110,18 @@ fn text_is_taken_as_it_is_or_refused_in_a_line_that_names_it() {
         std::fs::write(&path, text).unwrap();
         assert_refused(cause);
     }
-    std::fs::write(&path, b"\xff\0a\r\n").unwrap();
-    assert_eq!(corpus::read(Some(&path), 4).unwrap(), b"\xff\0a\r\n");
+    let marked = "\u{feff}café 🦀\r\n";
+    let [little, big] =
+        [u16::to_le_bytes, u16::to_be_bytes].map(|order| marked.encode_utf16().flat_map(order).collect::<Vec<u8>>());
+    for bytes in [marked.as_bytes(), &little, &big] {
+        std::fs::write(&path, bytes).unwrap();
+        assert_eq!(corpus::read(Some(&path), 4).unwrap(), "café 🦀\r\n".as_bytes());
+    }
+    for (bytes, cause) in [(&little[2..], "no byte-order mark"), (&big[..big.len() - 1], "UTF-16BE")] {
+        std::fs::write(&path, bytes).unwrap();
+        assert_refused(cause);
+    }
+    std::fs::write(&path, b"caf\xe9\r\n").unwrap();
+    assert_eq!(corpus::read(Some(&path), 4).unwrap(), b"caf\xe9\r\n");
     assert!(String::from_utf8(corpus::read(None, 4).unwrap()).unwrap().contains("pub fn install()"));
 }
