@@ -13,6 +13,7 @@ use burn::train::metric::{MetricDefinition, NumericEntry};
 use super::{failure, layout};
 use crate::runs::RunFolder;
 
+/// It has its own thread. Burn waits for it to choose the best epoch, so a failure here comes before the save.
 pub struct Logs {
     files: FileMetricLogger,
     folder: Arc<RunFolder>,

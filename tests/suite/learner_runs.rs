@@ -5,12 +5,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn::prelude::*;
-use burn::train::LearnerSummary;
 use burn::train::checkpoint::KeepLastNCheckpoints;
+use burn::train::{LearnerSummary, SupervisedTraining};
 use include_dir::{Dir, include_dir};
 
 use crate::finetune_runs::{ON_HOST, put, snapshot, spoil};
-use crate::gpt::GptConfig;
+use crate::gpt::{Gpt, GptConfig};
 use crate::learner::Course;
 use crate::process::isolated;
 use crate::runs::RunFolder;
@@ -33,11 +33,18 @@ const COURSE: Course<'static> = Course {
 };
 
 fn fit(course: Course<'_>) -> Result<()> {
+    fit_with(course, |it| it)
+}
+
+/// Burn's default also keeps the best epoch and those of earlier runs, which would hide some removals.
+fn fit_keeping_two(course: Course<'_>) -> Result<()> {
+    fit_with(course, |it| it.with_checkpointing_strategy(KeepLastNCheckpoints::new(2)))
+}
+
+fn fit_with(course: Course<'_>, adjust: fn(SupervisedTraining<Gpt>) -> SupervisedTraining<Gpt>) -> Result<()> {
     let device = Device::flex().autodiff();
     device.seed(course.seed);
-    // Burn's default also keeps the best epoch, which would hide some removals.
-    let (model, keep) = (course.config.init(&device), KeepLastNCheckpoints::new(2));
-    course.fit(model, vec![device], Path::new("run"), |it| it.with_checkpointing_strategy(keep)).map(drop)
+    course.fit(course.config.init(&device), vec![device], Path::new("run"), adjust).map(drop)
 }
 
 #[track_caller]
@@ -87,7 +94,7 @@ fn it_replaces_and_removes_only_what_it_wrote() {
         }
         fit(Course { epochs: 2, ..COURSE }).unwrap();
         fs::write("run/checkpoint/optim-1.bpk", "theirs").unwrap();
-        fit(Course { epochs: 5, ..COURSE }).unwrap();
+        fit_keeping_two(Course { epochs: 5, ..COURSE }).unwrap();
 
         let left = snapshot(Path::new("run"));
         theirs.iter().for_each(|name| assert_eq!(left[*name], name.as_bytes()));
@@ -131,7 +138,7 @@ fn a_folder_of_the_older_format_goes_on_and_loses_nothing() {
         put(Path::new("run/train/epoch-2/Loss.log"), "cut short");
         assert_refused(Course { config: &GptConfig { heads: 1, ..CONFIG }, ..COURSE }, "its checkpoints are of");
 
-        fit(Course { epochs: 4, ..COURSE }).unwrap();
+        fit_keeping_two(Course { epochs: 4, ..COURSE }).unwrap();
         let second = LearnerSummary::new("run", &["Loss"]).unwrap().metrics.train[0].entries[1].value;
         assert!((second - OLDER_SECOND_LOSS).abs() < 1e-3, "{second}");
         let after = snapshot(Path::new("run"));
