@@ -12,8 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
+use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn::tensor::ExecutionError;
@@ -111,7 +110,6 @@ impl Course<'_> {
         if let Some(epoch) = latest {
             training = training.checkpoint(epoch);
         }
-        settle(&model);
         let result = adjust(training).launch(Learner::new(model, AdamWConfig::new().init(), self.learning_rate));
         match result.error.as_deref() {
             None => Ok(result.model),
@@ -158,12 +156,6 @@ impl Adaptor<LossInput> for Loss {
     }
 }
 
-/// On wgpu, with or without the plugin, a thread that copies a tensor off the device can miss writes that another
-/// thread has queued. So each thread finishes its work before weights or gradients change hands.
-fn settle(model: &impl Module) {
-    model.devices().iter().for_each(|device| device.sync().expect("the device finishes its work"));
-}
-
 macro_rules! student {
     ($model:ty) => {
         impl Student for $model {}
@@ -174,20 +166,7 @@ macro_rules! student {
 
             fn step(&self, Batch(bytes, targets): Batch) -> TrainOutput<Loss> {
                 let loss = self.loss(bytes, targets);
-                let output = TrainOutput::new(self, loss.backward(), Loss(loss.without_autodiff()));
-                settle(self);
-                output
-            }
-
-            fn optimize(
-                self,
-                optimizer: &mut ModuleOptimizer,
-                rate: ModuleLearningRate,
-                gradients: GradientsParams,
-            ) -> Self {
-                let model = optimizer.step(rate, self, gradients);
-                settle(&model);
-                model
+                TrainOutput::new(self, loss.backward(), Loss(loss.without_autodiff()))
             }
         }
 
