@@ -27,7 +27,7 @@ const DRAWN_PICTURES: usize = 2400;
 #[derive(Parser)]
 #[command(allow_negative_numbers = true)]
 struct Arguments {
-    /// A folder with a folder of BMP, JPEG or PNG images for each class [default: drawn shapes]
+    /// A folder with a folder of BMP, GIF, JPEG, PNG, PNM, TIFF or WebP images for each class [default: drawn shapes]
     #[arg(long, value_name = "FOLDER")]
     data: Option<PathBuf>,
     /// Optimiser steps
