@@ -1,6 +1,7 @@
 //! A `burn-remote` server whose clients' models run on tile kernels.
 
 #[allow(dead_code, reason = "a server words its own help")]
+#[path = "common/devices/mod.rs"]
 mod devices;
 
 use std::net::{SocketAddr, TcpListener};

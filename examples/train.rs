@@ -1,14 +1,23 @@
 //! Trains a small byte-level GPT on tile kernels. The model is stock Burn, and `install` the only
 //! change; `--fused` runs the same weights on the fused modules.
 
+#[path = "common/corpus.rs"]
 mod corpus;
+#[path = "common/devices/mod.rs"]
 mod devices;
+#[path = "common/flags.rs"]
 mod flags;
+#[path = "common/footprint/mod.rs"]
 mod footprint;
+#[path = "common/gpt/mod.rs"]
 mod gpt;
+#[path = "common/learner/mod.rs"]
 mod learner;
+#[path = "common/runs/mod.rs"]
 mod runs;
+#[path = "common/text.rs"]
 mod text;
+#[path = "common/trainer/mod.rs"]
 mod trainer;
 
 use std::num::NonZeroUsize;

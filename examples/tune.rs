@@ -1,7 +1,9 @@
 //! Tunes products ahead of time, shows how the cost model's order compares with the clock, and
 //! exports the choices as a CubeCL bundle.
 
+#[path = "common/shapes/mod.rs"]
 mod shapes;
+#[path = "common/tuning_checks.rs"]
 mod tuning_checks;
 
 use std::collections::BTreeSet;

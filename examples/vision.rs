@@ -1,9 +1,14 @@
 //! Trains a small CNN on tile kernels. The model is stock Burn, and `install` the only change.
 
+#[path = "common/cnn.rs"]
 mod cnn;
+#[path = "common/flags.rs"]
 mod flags;
+#[path = "common/footprint/mod.rs"]
 mod footprint;
+#[path = "common/pictures/mod.rs"]
 mod pictures;
+#[path = "common/trainer/mod.rs"]
 mod trainer;
 
 use std::num::{NonZeroU32, NonZeroUsize};

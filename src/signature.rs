@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::tile::{Element, Fold, Space};
+use crate::tile::{Combiner, Element, Space};
 
 /// Which kernel runs an operation, and so which plans it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,8 +10,8 @@ pub enum Family {
     Product,
     /// A user's arithmetic, under those of a product's plans that load directly.
     Custom,
-    Fold {
-        fold: Fold,
+    RowReduction {
+        combiner: Combiner,
         terms: Work,
         /// Whether each row is walked again, to write a result for each term.
         sweeps: bool,
@@ -20,7 +20,7 @@ pub enum Family {
     },
 }
 
-/// What a fold does to get a term.
+/// What a row reduction does to get a term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Work {
     Read,
@@ -47,7 +47,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
-        if let Family::Fold { terms, .. } = self.family {
+        if let Family::RowReduction { terms, .. } = self.family {
             let fused = match terms {
                 Work::Traced => " fused",
                 Work::LightlyTraced => " lightly fused",

@@ -14,7 +14,8 @@ use half::f16;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::signature::{Family, Signature};
-use crate::tile::{Class, Element, Hardware, Load, Merge, Plan, Rows, Space, guards};
+use crate::tile::guards;
+use crate::tile::{Class, Element, Hardware, Load, Merge, Plan, Rows, Space};
 use crate::tune::{check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.

@@ -1,7 +1,7 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
-#[path = "../../examples/cnn/mod.rs"]
+#[path = "../../examples/common/cnn.rs"]
 mod cnn;
 mod convolution;
 mod determinism;
@@ -9,7 +9,7 @@ mod dispatch;
 #[path = "../../examples/gpt2/engine/mod.rs"]
 #[allow(dead_code, reason = "the benchmark neither saves nor prints")]
 mod engine;
-#[path = "../../examples/gpt/mod.rs"]
+#[path = "../../examples/common/gpt/mod.rs"]
 mod gpt;
 mod gpt2;
 mod measure;
@@ -19,15 +19,15 @@ mod picks;
 mod plot;
 mod products;
 mod roofline;
-#[path = "../../examples/runs/mod.rs"]
+#[path = "../../examples/common/runs/mod.rs"]
 #[allow(dead_code, reason = "the benchmark saves nothing")]
 mod runs;
 mod scaling;
-#[path = "../../examples/shapes/mod.rs"]
+#[path = "../../examples/common/shapes/mod.rs"]
 mod shapes;
 mod startup;
 mod table;
-#[path = "../../examples/text/mod.rs"]
+#[path = "../../examples/common/text.rs"]
 mod text;
 mod worker;
 mod workload;

@@ -2,15 +2,15 @@
 
 mod engine;
 mod finetune;
-#[path = "../flags/mod.rs"]
+#[path = "../common/flags.rs"]
 mod flags;
-#[path = "../footprint/mod.rs"]
+#[path = "../common/footprint/mod.rs"]
 mod footprint;
 mod generate;
 mod inspect;
-#[path = "../runs/mod.rs"]
+#[path = "../common/runs/mod.rs"]
 mod runs;
-#[path = "../text/mod.rs"]
+#[path = "../common/text.rs"]
 mod text;
 
 use std::process::ExitCode;

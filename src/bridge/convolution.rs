@@ -88,8 +88,12 @@ impl Convolving<'_> {
             return Err("the bias or the gradient is not shaped like the output".into());
         }
         let limited = |refusal: Refusal| refusal.to_string();
-        Refusal::unless_within("positions in a padded row", geometry.reach(input.meta.shape()), i32::MAX as usize)
-            .map_err(limited)?;
+        Refusal::unless_within(
+            "positions in a padded row",
+            geometry.padded_extent(input.meta.shape()),
+            i32::MAX as usize,
+        )
+        .map_err(limited)?;
 
         let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
         let gradient = || image(third.expect("a backward pass has a gradient"));

@@ -1,11 +1,11 @@
 use burn_cubecl::tensor::CubeTensor;
 
-use super::fold::{Axes, Task};
 use super::layout::dense;
+use super::rows::{Axes, Task};
 use super::{Choice, Matmul, dense_tensor, whole_buffer};
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
-use crate::tile::{Drain, Fold, Folding, Rows, Totals};
+use crate::tile::{Combiner, EpilogueSource, RowReduction, Rows, Totals};
 use crate::tune::{Declined, Tuner};
 
 /// `activation(product + bias)`, and with `keep` what the activation was given.
@@ -29,7 +29,7 @@ pub fn forward(
             ActivateLaunch::new(output.argument(), before, bias, space.n / width, activation)
         })?;
         attempt.reads(bias.iter().map(|it| &it.handle));
-        launch.drain(sink)?;
+        launch.store(sink)?;
         attempt.wrote([&output.buffer])?;
         Ok([output].into_iter().chain(before))
     })?;
@@ -44,9 +44,9 @@ pub fn deactivate(
 ) -> Result<(CubeTensor, CubeTensor), Declined> {
     let axes = Axes::features(before.meta.shape());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
-    let folding = Folding::new(Reducer::Sum.fold(), x.element, axes.dense(), false);
-    let space = folding.space();
-    let (sums, result) = Task::reducing(tuner, "activation-backward", folding, &[&x, &dy]).run(&|launch, sums| {
+    let reduction = RowReduction::new(Reducer::Sum.combiner(), x.element, axes.dense(), false);
+    let space = reduction.space();
+    let (sums, result) = Task::reducing(tuner, "activation-backward", reduction, &[&x, &dy]).run(&|launch, sums| {
         let result = Rows::dense(launch.client, space.k, space.n, x.element);
         let source = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
         launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
@@ -64,7 +64,7 @@ pub fn activation_gradient(
     let axes = Axes::new(before.meta.shape(), 0..before.meta.rank());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let (result, ()) =
-        Task::sweeping(tuner, "activation-gradient", Fold::Sums(0), &axes, &[&x, &dy]).run(&|launch, result| {
+        Task::sweeping(tuner, "activation-gradient", Combiner::Sums(0), &axes, &[&x, &dy]).run(&|launch, result| {
             launch.run::<(), (), Deactivate>(
                 (),
                 (),

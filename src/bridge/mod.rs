@@ -2,7 +2,6 @@
 
 pub mod convolution;
 pub mod custom;
-mod fold;
 pub mod layout;
 pub mod linear;
 pub mod loss;
@@ -10,6 +9,7 @@ mod matmul;
 pub mod norm;
 pub mod packing;
 mod reduce;
+mod rows;
 pub mod softmax;
 
 use std::borrow::Cow;

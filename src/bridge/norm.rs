@@ -1,11 +1,11 @@
 use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::fold::{Axes, Task};
 use super::layout::dense;
+use super::rows::{Axes, Task};
 use super::{dense_tensor, whole_buffer};
 use crate::kernels::norm::*;
-use crate::tile::{Element, Fold, Folding, Operand, Rows, Totals};
+use crate::tile::{Combiner, Element, Operand, RowReduction, Rows, Totals};
 use crate::tune::{Declined, Tuner};
 
 #[derive(Clone, Copy, Debug)]
@@ -26,9 +26,10 @@ pub fn forward(
     let [x, gamma] = [input, gamma].map(|it| axes.operand(it));
     let [residual, beta] = [residual, beta].map(|it| it.map(|it| axes.operand(it)));
     let operands: Vec<&Operand> = [&x, &gamma].into_iter().chain(&residual).chain(&beta).collect();
-    let (name, fold) = if norm.centred { ("layer-norm", Fold::Moments) } else { ("rms-norm", Fold::Sums(1)) };
-    let task = Task::sweeping(tuner, name, fold, &axes, &operands);
-    let space = task.folding.space();
+    let (name, combiner) =
+        if norm.centred { ("layer-norm", Combiner::Moments) } else { ("rms-norm", Combiner::Sums(1)) };
+    let task = Task::sweeping(tuner, name, combiner, &axes, &operands);
+    let space = task.reduction.space();
 
     let (output, (statistics, sum)) = task.run(&|launch, output| {
         let statistics = Rows::dense(launch.client, space.n, STATISTICS, Element::F32);
@@ -64,13 +65,13 @@ pub fn input_gradient(
     let of_sum = of_sum.map(|it| axes.operand(it));
     let operands: Vec<&Operand> = [&x, &dy, &gamma].into_iter().chain(&of_sum).collect();
     let name = if centred { "layer-norm-backward" } else { "rms-norm-backward" };
-    let task = Task::sweeping(tuner, name, Fold::Sums(1 + usize::from(centred)), &axes, &operands);
+    let task = Task::sweeping(tuner, name, Combiner::Sums(1 + usize::from(centred)), &axes, &operands);
     let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let saved = || SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics));
-        let features = launch.folding.space().k as f32;
+        let features = launch.reduction.space().k as f32;
         let of_sum = of_sum.as_ref().map(Operand::view).into();
         let sweep = InputGradientLaunch::new(saved(), gamma.view(), of_sum, result.dense_argument(), features);
-        launch.run::<NormPull, (), InputGradient>(NormPullLaunch::new(saved(), gamma.view()), (), sweep)
+        launch.run::<NormGradientSums, (), InputGradient>(NormGradientSumsLaunch::new(saved(), gamma.view()), (), sweep)
     })?;
     Ok(dense_tensor(input, axes.shape, result, input.dtype))
 }
@@ -83,9 +84,9 @@ pub fn parameter_gradients(
     let axes = Axes::features(input.meta.shape());
     let statistics = &dense(statistics.clone());
     let [x, dy] = [input, gradient].map(|it| axes.operand(it));
-    let folding = Folding::new(Fold::Sums(2), x.element, axes.dense(), false);
-    let features = folding.space().n;
-    let task = Task::reducing(tuner, "norm-parameters", folding, &[&x, &dy]).with_result([2, features], x.element);
+    let reduction = RowReduction::new(Combiner::Sums(2), x.element, axes.dense(), false);
+    let features = reduction.space().n;
+    let task = Task::reducing(tuner, "norm-parameters", reduction, &[&x, &dy]).with_result([2, features], x.element);
     let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let terms = ParameterGradientsLaunch::new(SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics)));
         launch.reduce_into_rows::<ParameterGradients>(

@@ -11,10 +11,10 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::dense_tensor;
-use super::fold::{Axes, Task};
+use super::rows::{Axes, Task};
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
 use crate::signature::Work;
-use crate::tile::{Element, FoldLaunch, Folding, Operand, Refusal, Rows, Totals, View};
+use crate::tile::{Element, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
 use crate::tune::{Attempt, Declined, Tuner};
 
 pub struct Reduce<'a> {
@@ -29,12 +29,13 @@ pub struct Reduce<'a> {
 impl<'a> Reduce<'a> {
     pub fn of_tensor(tuner: &'a Tuner, reducer: Reducer, input: &'a CubeTensor, dimensions: &[usize]) -> Self {
         // Terms may come in any order, so they come in that of memory.
-        let mut folded = dimensions.to_vec();
-        folded.sort_by_key(|&dim| Reverse(input.meta.strides()[dim]));
-        let operand = Axes::new(input.meta.shape(), folded).operand(input);
+        let mut reduced = dimensions.to_vec();
+        reduced.sort_by_key(|&dim| Reverse(input.meta.strides()[dim]));
+        let operand = Axes::new(input.meta.shape(), reduced).operand(input);
         let layout = operand.projection.clone();
-        let folding = Folding::new(reducer.fold(), operand.element, layout, operand.projection.runs_along_k());
-        let task = Task::reducing(tuner, reducer.name(), folding, &[&operand]).with_terms(Work::Read);
+        let reduction =
+            RowReduction::new(reducer.combiner(), operand.element, layout, operand.projection.runs_along_k());
+        let task = Task::reducing(tuner, reducer.name(), reduction, &[&operand]).with_terms(Work::Read);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample: Some((input, operand)), index_type: None }
     }
 
@@ -47,10 +48,10 @@ impl<'a> Reduce<'a> {
         sample: Option<&'a CubeTensor>,
     ) -> Self {
         let axes = Axes::new(shape, (0..shape.len()).filter(|dim| dimensions.contains(dim)));
-        let folding = Folding::new(reducer.fold(), element, axes.dense(), axes.dense().runs_along_k());
+        let reduction = RowReduction::new(reducer.combiner(), element, axes.dense(), axes.dense().runs_along_k());
         let sample = sample.map(|tensor| (tensor, axes.operand(tensor)));
         let operands: Vec<&Operand> = sample.iter().map(|(_, operand)| operand).collect();
-        let task = Task::reducing(tuner, reducer.name(), folding, &operands).with_terms(work);
+        let task = Task::reducing(tuner, reducer.name(), reduction, &operands).with_terms(work);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample, index_type: None }
     }
 
@@ -66,7 +67,7 @@ impl<'a> Reduce<'a> {
 
     /// What a launch does besides writing values, and the buffer of any indices.
     pub fn totals(&self) -> (Totals, Option<Handle>) {
-        let rows = self.task.folding.space().n;
+        let rows = self.task.reduction.space().n;
         let allocate = |dtype: DType| self.task.tuner.client.empty((rows.max(1) * dtype.size()).next_multiple_of(16));
         let indices = self.index_type.map(allocate);
         let marks = indices.clone().zip(self.index_type).map(|(buffer, dtype)| {
@@ -96,7 +97,7 @@ impl<'a> Reduce<'a> {
         Ok(self.task.run(&|launch, result| self.bare(launch, result))?.0)
     }
 
-    fn bare(&self, launch: &FoldLaunch<'_>, result: &Rows) -> Result<(), Refusal> {
+    fn bare(&self, launch: &ReductionLaunch<'_>, result: &Rows) -> Result<(), Refusal> {
         launch.reduce_into_rows::<Values<View>>(self.terms()?, result, self.totals().0)
     }
 

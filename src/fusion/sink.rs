@@ -15,13 +15,13 @@ use cubecl::prelude::*;
 
 use super::epilogue::Epilogue;
 use super::trace::{Lines, choose_lines, unify, widest_line};
-use crate::tile::{Drain, Element, Line, ReadOnly, Refusal, Sink, SinkArg, Width, rounded};
+use crate::tile::{Element, EpilogueSource, Line, ReadOnly, Refusal, Sink, SinkArg, Width, rounded};
 
 impl Epilogue {
     /// Runs `producer` with this epilogue in its last pass, and registers the epilogue's results.
     pub fn run(
         &self,
-        producer: &impl Drain,
+        producer: &impl EpilogueSource,
         device: &cubecl::Device,
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(), Refusal> {
@@ -40,7 +40,7 @@ struct Runner<'a, P> {
     widest: usize,
 }
 
-impl<P: Drain> Vectorization for Runner<'_, P> {
+impl<P: EpilogueSource> Vectorization for Runner<'_, P> {
     /// Burn's own choice, among the widths that the kernel can write.
     fn vectorization<'a>(
         &self,
@@ -61,7 +61,7 @@ impl<P: Drain> Vectorization for Runner<'_, P> {
     }
 }
 
-impl<P: Drain> TraceRunner for Runner<'_, P> {
+impl<P: EpilogueSource> TraceRunner for Runner<'_, P> {
     type Error = Refusal;
 
     fn run<'a>(
@@ -76,7 +76,7 @@ impl<P: Drain> TraceRunner for Runner<'_, P> {
         Refusal::unless_within("elements in the epilogue's vectors", width, self.producer.width())?;
         let address = inputs.required_address_type().max(outputs.required_address_type());
         let sink = FusedLaunch::new(inputs, outputs, config, self.epilogue.sum.clone(), self.epilogue.element);
-        self.producer.drain(SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
+        self.producer.store(SinkArg::<Fused> { sink, stored: Element::F32.stored(), width, pitch, address })
     }
 }
 

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::tile::{Dense, Line, Pass, ReadOnlyLines, Sink, Source, Spot, Stored, Tally, Terms, View, Width};
+use crate::tile::{Dense, Line, PartialState, Pass, ReadOnlyLines, Sink, Source, Spot, Stored, Terms, View, Width};
 
 /// The slope of both GELUs' inner functions at zero, √(2/π).
 const SLOPE: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -113,7 +113,7 @@ impl Source for Deactivate {
 /// The same with no sum.
 #[cube]
 impl Pass for Deactivate {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, _tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, _state: &mut PartialState) {
         #[unroll]
         for nth in 0..spots.len() {
             Deactivate::read(pass, spots[nth]);

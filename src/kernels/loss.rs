@@ -4,14 +4,14 @@
 //!
 //! | f32 buffer | holds |
 //! | --- | --- |
-//! | chunks | for each chunk and token: the words of its [`CHUNK_FOLD`], weighed by the target distribution |
+//! | chunks | for each chunk and token: the words of its [`CHUNK_COMBINER`], weighed by the target distribution |
 //! | statistics | for each token: the greatest logit, and the inverse sum, which a bad label makes NaN |
 
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Dense, Finish, Fold, Held, Lanes, Line, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Tally, Terms, View,
-    Width,
+    Combiner, Dense, Finish, Held, Lanes, Line, PartialState, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Terms,
+    View, Width,
 };
 
 /// The label of a token that does not count. Any other outside the vocabulary makes the loss NaN.
@@ -19,7 +19,7 @@ pub const IGNORED: i32 = -2;
 /// Probabilities are stored times this, so that those of a large vocabulary stay normal in f16.
 pub const HEADROOM: f32 = 1024.0;
 
-pub const CHUNK_FOLD: Fold = Fold::Exponentials { weighed: true };
+pub const CHUNK_COMBINER: Combiner = Combiner::Exponentials { weighed: true };
 pub const CHUNK_WORDS: usize = 4;
 
 /// The distribution that each token should have predicted.
@@ -48,7 +48,7 @@ impl Targets {
     }
 
     /// The gradient of one token's loss by its logits; zero if it is ignored, whatever they are.
-    fn pull<N: Size>(
+    fn gradient<N: Size>(
         &self,
         statistics: &[f32],
         token: usize,
@@ -57,8 +57,8 @@ impl Targets {
     ) -> Vector<f32, N> {
         let label = self.labels.inner[token];
         let predicted = (logits - Vector::new(statistics[2 * token])).exp() * Vector::new(statistics[2 * token + 1]);
-        let pull = predicted - self.weigh::<N>(label, classes, Vector::new(1.0f32));
-        select_many(Vector::new(label == IGNORED), Vector::new(0.0f32), pull)
+        let gradient = predicted - self.weigh::<N>(label, classes, Vector::new(1.0f32));
+        select_many(Vector::new(label == IGNORED), Vector::new(0.0f32), gradient)
     }
 }
 
@@ -70,10 +70,10 @@ pub struct Logits {
 
 #[cube]
 impl Pass for Logits {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let label = pass.targets.labels.inner[spots[0usize].row];
         let logits = pass.logits.at_each(spots);
-        let step = tally.of_exponentials(&logits);
+        let step = state.of_exponentials(&logits);
         let mut gaps = Terms::new(0.0f32);
         let mut weights = Terms::new(0.0f32);
         #[unroll]
@@ -82,7 +82,7 @@ impl Pass for Logits {
             weights += pass.targets.weigh::<Lanes>(label, spots[nth].ks(), Terms::new(1.0f32));
         }
         let step = step.like(step.a, step.b, gaps, weights);
-        tally.absorb(step);
+        state.merge(step);
     }
 }
 
@@ -93,10 +93,10 @@ pub struct KeepChunk {
 
 #[cube]
 impl Finish for KeepChunk {
-    fn finish(keep: &mut Self, row: usize, _part: usize, tally: Tally, #[comptime] _cells: usize) {
+    fn finish(keep: &mut Self, row: usize, _part: usize, state: PartialState, #[comptime] _cells: usize) {
         #[unroll]
         for field in 0..CHUNK_WORDS {
-            keep.chunks[CHUNK_WORDS * row + field] = tally.field(field).extract(0usize);
+            keep.chunks[CHUNK_WORDS * row + field] = state.field(field).extract(0usize);
         }
     }
 }
@@ -116,8 +116,8 @@ pub struct TokenLosses {
 
 #[cube]
 impl TokenLosses {
-    fn join(&self, token: usize) -> Tally {
-        let mut joined = Tally::empty(CHUNK_FOLD);
+    fn join(&self, token: usize) -> PartialState {
+        let mut joined = PartialState::empty(CHUNK_COMBINER);
         let mut chunk = 0usize;
         loop {
             let (at, chunks) = (CHUNK_WORDS * (chunk * self.tokens + token), &self.chunks.inner);
@@ -127,7 +127,7 @@ impl TokenLosses {
                 Terms::new(chunks[at + 2]),
                 Terms::new(chunks[at + 3]),
             );
-            joined.absorb(next);
+            joined.merge(next);
             chunk += 1;
             if chunk == self.chunk_count {
                 break;
@@ -139,7 +139,7 @@ impl TokenLosses {
 
 #[cube]
 impl Pass for TokenLosses {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         #[unroll]
         for nth in 0..spots.len() {
             let token = spots[nth].k;
@@ -149,8 +149,8 @@ impl Pass for TokenLosses {
             pass.statistics[2 * token] = greatest;
             pass.statistics[2 * token + 1] = 1.0f32 / sum;
             let loss = joined.c.extract(0usize) + sum.ln();
-            tally.a += Terms::new(select(label == IGNORED, 0.0f32, loss));
-            tally.b += Terms::new(select(label == IGNORED, 0.0f32, 1.0f32));
+            state.a += Terms::new(select(label == IGNORED, 0.0f32, loss));
+            state.b += Terms::new(select(label == IGNORED, 0.0f32, 1.0f32));
         }
     }
 }
@@ -164,9 +164,9 @@ pub struct MeanLoss {
 
 #[cube]
 impl Finish for MeanLoss {
-    fn finish(mean: &mut Self, _row: usize, _part: usize, tally: Tally, #[comptime] _cells: usize) {
-        let count = max(tally.b.extract(0usize), 1.0f32);
-        mean.loss[0] = Held::cast_from(tally.a.extract(0usize) / count);
+    fn finish(mean: &mut Self, _row: usize, _part: usize, state: PartialState, #[comptime] _cells: usize) {
+        let count = max(state.b.extract(0usize), 1.0f32);
+        mean.loss[0] = Held::cast_from(state.a.extract(0usize) / count);
         mean.share[0] = 1.0f32 / count;
     }
 }
@@ -184,18 +184,18 @@ pub struct LogitGradient {
 
 #[cube]
 impl Pass for LogitGradient {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, _tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, _state: &mut PartialState) {
         let logits = pass.logits.at_each(spots);
         let factor = Terms::new(pass.factor.inner[0]);
-        let mut pulls = Sequence::<Terms>::new();
+        let mut gradients = Sequence::<Terms>::new();
         #[unroll]
         for nth in 0..spots.len() {
             let token = spots[0usize].row;
-            pulls.push(pass.targets.pull::<Lanes>(&pass.statistics.inner, token, spots[nth].ks(), logits[nth]));
+            gradients.push(pass.targets.gradient::<Lanes>(&pass.statistics.inner, token, spots[nth].ks(), logits[nth]));
         }
         #[unroll]
         for nth in 0..spots.len() {
-            pass.result.write(spots[nth], pulls[nth] * factor);
+            pass.result.write(spots[nth], gradients[nth] * factor);
         }
     }
 }
@@ -223,7 +223,7 @@ impl Sink for Chunk {
         #[comptime]
         if let ComptimeOption::Some(statistics) = &sink.statistics {
             let classes = crate::tile::count_from::<Width>(column * line.vector_size());
-            values = sink.targets.pull::<Width>(&statistics.inner, token, classes, values) * Line::new(HEADROOM);
+            values = sink.targets.gradient::<Width>(&statistics.inner, token, classes, values) * Line::new(HEADROOM);
         }
         sink.output[index] = Vector::cast_from(values);
     }

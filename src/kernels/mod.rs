@@ -1,5 +1,5 @@
 //! Each operation's device code. A convolution is the product's kernel under other projections; most others
-//! are passes of a fold.
+//! are passes of a row reduction.
 
 pub mod activation;
 pub mod convolution;

@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Dense, Element, Finish, Fold, Pass, ReadOnly, Spot, Tally, Terms, View, rounded};
+use crate::tile::{Combiner, Dense, Element, Finish, PartialState, Pass, ReadOnly, Spot, Terms, View, rounded};
 
 pub const STATISTICS: usize = 3;
 
@@ -56,10 +56,10 @@ impl Summed {
 
 #[cube]
 impl Pass for Summed {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let values = pass.at_each(spots);
         let mut squares = Terms::new(0.0f32);
-        if comptime![tally.fold == Fold::Moments] {
+        if comptime![state.combiner == Combiner::Moments] {
             let (pivot, count) = (values[0usize], Terms::new(comptime![spots.len() as f32]));
             let mut distance = Terms::new(0.0f32);
             #[unroll]
@@ -72,14 +72,14 @@ impl Pass for Summed {
                 let centred = (values[nth] - pivot) - distance;
                 squares += centred * centred;
             }
-            let step = tally.like(pivot, squares, count, distance);
-            tally.absorb(step);
+            let step = state.like(pivot, squares, count, distance);
+            state.merge(step);
         } else {
             #[unroll]
             for nth in 0..spots.len() {
                 squares += values[nth] * values[nth];
             }
-            tally.a += squares;
+            state.a += squares;
         }
     }
 }
@@ -92,12 +92,12 @@ pub struct Spread {
 
 #[cube]
 impl Spread {
-    fn statistics(&self, tally: Tally) -> Statistics {
-        let centred = comptime![tally.fold == Fold::Moments];
-        let squares = tally.field(comptime![usize::from(centred)]).extract(0usize);
+    fn statistics(&self, state: PartialState) -> Statistics {
+        let centred = comptime![state.combiner == Combiner::Moments];
+        let squares = state.field(comptime![usize::from(centred)]).extract(0usize);
         Statistics {
-            pivot: if centred { tally.a.extract(0usize) } else { 0.0f32.runtime() },
-            distance: if centred { tally.d.extract(0usize) } else { 0.0f32.runtime() },
+            pivot: if centred { state.a.extract(0usize) } else { 0.0f32.runtime() },
+            distance: if centred { state.d.extract(0usize) } else { 0.0f32.runtime() },
             inverse: 1.0f32 / (squares / self.features + self.epsilon).sqrt(),
         }
     }
@@ -111,8 +111,8 @@ pub struct KeepStatistics {
 
 #[cube]
 impl Finish for KeepStatistics {
-    fn finish(keep: &mut Self, row: usize, _part: usize, tally: Tally, #[comptime] _cells: usize) {
-        let token = keep.spread.statistics(tally);
+    fn finish(keep: &mut Self, row: usize, _part: usize, state: PartialState, #[comptime] _cells: usize) {
+        let token = keep.spread.statistics(state);
         keep.statistics[STATISTICS * row] = token.pivot;
         keep.statistics[STATISTICS * row + 1] = token.distance;
         keep.statistics[STATISTICS * row + 2] = token.inverse;
@@ -131,8 +131,8 @@ pub struct Normalise {
 
 #[cube]
 impl Pass for Normalise {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let token = pass.spread.statistics(*tally);
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
+        let token = pass.spread.statistics(*state);
         let values = pass.input.at_each(spots);
         #[unroll]
         for nth in 0..spots.len() {
@@ -169,14 +169,14 @@ impl Saved {
 
 /// A token's two sums: of the scaled gradient times the normalised input, and of the scaled gradient.
 #[derive(CubeType, CubeLaunch)]
-pub struct NormPull {
+pub struct NormGradientSums {
     saved: Saved,
     gamma: View,
 }
 
 #[cube]
-impl Pass for NormPull {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+impl Pass for NormGradientSums {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let token = pass.saved.of_token(spots[0usize].row);
         let mut along = Terms::new(0.0f32);
         let mut sum = Terms::new(0.0f32);
@@ -186,8 +186,8 @@ impl Pass for NormPull {
             along += scaled * token.centre(pass.saved.input.at(spots[nth]));
             sum += scaled;
         }
-        tally.a += along * Terms::new(token.inverse);
-        tally.b += sum;
+        state.a += along * Terms::new(token.inverse);
+        state.b += sum;
     }
 }
 
@@ -203,17 +203,17 @@ pub struct InputGradient {
 
 #[cube]
 impl Pass for InputGradient {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let token = pass.saved.of_token(spots[0usize].row);
         let share = Terms::new(1.0f32 / pass.features);
         let (inputs, gradients) = (pass.saved.input.at_each(spots), pass.saved.gradient.at_each(spots));
         #[unroll]
         for nth in 0..spots.len() {
             let mut result = gradients[nth] * pass.gamma.at(spots[nth]);
-            result -= token.normalise(inputs[nth]) * (tally.a * share);
+            result -= token.normalise(inputs[nth]) * (state.a * share);
             // RMS norm subtracts no mean, and so has no second sum.
-            if comptime![tally.fold == Fold::Sums(2)] {
-                result -= tally.b * share;
+            if comptime![state.combiner == Combiner::Sums(2)] {
+                result -= state.b * share;
             }
             result *= Terms::new(token.inverse);
             #[comptime]
@@ -233,7 +233,7 @@ pub struct ParameterGradients {
 
 #[cube]
 impl Pass for ParameterGradients {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let mut gamma = Terms::new(0.0f32);
         let mut beta = Terms::new(0.0f32);
         #[unroll]
@@ -243,7 +243,7 @@ impl Pass for ParameterGradients {
             gamma += gradient * token.normalise(pass.saved.input.at(spots[nth]));
             beta += gradient;
         }
-        tally.a += gamma;
-        tally.b += beta;
+        state.a += gamma;
+        state.b += beta;
     }
 }

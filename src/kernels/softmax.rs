@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Dense, Pass, Spot, Tally, Terms, View};
+use crate::tile::{Dense, PartialState, Pass, Spot, Terms, View};
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Exponentials {
@@ -11,9 +11,9 @@ pub struct Exponentials {
 
 #[cube]
 impl Pass for Exponentials {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
-        let step = tally.of_exponentials(&pass.input.at_each(spots));
-        tally.absorb(step);
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
+        let step = state.of_exponentials(&pass.input.at_each(spots));
+        state.merge(step);
     }
 }
 
@@ -27,12 +27,12 @@ pub struct Softmax {
 
 #[cube]
 impl Pass for Softmax {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let inputs = pass.input.at_each(spots);
-        let whole = if comptime![pass.log] { tally.b.ln() } else { Terms::new(1.0f32) / tally.b };
+        let whole = if comptime![pass.log] { state.b.ln() } else { Terms::new(1.0f32) / state.b };
         #[unroll]
         for nth in 0..spots.len() {
-            let shifted = inputs[nth] - tally.a;
+            let shifted = inputs[nth] - state.a;
             pass.output.write(spots[nth], if comptime![pass.log] { shifted - whole } else { shifted.exp() * whole });
         }
     }
@@ -40,7 +40,7 @@ impl Pass for Softmax {
 
 /// The one sum that a row's gradient needs, from the forward result alone.
 #[derive(CubeType, CubeLaunch)]
-pub struct SoftmaxPull {
+pub struct SoftmaxGradientSum {
     output: View,
     gradient: View,
     #[cube(comptime)]
@@ -48,15 +48,15 @@ pub struct SoftmaxPull {
 }
 
 #[cube]
-impl Pass for SoftmaxPull {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+impl Pass for SoftmaxGradientSum {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let mut sum = Terms::new(0.0f32);
         #[unroll]
         for nth in 0..spots.len() {
             let gradient = pass.gradient.at(spots[nth]);
             sum += if comptime![pass.log] { gradient } else { gradient * pass.output.at(spots[nth]) };
         }
-        tally.a += sum;
+        state.a += sum;
     }
 }
 
@@ -71,13 +71,13 @@ pub struct SoftmaxGradient {
 
 #[cube]
 impl Pass for SoftmaxGradient {
-    fn visit(pass: &mut Self, spots: &Sequence<Spot>, tally: &mut Tally) {
+    fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let (outputs, gradients) = (pass.output.at_each(spots), pass.gradient.at_each(spots));
         #[unroll]
         for nth in 0..spots.len() {
             let (output, gradient) = (outputs[nth], gradients[nth]);
             let result =
-                if comptime![pass.log] { gradient - output.exp() * tally.a } else { output * (gradient - tally.a) };
+                if comptime![pass.log] { gradient - output.exp() * state.a } else { output * (gradient - state.a) };
             pass.result.write(spots[nth], result);
         }
     }

@@ -13,7 +13,8 @@ use super::softmax::Softmax;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
 use crate::testing::{client, device, for_each_sample, random_plan, read, upload, wgsl_client};
-use crate::tile::{Element, Hardware, guards};
+use crate::tile::guards;
+use crate::tile::{Element, Hardware};
 use crate::tune::Tuner;
 
 const OPS: usize = 7;

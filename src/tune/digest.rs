@@ -14,7 +14,7 @@ impl Digest {
     pub fn of(client: &Client, hardware: &Hardware, result: &Rows, cells: usize) -> Result<Self, Refusal> {
         let bins = cells.min(BINS);
         let sums = allocate(client, 2 * bins, Element::F32);
-        fold_cells::launch(
+        digest_cells::launch(
             client,
             CubeCount::new_1d(bins.div_ceil(FLAT_UNITS) as u32),
             CubeDim::new_1d(FLAT_UNITS as u32),
@@ -61,7 +61,7 @@ pub fn tolerance(element: Element, k: usize, plans: [&Plan; 2]) -> f64 {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn fold_cells<E: Numeric>(result: &[E], sums: &mut [f32], cells: usize, bins: usize, #[define(E)] _type: ElemType) {
+fn digest_cells<E: Numeric>(result: &[E], sums: &mut [f32], cells: usize, bins: usize, #[define(E)] _type: ElemType) {
     let bin = ABSOLUTE_POS;
     if bin < bins {
         let mut signed = 0.0f32;

@@ -4,11 +4,11 @@ mod attempt;
 mod bucket;
 mod cost;
 mod digest;
-mod folds;
 mod pick;
 mod problems;
 mod rank;
 mod recovery;
+mod reductions;
 mod space;
 mod store;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::cost::{self, Demand};
-use super::{folds, space};
+use super::{reductions, space};
 use crate::Determinism;
 use crate::kernels::custom;
 use crate::signature::{Family, Signature};
@@ -25,11 +25,11 @@ pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -
         Candidate { plan, estimate }
     };
     let kernels = match bucket.family {
-        Family::Fold { .. } if determinism == Determinism::BatchInvariant => {
-            let (plan, demand) = folds::invariant(bucket, hardware);
+        Family::RowReduction { .. } if determinism == Determinism::BatchInvariant => {
+            let (plan, demand) = reductions::invariant(bucket, hardware);
             return vec![candidate(plan, &demand)];
         }
-        Family::Fold { .. } => folds::kernels(bucket, hardware),
+        Family::RowReduction { .. } => reductions::kernels(bucket, hardware),
         Family::Product | Family::Custom => {
             let kernels = space::product_kernels(bucket, hardware).into_iter();
             kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
@@ -50,8 +50,8 @@ pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -
 
 /// Whether a bucket can take a plan whose tiles are known to fit the device.
 pub fn check_merge(plan: &Plan, bucket: &Signature, hardware: &Hardware) -> Result<(), Refusal> {
-    if let Family::Fold { fold, adds, .. } = bucket.family {
-        plan.check_fold(fold, hardware)?;
+    if let Family::RowReduction { combiner, adds, .. } = bucket.family {
+        plan.check_reduction(combiner, hardware)?;
         Refusal::unless(adds || !matches!(plan.merge, Merge::Atomic(_)), "only a plain sum is merged atomically")?;
     }
     if bucket.family == Family::Custom {

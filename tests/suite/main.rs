@@ -1,18 +1,18 @@
 //! Everything that a program can see, on a real device. One binary, since each is a long link.
 
 mod bad_requests;
-#[path = "../../examples/cnn/mod.rs"]
+#[path = "../../examples/common/cnn.rs"]
 mod cnn;
 mod command_lines;
 mod convolutions;
-#[path = "../../examples/corpus/mod.rs"]
+#[path = "../../examples/common/corpus.rs"]
 mod corpus;
 #[path = "../../examples/custom_kernel.rs"]
 mod custom_kernel;
 mod custom_kernels;
 mod custom_ops;
 mod determinism;
-#[path = "../../examples/devices/mod.rs"]
+#[path = "../../examples/common/devices/mod.rs"]
 #[allow(dead_code, reason = "the tests have no command line")]
 mod devices;
 mod drop_in;
@@ -25,18 +25,18 @@ mod faults;
 #[path = "../../examples/gpt2/finetune.rs"]
 mod finetune;
 mod finetune_runs;
-#[path = "../../examples/flags/mod.rs"]
+#[path = "../../examples/common/flags.rs"]
 mod flags;
-#[path = "../../examples/footprint/mod.rs"]
+#[path = "../../examples/common/footprint/mod.rs"]
 mod footprint;
 mod fused_ops;
-#[path = "../../examples/gpt/mod.rs"]
+#[path = "../../examples/common/gpt/mod.rs"]
 mod gpt;
 mod gpt2;
 mod half_precision;
 mod hard_cases;
 mod install;
-#[path = "../../examples/learner/mod.rs"]
+#[path = "../../examples/common/learner/mod.rs"]
 mod learner;
 mod learner_runs;
 mod learning;
@@ -47,9 +47,9 @@ mod model_files;
 mod modules;
 mod packed_weights;
 mod picture_folders;
-#[path = "../../examples/pictures/mod.rs"]
+#[path = "../../examples/common/pictures/mod.rs"]
 mod pictures;
-#[path = "../../examples/trainer/plot_file.rs"]
+#[path = "../../examples/common/trainer/plot_file.rs"]
 mod plot_file;
 mod process;
 mod public_api;
@@ -57,22 +57,22 @@ mod random_programs;
 mod reductions;
 mod reference;
 mod remote;
-#[path = "../../examples/runs/mod.rs"]
+#[path = "../../examples/common/runs/mod.rs"]
 mod runs;
 #[path = "../../examples/server.rs"]
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
 mod server;
 mod server_tokens;
 mod shape_lists;
-#[path = "../../examples/shapes/mod.rs"]
+#[path = "../../examples/common/shapes/mod.rs"]
 mod shapes;
 mod support;
-#[path = "../../examples/text/mod.rs"]
+#[path = "../../examples/common/text.rs"]
 mod text;
 mod threads;
 mod training;
 mod tuning;
-#[path = "../../examples/tuning_checks/mod.rs"]
+#[path = "../../examples/common/tuning_checks.rs"]
 mod tuning_checks;
 mod twin;
 mod vision;

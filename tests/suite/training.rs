@@ -18,7 +18,7 @@ use crate::support::{assert_on_tiles, calls_on_tiles};
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
 pub const CONFIG: GptConfig = GptConfig { context: CONTEXT, width: 16, heads: 2, layers: 1 };
-pub const TEXT: &[u8] = include_bytes!("../../examples/gpt/mod.rs");
+pub const TEXT: &[u8] = include_bytes!("../../examples/common/gpt/mod.rs");
 
 struct Products(AtomicUsize);
 

@@ -13,7 +13,7 @@ use crate::bridge::layout::dense;
 use crate::bridge::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::kernels::reduce::{Reducer, Values};
-use crate::tile::{Destination, Drain, Element, Rows, Totals, View, merge_into_rows};
+use crate::tile::{Destination, Element, EpilogueSource, Rows, Totals, View, merge_into_rows};
 use crate::tune::{Declined, confirm};
 
 /// A chunk starts at a multiple of this many classes, where every device can bind a buffer.
@@ -43,10 +43,10 @@ impl<'a> Head<'a> {
 impl Loss<'_> {
     /// Like [`Self::of_logits`], for heads that share the classes between them.
     pub fn of_heads(&self, heads: &[Head<'_>]) -> Result<Vec<CubeTensor>, Declined> {
-        let tallies = heads.iter().flat_map(|head| {
-            self.chunks(head).map(|classes| self.tally(&self.chunk(head, &classes, None)?, head.first + classes.start))
+        let states = heads.iter().flat_map(|head| {
+            self.chunks(head).map(|classes| self.state(&self.chunk(head, &classes, None)?, head.first + classes.start))
         });
-        self.conclude(&tallies.collect::<Result<Vec<_>, _>>()?, heads[0].hidden.dtype)
+        self.conclude(&states.collect::<Result<Vec<_>, _>>()?, heads[0].hidden.dtype)
     }
 
     /// Those that are `wanted` of the gradients of the hidden states, the weight and the bias. Each chunk
@@ -67,7 +67,7 @@ impl Loss<'_> {
         let for_bias = wanted[2].then(|| Rows::dense(client, 1, head.classes(), element));
 
         for classes in self.chunks(head) {
-            let pulls = self.chunk(head, &classes, Some(statistics))?;
+            let gradients = self.chunk(head, &classes, Some(statistics))?;
             // A chunk that succeeds would clear the error that an earlier one left on the rows below its first.
             let written = [&for_hidden, &for_weight, &for_bias].into_iter().flatten().map(|it| &it.buffer);
             confirm(client, written.chain([&factor.handle])).map_err(|cause| Declined(cause.to_string().into()))?;
@@ -80,7 +80,7 @@ impl Loss<'_> {
             if let Some(sums) = &for_hidden {
                 let weight = CubeBackend::float_transpose(columns(head.weight, &classes));
                 let destination = if classes.start == 0 { Destination::Replace } else { Destination::AddTo };
-                Matmul::new(self.tuner, &pulls, &weight)?.run(Choice::Tile, |launch, attempt| {
+                Matmul::new(self.tuner, &gradients, &weight)?.run(Choice::Tile, |launch, attempt| {
                     // A plan that failed before this one has spoiled the sums so far.
                     attempt.reads((classes.start > 0).then_some(&sums.buffer));
                     merge_into_rows(launch, sums, destination)?;
@@ -89,15 +89,15 @@ impl Loss<'_> {
             }
             if let Some(rows) = for_weight.as_ref().filter(|_| features > 0) {
                 let hidden = CubeBackend::float_transpose(hidden.clone());
-                Matmul::new(self.tuner, &hidden, &pulls)?.run(Choice::Tile, |launch, attempt| {
-                    launch.drain(scaled(rows, launch.width())?)?;
+                Matmul::new(self.tuner, &hidden, &gradients)?.run(Choice::Tile, |launch, attempt| {
+                    launch.store(scaled(rows, launch.width())?)?;
                     attempt.wrote([&rows.buffer])
                 })?;
             }
             if let Some(rows) = &for_bias {
-                let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &pulls, &[0]);
+                let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &gradients, &[0]);
                 sum.run(false, |attempt| {
-                    let launch = sum.task.launch(&sum.task.folding, attempt.plan)?;
+                    let launch = sum.task.launch(&sum.task.reduction, attempt.plan)?;
                     launch.reduce::<Values<View>, _>(
                         sum.terms()?,
                         scaled(rows, launch.sink_width())?,
@@ -146,7 +146,7 @@ impl Loss<'_> {
             })?;
             let others = head.bias.iter().chain(statistics).chain([&self.labels]);
             attempt.reads(others.map(|it| &it.handle));
-            launch.drain(sink)?;
+            launch.store(sink)?;
             attempt.wrote([&rows.buffer])?;
             Ok(dense_tensor(&weight, [self.tokens, classes.len()], rows.buffer, dtype))
         })

@@ -9,11 +9,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::BufferArg;
 pub use head::{CHUNK_GRAIN, Head};
 
-use super::fold::{Axes, Task};
 use super::layout::dense;
+use super::rows::{Axes, Task};
 use super::{dense_tensor, whole_buffer};
 use crate::kernels::loss::*;
-use crate::tile::{Element, Fold, Folding, Rows};
+use crate::tile::{Combiner, Element, RowReduction, Rows};
 use crate::tune::{Declined, Tuner};
 
 pub struct Loss<'a> {
@@ -32,7 +32,7 @@ impl<'a> Loss<'a> {
 
     /// The loss, the statistics, and the inverse count of tokens.
     pub fn of_logits(&self, logits: &CubeTensor) -> Result<Vec<CubeTensor>, Declined> {
-        self.conclude(&[self.tally(logits, 0)?], logits.dtype)
+        self.conclude(&[self.state(logits, 0)?], logits.dtype)
     }
 
     pub fn logit_gradient(
@@ -43,7 +43,7 @@ impl<'a> Loss<'a> {
             (CubeBackend::float_mul(in_f32(gradient), share.clone()), &dense(statistics.clone()));
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
-        let task = Task::sweeping(self.tuner, "cross-entropy-backward", Fold::Sums(0), &axes, &[&x]);
+        let task = Task::sweeping(self.tuner, "cross-entropy-backward", Combiner::Sums(0), &axes, &[&x]);
         let (result, ()) =
             task.with_inputs([&self.labels.handle, &statistics.handle, &factor.handle]).run(&|launch, result| {
                 let (statistics, factor) = (whole_buffer(statistics), whole_buffer(&factor));
@@ -54,28 +54,28 @@ impl<'a> Loss<'a> {
         Ok(dense_tensor(logits, axes.shape, result, logits.dtype))
     }
 
-    /// Each token's tally over the classes from `first` on.
-    fn tally(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
+    /// Each token's partial state over the classes from `first` on.
+    fn state(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
-        let folding = Folding::new(CHUNK_FOLD, x.element, axes.dense(), true);
-        let task = Task::reducing(self.tuner, "cross-entropy", folding, &[&x]).with_inputs([&self.labels.handle]);
-        let (tallies, ()) = task.with_result([self.tokens, CHUNK_WORDS], Element::F32).run(&|launch, tallies| {
+        let reduction = RowReduction::new(CHUNK_COMBINER, x.element, axes.dense(), true);
+        let task = Task::reducing(self.tuner, "cross-entropy", reduction, &[&x]).with_inputs([&self.labels.handle]);
+        let (states, ()) = task.with_result([self.tokens, CHUNK_WORDS], Element::F32).run(&|launch, states| {
             let terms = LogitsLaunch::new(x.view(), self.targets(first));
-            launch.run::<Logits, KeepChunk, ()>(terms, KeepChunkLaunch::new(tallies.argument()), ())
+            launch.run::<Logits, KeepChunk, ()>(terms, KeepChunkLaunch::new(states.argument()), ())
         })?;
-        Ok(dense_tensor(logits, [CHUNK_WORDS * self.tokens], tallies, DType::F32))
+        Ok(dense_tensor(logits, [CHUNK_WORDS * self.tokens], states, DType::F32))
     }
 
-    fn conclude(&self, tallies: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
-        let chunks = match tallies {
+    fn conclude(&self, states: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
+        let chunks = match states {
             [only] => only.clone(),
             many => CubeBackend::float_cat(many.to_vec(), 0),
         };
         let element = super::element(dtype, dtype).expect("callers check the type");
-        let folding = Folding::new(Fold::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
-        let folding = Folding { width: 1, reach: CHUNK_WORDS * self.tokens * tallies.len(), ..folding };
-        let task = Task::reducing(self.tuner, "cross-entropy-mean", folding, &[]).with_inputs([&chunks.handle]);
+        let reduction = RowReduction::new(Combiner::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
+        let reduction = RowReduction { width: 1, index_range: CHUNK_WORDS * self.tokens * states.len(), ..reduction };
+        let task = Task::reducing(self.tuner, "cross-entropy-mean", reduction, &[]).with_inputs([&chunks.handle]);
         let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
             let [statistics, share] =
                 [2 * self.tokens, 1].map(|count| Rows::dense(launch.client, 1, count, Element::F32));
@@ -83,7 +83,7 @@ impl<'a> Loss<'a> {
                 whole_buffer(&chunks),
                 self.labels(),
                 statistics.argument(),
-                tallies.len(),
+                states.len(),
                 self.tokens,
                 self.classes as u32,
                 f32::NAN,

@@ -23,7 +23,7 @@ use cubecl::prelude::*;
 use crate::bridge::element;
 use crate::fusion::trace::{Lines, choose_lines, is_arithmetic, loses_a_rounding, unify, widest_line};
 use crate::signature::Work;
-use crate::tile::{Element, Folding, Held, Lanes, ReadOnly, Refusal, Source, Spot, Terms, rounded};
+use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
 
 #[derive(Clone)]
 pub struct PrologueTracer {
@@ -100,23 +100,23 @@ impl Prologue {
     /// `folding` with the lines that the source reads, which are at most `width` wide.
     pub fn bind(
         &self,
-        folding: &Folding,
+        reduction: &RowReduction,
         width: usize,
         device: &CubeDevice,
         context: &mut Context<CubeFusionHandle>,
-    ) -> Result<(TracedLaunch, Folding), Refusal> {
+    ) -> Result<(TracedLaunch, RowReduction), Refusal> {
         let binder = Binder {
             shape: context.tensors[&self.made].shape.clone(),
-            width: width.min(folding.width).min(widest_line(&self.trace)),
+            width: width.min(reduction.width).min(widest_line(&self.trace)),
             bound: Cell::new(None),
         };
         let launched = FuseTraceLauncher::new(&self.trace, &binder).launch(&device.client(), device, context);
         let bound = binder.bound.into_inner().filter(|_| launched.is_ok());
         let (inputs, outputs, config) = bound.ok_or(Refusal::Launch("the prologue has no layout".into()))?;
         let is_wide = inputs.required_address_type().max(outputs.required_address_type()) == AddressType::U64;
-        let reach = if is_wide { usize::MAX } else { folding.reach };
-        let folding = Folding { width: config.width, reach, ..folding.clone() };
-        Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone(), self.rounding), folding))
+        let index_range = if is_wide { usize::MAX } else { reduction.index_range };
+        let reduction = RowReduction { width: config.width, index_range, ..reduction.clone() };
+        Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone(), self.rounding), reduction))
     }
 }
 

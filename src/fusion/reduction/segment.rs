@@ -19,7 +19,7 @@ use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
 use crate::kernels::reduce::{Values, ValuesLaunch};
-use crate::tile::{Drain, Fold, FoldLaunch, Pass, Refusal, Sink, SinkArg, Totals, View};
+use crate::tile::{Combiner, EpilogueSource, Pass, ReductionLaunch, Refusal, Sink, SinkArg, Totals, View};
 use crate::tune::{Declined, Tuner};
 
 pub struct Segment {
@@ -59,7 +59,7 @@ impl Segment {
             record_unplanned(&self.tuner.name, reducer.name(), input.dtype, &[&shape], reason);
             Declined(reason.into())
         };
-        if matches!(reducer.fold(), Fold::Extreme { .. }) && dimensions.iter().any(|&dim| shape[dim] == 0) {
+        if matches!(reducer.combiner(), Combiner::Extreme { .. }) && dimensions.iter().any(|&dim| shape[dim] == 0) {
             return Err(unserved("an empty axis has no extreme"));
         }
         let (prologue, epilogue) =
@@ -84,12 +84,12 @@ impl Segment {
             guarded(attempt, &self.operations, context, |context| match prologue {
                 Some(prologue) => {
                     let width = plan.partitioning.width;
-                    let (source, folding) = prologue.bind(&reduce.task.folding, width, &self.device, context)?;
-                    let launch = reduce.task.launch(&folding, plan)?;
+                    let (source, reduction) = prologue.bind(&reduce.task.reduction, width, &self.device, context)?;
+                    let launch = reduce.task.launch(&reduction, plan)?;
                     self.write::<Values<Traced>>(&reduce, &launch, ValuesLaunch::new(source), epilogue, context)
                 }
                 None => {
-                    let launch = reduce.task.launch(&reduce.task.folding, plan)?;
+                    let launch = reduce.task.launch(&reduce.task.reduction, plan)?;
                     self.write::<Values<View>>(&reduce, &launch, reduce.terms()?, epilogue, context)
                 }
             })
@@ -106,7 +106,7 @@ impl Segment {
     fn write<T: Pass>(
         &self,
         reduce: &Reduce<'_>,
-        launch: &FoldLaunch<'_>,
+        launch: &ReductionLaunch<'_>,
         terms: T::RuntimeArg,
         epilogue: Option<&Epilogue>,
         context: &mut Context,
@@ -137,9 +137,9 @@ impl Segment {
 }
 
 /// A launch that waits only for its sink.
-struct Reducing<'a, T: Pass>(&'a FoldLaunch<'a>, Cell<Option<(T::RuntimeArg, Totals)>>);
+struct Reducing<'a, T: Pass>(&'a ReductionLaunch<'a>, Cell<Option<(T::RuntimeArg, Totals)>>);
 
-impl<T: Pass> Drain for Reducing<'_, T> {
+impl<T: Pass> EpilogueSource for Reducing<'_, T> {
     fn client(&self) -> &Client {
         self.0.client
     }
@@ -149,10 +149,10 @@ impl<T: Pass> Drain for Reducing<'_, T> {
     }
 
     fn columns(&self) -> usize {
-        self.0.folding.space().n
+        self.0.reduction.space().n
     }
 
-    fn drain<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
+    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
         let (terms, totals) = self.1.take().expect("an epilogue launches once");
         self.0.reduce::<T, K>(terms, sink, totals)
     }

@@ -65,7 +65,7 @@ impl Geometry {
     }
 
     /// The longest run of positions that a kernel has to count.
-    pub fn reach(&self, input: &[usize]) -> usize {
+    pub fn padded_extent(&self, input: &[usize]) -> usize {
         let padded = |(motion, extent): (&Motion, &usize)| {
             extent
                 .saturating_add(motion.padding.0)

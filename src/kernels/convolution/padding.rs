@@ -37,14 +37,14 @@ pub fn leave_out_padding(
         _ => return Ok(()),
     };
     let [count, across] = [windows, plain].map(|it| it.projection.free.extent());
-    let reach = windows.reach().max(plain.reach()).max(result.len());
+    let index_range = windows.index_range().max(plain.index_range()).max(result.len());
     // SAFETY: every coordinate is within the product's space, whose operands and cells lie within their buffers.
     unsafe {
         launch!(sum_without_padding(
             client,
             spread(space.batch * across, hardware),
             CubeDim::new_1d(UNITS),
-            hardware.address_type(reach)?,
+            hardware.address_type(index_range)?,
             1,
             result.argument(),
             windows.argument(ONE, &TERM_BY_TERM, 1),

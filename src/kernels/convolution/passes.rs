@@ -9,8 +9,8 @@ use super::{Geometry, Image};
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
 use crate::kernels::matmul::{Launch, Product};
 use crate::tile::{
-    Axis, Carrier, Destination, Drain, Hardware, Operand, Plan, Projection, Refusal, Rows, Scatter, ScatterLaunch,
-    merge_into_rows,
+    Axis, Carrier, Destination, EpilogueSource, Hardware, Operand, Plan, Projection, Refusal, Rows, Scatter,
+    ScatterLaunch, merge_into_rows,
 };
 
 /// What is computed.
@@ -130,7 +130,7 @@ impl Convolution {
             };
             let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
             let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
-            launch.drain(group.sink::<Scatter<Activate>>(most, hardware, |width| {
+            launch.store(group.sink::<Scatter<Activate>>(most, hardware, |width| {
                 let (bias, lines) = (bias.map(Rows::argument).into(), result.columns / width);
                 let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
                 ScatterLaunch::new(biased, cells.argument(), *start)

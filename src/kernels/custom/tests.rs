@@ -33,7 +33,7 @@ fn sampled_plans_add_each_term_once() {
         let [m, n, k] = [30, 30, 500].map(|most| random.usize(1..most).next_multiple_of(grain));
         let matrices = [m, 1, n].map(|free| random_matrices(client, [1, free, k], element, random));
         let operands = matrices.iter().map(|it| {
-            let projection = Projection::of_fold(it.metadata.shape(), it.metadata.strides(), &[1], &[2]);
+            let projection = Projection::of_rows(it.metadata.shape(), it.metadata.strides(), &[1], &[2]);
             Operand { buffer: it.buffer.clone(), element, projection }
         });
         let problem = Contraction::<Shifted> {

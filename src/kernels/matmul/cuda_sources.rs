@@ -1,4 +1,4 @@
-//! The H100's plans as CUDA C++, made with no GPU. `scripts/check-ptx.sh` compiles what this writes.
+//! The H100's plans as CUDA C++, made with no GPU. `scripts/dev/check-ptx.sh` compiles what this writes.
 
 use std::cell::RefCell;
 use std::path::Path;

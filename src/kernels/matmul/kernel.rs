@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 
 use crate::tile::{
     FragmentTile, Input, Instruction, Load, Output, Partitioning, RegisterTile, Schedule, Sink, cube_index,
-    walk_direct, walk_staged,
+    direct_mainloop, staged_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -35,16 +35,16 @@ pub fn tile_product<K: Sink, E: Numeric, S: Numeric, L: Size, R: Size>(
         let job = schedule.job(nth);
         if comptime![blueprint.instruction == Instruction::Matrix] {
             let mut tile = FragmentTile::zeroed(p, comptime![units / p.planes()]);
-            walk_staged::<FragmentTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
-            tile.drain::<K>(output, &job);
+            staged_mainloop::<FragmentTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
+            tile.store::<K>(output, &job);
         } else {
             let mut tile = RegisterTile::zeroed(p);
             if comptime![load == Load::Direct] {
-                walk_direct::<E, S, L, R>(&mut tile, lhs, rhs, &job);
+                direct_mainloop::<E, S, L, R>(&mut tile, lhs, rhs, &job);
             } else {
-                walk_staged::<RegisterTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
+                staged_mainloop::<RegisterTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
             }
-            tile.drain::<K>(output, &job);
+            tile.store::<K>(output, &job);
         }
         output.close(schedule, &job);
     }

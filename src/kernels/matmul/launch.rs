@@ -67,7 +67,7 @@ impl Producer for Launch<'_> {
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Product { lhs, rhs, space, .. } = self.product;
         let (plan, p) = (&self.plan, &self.plan.partitioning);
-        let reach = lhs.reach().max(rhs.reach()).max(space.k);
+        let index_range = lhs.index_range().max(rhs.index_range()).max(space.k);
         let (blueprint, left, right) = (self.blueprint(), lhs.width(p.m, plan), rhs.width(p.n, plan));
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
@@ -76,7 +76,7 @@ impl Producer for Launch<'_> {
                 self.client,
                 spread(self.grid.cubes, self.hardware),
                 CubeDim::new_1d(blueprint.units as u32),
-                self.hardware.address_type(reach)?.max(address),
+                self.hardware.address_type(index_range)?.max(address),
                 left,
                 right,
                 output,

@@ -47,7 +47,7 @@ pub fn result_shape(lhs: &[usize], rhs: &[usize]) -> Result<Vec<usize>, &'static
     batch.chain([Ok(*m), Ok(*n)]).collect()
 }
 
-/// The space of a product with this result, before any batch is folded into `m`. Folding only
+/// The space of a product with this result, before any batch is folded into `m`. RowReduction only
 /// lowers the number of tiles, so a plan that fits this space fits the folded one.
 pub fn result_space(shape: &[usize], k: usize) -> Space {
     let (batch, matrix) = shape.split_at(shape.len() - 2);

@@ -1,4 +1,4 @@
-//! A fold's plans on their own, including those that only a GPU would pick.
+//! A row reduction's plans on their own, including those that only a GPU would pick.
 
 use cubecl::prelude::*;
 use fastrand::Rng;
@@ -6,7 +6,7 @@ use fastrand::Rng;
 use super::{Reducer, Values, ValuesLaunch};
 use crate::signature::{Family, Signature, Work};
 use crate::testing::{for_each_sample, random_element, random_matrices, random_plan, read_rows, rounded};
-use crate::tile::{Element, FoldLaunch, Folding, Hardware, Operand, Projection, Rows, Totals, View};
+use crate::tile::{Element, Hardware, Operand, Projection, ReductionLaunch, RowReduction, Rows, Totals, View};
 
 fn assert_random_plan_is_right(client: &Client, hardware: &Hardware, sample: usize, random: &mut Rng) {
     let reducer = [Reducer::Sum, Reducer::Max, Reducer::ArgMin][sample % 3];
@@ -15,17 +15,17 @@ fn assert_random_plan_is_right(client: &Client, hardware: &Hardware, sample: usi
     let [rows, terms] = [40, 3000].map(|most| random.usize(1..most).next_multiple_of(grain));
     let x = random_matrices(client, [1, rows, terms], element, random);
 
-    let projection = Projection::of_fold(x.metadata.shape(), x.metadata.strides(), &[1], &[2]);
+    let projection = Projection::of_rows(x.metadata.shape(), x.metadata.strides(), &[1], &[2]);
     let operand = Operand { buffer: x.buffer, element, projection };
-    let (fold, along_k) = (reducer.fold(), operand.projection.runs_along_k());
-    let folding = Folding::new(fold, element, operand.projection.clone(), along_k).reading([&operand]);
-    let family = Family::Fold { fold, terms: Work::Read, sweeps: false, adds: reducer == Reducer::Sum };
+    let (combiner, along_k) = (reducer.combiner(), operand.projection.runs_along_k());
+    let reduction = RowReduction::new(combiner, element, operand.projection.clone(), along_k).reading([&operand]);
+    let family = Family::RowReduction { combiner, terms: Work::Read, sweeps: false, adds: reducer == Reducer::Sum };
     let signature =
-        Signature { operation: reducer.name(), family, element, space: folding.space(), along_k: [along_k; 2] };
+        Signature { operation: reducer.name(), family, element, space: reduction.space(), along_k: [along_k; 2] };
 
     let [result, indices] = [element, Element::F32].map(|element| Rows::dense(client, 1, rows, element));
     let marks = (reducer == Reducer::ArgMin).then(|| (indices.argument(), Element::F32.stored()));
-    let launch = FoldLaunch::new(client, hardware, &folding, random_plan(&signature, hardware, random)).unwrap();
+    let launch = ReductionLaunch::new(client, hardware, &reduction, random_plan(&signature, hardware, random)).unwrap();
     let totals = Totals { marks, ..Totals::default() };
     launch.reduce_into_rows::<Values<View>>(ValuesLaunch::new(operand.view()), &result, totals).unwrap();
 

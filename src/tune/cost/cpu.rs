@@ -3,7 +3,7 @@
 
 use super::{Demand, Rates};
 use crate::signature::{Family, Signature, Work};
-use crate::tile::{Cut, Fold, Instruction, Load, Plan};
+use crate::tile::{Combiner, Cut, Instruction, Load, Plan};
 
 pub const RATES: Rates =
     Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
@@ -36,8 +36,8 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     let busy = math + planes * (overhead + lhs.cycles + rhs.cycles);
 
     let scattered = if p.m.units > 1 { p.m.tile().min(space.m) * p.n.tile().min(space.n) } else { 0 };
-    let drain = 1.7 * (p.m.registers * sums) as f64 + 11.0 * (sums * (p.k.workers() - 1)) as f64;
-    let fixed = 1100.0 + drain + 2.8 * scattered as f64;
+    let store = 1.7 * (p.m.registers * sums) as f64 + 11.0 * (sums * (p.k.workers() - 1)) as f64;
+    let fixed = 1100.0 + store + 2.8 * scattered as f64;
     let spill = planes * (lhs.spill + rhs.spill);
     (sums <= MAX_SUMS && instructions <= MAX_INSTRUCTIONS).then_some(Demand {
         busy,
@@ -48,15 +48,15 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     })
 }
 
-pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
+pub fn reduction_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
     let p = &plan.partitioning;
     let elements = (p.n.registers * p.k.registers) as f64;
     // A lone unit's loads are shared by all lanes, and nearly free, but it does its arithmetic a term at a time.
     let (math, missing, start) = match (p.units_per_plane(), bucket.family) {
-        (1, Family::Fold { fold: Fold::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
+        (1, Family::RowReduction { combiner: Combiner::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
         (1, _) => (1.7 * elements, 6.0, 330.0),
         // A plain reduction waits on memory, and more than a few gathers at once slow it.
-        (_, Family::Fold { terms: Work::Read | Work::Traced | Work::LightlyTraced, adds, .. }) => {
+        (_, Family::RowReduction { terms: Work::Read | Work::Traced | Work::LightlyTraced, adds, .. }) => {
             let free = if adds && bucket.along_k[0] { 16.0 } else { 8.0 };
             (30.0 * elements + 15.0 * (elements - free).max(0.0), 60.0, 1500.0)
         }

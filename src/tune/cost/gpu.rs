@@ -91,8 +91,8 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     Some(Demand { busy, alone, spill: 0.0, fixed: 100.0 + 2.0 * collecting as f64, resident })
 }
 
-/// A fold does little arithmetic, so its pace is that of L2, and it hides latency with loads in flight.
-pub fn fold_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
+/// A row reduction does little arithmetic, so its pace is that of L2, and it hides latency with loads in flight.
+pub fn reduction_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
     let (rows, terms) = (p.n.tile().min(bucket.space.n), p.k.tile().min(bucket.space.k));
     let (inner, extent) = if bucket.along_k[0] { (p.k, bucket.space.k) } else { (p.n, bucket.space.n) };

@@ -86,12 +86,12 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     }
 }
 
-pub fn fold_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Demand {
+pub fn reduction_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Demand {
     // A sweep reads each term again, and writes one.
-    let trips = if matches!(bucket.family, Family::Fold { sweeps: true, .. }) { 3.0 } else { 1.0 };
+    let trips = if matches!(bucket.family, Family::RowReduction { sweeps: true, .. }) { 3.0 } else { 1.0 };
     match hardware.class {
-        Class::Gpu => gpu::fold_step(bucket, plan, trips),
-        Class::Cpu => cpu::fold_step(bucket, plan, trips),
+        Class::Gpu => gpu::reduction_step(bucket, plan, trips),
+        Class::Cpu => cpu::reduction_step(bucket, plan, trips),
     }
 }
 

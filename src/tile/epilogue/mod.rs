@@ -1,0 +1,7 @@
+//! What happens to finished sums.
+
+mod rounding;
+mod sink;
+
+pub use rounding::*;
+pub use sink::*;

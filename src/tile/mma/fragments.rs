@@ -1,0 +1,127 @@
+use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
+use cubecl::prelude::*;
+
+use super::{Sums, write_patch};
+use crate::tile::epilogue::{Line, Sink};
+use crate::tile::pipeline::Stage;
+use crate::tile::plan::{Partitioning, digit};
+use crate::tile::split_k::{Job, Output};
+
+/// A plane's sums, as f32 matrix fragments in row-major order.
+#[derive(CubeType)]
+pub struct FragmentTile {
+    sums: Sequence<Matrix<f32>>,
+    /// The plane's first coordinates in its cube's tile.
+    m: usize,
+    n: usize,
+    #[cube(comptime)]
+    partitioning: Partitioning,
+    #[cube(comptime)]
+    plane: usize,
+}
+
+#[cube]
+impl FragmentTile {
+    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] plane: usize) -> FragmentTile {
+        let mut sums = Sequence::new();
+        #[unroll]
+        for _ in 0..comptime![p.m.registers * p.n.registers] {
+            let layout = MatrixLayout::Undefined;
+            sums.push(Matrix::<f32>::from_value(
+                MatrixIdent::Accumulator,
+                p.m.units,
+                p.n.units,
+                p.k.units,
+                layout,
+                0.0f32,
+            ));
+        }
+        let unit = UNIT_POS as usize;
+        FragmentTile {
+            sums,
+            m: digit(unit, comptime![plane * p.n.planes], p.m.planes) * comptime![p.m.units * p.m.registers],
+            n: digit(unit, plane, p.n.planes) * comptime![p.n.units * p.n.registers],
+            partitioning: p,
+            plane,
+        }
+    }
+
+    /// Passes one fragment at a time through shared memory. The loop stays rolled, so that a
+    /// fused epilogue is compiled once.
+    pub fn store<K: Sink>(&self, output: &mut Output<K>, job: &Job) {
+        let p = comptime![self.partitioning];
+        let plane = comptime![self.plane];
+        let count = comptime![p.m.registers * p.n.registers];
+        let lines = comptime![p.m.units * p.n.units / output.format.width];
+        let mut patches = Shared::<[Line]>::new_aligned_slice(comptime![lines * p.planes()], 32usize);
+        let start = UNIT_POS as usize / plane * lines;
+        for fragment in 0..count {
+            #[unroll]
+            for i in 0..count {
+                if fragment == i {
+                    let stride = comptime![p.n.units as u32];
+                    cmma::store(&mut patches[start..start + lines], self.sums.index(i), stride, MatrixLayout::RowMajor);
+                }
+            }
+            sync_cube();
+            let row = self.m + fragment / p.n.registers * p.m.units;
+            let column = self.n + fragment % p.n.registers * p.n.units;
+            write_patch::<K>(
+                output,
+                job,
+                &patches[start..start + lines],
+                row,
+                column,
+                comptime![[p.m.units, p.n.units]],
+                plane,
+            );
+            sync_cube();
+        }
+    }
+}
+
+#[cube]
+impl Sums for FragmentTile {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
+        let p = comptime![tile.partitioning];
+        #[unroll]
+        for slice in 0..p.k.registers {
+            let k = comptime![slice * p.k.units].runtime();
+            let mut columns = Sequence::<Matrix<S>>::new();
+            #[unroll]
+            for j in 0..p.n.registers {
+                columns.push(fragment(rhs, slot, tile.n + j * p.n.units, k, MatrixIdent::B, p));
+            }
+            #[unroll]
+            for i in 0..p.m.registers {
+                let row = fragment(lhs, slot, tile.m + i * p.m.units, k, MatrixIdent::A, p);
+                #[unroll]
+                for j in 0..p.n.registers {
+                    let sum = tile.sums.index(comptime![i * p.n.registers + j]);
+                    cmma::execute(&row, columns.index(j), sum, sum);
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn fragment<S: Numeric, V: Size>(
+    stage: &Stage<S, V>,
+    slot: usize,
+    free: usize,
+    k: usize,
+    #[comptime] side: MatrixIdent,
+    #[comptime] p: Partitioning,
+) -> Matrix<S> {
+    let shape = comptime![stage.shape];
+    let layout = comptime![if shape.along_k == (side == MatrixIdent::A) {
+        MatrixLayout::RowMajor
+    } else {
+        MatrixLayout::ColMajor
+    }];
+    // SAFETY: the load below sets every element.
+    let mut matrix = unsafe { Matrix::<S>::uninitialized(side, p.m.units, p.n.units, p.k.units, layout) };
+    cmma::load(&mut matrix, stage.tail(slot, free, k), comptime![shape.pitch as u32]);
+    matrix
+}

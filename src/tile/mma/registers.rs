@@ -1,0 +1,167 @@
+use cubecl::prelude::*;
+
+use super::Sums;
+use crate::tile::epilogue::{Line, Sink};
+use crate::tile::pipeline::{Block, Footprint, Input, Reader, Stage};
+use crate::tile::plan::{Partitioning, Place};
+use crate::tile::split_k::{Job, Output};
+
+/// A unit's sums, row-major. Every index into them is a constant, which keeps them in registers.
+#[derive(CubeType)]
+pub struct RegisterTile {
+    sums: Array<f32>,
+    pub place: Place,
+    #[cube(comptime)]
+    pub partitioning: Partitioning,
+}
+
+#[cube]
+impl RegisterTile {
+    pub fn zeroed(#[comptime] p: Partitioning) -> RegisterTile {
+        let count = comptime![p.m.registers * p.n.registers];
+        let mut sums = Array::<f32>::new(count);
+        #[unroll]
+        for i in 0..count {
+            sums[i] = 0.0f32;
+        }
+        RegisterTile { sums, place: Place::of_unit(p), partitioning: p }
+    }
+
+    /// Adds the step that starts at `k`, straight from global memory.
+    pub fn add_direct<E: Numeric, S: Numeric, L: Size, R: Size>(
+        &mut self,
+        lhs: &Input<E, S, L>,
+        rhs: &Input<E, S, R>,
+        readers: &(Reader, Reader),
+        k: usize,
+        #[comptime] edge: bool,
+    ) {
+        let p = comptime![self.partitioning];
+        let k = k + self.place.k;
+        #[unroll]
+        for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
+            let rows = Block::<L>::from_input::<E, S>(lhs, &readers.0, k, run, edge);
+            let columns = Block::<R>::from_input::<E, S>(rhs, &readers.1, k, run, edge);
+            self.add_products::<L, R>(&rows, &columns);
+        }
+    }
+
+    pub fn add(&mut self, #[comptime] row: usize, #[comptime] column: usize, term: f32) {
+        self.sums[comptime![row * self.partitioning.n.registers + column]] += term;
+    }
+
+    /// Each sum takes its terms in the order of `k`, whatever the tile's shape.
+    fn add_products<L: Size, R: Size>(&mut self, rows: &Block<L>, columns: &Block<R>) {
+        let p = comptime![self.partitioning];
+        let depth = comptime![p.k.run(p.width)];
+        let mut right = Sequence::<f32>::new();
+        #[unroll]
+        for index in 0..comptime![p.n.registers * depth] {
+            right.push(columns.value(comptime![index / depth], comptime![index % depth]));
+        }
+        #[unroll]
+        for i in 0..p.m.registers {
+            let mut left = Sequence::<f32>::new();
+            #[unroll]
+            for k in 0..depth {
+                left.push(rows.value(i, k));
+            }
+            #[unroll]
+            for j in 0..p.n.registers {
+                let cell = comptime![i * p.n.registers + j];
+                let mut sum = self.sums[cell];
+                #[unroll]
+                for k in 0..depth {
+                    sum = fma(left[k], right[comptime![j * depth + k]], sum);
+                }
+                self.sums[cell] = sum;
+            }
+        }
+    }
+
+    /// Writes the top row and moves the others up, again and again. That keeps the loop rolled, so
+    /// that a fused epilogue is compiled once a line of a row, and the indices constant.
+    pub fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
+        let p = comptime![self.partitioning];
+        let run = comptime![p.m.run(p.width)];
+        for register in 0..p.m.registers {
+            let row = self.place.m + register / run * comptime![run * p.m.units] + register % run;
+            self.write_top_row::<K>(output, job, row);
+            #[unroll]
+            for cell in 0..comptime![(p.m.registers - 1) * p.n.registers] {
+                self.sums[cell] = self.sums[comptime![cell + p.n.registers]];
+            }
+        }
+    }
+
+    fn write_top_row<K: Sink>(&mut self, output: &mut Output<K>, job: &Job, row: usize) {
+        let p = comptime![self.partitioning];
+        let width = comptime![output.format.width];
+        if comptime![p.k.workers() > 1] {
+            self.collect_top_row();
+        }
+        if self.place.sharer == 0 {
+            #[unroll]
+            for nth in 0..comptime![p.n.registers / width] {
+                let mut line = Line::empty();
+                #[unroll]
+                for lane in 0..width {
+                    line.insert(lane, self.sums[comptime![nth * width + lane]]);
+                }
+                output.write(job, row, self.place.n + comptime![p.n.register_offset(nth * width, p.width)], line);
+            }
+        }
+    }
+
+    /// Gives the first of the units that share cells the sum over all of them, in a fixed order.
+    /// Shared memory does it on every device; plane shuffles do not.
+    fn collect_top_row(&mut self) {
+        let p = comptime![self.partitioning];
+        let sharers = comptime![p.k.workers()];
+        let units = comptime![p.planes() * p.units_per_plane()];
+        let mut parts = Shared::<[f32]>::new_slice(comptime![units * p.n.registers]);
+        let mine = self.place.owner * sharers + self.place.sharer;
+        #[unroll]
+        for j in 0..p.n.registers {
+            parts[j * units + mine] = self.sums[j];
+        }
+        sync_cube();
+        if self.place.sharer == 0 {
+            for other in 1..sharers {
+                #[unroll]
+                for j in 0..p.n.registers {
+                    self.sums[j] += parts[j * units + mine + other];
+                }
+            }
+        }
+        sync_cube();
+    }
+}
+
+#[cube]
+impl Sums for RegisterTile {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
+        let p = comptime![tile.partitioning];
+        let place = tile.place;
+        #[unroll]
+        for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
+            let rows = Block::<L>::from_stage::<S>(
+                lhs,
+                slot,
+                place.m,
+                place.k,
+                run,
+                comptime![Footprint::new(p.m, p, lhs.shape)],
+            );
+            let columns = Block::<R>::from_stage::<S>(
+                rhs,
+                slot,
+                place.n,
+                place.k,
+                run,
+                comptime![Footprint::new(p.n, p, rhs.shape)],
+            );
+            tile.add_products::<L, R>(&rows, &columns);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The values that a unit takes from one operand in one step.
+
+use cubecl::prelude::*;
+
+use super::{Depth, Input, Stage, StageShape};
+use crate::tile::layout::Displacement;
+use crate::tile::plan::{Cut, Partitioning};
+use crate::tile::split_k::Job;
+
+/// Which lines hold a unit's values of one operand, for one run of `k`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Footprint {
+    free: Cut,
+    partitioning: Partitioning,
+    along_k: bool,
+    width: usize,
+}
+
+impl Footprint {
+    pub fn new(free: Cut, partitioning: Partitioning, shape: StageShape) -> Self {
+        Self { free, partitioning, along_k: shape.along_k, width: shape.width }
+    }
+
+    fn depth(&self) -> usize {
+        self.partitioning.k.run(self.partitioning.width)
+    }
+
+    /// How many coordinates one line covers, on the free axis and on `k`.
+    fn line(&self) -> (usize, usize) {
+        if self.along_k { (1, self.width) } else { (self.width, 1) }
+    }
+
+    fn lines_across(&self) -> usize {
+        self.free.registers / self.line().0
+    }
+
+    fn lines_deep(&self) -> usize {
+        self.depth() / self.line().1
+    }
+
+    /// How far the `nth` line across lies past the unit's first free coordinate.
+    fn free_offset(&self, nth: usize) -> usize {
+        self.free.register_offset(nth * self.line().0, self.partitioning.width)
+    }
+
+    /// How far the `nth` line deep, in the given run, lies past the unit's first `k`.
+    fn k_offset(&self, run: usize, nth: usize) -> usize {
+        self.partitioning.k.register_offset(run * self.depth() + nth * self.line().1, self.partitioning.width)
+    }
+
+    /// The line and the lane of a value.
+    fn locate(&self, register: usize, k: usize) -> (usize, usize) {
+        let (across, deep) = self.line();
+        (register / across * self.lines_deep() + k / deep, register % across + k % deep)
+    }
+}
+
+/// A unit's values of one operand for one run of `k`.
+#[derive(CubeType)]
+pub struct Block<V: Size> {
+    lines: Sequence<Vector<f32, V>>,
+    #[cube(comptime)]
+    footprint: Footprint,
+}
+
+#[cube]
+impl<V: Size> Block<V> {
+    pub fn from_stage<S: Numeric>(
+        stage: &Stage<S, V>,
+        slot: usize,
+        free: usize,
+        k: usize,
+        #[comptime] run: usize,
+        #[comptime] footprint: Footprint,
+    ) -> Self {
+        let mut lines = Sequence::new();
+        #[unroll]
+        for across in 0..comptime![footprint.lines_across()] {
+            #[unroll]
+            for deep in 0..comptime![footprint.lines_deep()] {
+                let line = stage.line(
+                    slot,
+                    free + comptime![footprint.free_offset(across)],
+                    k + comptime![footprint.k_offset(run, deep)],
+                );
+                lines.push(Vector::<f32, V>::cast_from(line));
+            }
+        }
+        Block::<V> { lines, footprint }
+    }
+
+    pub fn from_input<E: Numeric, S: Numeric>(
+        input: &Input<E, S, V>,
+        reader: &Reader,
+        k: usize,
+        #[comptime] run: usize,
+        #[comptime] edge: bool,
+    ) -> Self {
+        let footprint = comptime![reader.footprint];
+        let mut depths = Sequence::<Depth>::new();
+        #[unroll]
+        for deep in 0..comptime![footprint.lines_deep()] {
+            depths.push(input.depth(k + comptime![footprint.k_offset(run, deep)], edge));
+        }
+        let mut lines = Sequence::new();
+        #[unroll]
+        for across in 0..comptime![footprint.lines_across()] {
+            #[unroll]
+            for deep in 0..comptime![footprint.lines_deep()] {
+                let line = input.line(reader.origins.index(across), depths.index(deep));
+                lines.push(Vector::<f32, V>::cast_from(line));
+            }
+        }
+        Block::<V> { lines, footprint }
+    }
+
+    pub fn value(&self, #[comptime] register: usize, #[comptime] k: usize) -> f32 {
+        let at = comptime![self.footprint.locate(register, k)];
+        let line = *self.lines.index(comptime![at.0]);
+        line.extract(comptime![at.1])
+    }
+}
+
+/// Where a unit's lines of one operand start in global memory.
+#[derive(CubeType)]
+pub struct Reader {
+    origins: Sequence<Displacement>,
+    #[cube(comptime)]
+    footprint: Footprint,
+}
+
+#[cube]
+impl Reader {
+    /// `first` is the unit's first coordinate on the free axis, which `free` cuts.
+    pub fn new<E: Numeric, S: Numeric, V: Size>(
+        input: &Input<E, S, V>,
+        job: &Job,
+        first: usize,
+        #[comptime] free: Cut,
+        #[comptime] p: Partitioning,
+    ) -> Reader {
+        let footprint = comptime![Footprint::new(free, p, input.shape)];
+        let mut origins = Sequence::new();
+        #[unroll]
+        for across in 0..comptime![footprint.lines_across()] {
+            origins.push(input.origin(job.batch, first + comptime![footprint.free_offset(across)]));
+        }
+        Reader { origins, footprint }
+    }
+}

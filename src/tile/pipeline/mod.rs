@@ -1,0 +1,9 @@
+//! How an operand reaches registers or shared memory.
+
+mod direct;
+mod input;
+mod stage;
+
+pub use direct::*;
+pub use input::*;
+pub use stage::*;

@@ -1,0 +1,11 @@
+//! How cubes share a long axis, and how their partial states are merged.
+
+mod driver;
+mod fixup;
+mod output;
+mod scheduler;
+
+pub use driver::*;
+pub use fixup::*;
+pub use output::*;
+pub use scheduler::*;

@@ -1,0 +1,56 @@
+//! The plans of a row reduction.
+
+use super::cost::{self, Demand};
+use crate::signature::{Family, Signature, Work};
+use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan};
+
+/// Every kernel worth ranking, each with [`Merge::Whole`].
+pub fn kernels(bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
+    let on_cpu = hardware.class == Class::Cpu;
+    let (line, plane) = (hardware.line(bucket.element), hardware.plane);
+    // Units in a cube, and the lines that each may take in a step.
+    let sizes: &[(usize, &[usize])] = match bucket.family {
+        _ if !on_cpu => &[(128, &[1, 2, 4]), (256, &[1, 2, 4])],
+        Family::RowReduction { terms: Work::Read | Work::LightlyTraced, .. } => {
+            &[(plane, &[1, 2, 4, 8]), (1, &[4, 8, 16])]
+        }
+        _ => &[(plane, &[1, 2, 4])],
+    };
+    let mut plans = Vec::new();
+    for &(units, lines) in sizes {
+        for workers in (0..=units.ilog2()).map(|power| 1 << power) {
+            plans.extend(lines.iter().map(|&lines| plan(bucket, hardware, [units / workers, workers], lines, line)));
+        }
+    }
+    plans.retain(|plan| plan.check_tiles(bucket.element, hardware).is_ok());
+    plans.into_iter().map(|plan| (plan, cost::reduction_step(bucket, &plan, hardware))).collect()
+}
+
+/// The one plan whose order of terms depends on nothing but their number: lines are single
+/// elements, so that alignment has no say either.
+pub fn invariant(bucket: &Signature, hardware: &Hardware) -> (Plan, Demand) {
+    const LINES: usize = 8;
+    const STEPS_IN_SPLIT: usize = 64;
+    const MAX_SPLITS: usize = 256;
+    let units = if hardware.class == Class::Cpu { hardware.plane } else { 256 };
+    let workers = (bucket.space.k / (4 * LINES)).next_power_of_two().min(hardware.plane);
+    let splits = (bucket.space.k / (workers * LINES * STEPS_IN_SPLIT)).min(MAX_SPLITS);
+    let kernel = plan(bucket, hardware, [units / workers, workers], LINES, 1);
+    let merge = if splits > 1 { Merge::Workspace(splits) } else { Merge::Whole };
+    (Plan { merge, ..kernel }, cost::reduction_step(bucket, &kernel, hardware))
+}
+
+/// A plane's units go first to the axis that memory runs along.
+fn plan(bucket: &Signature, hardware: &Hardware, [rows, workers]: [usize; 2], lines: usize, width: usize) -> Plan {
+    let along_k = bucket.along_k[0];
+    let (inner, outer) = if along_k { (workers, rows) } else { (rows, workers) };
+    let inner_units = inner.min(hardware.plane);
+    let outer_units = outer.min(hardware.plane / inner_units);
+    let cut = |count: usize, units: usize, registers| Cut::new(count / units, units, registers);
+    let (n, k) = match along_k {
+        true => (cut(outer, outer_units, 1), cut(inner, inner_units, lines * width)),
+        false => (cut(inner, inner_units, width), cut(outer, outer_units, lines)),
+    };
+    let partitioning = Partitioning { m: Cut::new(1, 1, 1), n, k, width };
+    Plan { partitioning, instruction: Instruction::Fma, load: Load::Direct, merge: Merge::Whole }
+}
