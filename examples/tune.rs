@@ -96,7 +96,7 @@ fn tune(arguments: &Arguments) -> Result<()> {
     progress.finish_and_clear();
 
     for row in burn_tile::report().rows().iter().filter(|row| row.source != Some(burn_tile::Source::Pinned)) {
-        let choice = row.plan.map(|plan| plan.to_string()).or(row.reason.clone());
+        let choice = row.plan.map(|plan| plan.to_string()).or(row.reason.as_ref().map(ToString::to_string));
         println!("{}: {}", row.problem, choice.unwrap_or_default());
     }
     let (svg, export) = (arguments.svg.display(), arguments.export.display());

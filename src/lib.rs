@@ -26,6 +26,7 @@ mod fusion;
 mod kernels;
 pub mod nn;
 pub mod ops;
+mod reason;
 mod report;
 mod signature;
 #[cfg(test)]
@@ -36,5 +37,6 @@ mod tune;
 pub use config::{Config, Determinism, Mode, Tune};
 pub use error::Error;
 pub use fusion::{install, install_with};
+pub use reason::Reason;
 pub use report::{Report, Row, Source, report};
-pub use tile::{ParsePlanError, Plan, Refusal};
+pub use tile::{Merge, ParsePlanError, Plan, Refusal};

@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 
-use crate::Plan;
 use crate::signature::Signature;
+use crate::{Plan, Reason};
 
 /// Problems past this many share one row for tile kernels and one for Burn's.
 const MAX_ROWS: usize = 1024;
@@ -41,7 +41,7 @@ pub struct Row {
     /// Where the plan came from.
     pub source: Option<Source>,
     /// Why Burn's kernel ran, if it did.
-    pub reason: Option<String>,
+    pub reason: Option<Reason>,
 }
 
 /// What has run so far. See [`report`].
@@ -98,7 +98,7 @@ pub fn report() -> Report {
         .map(|((device, subject, route), calls)| {
             let (plan, source, reason) = match route {
                 Route::Tile(choice) => (choice.map(|it| it.0), choice.map(|it| it.1), None),
-                Route::Burn(reason) => (None, None, Some(reason.to_string())),
+                Route::Burn(reason) => (None, None, Some(reason.clone())),
             };
             Row { device: device.to_string(), problem: subject.to_string(), calls: *calls, plan, source, reason }
         })
@@ -126,7 +126,7 @@ impl fmt::Display for Subject {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Route {
     Tile(Option<(Plan, Source)>),
-    Burn(Cow<'static, str>),
+    Burn(Reason),
 }
 
 #[derive(Default)]
@@ -147,7 +147,7 @@ pub(crate) fn record(device: &Arc<str>, subject: Subject, route: Route) {
     let mut key = (device.clone(), subject, route);
     if ledger.calls.len() >= MAX_ROWS && !ledger.calls.contains_key(&key) {
         key.1 = Subject::Described("further problems".into());
-        key.2 = if on_tiles { Route::Tile(None) } else { Route::Burn("various reasons".into()) };
+        key.2 = if on_tiles { Route::Tile(None) } else { Route::Burn(Reason::Various) };
     }
     *ledger.calls.entry(key).or_default() += 1;
 }

@@ -2,41 +2,22 @@
 
 use std::fmt;
 
-use crate::tile::{Combiner, Element, Space};
+use crate::tile::{Element, Space};
 
-/// Which kernel runs an operation, and so which plans it has.
+/// How a problem's extents are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
-    Product,
-    /// A user's arithmetic, under those of a product's plans that load directly.
-    Custom,
-    RowReduction {
-        combiner: Combiner,
-        terms: Work,
-        /// Whether each row is walked again, to write a result for each term.
-        sweeps: bool,
-        /// Whether its results are plain sums, which an accumulator can take.
-        adds: bool,
-    },
-}
-
-/// What a row reduction does to get a term.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Work {
-    Read,
-    /// It runs the element-wise operations that came before it.
-    Traced,
-    /// The same, where those cost about as little as the read.
-    LightlyTraced,
-    /// It does the arithmetic of its own operation.
-    Computed,
+pub enum Notation {
+    /// `MxNxK`, the layouts of two operands, and any batch.
+    Matrices,
+    /// Rows by terms, the layout of one operand, and then these words.
+    Rows(&'static str),
 }
 
 /// What decides an operation's plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
     pub operation: &'static str,
-    pub family: Family,
+    pub notation: Notation,
     pub element: Element,
     pub space: Space,
     /// For each operand, whether memory runs along `k`.
@@ -47,13 +28,8 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
-        if let Family::RowReduction { terms, .. } = self.family {
-            let fused = match terms {
-                Work::Traced => " fused",
-                Work::LightlyTraced => " lightly fused",
-                Work::Read | Work::Computed => "",
-            };
-            return write!(f, "{} {} {n}x{k} {lhs}{fused}", self.operation, self.element);
+        if let Notation::Rows(words) = self.notation {
+            return write!(f, "{} {} {n}x{k} {lhs}{words}", self.operation, self.element);
         }
         let rhs = if self.along_k[1] { 'T' } else { 'N' };
         write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;

@@ -1,7 +1,5 @@
 //! Convolutions of Burn's tensors.
 
-use std::borrow::Cow;
-
 use burn::backend::TensorMetadata;
 use burn::backend::ops::{ConvOptions, ModuleOps};
 use burn_cubecl::CubeBackend;
@@ -10,9 +8,10 @@ use burn_cubecl::tensor::CubeTensor;
 
 use super::layout::{dense, for_burns_convolution};
 use super::{compute, dense_tensor, element, record_unplanned};
+use crate::Reason;
 use crate::kernels::convolution::{Convolution, Geometry, Image, Part};
 use crate::tile::{Element, Refusal, Rows};
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// An input's gradient takes a launch for each remainder of the strides, and no more than this many.
 const MAX_PHASES: usize = 16;
@@ -29,11 +28,10 @@ pub struct Convolving<'a> {
 
 impl Convolving<'_> {
     /// With `rivalled`, the tuner may prefer Burn's kernel.
-    pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Declined> {
+    pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Reason> {
         let Self { part, input, weight, .. } = *self;
-        let (problem, element) = self.problem(tuner).map_err(|reason| {
+        let (problem, element) = self.problem(tuner).inspect_err(|reason| {
             record_unplanned(&tuner.name, part.name(), input.dtype, &[&input.shape(), &weight.shape()], reason.clone());
-            Declined(reason)
         })?;
         let bias = self.third.filter(|_| part == Part::Output).map(|bias| {
             let columns = bias.meta.num_elements();
@@ -44,7 +42,7 @@ impl Convolving<'_> {
             Ok(())
         };
         let buffer = compute(tuner, &problem, &self.tensors(), rivalled.then_some(&on_burn), |plan, result| {
-            problem.run(&tuner.client, &tuner.hardware, plan, result, bias.as_ref())
+            problem.run_biased(tuner, plan, result, bias.as_ref())
         })?;
         let shape: Vec<usize> =
             (0..4).filter(|dim| *dim != 2 || input.rank() == 4).map(|dim| problem.shape[dim]).collect();
@@ -75,25 +73,23 @@ impl Convolving<'_> {
         [self.input, self.weight].into_iter().chain(self.third).collect()
     }
 
-    fn problem(&self, tuner: &Tuner) -> Result<(Convolution, Element), Cow<'static, str>> {
+    fn problem(&self, tuner: &Tuner) -> Result<(Convolution, Element), Reason> {
         let Self { part, geometry, input, weight, third } = self;
         let element = element(input.dtype, weight.dtype)?;
         third.map_or(Ok(element), |third| super::element(input.dtype, third.dtype))?;
         if self.tensors().iter().any(|it| it.meta.is_tiled()) {
-            return Err("an operand is storage-tiled".into());
+            return Err(Reason::StorageTiled);
         }
-        let output = geometry.output(input.meta.shape(), weight.meta.shape())?;
+        let output = geometry.output(input.meta.shape(), weight.meta.shape()).map_err(Reason::Invalid)?;
         let expected = if *part == Part::Output { &output[1..2] } else { &output[..] };
         if third.is_some_and(|it| it.meta.shape()[..] != *expected) {
-            return Err("the bias or the gradient is not shaped like the output".into());
+            return Err(Reason::Invalid("the bias or the gradient is not shaped like the output".into()));
         }
-        let limited = |refusal: Refusal| refusal.to_string();
         Refusal::unless_within(
             "positions in a padded row",
             geometry.padded_extent(input.meta.shape()),
             i32::MAX as usize,
-        )
-        .map_err(limited)?;
+        )?;
 
         let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
         let gradient = || image(third.expect("a backward pass has a gradient"));
@@ -101,15 +97,14 @@ impl Convolving<'_> {
             Part::Output => Convolution::output(geometry, &image(input), &image(weight), Image::lifted(&output, 1)),
             Part::InputGradient => {
                 let phases = geometry.motions[0].stride * geometry.motions[1].stride;
-                Refusal::unless_within("launches, one for each remainder of the strides", phases, MAX_PHASES)
-                    .map_err(limited)?;
+                Refusal::unless_within("launches, one for each remainder of the strides", phases, MAX_PHASES)?;
                 Convolution::input_gradient(geometry, &gradient(), &image(weight), image(input).shape)
             }
             Part::WeightGradient => {
                 Convolution::weight_gradient(geometry, &image(input), &gradient(), image(weight).shape)
             }
         };
-        tuner.hardware.check_space(&problem.longest().space, element).map_err(limited)?;
+        tuner.hardware.check_space(&problem.longest().space, element)?;
         Ok((problem, element))
     }
 }

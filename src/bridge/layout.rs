@@ -10,7 +10,7 @@ use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
 use crate::kernels::copy::copy_elements;
-use crate::tile::{Axis, fill};
+use crate::tile::Axis;
 use crate::tune::Tuner;
 
 /// The most elements that Burn's kernels read of this tensor at once.
@@ -68,7 +68,7 @@ pub fn compact(tensor: &CubeTensor, alignment: usize) -> CubeTensor {
 /// A copy of a vector, with a zero after its last element.
 pub fn followed_by_zero(vector: &CubeTensor) -> CubeTensor {
     let (copy, tuner) = (allocate_like(vector, vector.meta.num_elements() + 1, &[1]), Tuner::of(&vector.client));
-    fill(&tuner.client, &tuner.hardware, &copy.handle, 0).expect("the vector itself is within reach");
+    tuner.fill(&copy.handle, 0).expect("the vector itself is within reach");
     copy_into(&copy, vector, vector.meta.shape());
     copy
 }
@@ -84,6 +84,6 @@ fn copy_into(target: &CubeTensor, source: &CubeTensor, extents: &[usize]) {
     let [from, to] =
         [source, target].map(|it| Axis::new(extents.iter().copied().zip(it.meta.strides().iter().copied())));
     let (tuner, sides) = (Tuner::of(&source.client), [(&source.handle, &from), (&target.handle, &to)]);
-    copy_elements((&tuner.client, &tuner.hardware), sides, dtype_to_storage_type(source.dtype))
+    copy_elements(&tuner, sides, dtype_to_storage_type(source.dtype))
         .unwrap_or_else(|refusal| panic!("a tensor of {extents:?} cannot be copied: {refusal}"));
 }

@@ -3,10 +3,11 @@ use burn_cubecl::tensor::CubeTensor;
 use super::layout::dense;
 use super::rows::{Axes, Task};
 use super::{Choice, Matmul, dense_tensor, whole_buffer};
+use crate::Reason;
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
 use crate::tile::{Combiner, EpilogueSource, RowReduction, Rows, Totals};
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// `activation(product + bias)`, and with `keep` what the activation was given.
 pub fn forward(
@@ -14,12 +15,12 @@ pub fn forward(
     bias: Option<&CubeTensor>,
     activation: Activation,
     keep: bool,
-) -> Result<Vec<CubeTensor>, Declined> {
+) -> Result<Vec<CubeTensor>, Reason> {
     let tuner = matmul.tuner;
     let (space, element) = (matmul.product.space, matmul.product.element());
     let bias = bias.cloned().map(dense);
     let buffers = matmul.run(Choice::Tile, |launch, attempt| {
-        let new = || Rows::dense(&tuner.client, space.m, space.n, element);
+        let new = || tuner.rows(space.m, space.n, element);
         let (output, before) = (new(), keep.then(new));
         let aligned = bias.as_ref().map(|bias| Rows { buffer: bias.handle.clone(), ..output.clone() });
         let most = aligned.map_or(launch.width(), |bias| bias.width(launch.width()));
@@ -41,13 +42,13 @@ pub fn deactivate(
     tuner: &Tuner,
     [before, gradient]: [&CubeTensor; 2],
     activation: Activation,
-) -> Result<(CubeTensor, CubeTensor), Declined> {
+) -> Result<(CubeTensor, CubeTensor), Reason> {
     let axes = Axes::features(before.meta.shape());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let reduction = RowReduction::new(Reducer::Sum.combiner(), x.element, axes.dense(), false);
     let space = reduction.space();
     let (sums, result) = Task::reducing(tuner, "activation-backward", reduction, &[&x, &dy]).run(&|launch, sums| {
-        let result = Rows::dense(launch.client, space.k, space.n, x.element);
+        let result = tuner.rows(space.k, space.n, x.element);
         let source = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
         launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
         Ok(result.buffer)
@@ -60,7 +61,7 @@ pub fn activation_gradient(
     tuner: &Tuner,
     [before, gradient]: [&CubeTensor; 2],
     activation: Activation,
-) -> Result<CubeTensor, Declined> {
+) -> Result<CubeTensor, Reason> {
     let axes = Axes::new(before.meta.shape(), 0..before.meta.rank());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let (result, ()) =

@@ -1,7 +1,5 @@
 //! Products of Burn's tensors.
 
-use std::borrow::Cow;
-
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Shape, TensorMetadata};
 use burn_cubecl::CubeBackend;
@@ -12,10 +10,11 @@ use cubecl::server::Handle;
 
 use super::{checked_element, element, record_unplanned, strided};
 use crate::Config;
+use crate::Reason;
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::report::Source;
-use crate::tile::{Axis, Destination, Plan, Refusal, Rows, merge_into_rows};
-use crate::tune::{Attempt, Declined, Tunable, Tuner};
+use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
+use crate::tune::{Attempt, Tunable, Tuner};
 
 /// The name of a product with a storage-tiled operand.
 const PACKED: &str = "packed-matmul";
@@ -41,7 +40,7 @@ pub struct Matmul<'a> {
 }
 
 impl<'a> Matmul<'a> {
-    pub fn new(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Declined> {
+    pub fn new(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Reason> {
         Self::summed(tuner, lhs, rhs, &[])
     }
 
@@ -51,21 +50,21 @@ impl<'a> Matmul<'a> {
         lhs: &'a CubeTensor,
         rhs: &'a CubeTensor,
         summed: &'a [usize],
-    ) -> Result<Self, Declined> {
-        let served = || -> Result<Self, Cow<'static, str>> {
+    ) -> Result<Self, Reason> {
+        let served = || -> Result<Self, Reason> {
             let (element, [left, right]) = (element(lhs.dtype, rhs.dtype)?, [lhs, rhs].map(strided));
-            let mut shape = result_shape(&left.shape(), &right.shape())?;
+            let mut shape =
+                result_shape(&left.shape(), &right.shape()).map_err(|cause| Reason::Invalid(cause.into()))?;
             summed.iter().for_each(|&dim| shape[dim] = 1);
             let mut product = Product::new(&left, &right, summed, element);
             if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
                 product.operation = PACKED;
             }
-            tuner.hardware.check_space(&product.space, element).map_err(|refusal| refusal.to_string())?;
+            tuner.hardware.check_space(&product.space, element)?;
             Ok(Self { tuner, product, lhs, rhs, summed, shape: shape.into() })
         };
-        served().map_err(|reason| {
-            record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone());
-            Declined(reason)
+        served().inspect_err(|reason| {
+            record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone())
         })
     }
 
@@ -101,10 +100,10 @@ impl<'a> Matmul<'a> {
         &self,
         choice: Choice,
         mut execute: impl FnMut(&Launch<'_>, &mut Attempt<'_>) -> Result<R, Refusal>,
-    ) -> Result<R, Declined> {
+    ) -> Result<R, Reason> {
         let (config, tuner) = (Config::active()?, self.tuner);
         let mut attempt = |attempt: &mut Attempt<'_>| {
-            let launch = Launch::new(&tuner.client, &tuner.hardware, &self.product, attempt.plan)?;
+            let launch = Launch::new(tuner, &self.product, attempt.plan)?;
             attempt.reads([&self.lhs.handle, &self.rhs.handle]);
             execute(&launch, attempt)
         };
@@ -117,7 +116,7 @@ impl<'a> Matmul<'a> {
         };
         match choice {
             // Burn reads stored tiles only with matrix instructions, and only those that its plan can stage.
-            Choice::Any if self.product.operation != PACKED => {
+            Choice::Any if !self.lhs.meta.is_tiled() && !self.rhs.meta.is_tiled() => {
                 tuner.run(&self.product, config, Some(&on_burn), attempt)
             }
             Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),
@@ -132,24 +131,24 @@ impl<'a> Matmul<'a> {
     }
 
     /// The bare product, as a new tensor. Its rows are pitched where the runtime favours that.
-    pub fn compute(&self, choice: Choice) -> Result<CubeTensor, Declined> {
+    pub fn compute(&self, choice: Choice) -> Result<CubeTensor, Reason> {
         self.run(choice, |launch, attempt| {
             let (rows, columns) = (self.product.space.batch * self.product.space.m, self.product.space.n);
             let element = self.product.element();
-            let result = Rows::pitched(&self.tuner.client, rows, columns, element);
-            merge_into_rows(launch, &result, Destination::Replace)?;
+            let result = self.tuner.pitched_rows(rows, columns, element);
+            launch.store_rows(&result, Destination::Replace)?;
             attempt.wrote([&result.buffer])?;
             Ok(self.pitched_tensor(result.buffer, result.pitch))
         })
     }
 
     /// Adds the product to `target`, which the caller alone holds, in dense row-major order.
-    pub fn add_to(&self, target: &CubeTensor) -> Result<(), Declined> {
+    pub fn add_to(&self, target: &CubeTensor) -> Result<(), Reason> {
         let columns = self.product.space.n;
         let rows = Rows { buffer: target.handle.clone(), element: self.product.element(), columns, pitch: columns };
         self.run(Choice::Tile, |launch, attempt| {
             attempt.reads([&rows.buffer]);
-            merge_into_rows(launch, &rows, Destination::AddTo)?;
+            launch.store_rows(&rows, Destination::AddTo)?;
             // A failure spoils this target for its reader, but the next call gets another plan.
             attempt.wrote([&rows.buffer])
         })

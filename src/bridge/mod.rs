@@ -1,7 +1,6 @@
 //! Burn's tensors as the kernels' problems: what the two doors share.
 
 pub mod convolution;
-pub mod custom;
 pub mod layout;
 pub mod linear;
 pub mod loss;
@@ -9,10 +8,8 @@ mod matmul;
 pub mod norm;
 pub mod packing;
 mod reduce;
-mod rows;
-pub mod softmax;
+pub mod rows;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use burn::backend::{DType, Shape};
@@ -23,58 +20,53 @@ pub use matmul::{Choice, Matmul};
 pub use reduce::{Reduce, bias_gradient};
 
 use crate::Config;
+use crate::Reason;
 use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
 use crate::tile::{Element, Plan, Refusal, Rows};
-use crate::tune::{Declined, Rival, Tunable, Tuner};
+use crate::tune::{Rival, Tunable, Tuner};
 
 /// The tile kernels' type for operands of these types, or why they have none.
-pub fn element(lhs: DType, rhs: DType) -> Result<Element, &'static str> {
+pub fn element(lhs: DType, rhs: DType) -> Result<Element, Reason> {
     match (lhs, rhs) {
         (DType::F32, DType::F32) => Ok(Element::F32),
         (DType::F16, DType::F16) => Ok(Element::F16),
         (DType::BF16, DType::BF16) => Ok(Element::Bf16),
-        (DType::QFloat(_), _) | (_, DType::QFloat(_)) => Err("an operand is quantized"),
-        _ if !lhs.is_float() => Err("the operands are integers"),
-        _ if lhs != rhs => Err("the operands differ in type"),
-        _ => Err("tile kernels take f32, f16 and bf16"),
+        (DType::QFloat(_), _) | (_, DType::QFloat(_)) => Err(Reason::Quantized),
+        _ if !lhs.is_float() => Err(Reason::Integers),
+        _ if lhs != rhs => Err(Reason::MixedTypes),
+        _ => Err(Reason::OtherFloat),
     }
 }
 
 /// The type of a tensor that is known to have one that tile kernels take.
-fn checked_element(tensor: &CubeTensor) -> Element {
+pub fn checked_element(tensor: &CubeTensor) -> Element {
     element(tensor.dtype, tensor.dtype).expect("callers check the type")
 }
 
 /// Reports an operation that never reached planning.
-pub fn record_unplanned(
-    device: &Arc<str>,
-    operation: &str,
-    dtype: DType,
-    shapes: &[&[usize]],
-    reason: impl Into<Cow<'static, str>>,
-) {
+pub fn record_unplanned(device: &Arc<str>, operation: &str, dtype: DType, shapes: &[&[usize]], reason: Reason) {
     let shapes: Vec<String> = shapes.iter().map(|shape| format!("{shape:?}")).collect();
     let problem = format!("{operation} {} {}", dtype.name(), shapes.join(" @ "));
-    record(device, Subject::Described(problem.into()), Route::Burn(reason.into()));
+    record(device, Subject::Described(problem.into()), Route::Burn(reason));
 }
 
-fn strided(tensor: &CubeTensor) -> Strided<'_> {
+pub fn strided(tensor: &CubeTensor) -> Strided<'_> {
     Strided::new(&tensor.handle, &tensor.meta)
 }
 
 /// Runs `problem` through the tuner into a new dense buffer, which `launch` fills from `inputs`.
-fn compute<T: Tunable>(
+pub fn compute(
     tuner: &Tuner,
-    problem: &T,
+    problem: &dyn Tunable,
     inputs: &[&CubeTensor],
     rival: Option<Rival<'_>>,
     launch: impl Fn(Plan, &Rows) -> Result<(), Refusal>,
-) -> Result<Handle, Declined> {
+) -> Result<Handle, Reason> {
     tuner.run(problem, Config::active()?, rival, |attempt| {
         attempt.reads(inputs.iter().map(|it| &it.handle));
         let ([rows, columns], element) = problem.result();
-        let result = Rows::dense(&tuner.client, rows, columns, element);
+        let result = tuner.rows(rows, columns, element);
         launch(attempt.plan, &result)?;
         attempt.wrote([&result.buffer])?;
         Ok(result.buffer)
@@ -82,7 +74,7 @@ fn compute<T: Tunable>(
 }
 
 /// A row-major tensor over `buffer`, on the device of `like`.
-fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, dtype: DType) -> CubeTensor {
+pub fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, dtype: DType) -> CubeTensor {
     CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape.into(), buffer, dtype)
 }
 

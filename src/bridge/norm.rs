@@ -4,9 +4,10 @@ use burn_cubecl::tensor::CubeTensor;
 use super::layout::dense;
 use super::rows::{Axes, Task};
 use super::{dense_tensor, whole_buffer};
+use crate::Reason;
 use crate::kernels::norm::*;
 use crate::tile::{Combiner, Element, Operand, RowReduction, Rows, Totals};
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
@@ -21,7 +22,7 @@ pub fn forward(
     norm: Norm,
     (input, residual): (&CubeTensor, Option<&CubeTensor>),
     (gamma, beta): (&CubeTensor, Option<&CubeTensor>),
-) -> Result<Vec<CubeTensor>, Declined> {
+) -> Result<Vec<CubeTensor>, Reason> {
     let axes = Axes::tokens(input.meta.shape());
     let [x, gamma] = [input, gamma].map(|it| axes.operand(it));
     let [residual, beta] = [residual, beta].map(|it| it.map(|it| axes.operand(it)));
@@ -32,7 +33,7 @@ pub fn forward(
     let space = task.reduction.space();
 
     let (output, (statistics, sum)) = task.run(&|launch, output| {
-        let statistics = Rows::dense(launch.client, space.n, STATISTICS, Element::F32);
+        let statistics = tuner.rows(space.n, STATISTICS, Element::F32);
         let sum = residual.as_ref().map(|_| task.new_result());
         let summed = || SummedLaunch::new(x.view(), residual.as_ref().map(Operand::view).into(), x.element);
         let spread = || SpreadLaunch::new(space.k as f32, norm.epsilon);
@@ -58,7 +59,7 @@ pub fn input_gradient(
     centred: bool,
     [input, gradient, statistics, gamma]: [&CubeTensor; 4],
     of_sum: Option<&CubeTensor>,
-) -> Result<CubeTensor, Declined> {
+) -> Result<CubeTensor, Reason> {
     let axes = Axes::tokens(input.meta.shape());
     let statistics = &dense(statistics.clone());
     let [x, dy, gamma] = [input, gradient, gamma].map(|it| axes.operand(it));
@@ -80,7 +81,7 @@ pub fn input_gradient(
 pub fn parameter_gradients(
     tuner: &Tuner,
     [input, gradient, statistics]: [&CubeTensor; 3],
-) -> Result<CubeTensor, Declined> {
+) -> Result<CubeTensor, Reason> {
     let axes = Axes::features(input.meta.shape());
     let statistics = &dense(statistics.clone());
     let [x, dy] = [input, gradient].map(|it| axes.operand(it));
@@ -89,11 +90,7 @@ pub fn parameter_gradients(
     let task = Task::reducing(tuner, "norm-parameters", reduction, &[&x, &dy]).with_result([2, features], x.element);
     let (result, ()) = task.with_inputs([&statistics.handle]).run(&|launch, result| {
         let terms = ParameterGradientsLaunch::new(SavedLaunch::new(x.view(), dy.view(), whole_buffer(statistics)));
-        launch.reduce_into_rows::<ParameterGradients>(
-            terms,
-            result,
-            Totals { value_step: features, ..Totals::default() },
-        )
+        launch.reduce_into_rows::<ParameterGradients>(terms, result, Totals::default())
     })?;
     Ok(dense_tensor(input, [2, features], result, input.dtype))
 }

@@ -12,10 +12,11 @@ use cubecl::server::Handle;
 
 use super::dense_tensor;
 use super::rows::{Axes, Task};
+use crate::Reason;
+use crate::kernels::reduce::Work;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
-use crate::signature::Work;
-use crate::tile::{Element, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
-use crate::tune::{Attempt, Declined, Tuner};
+use crate::tile::{Element, MarksLaunch, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
+use crate::tune::{Attempt, Tuner};
 
 pub struct Reduce<'a> {
     pub task: Task<'a>,
@@ -35,7 +36,7 @@ impl<'a> Reduce<'a> {
         let layout = operand.projection.clone();
         let reduction =
             RowReduction::new(reducer.combiner(), operand.element, layout, operand.projection.runs_along_k());
-        let task = Task::reducing(tuner, reducer.name(), reduction, &[&operand]).with_terms(Work::Read);
+        let task = Task::reducing(tuner, reducer.name(), reduction, &[&operand]).with_work(Work::Read);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample: Some((input, operand)), index_type: None }
     }
 
@@ -51,7 +52,7 @@ impl<'a> Reduce<'a> {
         let reduction = RowReduction::new(reducer.combiner(), element, axes.dense(), axes.dense().runs_along_k());
         let sample = sample.map(|tensor| (tensor, axes.operand(tensor)));
         let operands: Vec<&Operand> = sample.iter().map(|(_, operand)| operand).collect();
-        let task = Task::reducing(tuner, reducer.name(), reduction, &operands).with_terms(work);
+        let task = Task::reducing(tuner, reducer.name(), reduction, &operands).with_work(work);
         Self { task, reducer, dimensions: dimensions.to_vec(), sample, index_type: None }
     }
 
@@ -72,9 +73,9 @@ impl<'a> Reduce<'a> {
         let indices = self.index_type.map(allocate);
         let marks = indices.clone().zip(self.index_type).map(|(buffer, dtype)| {
             // SAFETY: the buffer was just allocated for this many.
-            (unsafe { BufferArg::from_raw_parts(buffer, rows) }, dtype_to_elem_type(dtype))
+            MarksLaunch::new((dtype_to_elem_type(dtype), 1), unsafe { BufferArg::from_raw_parts(buffer, rows) })
         });
-        (Totals { mean: self.reducer == Reducer::Mean, value_step: 0, marks }, indices)
+        (Totals { mean: self.reducer == Reducer::Mean, marks }, indices)
     }
 
     /// Has `execute` run the chosen plan, and others if that one fails. With `rivalled`, the tuner
@@ -83,7 +84,7 @@ impl<'a> Reduce<'a> {
         &self,
         rivalled: bool,
         execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
-    ) -> Result<R, Declined> {
+    ) -> Result<R, Reason> {
         let on_burn = |_: &Rows| {
             let (tensor, _) = self.sample.as_ref().ok_or(Refusal::Malformed("there is no tensor to time"))?;
             self.on_burn((*tensor).clone());
@@ -93,7 +94,7 @@ impl<'a> Reduce<'a> {
     }
 
     /// The values of a reduction of a tensor, in the order of the kept dimensions.
-    pub fn compute(&self) -> Result<Handle, Declined> {
+    pub fn compute(&self) -> Result<Handle, Reason> {
         Ok(self.task.run(&|launch, result| self.bare(launch, result))?.0)
     }
 
@@ -124,7 +125,7 @@ impl<'a> Reduce<'a> {
 }
 
 /// The sum of a layer's gradient over all but its channels.
-pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor, channels: usize) -> Result<CubeTensor, Declined> {
+pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor, channels: usize) -> Result<CubeTensor, Reason> {
     let others: Vec<usize> = (0..gradient.meta.shape().rank()).filter(|dim| *dim != channels).collect();
     let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
     Ok(dense_tensor(gradient, [gradient.meta.shape()[channels]], sums, gradient.dtype))

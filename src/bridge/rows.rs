@@ -1,17 +1,20 @@
 //! Runs any row reduction through the tuner.
 
+use std::sync::Arc;
+
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::tensor::contiguous_strides;
-use cubecl::client::Client;
 use cubecl::server::Handle;
 
 use super::checked_element;
 use crate::Config;
-use crate::signature::{Family, Signature, Work};
+use crate::Reason;
+use crate::kernels::reduce::{RowFamily, Work};
+use crate::signature::Signature;
 use crate::tile::{
-    Combiner, Element, Hardware, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
+    Combiner, Element, Executor, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
 };
-use crate::tune::{Attempt, Declined, Rival, Tunable, Tuner};
+use crate::tune::{Attempt, Family, Rival, Tunable, Tuner};
 
 /// Which dimensions of a shape are a row reduction's rows, and which hold each row's terms.
 pub struct Axes {
@@ -61,9 +64,7 @@ pub struct Task<'a> {
     /// The rows and columns of the result that shows whether a plan is right.
     result: [usize; 2],
     result_element: Element,
-    terms: Work,
-    sweeps: bool,
-    adds: bool,
+    family: RowFamily,
     inputs: Vec<Handle>,
 }
 
@@ -75,8 +76,9 @@ impl<'a> Task<'a> {
         let reduction = reduction.reading(operands.iter().copied());
         let inputs = operands.iter().map(|it| it.buffer.clone()).collect();
         let (result, result_element) = ([1, reduction.space().n], reduction.element);
-        let adds = matches!(reduction.combiner, Combiner::Sums(_));
-        Self { tuner, name, reduction, result, result_element, terms: Work::Computed, sweeps: false, adds, inputs }
+        let (combiner, adds) = (reduction.combiner, matches!(reduction.combiner, Combiner::Sums(_)));
+        let family = RowFamily { combiner, work: Work::Computed, sweeps: false, adds };
+        Self { tuner, name, reduction, result, result_element, family, inputs }
     }
 
     /// A row reduction whose result has a cell for each term. Lines run along the last dimension.
@@ -91,11 +93,11 @@ impl<'a> Task<'a> {
         let reduction = RowReduction::new(combiner, operands[0].element, axes.dense(), along_k);
         let task = Self::reducing(tuner, name, reduction, operands);
         let space = task.reduction.space();
-        Self { result: [space.n, space.k], sweeps: true, adds: false, ..task }
+        Self { result: [space.n, space.k], family: RowFamily { sweeps: true, adds: false, ..task.family }, ..task }
     }
 
-    pub fn with_terms(self, terms: Work) -> Self {
-        Self { terms, ..self }
+    pub fn with_work(self, work: Work) -> Self {
+        Self { family: RowFamily { work, ..self.family }, ..self }
     }
 
     pub fn with_result(self, result: [usize; 2], result_element: Element) -> Self {
@@ -104,7 +106,7 @@ impl<'a> Task<'a> {
 
     /// Rules out an atomic merge, for sums that are not themselves the result.
     pub fn merged_in_order(self) -> Self {
-        Self { adds: false, ..self }
+        Self { family: RowFamily { adds: false, ..self.family }, ..self }
     }
 
     /// Names further buffers that the row reduction reads.
@@ -114,15 +116,15 @@ impl<'a> Task<'a> {
     }
 
     pub fn new_result(&self) -> Rows {
-        Rows::dense(&self.tuner.client, self.result[0], self.result[1], self.result_element)
+        self.tuner.rows(self.result[0], self.result[1], self.result_element)
     }
 
     /// Runs `body`, which fills the result that it is given. The tuner may call it many times, so it
     /// allocates whatever else it writes.
-    pub fn run<R>(&self, body: Body<'_, R>) -> Result<(Handle, R), Declined> {
+    pub fn run<R>(&self, body: Body<'_, R>) -> Result<(Handle, R), Reason> {
         self.run_as(&|launch, result| body(launch, result).map(drop), None, |attempt| {
             let result = self.new_result();
-            let rest = body(&self.launch(&self.reduction, attempt.plan)?, &result)?;
+            let rest = body(&self.launch(attempt.plan)?, &result)?;
             attempt.wrote([&result.buffer])?;
             Ok((result.buffer, rest))
         })
@@ -134,16 +136,15 @@ impl<'a> Task<'a> {
         bare: Body<'_, ()>,
         rival: Option<Rival<'_>>,
         mut execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
-    ) -> Result<R, Declined> {
+    ) -> Result<R, Reason> {
         self.tuner.run(&Timed { task: self, bare }, Config::active()?, rival, |attempt| {
             attempt.reads(&self.inputs);
             execute(attempt)
         })
     }
 
-    pub fn launch<'f>(&'f self, reduction: &'f RowReduction, plan: Plan) -> Result<ReductionLaunch<'f>, Refusal> {
-        self.tuner.hardware.check_space(&reduction.space(), reduction.element)?;
-        ReductionLaunch::new(&self.tuner.client, &self.tuner.hardware, reduction, plan)
+    pub fn launch(&self, plan: Plan) -> Result<ReductionLaunch<'_>, Refusal> {
+        ReductionLaunch::new(self.tuner, &self.reduction, plan)
     }
 }
 
@@ -154,21 +155,18 @@ struct Timed<'a> {
 
 impl Tunable for Timed<'_> {
     fn signature(&self) -> Signature {
-        let Task { name, reduction, terms, sweeps, adds, .. } = self.task;
-        Signature {
-            operation: name,
-            family: Family::RowReduction { combiner: reduction.combiner, terms: *terms, sweeps: *sweeps, adds: *adds },
-            element: reduction.element,
-            space: reduction.space(),
-            along_k: [reduction.along_k; 2],
-        }
+        self.task.family.signature(self.task.name, &self.task.reduction)
+    }
+
+    fn family(&self) -> Arc<dyn Family> {
+        Arc::new(self.task.family)
     }
 
     fn result(&self) -> ([usize; 2], Element) {
         (self.task.result, self.task.result_element)
     }
 
-    fn run(&self, _: &Client, _: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        (self.bare)(&self.task.launch(&self.task.reduction, plan)?, result)
+    fn run(&self, _: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        (self.bare)(&self.task.launch(plan)?, result)
     }
 }

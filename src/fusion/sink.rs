@@ -26,7 +26,7 @@ impl Epilogue {
         context: &mut Context<CubeFusionHandle>,
     ) -> Result<(), Refusal> {
         let runner = Runner { producer, epilogue: self, widest: producer.width().min(widest_line(&self.trace)) };
-        match FuseTraceLauncher::new(&self.trace, &runner).launch(producer.client(), device, context) {
+        match FuseTraceLauncher::new(&self.trace, &runner).launch(&device.client(), device, context) {
             Ok(_) => Ok(()),
             Err(TraceError::RunnerError(refusal)) => Err(refusal),
             Err(TraceError::ReferenceNotFound) => Err(Refusal::Launch("the epilogue has no layout".into())),

@@ -10,11 +10,9 @@ use super::convolution::Convolution;
 use super::reduction::Reduction;
 use super::segment::Context;
 use super::streams;
+use crate::Reason;
 use crate::bridge::{element, record_unplanned};
 use crate::tune::Tuner;
-
-const PASSED_OVER: &str = "Burn's fusion search passed it over";
-const PLAIN_ONLY: &str = "tile kernels serve plain 1-D and 2-D convolutions";
 
 thread_local! {
     /// Those of the block that this thread is running, unless the block is one of the search's.
@@ -69,7 +67,7 @@ impl FusionObserver for Watch {
 struct OnBurn {
     operation: &'static str,
     operands: Vec<TensorIr>,
-    reason: &'static str,
+    reason: Reason,
 }
 
 impl OnBurn {
@@ -77,20 +75,24 @@ impl OnBurn {
         use ModuleOperationIr::*;
         let (name, reason, operands) = match operation {
             OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
-                ("matmul", element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(PASSED_OVER), 2)
+                ("matmul", element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(Reason::PassedOver), 2)
             }
             OperationIr::Module(module) => match (Convolution::of(operation), module) {
-                (Some(Convolution::Windowed { part, .. }), _) => (part.name(), PASSED_OVER, 2),
-                (Some(Convolution::BiasGradient(_)), _) => ("sum", PASSED_OVER, 2),
-                (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => ("conv3d", PLAIN_ONLY, 2),
-                (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
-                    ("conv-transpose", PLAIN_ONLY, 2)
+                (Some(Convolution::Windowed { part, .. }), _) => (part.name(), Reason::PassedOver, 2),
+                (Some(Convolution::BiasGradient(_)), _) => ("sum", Reason::PassedOver, 2),
+                (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => {
+                    ("conv3d", Reason::OtherConvolution, 2)
                 }
-                (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => ("deform-conv", PLAIN_ONLY, 2),
+                (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
+                    ("conv-transpose", Reason::OtherConvolution, 2)
+                }
+                (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => {
+                    ("deform-conv", Reason::OtherConvolution, 2)
+                }
                 _ => return None,
             },
             other => {
-                let reason = if is_fused { "Burn fuses it into a longer chain" } else { PASSED_OVER };
+                let reason = if is_fused { Reason::LongerChain } else { Reason::PassedOver };
                 (Reduction::of(other)?.reducer.name(), reason, 1)
             }
         };
@@ -101,7 +103,7 @@ impl OnBurn {
         let shapes: Vec<&[usize]> = self.operands.iter().map(|it| &it.shape[..]).collect();
         DEVICE.with(|device| {
             if let Some(tuner) = device.get() {
-                record_unplanned(&tuner.name, self.operation, self.operands[0].dtype, &shapes, self.reason);
+                record_unplanned(&tuner.name, self.operation, self.operands[0].dtype, &shapes, self.reason.clone());
             }
         });
     }

@@ -3,31 +3,28 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::tile::{Axis, AxisMap, FLAT_UNITS, Hardware, Refusal, launch, spread};
+use crate::tile::{Axis, AxisMap, Executor, FLAT_UNITS, Refusal, launch};
 
 /// The two axes have one extent, and each lies within its buffer.
 pub fn copy_elements(
-    (client, hardware): (&Client, &Hardware),
+    executor: &Executor,
     [(source, from), (target, to)]: [(&Handle, &Axis); 2],
     element: ElemType,
 ) -> Result<(), Refusal> {
     let [read, written] = [source, target].map(|it| it.size_in_used() as usize / element.size());
-    if from.extent() == 0 {
-        return Ok(());
-    }
-    // SAFETY: the lengths are the buffers' own, and the kernel stops at the axes' extent.
-    unsafe {
-        launch!(copy_along(
-            client,
-            spread(from.extent().div_ceil(FLAT_UNITS), hardware),
-            CubeDim::new_1d(FLAT_UNITS as u32),
-            hardware.address_type(read.max(written))?,
-            BufferArg::from_raw_parts(source.clone(), read),
-            from.argument(),
-            BufferArg::from_raw_parts(target.clone(), written),
-            to.argument(),
-            element,
-        ));
+    let (cubes, address) = (from.extent().div_ceil(FLAT_UNITS), executor.hardware.address_type(read.max(written))?);
+    if cubes > 0 {
+        // SAFETY: the lengths are the buffers' own, and the kernel stops at the axes' extent.
+        unsafe {
+            let (source, target) =
+                (BufferArg::from_raw_parts(source.clone(), read), BufferArg::from_raw_parts(target.clone(), written));
+            launch!(
+                executor,
+                cubes,
+                FLAT_UNITS,
+                copy_along(address, source, from.argument(), target, to.argument(), element)
+            );
+        }
     }
     Ok(())
 }

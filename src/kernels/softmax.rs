@@ -18,7 +18,7 @@ impl Pass for Exponentials {
 }
 
 #[derive(CubeType, CubeLaunch)]
-pub struct Softmax {
+pub struct Probabilities {
     input: View,
     output: Dense,
     #[cube(comptime)]
@@ -26,7 +26,7 @@ pub struct Softmax {
 }
 
 #[cube]
-impl Pass for Softmax {
+impl Pass for Probabilities {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let inputs = pass.input.at_each(spots);
         let whole = if comptime![pass.log] { state.b.ln() } else { Terms::new(1.0f32) / state.b };

@@ -3,6 +3,7 @@ use burn::nn::LinearConfig;
 use burn::nn::loss::{CrossEntropyLoss, CrossEntropyLossConfig};
 use burn::prelude::*;
 
+use crate::Reason;
 use crate::ops::{self, LossOptions, leave_to_burn, or_panic};
 
 /// A model's last `Linear` and its `CrossEntropyLoss` as one module, which never holds the logits.
@@ -37,7 +38,7 @@ impl LossHead {
     pub fn forward(&self, hidden: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         let loss = &self.loss;
         if loss.weights.is_some() || !loss.logits {
-            leave_to_burn("cross_entropy", &hidden, "the loss has class weights, or takes probabilities");
+            leave_to_burn("cross_entropy", &hidden, Reason::OtherLoss);
             return loss.forward(self.logits(hidden), targets);
         }
         let options = LossOptions::default().with_smoothing(loss.smoothing.unwrap_or(0.0));

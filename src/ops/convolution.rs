@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec};
 use crate::Error;
+use crate::Reason;
 use crate::bridge::bias_gradient;
 use crate::bridge::convolution::{Convolving, options};
 use crate::kernels::convolution::{Geometry, Part};
 use crate::tile::Space;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// Burn's `conv1d` on tile kernels, like [`conv2d`].
 ///
@@ -111,7 +112,7 @@ impl Op for Convolve {
         Ok(Outline::of_one(Spec::new(output, input.dtype), space))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         Ok(vec![self.run(tuner, Part::Output, [&inputs[0], &inputs[1]], inputs.get(2))])
     }
 
@@ -139,7 +140,7 @@ impl Op for Convolve {
         matches!(slot, Slot::Input(0 | 1))
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let (tensors, upstream) = ([saved.get(Slot::Input(0))?, saved.get(Slot::Input(1))?], saved.gradient()?);
         Ok(vec![
             saved.if_wanted(0, || Ok(self.run(tuner, Part::InputGradient, tensors, Some(upstream))))?,

@@ -7,9 +7,13 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::Serialize;
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Spec};
-use crate::tile::{Kernel, Role, Space};
-use crate::tune::{Declined, Tuner};
-use crate::{Error, bridge};
+use crate::Error;
+use crate::Reason;
+use crate::bridge::{checked_element, compute, dense_tensor, strided};
+use crate::kernels::custom::Contraction;
+use crate::tile::{Axis, Kernel, Operand, Projection, Role, Rows, Space};
+use crate::tune::Tunable;
+use crate::tune::Tuner;
 
 /// With the result, stream-K's two buffers and the scalars, that is the eight bindings that WebGPU grants.
 const NAMES: [&str; 4] = ["operand 0", "operand 1", "operand 2", "operand 3"];
@@ -129,8 +133,22 @@ impl<C: Custom> Op for UsersKernel<C> {
         Ok(Outline::of_one(Spec::new([m, n], operands[0].dtype), Space { batch: 1, m, n, k }))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
-        Ok(vec![bridge::custom::run::<C>(tuner, C::NAME, C::ROLES, &inputs)?])
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
+        let operand = |(tensor, role): (&CubeTensor, &Role)| {
+            let axes = strided(tensor).axes;
+            let by_rows = Projection::new(Axis::default(), axes[0].clone(), axes[1].clone());
+            let projection = if *role == Role::Rows { by_rows } else { by_rows.transposed() };
+            Operand::new(tensor.handle.clone(), checked_element(tensor), projection)
+        };
+        let operands: Vec<Operand> = inputs.iter().zip(C::ROLES).map(operand).collect();
+        let extent =
+            |role| C::ROLES.iter().position(|it| *it == role).map_or(1, |nth| operands[nth].projection.free.extent());
+        let space =
+            Space { batch: 1, m: extent(Role::Rows), n: extent(Role::Columns), k: operands[0].projection.k.extent() };
+        let problem = Contraction::<C> { name: C::NAME, roles: C::ROLES, operands, space, kernel: PhantomData };
+        let run = |plan, result: &Rows| problem.run(tuner, plan, result);
+        let buffer = compute(tuner, &problem, &inputs.iter().collect::<Vec<_>>(), None, run)?;
+        Ok(vec![dense_tensor(&inputs[0], [space.m, space.n], buffer, inputs[0].dtype)])
     }
 
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use crate::Error;
+use crate::Reason;
 use crate::bridge::{Choice, Matmul, bias_gradient, linear};
 use crate::kernels::activation::Activation;
 use crate::tile::Space;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// `input @ weight + bias` over the last dimension of `input`, with `weight` shaped `[inputs, outputs]`.
 ///
@@ -76,7 +77,7 @@ impl Linear {
         inputs: &[CubeTensor],
         outputs: usize,
         training: bool,
-    ) -> Result<Vec<CubeTensor>, Declined> {
+    ) -> Result<Vec<CubeTensor>, Reason> {
         let keeps = training && self.activated() == Some(Slot::Intermediate(0));
         linear::forward(
             &Matmul::layer(tuner, &inputs[0], &inputs[1], false, outputs),
@@ -97,7 +98,7 @@ impl Op for Linear {
         Ok(self.outline(&input, check_layer(inputs, &input, &weight)?))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Reason> {
         self.run(tuner, &inputs, inputs[1].meta.shape()[1], training)
     }
 
@@ -121,7 +122,7 @@ impl Op for Linear {
         }
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let upstream = saved.gradient()?;
         let (for_bias, gradient) = match self.activated() {
             Some(slot) => {

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use super::linear::check_layer;
 use crate::Error;
+use crate::Reason;
 use crate::bridge::loss::{CHUNK_GRAIN, Head, Loss};
 use crate::kernels::loss::IGNORED;
 use crate::tile::Space;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// What [`cross_entropy_with`] and [`linear_cross_entropy_with`] take beyond their tensors.
 ///
@@ -213,7 +214,7 @@ impl Op for CrossEntropy {
         self.outline(inputs, [&logits; 2], swept(logits.shape, 1))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         Loss::new(tuner, &inputs[1], inputs[0].meta.shape()[1], self.smoothing).of_logits(&inputs[0])
     }
 
@@ -224,14 +225,14 @@ impl Op for CrossEntropy {
         ]
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let (logits, [statistics, share, upstream]) = (saved.get(Slot::Input(0))?, of_the_mean(&saved)?);
         let loss = Loss::new(tuner, saved.get(Slot::Input(1))?, logits.meta.shape()[1], self.smoothing);
         Ok(vec![Some(loss.logit_gradient([logits, statistics, share, upstream])?)])
     }
 }
 
-fn of_the_mean(saved: &Saved<CubeTensor>) -> Result<[&CubeTensor; 3], Declined> {
+fn of_the_mean(saved: &Saved<CubeTensor>) -> Result<[&CubeTensor; 3], Reason> {
     Ok([saved.get(Slot::Intermediate(0))?, saved.get(Slot::Intermediate(1))?, saved.gradient()?])
 }
 
@@ -278,7 +279,7 @@ impl Op for LinearCrossEntropy {
         self.loss.outline(inputs, [&hidden, &weights[0]], space)
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let (loss, heads) = self.heads(tuner, &inputs.iter().collect::<Vec<_>>());
         loss.of_heads(&heads)
     }
@@ -294,7 +295,7 @@ impl Op for LinearCrossEntropy {
         vec![self.loss.on_burn(logits, Tensor::from_dispatch(labels)).into_dispatch()]
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let inputs = (0..saved.specs.len()).map(|nth| saved.get(Slot::Input(nth))).collect::<Result<Vec<_>, _>>()?;
         let ((loss, heads), wanted) = (self.heads(tuner, &inputs), &saved.wanted);
         let mut gradients = vec![None; inputs.len()];

@@ -8,10 +8,11 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
+use crate::Reason;
 use crate::bridge::layout::{dense, readable};
 use crate::bridge::{self, Choice};
 use crate::kernels::matmul::{result_shape, result_space};
-use crate::tune::{Candidate, Declined, Tuner};
+use crate::tune::{Candidate, Tuner};
 use crate::{Config, Error, Plan};
 
 /// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
@@ -88,7 +89,7 @@ pub fn matmul_accumulate<const D: usize>(
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
     let call = Call::new(Matmul { plan: None }, [lhs, rhs].map(|it| it.clone().into_dispatch()))?;
     let ((tuner, _), [lhs, rhs]) = (call.here()?, [resolve(lhs)?, resolve(rhs)?]);
-    let matmul = bridge::Matmul::new(tuner, &lhs, &rhs).map_err(|declined| Error::NotServed(declined.0.into()))?;
+    let matmul = bridge::Matmul::new(tuner, &lhs, &rhs).map_err(|reason| Error::NotServed(reason.to_string()))?;
     Ok(tuner.candidates(&matmul.product, Config::active()?))
 }
 
@@ -120,7 +121,7 @@ impl Op for Matmul {
         Ok(check_product(inputs)?.0)
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let (lhs, rhs, choice) = (&inputs[0], &inputs[1], self.plan.map_or(Choice::Tile, Choice::Pinned));
         let product = bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.compute(choice));
         Ok(vec![product.unwrap_or_else(|_| on_burns_kernel(lhs, rhs))])
@@ -183,7 +184,7 @@ impl Op for Accumulate {
         Ok(outline)
     }
 
-    fn forward(&self, tuner: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let target = dense(inputs.remove(2));
         let (target, lhs, rhs) =
             (if target.handle.can_mut() { target } else { dense(target.copy()) }, &inputs[0], &inputs[1]);

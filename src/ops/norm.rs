@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use crate::Error;
+use crate::Reason;
 use crate::bridge::norm::{self, Norm};
 use crate::kernels::norm::STATISTICS;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// Layer norm over the last dimension, in one kernel. Statistics are f32 whatever the type, and the
 /// backward pass keeps three of them a token beside the input.
@@ -165,7 +166,7 @@ impl Op for Normalise {
         Ok(Outline { results: vec![input.spec(); self.gamma()], intermediates, space })
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let (norm, gamma) = (Norm { centred: self.centred, epsilon: self.epsilon as f32 }, self.gamma());
         norm::forward(tuner, norm, (&inputs[0], inputs[1..gamma].first()), (&inputs[gamma], inputs.get(gamma + 1)))
     }
@@ -187,7 +188,7 @@ impl Op for Normalise {
         [self.subject(), Slot::Input(self.gamma()), Slot::Intermediate(0)].contains(&slot)
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let (x, dy, statistics) = (saved.get(self.subject())?, saved.gradient()?, saved.get(Slot::Intermediate(0))?);
         let (gamma, of_sum) = (saved.get(Slot::Input(self.gamma()))?, saved.upstream.get(1).and_then(Option::as_ref));
         let (addends, parameters) = saved.wanted.split_at(self.gamma());

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
 use super::linear::{Linear, check_layer};
 use crate::Error;
+use crate::Reason;
 use crate::bridge::packing;
 use crate::kernels::activation::Activation;
 use crate::tile::Space;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// Bytes across a panel: one plane's load on a GPU, and two cache lines on a CPU.
 const PANEL_BYTES: usize = 128;
@@ -131,7 +132,7 @@ impl Op for Pack {
         Ok(Outline::of_one(Spec::new([m, n], weight.dtype), Space { batch: 1, m, n, k: 0 }))
     }
 
-    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         Ok(vec![packing::pack(inputs.remove(0), self.tile)])
     }
 
@@ -162,8 +163,9 @@ impl Op for Unpack {
         Ok(Outline::of_one(weight.spec(), Space { batch: 1, m, n, k: 0 }))
     }
 
-    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
-        let packed = inputs.pop().filter(|it| it.meta.is_tiled()).ok_or(Declined("the weight is not packed".into()))?;
+    fn forward(&self, _: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
+        let packed =
+            inputs.pop().filter(|it| it.meta.is_tiled()).ok_or(Reason::Invalid("the weight is not packed".into()))?;
         Ok(vec![packing::unpack(packed, self.dims)])
     }
 
@@ -195,7 +197,7 @@ impl Op for PackedLinear {
         Ok(self.layer.outline(&input, check_layer(inputs, &input, &weight)?))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Declined> {
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Reason> {
         self.layer.run(tuner, &inputs, self.dims[1], training)
     }
 
@@ -210,9 +212,9 @@ impl Op for PackedLinear {
         self.layer.saves(slot, wanted)
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         match saved.wanted[1] {
-            true => Err(Declined("a packed weight is frozen".into())),
+            true => Err(Reason::Invalid("a packed weight is frozen".into())),
             false => self.layer.gradients(tuner, saved),
         }
     }

@@ -5,8 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, or_panic, swept};
 use crate::Error;
-use crate::bridge::softmax;
-use crate::tune::{Declined, Tuner};
+use crate::Reason;
+use crate::bridge::dense_tensor;
+use crate::bridge::rows::{Axes, Task};
+use crate::kernels::softmax::*;
+use crate::tile::Combiner;
+use crate::tune::Tuner;
 
 /// Burn's `softmax` along `dim`, in one kernel. The backward pass keeps only the result.
 ///
@@ -70,8 +74,16 @@ impl Op for Softmax {
         Ok(Outline::of_one(input.spec(), swept(input.shape, dim)))
     }
 
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Declined> {
-        Ok(vec![softmax::forward(tuner, &inputs[0], self.dim, self.log)?])
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
+        let (input, name) = (&inputs[0], if self.log { "log-softmax" } else { "softmax" });
+        let axes = Axes::new(input.meta.shape(), [self.dim]);
+        let x = axes.operand(input);
+        let task = Task::sweeping(tuner, name, Combiner::Exponentials { weighed: false }, &axes, &[&x]);
+        let (output, ()) = task.run(&|launch, output| {
+            let sweep = ProbabilitiesLaunch::new(x.view(), output.dense_argument(), self.log);
+            launch.run::<Exponentials, (), Probabilities>(ExponentialsLaunch::new(x.view()), (), sweep)
+        })?;
+        Ok(vec![dense_tensor(input, axes.shape, output, input.dtype)])
     }
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -88,7 +100,17 @@ impl Op for Softmax {
         slot == Slot::Result(0)
     }
 
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
-        Ok(vec![Some(softmax::backward(tuner, saved.get(Slot::Result(0))?, saved.gradient()?, self.dim, self.log)?)])
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
+        let (output, name) =
+            (saved.get(Slot::Result(0))?, if self.log { "log-softmax-backward" } else { "softmax-backward" });
+        let axes = Axes::new(output.meta.shape(), [self.dim]);
+        let [y, dy] = [output, saved.gradient()?].map(|it| axes.operand(it));
+        let (result, ()) =
+            Task::sweeping(tuner, name, Combiner::Sums(1), &axes, &[&y, &dy]).run(&|launch, result| {
+                let terms = SoftmaxGradientSumLaunch::new(y.view(), dy.view(), self.log);
+                let sweep = SoftmaxGradientLaunch::new(y.view(), dy.view(), result.dense_argument(), self.log);
+                launch.run::<SoftmaxGradientSum, (), SoftmaxGradient>(terms, (), sweep)
+            })?;
+        Ok(vec![Some(dense_tensor(output, axes.shape, result, output.dtype))])
     }
 }

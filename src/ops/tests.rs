@@ -12,9 +12,9 @@ use super::norm::Normalise;
 use super::softmax::Softmax;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
-use crate::testing::{client, device, for_each_sample, random_plan, read, upload, wgsl_client};
-use crate::tile::guards;
-use crate::tile::{Element, Hardware};
+use crate::testing::guards;
+use crate::testing::{client, device, for_each_sample, guards, random_plan, read, upload, wgsl_client};
+use crate::tile::{Element, Executor, Hardware};
 use crate::tune::Tuner;
 
 const OPS: usize = 7;
@@ -93,7 +93,7 @@ fn assert_close(tuner: &Tuner, case: &Case, expected: &[Vec<f32>], actual: &[Vec
 /// WGSL has no literal for infinity, and fewer bindings.
 #[test]
 fn wgsl_gives_what_the_default_compiler_does() {
-    let [usual, wgsl] = [client(), wgsl_client()].map(|client| Tuner::new(&client, Hardware::of(client.properties())));
+    let [usual, wgsl] = [client(), wgsl_client()].map(|client| Tuner::new(Executor::of(&client)));
     for case in cases(5, 8, 36) {
         let [expected, actual] = [&usual, &wgsl].map(|tuner| results(tuner, &case, &[0, 35, 7, 7, 1]));
         assert_close(&usual, &case, &expected, &actual);
@@ -104,14 +104,17 @@ fn wgsl_gives_what_the_default_compiler_does() {
 /// The reference is the model's pick for the device as it is, which the suite compares with Burn.
 #[test]
 fn sampled_plans_agree_with_the_models_pick() {
-    for_each_sample(OPS, |client, hardware, sample, random| {
+    for_each_sample(OPS, |executor @ Executor { client, hardware, .. }, sample, random| {
         let grain = random.choice([1, 4]).unwrap();
         let [tokens, features, classes] = [70, 20, 400].map(|most| random.usize(2..most).next_multiple_of(grain));
         let labels: Vec<i32> = (0..tokens).map(|_| random.i32(0..classes as i32)).collect();
         let case = &cases(tokens, features, classes)[sample % OPS];
-        let tuner = Tuner::new(client, Hardware { class: Hardware::of(client.properties()).class, ..hardware.clone() });
+        let tuner = Tuner::new(Executor {
+            hardware: Hardware { class: Hardware::of(client.properties()).class, ..hardware.clone() },
+            ..executor.clone()
+        });
         let expected = results(&tuner, case, &labels);
-        tuner.replace_plans(|bucket| random_plan(bucket, hardware, random));
+        tuner.replace_plans(|family, bucket| random_plan(family, bucket, hardware, random));
         assert_close(&tuner, case, &expected, &results(&tuner, case, &labels));
     });
 }

@@ -4,8 +4,7 @@
 //! for its gradient. It is then split, merged and tuned like the built-in product.
 
 mod epilogue;
-#[cfg(test)]
-pub(crate) mod guards;
+mod executor;
 mod layout;
 mod mma;
 mod pipeline;
@@ -15,6 +14,6 @@ mod split_k;
 
 /// The version of CubeCL that kernels are written in. Its macros need it in scope under this name.
 pub use cubecl;
-pub use mma::{Kernel, Operands, Role, Tile};
-pub use plan::{ParsePlanError, Plan, Refusal};
-pub(crate) use {epilogue::*, layout::*, mma::*, pipeline::*, plan::*, reduce::*, split_k::*};
+pub use mma::{Kernel, Operands, RegisterTile as Tile, Role};
+pub use plan::{Merge, ParsePlanError, Plan, Refusal};
+pub(crate) use {epilogue::*, executor::*, layout::*, mma::*, pipeline::*, plan::*, reduce::*, split_k::*};

@@ -1,22 +1,9 @@
 //! One try at running an operation, and how its failure is seen.
 
-use std::borrow::Cow;
-
 use cubecl::client::Client;
 use cubecl::server::Handle;
 
-use crate::Error;
 use crate::tile::{Plan, Refusal};
-
-/// Why an operation is left to Burn.
-#[derive(Debug)]
-pub struct Declined(pub Cow<'static, str>);
-
-impl From<Error> for Declined {
-    fn from(error: Error) -> Self {
-        Self(error.to_string().into())
-    }
-}
 
 /// Whoever makes it names what it [reads](Self::reads) and then what it [wrote](Self::wrote). On failure it leaves
 /// the operands as they were, so that another plan can be tried.

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Element, FLAT_UNITS, Hardware, Instruction, Plan, Refusal, Rows, allocate};
+use crate::tile::{Element, Executor, FLAT_UNITS, Instruction, Plan, Refusal, Rows, launch};
 
 /// A prime, so that no tile or row length sends a fault's cells to the same few bins.
 const BINS: usize = 16_381;
@@ -11,22 +11,19 @@ const BINS: usize = 16_381;
 pub struct Digest(Vec<[f32; 2]>);
 
 impl Digest {
-    pub fn of(client: &Client, hardware: &Hardware, result: &Rows, cells: usize) -> Result<Self, Refusal> {
-        let bins = cells.min(BINS);
-        let sums = allocate(client, 2 * bins, Element::F32);
-        digest_cells::launch(
-            client,
-            CubeCount::new_1d(bins.div_ceil(FLAT_UNITS) as u32),
-            CubeDim::new_1d(FLAT_UNITS as u32),
-            hardware.address_type(cells)?,
-            result.argument(),
-            // SAFETY: the length is the one just allocated.
-            unsafe { BufferArg::from_raw_parts(sums.clone(), 2 * bins) },
-            cells,
-            bins,
-            result.element.stored(),
-        );
-        let bytes = client.read_one(sums).map_err(|error| Refusal::of_failure(&error))?;
+    pub fn of(executor: &Executor, result: &Rows, cells: usize) -> Result<Self, Refusal> {
+        let (bins, address) = (cells.min(BINS), executor.hardware.address_type(cells)?);
+        let (sums, element) = (executor.rows(bins, 2, Element::F32), result.element.stored());
+        // SAFETY: the result has this many cells, and `sums` two words for each bin.
+        unsafe {
+            launch!(
+                executor,
+                bins.div_ceil(FLAT_UNITS),
+                FLAT_UNITS,
+                digest_cells(address, result.argument(), sums.argument(), cells, bins, element)
+            );
+        }
+        let bytes = executor.client.read_one(sums.buffer).map_err(|error| Refusal::of_failure(&error))?;
         Ok(Self(f32::from_bytes(&bytes).as_chunks().0[..bins].to_vec()))
     }
 
@@ -60,9 +57,9 @@ pub fn tolerance(element: Element, k: usize, plans: [&Plan; 2]) -> f64 {
     4.0 * (rounding + f64::from(f32::EPSILON) * (k as f64).sqrt())
 }
 
-#[cube(launch, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn digest_cells<E: Numeric>(result: &[E], sums: &mut [f32], cells: usize, bins: usize, #[define(E)] _type: ElemType) {
-    let bin = ABSOLUTE_POS;
+    let bin = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
     if bin < bins {
         let mut signed = 0.0f32;
         let mut squares = 0.0f32;

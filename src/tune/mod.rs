@@ -1,35 +1,52 @@
-//! From a problem to a plan: a generated space, a cost model, timing, and a stored choice.
+//! From a problem to a plan, for any family of kernels: ranking, timing, and a stored choice.
 
 mod attempt;
 mod bucket;
-mod cost;
+pub mod cost;
 mod digest;
 mod pick;
-mod problems;
 mod rank;
 mod recovery;
-mod reductions;
-mod space;
 mod store;
 #[cfg(test)]
 mod tests;
 mod trial;
 mod tuner;
 
-pub use attempt::{Attempt, Declined, confirm};
+use std::sync::Arc;
+
+pub use attempt::{Attempt, confirm};
 pub use rank::Candidate;
 pub use tuner::{Rival, Tuner};
 #[cfg(test)]
-pub use {bucket::bucket, rank::check_merge, rank::is_trusted, rank::rank};
+pub use {bucket::bucket, rank::check_merge, rank::rank};
 
-use cubecl::client::Client;
-
+use self::cost::Demand;
+use crate::Reason;
 use crate::signature::Signature;
-use crate::tile::{Element, Hardware, Plan, Refusal, Rows};
+use crate::tile::{Element, Executor, Hardware, Plan, Refusal, Rows};
 
-/// A problem of any kernel family, as the tuner needs it.
+/// The plans of a kernel, and what they cost. The rest of this module knows kernels only through it.
+pub trait Family: Send + Sync {
+    /// Every unsplit plan worth ranking, with what one step of it asks. The tuner tries each with every merge.
+    fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)>;
+
+    /// The plans, with their merges, under which a row's bits do not depend on its batch.
+    fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)>;
+
+    /// What the kernel asks of a plan beyond [`Plan::check`].
+    fn check(&self, plan: &Plan, hardware: &Hardware) -> Result<(), Refusal>;
+
+    /// Lists the load paths and merges that have been seen to be right, so that a new one has to win a timing first.
+    fn runs_untimed(&self, plan: &Plan) -> bool;
+}
+
+/// A problem of any family, as the tuner needs it.
 pub trait Tunable: Sync {
     fn signature(&self) -> Signature;
+
+    /// The same for all problems of one signature.
+    fn family(&self) -> Arc<dyn Family>;
 
     /// The rows, columns and type of the result that [`Self::run`] writes.
     fn result(&self) -> ([usize; 2], Element);
@@ -40,10 +57,10 @@ pub trait Tunable: Sync {
     }
 
     /// Why Burn's kernel is taken to be the faster until the two have been timed, if it is.
-    fn defers(&self, _hardware: &Hardware) -> Option<&'static str> {
+    fn defers(&self, _hardware: &Hardware) -> Option<Reason> {
         None
     }
 
     /// Replaces `result` with the bare result, and touches nothing else.
-    fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal>;
+    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal>;
 }

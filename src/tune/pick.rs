@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use super::rank::{Candidate, is_trusted};
+use super::rank::Candidate;
 use crate::signature::Signature;
 use crate::tile::{Merge, Plan};
 use crate::{Config, Determinism, Mode, Tune};
@@ -22,7 +22,7 @@ pub fn untimed(
 ) -> Option<Candidate> {
     // What stopped one plan is most likely in its instruction or its load path.
     let is_new = |plan: &Plan| failed.iter().all(|it| (it.instruction, it.load) != (plan.instruction, plan.load));
-    ranked.retain(|it| is_trusted(&it.plan) && is_new(&it.plan));
+    ranked.retain(|it| it.runs_untimed && is_new(&it.plan));
 
     // `force` is how a model is tried on split-K, even on a device that fills without it.
     let space = bucket.space;

@@ -1,11 +1,11 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::Family;
 use super::cost::{self, Demand};
-use super::{reductions, space};
 use crate::Determinism;
-use crate::kernels::custom;
-use crate::signature::{Family, Signature};
-use crate::tile::{Hardware, Instruction, Load, Merge, Plan, Refusal};
+use crate::signature::Signature;
+use crate::tile::{Class, Hardware, Merge, Partitioning, Plan, Refusal};
 
 /// A plan that a device can run, with the cost model's guess at its time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,33 +15,28 @@ pub struct Candidate {
     pub plan: Plan,
     /// An estimate for the largest problem of the bucket. It orders plans, and is no measurement.
     pub estimate: Duration,
+    /// Whether it may run before its result has been compared with that of another plan on this device.
+    pub runs_untimed: bool,
 }
 
 /// The plans for a bucket, best first. It is a pure function, so under `determinism` neither
 /// timing nor history can choose the order of a sum.
-pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
-    let candidate = |plan: Plan, demand: &Demand| {
-        let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, demand, hardware).min(1e9));
-        Candidate { plan, estimate }
-    };
-    let kernels = match bucket.family {
-        Family::RowReduction { .. } if determinism == Determinism::BatchInvariant => {
-            let (plan, demand) = reductions::invariant(bucket, hardware);
-            return vec![candidate(plan, &demand)];
-        }
-        Family::RowReduction { .. } => reductions::kernels(bucket, hardware),
-        Family::Product | Family::Custom => {
-            let kernels = space::product_kernels(bucket, hardware).into_iter();
-            kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
-        }
-    };
+pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
     let mut ranked = Vec::new();
-    for (kernel, demand) in kernels {
-        for merge in space::merges(&kernel.partitioning, bucket, hardware) {
-            let plan = Plan { merge, ..kernel };
-            if keeps(determinism, &plan, bucket, hardware) && check_merge(&plan, bucket, hardware).is_ok() {
-                ranked.push(candidate(plan, &demand));
-            }
+    let mut consider = |plan: Plan, demand: &Demand| {
+        let is_ordered = determinism == Determinism::Off || !matches!(plan.merge, Merge::Atomic(_));
+        if is_ordered && check_merge(family, &plan, bucket, hardware).is_ok() {
+            let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, demand, hardware).min(1e9));
+            ranked.push(Candidate { plan, estimate, runs_untimed: family.runs_untimed(&plan) });
+        }
+    };
+    if determinism == Determinism::BatchInvariant {
+        family.batch_invariant(bucket, hardware).iter().for_each(|(plan, demand)| consider(*plan, demand));
+    } else {
+        for (kernel, demand) in family.kernels(bucket, hardware) {
+            merges(&kernel.partitioning, bucket, hardware)
+                .into_iter()
+                .for_each(|it| consider(kernel.with_merge(it), &demand));
         }
     }
     ranked.sort_by_key(|candidate| candidate.estimate);
@@ -49,36 +44,25 @@ pub fn rank(bucket: &Signature, hardware: &Hardware, determinism: Determinism) -
 }
 
 /// Whether a bucket can take a plan whose tiles are known to fit the device.
-pub fn check_merge(plan: &Plan, bucket: &Signature, hardware: &Hardware) -> Result<(), Refusal> {
-    if let Family::RowReduction { combiner, adds, .. } = bucket.family {
-        plan.check_reduction(combiner, hardware)?;
-        Refusal::unless(adds || !matches!(plan.merge, Merge::Atomic(_)), "only a plain sum is merged atomically")?;
-    }
-    if bucket.family == Family::Custom {
-        custom::check_plan(plan)?;
-    }
+pub fn check_merge(family: &dyn Family, plan: &Plan, bucket: &Signature, hardware: &Hardware) -> Result<(), Refusal> {
+    family.check(plan, hardware)?;
     plan.check_grid(&bucket.space, bucket.element, hardware)
 }
 
-/// Whether a plan may run before its result has been compared with another's on this device. TMA
-/// has never run, and stream-K's ordering between cubes only on a CPU's coherent memory.
-pub fn is_trusted(plan: &Plan) -> bool {
-    !matches!(plan.load, Load::Tma(_)) && !matches!(plan.merge, Merge::StreamK(_))
-}
-
-fn keeps(determinism: Determinism, plan: &Plan, bucket: &Signature, hardware: &Hardware) -> bool {
-    match determinism {
-        Determinism::Off => true,
-        Determinism::Repeatable => !matches!(plan.merge, Merge::Atomic(_)),
-        // One worker takes a cell's terms from first to last, with an instruction that only the
-        // type selects. The tiles are then free to follow the batch, since they change no sum.
-        Determinism::BatchInvariant => {
-            let on_fragments = bucket.family == Family::Product && cost::favours_fragments(bucket.element, hardware);
-            plan.merge == Merge::Whole
-                && match plan.instruction {
-                    Instruction::Matrix => on_fragments,
-                    Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1,
-                }
-        }
+/// The merges to try with a kernel: none, those that give each processor a whole number of cubes,
+/// and on a CPU those whose stretch of both operands stays in a cache from one tile to the next.
+fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> {
+    let space = &bucket.space;
+    let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
+    let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
+    let mut splits = fills.map(|cubes| cubes / tiles).to_vec();
+    if hardware.class == Class::Cpu && tiles > space.batch {
+        let operands = (space.m + space.n).saturating_mul(space.k * bucket.element.bytes());
+        splits.extend([128 << 10, 512 << 10, 2 << 20].map(|cache| operands / cache));
     }
+    let splits: BTreeSet<usize> = splits.into_iter().map(|count| count.min(steps)).filter(|it| *it > 1).collect();
+    let split = splits.into_iter().flat_map(|count| [Merge::Atomic(count), Merge::Workspace(count)]);
+    let streamed =
+        fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
+    [Merge::Whole].into_iter().chain(split).chain(streamed.map(Merge::StreamK)).collect()
 }

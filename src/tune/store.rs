@@ -1,12 +1,12 @@
 //! Choices that outlive the process, in CubeCL's store and so in its bundles.
 
-use cubecl::client::Client;
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
+use super::Family;
 use super::rank::check_merge;
 use super::recovery::recover_store;
 use crate::signature::Signature;
-use crate::tile::{Hardware, Plan};
+use crate::tile::{Executor, Hardware, Plan};
 
 /// Raise this when a change to the kernels makes earlier timings misleading.
 const KERNEL_REVISION: u32 = 1;
@@ -19,7 +19,7 @@ const TILE_WON: &str = "tile";
 pub struct Choices(Store<String, String>);
 
 impl Choices {
-    pub fn open(client: &Client, hardware: &Hardware) -> Self {
+    pub fn open(Executor { client, hardware, .. }: &Executor) -> Self {
         recover_store();
         // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
         let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
@@ -30,11 +30,12 @@ impl Choices {
         Self(Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy)))
     }
 
-    pub fn plan(&mut self, bucket: &Signature, hardware: &Hardware) -> Option<Plan> {
+    pub fn plan(&mut self, family: &dyn Family, bucket: &Signature, hardware: &Hardware) -> Option<Plan> {
         let key = bucket.to_string();
-        let text = self.read(&key)?;
+        let text = self.0.remove(&key)?;
         let checked = text.parse::<Plan>().map_err(|error| error.to_string()).and_then(|plan| {
-            let fits = plan.check_tiles(bucket.element, hardware).and_then(|()| check_merge(&plan, bucket, hardware));
+            let fits =
+                plan.check_tiles(bucket.element, hardware).and_then(|()| check_merge(family, &plan, bucket, hardware));
             fits.map_err(|refusal| refusal.to_string())?;
             Ok(plan)
         });
@@ -48,7 +49,7 @@ impl Choices {
 
     pub fn burn_wins(&mut self, bucket: &Signature) -> Option<bool> {
         let key = rival_key(bucket);
-        match self.read(&key)?.as_str() {
+        match self.0.remove(&key)?.as_str() {
             BURN_WON => Some(true),
             TILE_WON => Some(false),
             other => {
@@ -65,10 +66,6 @@ impl Choices {
 
     pub fn keep_burn_wins(&mut self, bucket: &Signature, wins: bool) {
         self.write(rival_key(bucket), if wins { BURN_WON } else { TILE_WON }.into());
-    }
-
-    fn read(&mut self, key: &String) -> Option<String> {
-        self.0.remove(key)
     }
 
     fn write(&mut self, key: String, value: String) {

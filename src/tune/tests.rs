@@ -1,24 +1,26 @@
+use std::sync::Arc;
 use std::time::Duration;
 
-use cubecl::client::Client;
-
 use super::trial::{Trial, race};
-use super::{Candidate, Tunable, bucket, is_trusted, pick, rank};
-use crate::kernels::matmul::Product;
+use super::{Candidate, Family, Tunable, bucket, pick, rank};
+use crate::kernels::matmul::{Product, ProductFamily};
 use crate::signature::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
-use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
+use crate::tile::{Axis, Element, Executor, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};
 
 fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
-    rank(&bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
+    rank(&ProductFamily::AnyLoad, &bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
 }
 
 /// In each type, an H100's untimed pick under CubeCL's default compiler, and its best plan under the C++ one.
 fn h100_picks(extents: [usize; 3], layout: &str) -> Vec<(Plan, Grid)> {
     let pick = |element, tma| {
         let problem = signature(extents, layout, element);
-        let plan = ranked(&problem, &Hardware::h100(tma)).into_iter().find(|it| tma || is_trusted(it)).unwrap();
+        let plan = ranked(&problem, &Hardware::h100(tma))
+            .into_iter()
+            .find(|it| tma || ProductFamily::AnyLoad.runs_untimed(it))
+            .unwrap();
         (plan, Grid::new(&problem.space, &plan))
     };
     Element::ALL.into_iter().flat_map(|element| [pick(element, false), pick(element, true)]).collect()
@@ -115,6 +117,10 @@ impl Tunable for Faulty {
         self.right.signature()
     }
 
+    fn family(&self) -> Arc<dyn Family> {
+        self.right.family()
+    }
+
     fn result(&self) -> ([usize; 2], Element) {
         self.right.result()
     }
@@ -123,29 +129,30 @@ impl Tunable for Faulty {
         self.right.exercises(plan)
     }
 
-    fn run(&self, client: &Client, hardware: &Hardware, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
         let product = if plan == self.plan { self.wrong.as_ref() } else { Some(&self.right) };
-        product.map_or(Ok(()), |it| it.run(client, hardware, plan, result))
+        product.map_or(Ok(()), |it| it.run(executor, plan, result))
     }
 }
 
 #[test]
 fn a_wrong_candidate_does_not_win() {
     let client = client();
-    let hardware = Hardware::of(client.properties());
+    let executor = Executor::of(&client);
     let (right, _) = integer_product(&client, [32, 32, 4096], "NN", 1);
     let slow: Plan = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap();
     let fast: Plan = "m1x1x8 n1x8x1 k1x1x4 v4 fma direct whole".parse().unwrap();
     let winner = |wrong: Option<Product>| {
         let problem = Faulty { right: right.clone(), plan: fast, wrong };
-        Trial::new(&client, &hardware, &problem).best(slow, &[Candidate { plan: fast, estimate: Default::default() }])
+        Trial::new(&executor, &problem)
+            .best(slow, &[Candidate { plan: fast, estimate: Default::default(), runs_untimed: true }])
     };
     let mut short = right.clone();
     short.space.k -= 4;
     assert_eq!(winner(Some(short)), Some(slow), "the last step is missing");
     assert_eq!(winner(None), Some(slow), "nothing is written");
 
-    let trial = Trial::new(&client, &hardware, &right);
+    let trial = Trial::new(&executor, &right);
     assert!(trial.is_right(&fast, &slow, &trial.digest(slow).unwrap()));
 }
 
@@ -160,8 +167,11 @@ fn one_lucky_run_or_a_drifting_clock_does_not_decide_a_race() {
 fn a_compiled_kernel_is_picked_only_if_it_is_close_and_timing_can_replace_it() {
     let plan = |rows, merge| format!("m1x8x{rows} n1x1x8 k1x1x4 v4 fma direct {merge}").parse::<Plan>().unwrap();
     let (best, close, far) = (plan(4, "whole"), plan(3, "workspace:2"), plan(2, "whole"));
-    let ranked = [(best, 100), (close, 105), (far, 120)]
-        .map(|(plan, micros)| Candidate { plan, estimate: Duration::from_micros(micros) });
+    let ranked = [(best, 100), (close, 105), (far, 120)].map(|(plan, micros)| Candidate {
+        plan,
+        estimate: Duration::from_micros(micros),
+        runs_untimed: true,
+    });
     let problem = signature([64; 3], "NN", Element::F32);
     let pick =
         |config: Config, compiled| pick::untimed(ranked.to_vec(), &problem, &config, &[], &[compiled]).unwrap().plan;

@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use cubecl::client::Client;
 use cubecl::future::block_on;
 
+use super::Tunable;
 use super::digest::{Digest, tolerance};
-use super::{Candidate, Tunable};
-use crate::tile::{Hardware, Merge, Partitioning, Plan, Refusal, Rows, fill};
+use super::rank::Candidate;
+use crate::tile::{Executor, Merge, Partitioning, Plan, Refusal, Rows};
 
 /// Different kernels timed for a problem.
 const KERNELS: usize = 8;
@@ -29,24 +29,17 @@ pub const RUNS: usize =
 const POISON: u32 = 0x7fc0_7fc0;
 
 /// One buffer takes every plan's result. It is gone before the caller allocates the real one.
-pub struct Trial<'a, T> {
-    client: &'a Client,
-    hardware: &'a Hardware,
-    problem: &'a T,
+pub struct Trial<'a> {
+    executor: &'a Executor,
+    problem: &'a dyn Tunable,
     result: Rows,
     lacked_memory: Cell<bool>,
 }
 
-impl<'a, T: Tunable> Trial<'a, T> {
-    pub fn new(client: &'a Client, hardware: &'a Hardware, problem: &'a T) -> Self {
+impl<'a> Trial<'a> {
+    pub fn new(executor: &'a Executor, problem: &'a dyn Tunable) -> Self {
         let ([rows, columns], element) = problem.result();
-        Self {
-            client,
-            hardware,
-            problem,
-            result: Rows::dense(client, rows, columns, element),
-            lacked_memory: Cell::new(false),
-        }
+        Self { executor, problem, result: executor.rows(rows, columns, element), lacked_memory: Cell::new(false) }
     }
 
     /// The fastest plan whose result matches `trusted`'s, or `None` if these operands cannot tell
@@ -77,8 +70,8 @@ impl<'a, T: Tunable> Trial<'a, T> {
 
     /// Whether `rival` is faster than `plan` by more than noise, or `None` if `plan` cannot run now.
     pub fn is_beaten(&self, plan: Plan, rival: &(dyn Fn(&Rows) -> Result<(), Refusal> + Sync)) -> Option<bool> {
-        let Self { client, hardware, problem, .. } = *self;
-        let ours = |result: &Rows| problem.run(client, hardware, plan, result);
+        let Self { executor, problem, .. } = *self;
+        let ours = |result: &Rows| problem.run(executor, plan, result);
         self.digest(plan).ok()?;
         // The first run is where the rival tunes itself.
         if rival(&self.result).is_err() {
@@ -107,14 +100,14 @@ impl<'a, T: Tunable> Trial<'a, T> {
 
     /// Poison shows a cell that the plan left unwritten, which the previous plan's value would hide.
     pub fn digest(&self, plan: Plan) -> Result<Digest, Refusal> {
-        fill(self.client, self.hardware, &self.result.buffer, POISON)?;
-        self.problem.run(self.client, self.hardware, plan, &self.result)?;
-        Digest::of(self.client, self.hardware, &self.result, self.problem.result().0.iter().product())
+        self.executor.fill(&self.result.buffer, POISON)?;
+        self.problem.run(self.executor, plan, &self.result)?;
+        Digest::of(self.executor, &self.result, self.problem.result().0.iter().product())
     }
 
     fn fastest(&self, count: usize, plans: &[Plan], rounds: usize) -> Vec<Plan> {
-        let Self { client, hardware, problem, .. } = *self;
-        let run = |nth: usize| self.time(&|result| problem.run(client, hardware, plans[nth], result));
+        let Self { executor, problem, .. } = *self;
+        let run = |nth: usize| self.time(&|result| problem.run(executor, plans[nth], result));
         let mut timed: Vec<(Plan, f64)> = plans.iter().copied().zip(race(plans.len(), rounds, run)).collect();
         timed.sort_by(|a, b| a.1.total_cmp(&b.1));
         for (plan, lag) in &timed {
@@ -126,7 +119,7 @@ impl<'a, T: Tunable> Trial<'a, T> {
     /// A run that fails or cannot be timed takes for ever.
     fn time(&self, run: &(dyn Fn(&Rows) -> Result<(), Refusal> + Sync)) -> Duration {
         let result = &self.result;
-        match self.client.profile(|| run(result), "burn-tile") {
+        match self.executor.client.profile(|| run(result), "burn-tile") {
             Ok((Ok(()), profile)) => block_on(profile.resolve()).map_or(Duration::MAX, |ticks| ticks.duration()),
             _ => Duration::MAX,
         }

@@ -1,21 +1,22 @@
 //! Each device's memory of its problems, and the policy of when to time them.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use cubecl::client::Client;
+use derive_new::new;
 
 use super::bucket::bucket;
 use super::rank::{Candidate, rank};
 use super::store::Choices;
 use super::trial::{self, Trial};
-use super::{Attempt, Declined, Tunable, pick};
+use super::{Attempt, Family, Tunable, pick};
 use crate::report::{Route, Source, Subject, record};
 use crate::signature::Signature;
-use crate::tile::{Hardware, Plan, Refusal, Rows};
-use crate::{Config, Determinism, Tune};
+use crate::tile::{Executor, Plan, Refusal, Rows};
+use crate::{Config, Determinism, Reason, Tune};
 
 /// Under `lazy`, timing our plans may cost this share of the time that a problem has used.
 const TUNING_SHARE: f64 = 0.25;
@@ -33,20 +34,27 @@ const MAX_BUCKETS: usize = 2048;
 /// Runs Burn's own kernel into a result.
 pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
 
-#[derive(Clone)]
+#[derive(Clone, new)]
 struct Entry {
-    choice: Result<(Plan, Source), Cow<'static, str>>,
+    family: Arc<dyn Family>,
+    choice: Result<(Plan, Source), Reason>,
+    #[new(default)]
     confirmed: bool,
+    #[new(default)]
     failed: Vec<Plan>,
     /// Plans that all failed are tried again from this many calls on.
+    #[new(default)]
     retry_at: u64,
     burn_wins: Option<bool>,
     /// The model's seconds for one call. Their sum stands for the time used, since measuring it
     /// would make the host wait for the device.
     estimate: f64,
+    #[new(default)]
     calls: u64,
     /// Timing waits for this many calls, after operands that could not verify a plan, or a lack of memory.
+    #[new(default)]
     not_before: u64,
+    #[new(default)]
     last_used: u64,
 }
 
@@ -57,11 +65,19 @@ struct Memory {
     clock: u64,
 }
 
+/// An [`Executor`] that remembers how to run each problem.
 pub struct Tuner {
-    pub client: Client,
-    pub hardware: Hardware,
+    executor: Executor,
     pub name: Arc<str>,
     memory: Mutex<Memory>,
+}
+
+impl Deref for Tuner {
+    type Target = Executor;
+
+    fn deref(&self) -> &Executor {
+        &self.executor
+    }
 }
 
 impl Tuner {
@@ -71,30 +87,30 @@ impl Tuner {
         if let Some(tuner) = tuners.iter().find(|it| it.client.service_id() == client.service_id()) {
             return tuner.clone();
         }
-        let tuner = Arc::new(Self::new(client, Hardware::of(client.properties())));
+        let tuner = Arc::new(Self::new(Executor::of(client)));
         tuners.push(tuner.clone());
         tuner
     }
 
-    pub fn new(client: &Client, hardware: Hardware) -> Self {
-        let choices = Choices::open(client, &hardware);
+    pub fn new(executor: Executor) -> Self {
+        let choices = Choices::open(&executor);
         let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
-        Self { client: client.clone(), name: hardware.name.as_str().into(), hardware, memory }
+        Self { name: executor.hardware.name.as_str().into(), executor, memory }
     }
 
-    pub fn candidates<T: Tunable>(&self, problem: &T, config: &Config) -> Vec<Candidate> {
-        rank(&bucket(&problem.signature()), &self.hardware, config.determinism)
+    pub fn candidates(&self, problem: &dyn Tunable, config: &Config) -> Vec<Candidate> {
+        rank(&*problem.family(), &bucket(&problem.signature()), &self.hardware, config.determinism)
     }
 
     /// Chooses a plan, has `execute` run it, and reports the outcome. With a `rival`, the answer
     /// may be that Burn's kernel is the faster.
-    pub fn run<T: Tunable, R>(
+    pub fn run<R>(
         &self,
-        problem: &T,
+        problem: &dyn Tunable,
         config: &Config,
         rival: Option<Rival<'_>>,
         mut execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
-    ) -> Result<R, Declined> {
+    ) -> Result<R, Reason> {
         let signature = problem.signature();
         let mut entry = self.recall(problem, config);
         // What failed may have been another caller's epilogue, and this one has no kernel of Burn's to turn to.
@@ -113,7 +129,7 @@ impl Tuner {
                 Err(reason) => break Err(reason.clone()),
             };
             if let Some(reason) = rival.and_then(|_| self.burn_is_better(problem, &entry)) {
-                break Err(reason.into());
+                break Err(reason);
             }
             let start = Instant::now();
             let mut attempt = Attempt { plan, client: &self.client, confirms: !entry.confirmed };
@@ -127,7 +143,7 @@ impl Tuner {
                     break Ok((result, plan, source));
                 }
                 // No fault of the plan's: the bucket's next call may be within reach, or find memory.
-                Err(refusal @ (Refusal::Limit { .. } | Refusal::Memory(_))) => break Err(refusal.to_string().into()),
+                Err(refusal @ (Refusal::Limit { .. } | Refusal::Memory(_))) => break Err(refusal.into()),
                 Err(refusal) => {
                     log::warn!("{signature}: `{plan}` did not run: {refusal}");
                     entry.failed.push(plan);
@@ -135,7 +151,7 @@ impl Tuner {
                     let next =
                         (entry.failed.len() < MAX_FAILURES).then(|| self.model_pick(problem, config, &entry.failed));
                     let next = next.and_then(Result::ok).map(|it| (it.plan, Source::Model));
-                    entry.choice = next.ok_or_else(|| refusal.to_string().into());
+                    entry.choice = next.ok_or(refusal.into());
                 }
             }
         };
@@ -148,7 +164,7 @@ impl Tuner {
             }
             Err(reason) => {
                 record(&self.name, Subject::Planned(signature), Route::Burn(reason.clone()));
-                Err(Declined(reason))
+                Err(reason)
             }
         }
     }
@@ -162,15 +178,16 @@ impl Tuner {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn recall<T: Tunable>(&self, problem: &T, config: &Config) -> Entry {
+    fn recall(&self, problem: &dyn Tunable, config: &Config) -> Entry {
         let bucket = bucket(&problem.signature());
         if let Some(entry) = self.memory().entries.get(&bucket) {
             return entry.clone();
         }
+        let family = problem.family();
         let (stored, burn_wins) = match config.determinism {
             Determinism::Off => {
                 let choices = &mut self.memory().choices;
-                (choices.plan(&bucket, &self.hardware), choices.burn_wins(&bucket))
+                (choices.plan(&*family, &bucket, &self.hardware), choices.burn_wins(&bucket))
             }
             _ => (None, None),
         };
@@ -181,17 +198,7 @@ impl Tuner {
             Ok((plan, source)) => log::info!("{bucket}: `{plan}` ({source:?})"),
             Err(reason) => log::info!("{bucket}: left to Burn: {reason}"),
         }
-        Entry {
-            choice,
-            confirmed: false,
-            failed: Vec::new(),
-            retry_at: 0,
-            burn_wins,
-            estimate,
-            calls: 0,
-            not_before: 0,
-            last_used: 0,
-        }
+        Entry::new(family, choice, burn_wins, estimate)
     }
 
     fn remember(&self, signature: &Signature, entry: Entry) {
@@ -206,29 +213,23 @@ impl Tuner {
         }
     }
 
-    fn model_pick<T: Tunable>(
-        &self,
-        problem: &T,
-        config: &Config,
-        failed: &[Plan],
-    ) -> Result<Candidate, Cow<'static, str>> {
+    fn model_pick(&self, problem: &dyn Tunable, config: &Config, failed: &[Plan]) -> Result<Candidate, Reason> {
         let bucket = bucket(&problem.signature());
         let memory = self.memory();
         let related = memory.entries.iter().filter(|(other, it)| it.confirmed && pick::may_drift_to(other, &bucket));
         let compiled: Vec<Plan> = related.filter_map(|(_, it)| Some(it.choice.as_ref().ok()?.0)).collect();
         drop(memory);
-        pick::untimed(self.candidates(problem, config), &bucket, config, failed, &compiled)
-            .ok_or(Cow::Borrowed("no plan fits the device's limits"))
+        pick::untimed(self.candidates(problem, config), &bucket, config, failed, &compiled).ok_or(Reason::NoPlan)
     }
 
-    fn burn_is_better(&self, problem: &impl Tunable, entry: &Entry) -> Option<&'static str> {
+    fn burn_is_better(&self, problem: &dyn Tunable, entry: &Entry) -> Option<Reason> {
         match entry.burn_wins {
-            Some(wins) => wins.then_some("it was timed, and is faster"),
+            Some(wins) => wins.then_some(Reason::TimedFaster),
             None => problem.defers(&self.hardware),
         }
     }
 
-    fn time_if_due<T: Tunable>(&self, problem: &T, config: &Config, rival: Option<Rival<'_>>, entry: &mut Entry) {
+    fn time_if_due(&self, problem: &dyn Tunable, config: &Config, rival: Option<Rival<'_>>, entry: &mut Entry) {
         let Ok((plan, source)) = entry.choice else { return };
         let rival = rival.filter(|_| entry.burn_wins.is_none());
         if (source != Source::Model && rival.is_none()) || entry.calls < entry.not_before {
@@ -248,7 +249,7 @@ impl Tuner {
         };
 
         let bucket = bucket(&signature);
-        let trial = || Trial::new(&self.client, &self.hardware, problem);
+        let trial = || Trial::new(self, problem);
         let mut plan = plan;
         if source == Source::Model {
             if !is_due(trial::COMPILES, trial::RUNS, TUNING_SHARE) {

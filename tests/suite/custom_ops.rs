@@ -72,7 +72,7 @@ fn another_backend_runs_burns_product_and_says_so() {
         assert!(matches!(ops::matmul_plans(&operand, &operand), Err(Error::NotServed(_))));
         let report = burn_tile::report();
         assert_eq!(report.tile_launches(), 0);
-        assert!(report.rows()[0].reason.as_ref().unwrap().contains("backend"), "{report}");
+        assert_eq!(report.rows()[0].reason, Some(burn_tile::Reason::OtherBackend), "{report}");
     });
 }
 

@@ -15,7 +15,10 @@ use crate::support::{assert_on_tiles, calls_on_tiles, launches, reinterpret};
 fn assert_on_burn(reason: &str) {
     let report = burn_tile::report();
     let products: Vec<_> = report.rows().iter().filter(|row| row.problem.starts_with("matmul")).collect();
-    assert!(matches!(products[..], [row] if row.reason.as_deref() == Some(reason)), "{report}");
+    assert!(
+        matches!(products[..], [row] if row.reason.as_ref().is_some_and(|it| it.to_string() == reason)),
+        "{report}"
+    );
     assert!(report.to_string().contains(reason));
 }
 

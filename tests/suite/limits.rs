@@ -61,7 +61,8 @@ fn the_drop_in_leaves_a_result_past_the_largest_buffer_to_burn_whose_error_reach
         assert!(ones([side, 1]).matmul(ones([1, side])).try_into_data().is_err());
         assert!(ones([side, 2, side]).sum_dim(1).try_into_data().is_err());
         let report = burn_tile::report();
-        let is_named = |row: &burn_tile::Row| row.reason.as_ref().is_some_and(|it| it.contains("bytes in the result"));
+        let is_named =
+            |row: &burn_tile::Row| row.reason.as_ref().is_some_and(|it| it.to_string().contains("bytes in the result"));
         assert!(report.rows().len() == 2 && report.rows().iter().all(is_named), "{report}");
 
         let x = Host::integers([7, 29], 1);

@@ -102,7 +102,7 @@ fn a_server_without_handlers_gets_burns_operations_or_is_named() {
         let (device, x) = (open(name), Host::integers([4, 64], 1));
         let [left, right] = [&x, &x.transposed()].map(|it| it.upload_as(burn::tensor::DType::F32, &device));
         x.matmul(&x.transposed()).assert_is(ops::matmul(left, right));
-        assert_eq!(burn_tile::report().rows()[0].reason.as_deref(), Some("the remote device is not attached"));
+        assert_eq!(burn_tile::report().rows()[0].reason, Some(burn_tile::Reason::NotAttached));
         assert!(remote::attach(&device).unwrap_err().to_string().contains("must register"));
         assert!(remote::attach(&Device::flex()).unwrap_err().to_string().contains("is not a remote device"));
     };

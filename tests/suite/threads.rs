@@ -70,7 +70,7 @@ fn a_write_in_place_waits_for_another_threads_read() {
 fn two_threads_take_turns_on_one_tensor() {
     installed(&[], || {
         let ((to_other, from_first), (to_first, from_other)) = (channel::<Tensor<2>>(), channel());
-        thread::spawn(move || from_first.into_iter().try_for_each(|x| to_first.send(x * -1.0)));
+        thread::spawn(move || from_first.into_iter().for_each(|x| to_first.send(x * -1.0).unwrap()));
         let mut x = filled(0.0).upload();
         for turn in 0..101 {
             to_other.send(x + f64::from(turn)).unwrap();

@@ -9,12 +9,13 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
 use super::{Loss, in_f32};
+use crate::Reason;
 use crate::bridge::layout::dense;
 use crate::bridge::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::kernels::reduce::{Reducer, Values};
-use crate::tile::{Destination, Element, EpilogueSource, Rows, Totals, View, merge_into_rows};
-use crate::tune::{Declined, confirm};
+use crate::tile::{Destination, Element, EpilogueSource, Producer, Rows, Totals, View};
+use crate::tune::confirm;
 
 /// A chunk starts at a multiple of this many classes, where every device can bind a buffer.
 pub const CHUNK_GRAIN: usize = 128;
@@ -42,7 +43,7 @@ impl<'a> Head<'a> {
 
 impl Loss<'_> {
     /// Like [`Self::of_logits`], for heads that share the classes between them.
-    pub fn of_heads(&self, heads: &[Head<'_>]) -> Result<Vec<CubeTensor>, Declined> {
+    pub fn of_heads(&self, heads: &[Head<'_>]) -> Result<Vec<CubeTensor>, Reason> {
         let states = heads.iter().flat_map(|head| {
             self.chunks(head).map(|classes| self.state(&self.chunk(head, &classes, None)?, head.first + classes.start))
         });
@@ -56,21 +57,21 @@ impl Loss<'_> {
         head: &Head<'_>,
         [statistics, share, gradient]: [&CubeTensor; 3],
         wanted: [bool; 3],
-    ) -> Result<[Option<CubeTensor>; 3], Declined> {
+    ) -> Result<[Option<CubeTensor>; 3], Reason> {
         let (hidden, client, statistics) = (head.hidden, &self.tuner.client, &dense(statistics.clone()));
         let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
         let factor = CubeBackend::float_div_scalar(factor, HEADROOM.into());
         let features = hidden.meta.shape()[1];
         let element = checked_element(hidden);
-        let for_hidden = wanted[0].then(|| Rows::dense(client, self.tokens, features, Element::F32));
-        let for_weight = wanted[1].then(|| Rows::dense(client, features, head.classes(), element));
-        let for_bias = wanted[2].then(|| Rows::dense(client, 1, head.classes(), element));
+        let for_hidden = wanted[0].then(|| self.tuner.rows(self.tokens, features, Element::F32));
+        let for_weight = wanted[1].then(|| self.tuner.rows(features, head.classes(), element));
+        let for_bias = wanted[2].then(|| self.tuner.rows(1, head.classes(), element));
 
         for classes in self.chunks(head) {
             let gradients = self.chunk(head, &classes, Some(statistics))?;
             // A chunk that succeeds would clear the error that an earlier one left on the rows below its first.
             let written = [&for_hidden, &for_weight, &for_bias].into_iter().flatten().map(|it| &it.buffer);
-            confirm(client, written.chain([&factor.handle])).map_err(|cause| Declined(cause.to_string().into()))?;
+            confirm(client, written.chain([&factor.handle]))?;
             let scaled = |rows: &Rows, most| {
                 let rows = rows.columns(&classes);
                 rows.sink::<Scaled>(most, &self.tuner.hardware, |_| {
@@ -83,7 +84,7 @@ impl Loss<'_> {
                 Matmul::new(self.tuner, &gradients, &weight)?.run(Choice::Tile, |launch, attempt| {
                     // A plan that failed before this one has spoiled the sums so far.
                     attempt.reads((classes.start > 0).then_some(&sums.buffer));
-                    merge_into_rows(launch, sums, destination)?;
+                    launch.store_rows(sums, destination)?;
                     attempt.wrote([&sums.buffer])
                 })?;
             }
@@ -97,7 +98,7 @@ impl Loss<'_> {
             if let Some(rows) = &for_bias {
                 let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &gradients, &[0]);
                 sum.run(false, |attempt| {
-                    let launch = sum.task.launch(&sum.task.reduction, attempt.plan)?;
+                    let launch = sum.task.launch(attempt.plan)?;
                     launch.reduce::<Values<View>, _>(
                         sum.terms()?,
                         scaled(rows, launch.sink_width())?,
@@ -132,13 +133,13 @@ impl Loss<'_> {
         head: &Head<'_>,
         classes: &Range<usize>,
         statistics: Option<&CubeTensor>,
-    ) -> Result<CubeTensor, Declined> {
+    ) -> Result<CubeTensor, Reason> {
         let weight = columns(head.weight, classes);
         let matmul = Matmul::new(self.tuner, head.hidden, &weight)?;
         let (element, dtype) =
             if statistics.is_some() { (matmul.product.element(), weight.dtype) } else { (Element::F32, DType::F32) };
         matmul.run(Choice::Tile, |launch, attempt| {
-            let rows = Rows::dense(&self.tuner.client, self.tokens, classes.len(), element);
+            let rows = self.tuner.rows(self.tokens, classes.len(), element);
             let sink = rows.sink::<Chunk>(launch.width(), &self.tuner.hardware, |width| {
                 let [bias, statistics] = [head.bias.as_ref(), statistics].map(|it| it.map(whole_buffer));
                 let targets = self.targets(head.first + classes.start);

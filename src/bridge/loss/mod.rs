@@ -12,9 +12,10 @@ pub use head::{CHUNK_GRAIN, Head};
 use super::layout::dense;
 use super::rows::{Axes, Task};
 use super::{dense_tensor, whole_buffer};
+use crate::Reason;
 use crate::kernels::loss::*;
-use crate::tile::{Combiner, Element, RowReduction, Rows};
-use crate::tune::{Declined, Tuner};
+use crate::tile::{Combiner, Element, RowReduction};
+use crate::tune::Tuner;
 
 pub struct Loss<'a> {
     tuner: &'a Tuner,
@@ -31,14 +32,14 @@ impl<'a> Loss<'a> {
     }
 
     /// The loss, the statistics, and the inverse count of tokens.
-    pub fn of_logits(&self, logits: &CubeTensor) -> Result<Vec<CubeTensor>, Declined> {
+    pub fn of_logits(&self, logits: &CubeTensor) -> Result<Vec<CubeTensor>, Reason> {
         self.conclude(&[self.state(logits, 0)?], logits.dtype)
     }
 
     pub fn logit_gradient(
         &self,
         [logits, statistics, share, gradient]: [&CubeTensor; 4],
-    ) -> Result<CubeTensor, Declined> {
+    ) -> Result<CubeTensor, Reason> {
         let (factor, statistics) =
             (CubeBackend::float_mul(in_f32(gradient), share.clone()), &dense(statistics.clone()));
         let axes = Axes::tokens(logits.meta.shape());
@@ -55,7 +56,7 @@ impl<'a> Loss<'a> {
     }
 
     /// Each token's partial state over the classes from `first` on.
-    fn state(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Declined> {
+    fn state(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Reason> {
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
         let reduction = RowReduction::new(CHUNK_COMBINER, x.element, axes.dense(), true);
@@ -67,7 +68,7 @@ impl<'a> Loss<'a> {
         Ok(dense_tensor(logits, [CHUNK_WORDS * self.tokens], states, DType::F32))
     }
 
-    fn conclude(&self, states: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Declined> {
+    fn conclude(&self, states: &[CubeTensor], dtype: DType) -> Result<Vec<CubeTensor>, Reason> {
         let chunks = match states {
             [only] => only.clone(),
             many => CubeBackend::float_cat(many.to_vec(), 0),
@@ -77,8 +78,7 @@ impl<'a> Loss<'a> {
         let reduction = RowReduction { width: 1, index_range: CHUNK_WORDS * self.tokens * states.len(), ..reduction };
         let task = Task::reducing(self.tuner, "cross-entropy-mean", reduction, &[]).with_inputs([&chunks.handle]);
         let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
-            let [statistics, share] =
-                [2 * self.tokens, 1].map(|count| Rows::dense(launch.client, 1, count, Element::F32));
+            let [statistics, share] = [2 * self.tokens, 1].map(|count| self.tuner.rows(1, count, Element::F32));
             let terms = TokenLossesLaunch::new(
                 whole_buffer(&chunks),
                 self.labels(),

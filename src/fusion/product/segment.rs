@@ -5,14 +5,16 @@ use std::sync::Arc;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::kernel::untile;
 use burn_ir::{MatmulOpIr, OperationIr};
+use derive_new::new;
 
+use crate::Reason;
 use crate::bridge::{Choice, Matmul, element};
 use crate::fusion::context::{guarded, peek, register};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
 /// A product and what follows it in the same launch.
 pub struct Fused {
@@ -26,6 +28,7 @@ pub struct Fused {
     pub epilogue: Option<Epilogue>,
 }
 
+#[derive(new)]
 pub struct Segment {
     device: CubeDevice,
     tuner: Arc<Tuner>,
@@ -33,18 +36,15 @@ pub struct Segment {
     /// Positions of the operations that run first, one by one.
     unfused: Vec<usize>,
     fused: Fused,
+    #[new(default)]
     replays: Replays,
 }
 
 impl Segment {
-    pub fn new(device: CubeDevice, operations: Vec<OperationIr>, unfused: Vec<usize>, fused: Fused) -> Self {
-        Self { tuner: Tuner::of(&device.client()), device, operations, unfused, fused, replays: Replays::default() }
-    }
-
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
-    fn run_on_tiles(&self, fused: &Fused, context: &mut Context, fallback: Fallback<'_>) -> Result<(), Declined> {
+    fn run_on_tiles(&self, fused: &Fused, context: &mut Context, fallback: Fallback<'_>) -> Result<(), Reason> {
         let operands = peek(context, &fused.tensors.lhs).zip(peek(context, &fused.tensors.rhs));
-        let (lhs, rhs) = operands.ok_or(Declined("an operand failed".into()))?;
+        let (lhs, rhs) = operands.ok_or(Reason::MissingTensor)?;
         let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
         let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0) else {

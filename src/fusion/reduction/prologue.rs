@@ -22,7 +22,7 @@ use cubecl::prelude::*;
 
 use crate::bridge::element;
 use crate::fusion::trace::{Lines, choose_lines, is_arithmetic, loses_a_rounding, unify, widest_line};
-use crate::signature::Work;
+use crate::kernels::reduce::Work;
 use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
 
 #[derive(Clone)]

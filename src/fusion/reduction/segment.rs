@@ -7,11 +7,12 @@ use std::sync::Arc;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{OperationIr, TensorIr};
-use cubecl::client::Client;
 use cubecl::server::Handle;
+use derive_new::new;
 
 use super::Reduction;
 use super::prologue::{Prologue, Traced};
+use crate::Reason;
 use crate::bridge::{Reduce, element, record_unplanned};
 use crate::fusion::context::{guarded, peek};
 use crate::fusion::epilogue::Epilogue;
@@ -20,8 +21,9 @@ use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
 use crate::kernels::reduce::{Values, ValuesLaunch};
 use crate::tile::{Combiner, EpilogueSource, Pass, ReductionLaunch, Refusal, Sink, SinkArg, Totals, View};
-use crate::tune::{Declined, Tuner};
+use crate::tune::Tuner;
 
+#[derive(new)]
 pub struct Segment {
     device: CubeDevice,
     tuner: Arc<Tuner>,
@@ -31,36 +33,25 @@ pub struct Segment {
     /// Without one, the operations before the reduction run first, on Burn.
     prologue: Option<Prologue>,
     epilogue: Option<Epilogue>,
+    #[new(default)]
     replays: Replays,
 }
 
 impl Segment {
-    pub fn new(
-        device: CubeDevice,
-        operations: Vec<OperationIr>,
-        position: usize,
-        reduction: Reduction,
-        prologue: Option<Prologue>,
-        epilogue: Option<Epilogue>,
-    ) -> Self {
-        let (tuner, replays) = (Tuner::of(&device.client()), Replays::default());
-        Self { tuner, device, operations, position, reduction, prologue, epilogue, replays }
-    }
-
     fn replay(&mut self, positions: Range<usize>, context: &mut Context, fallback: Fallback<'_>) {
         self.replays.run(&self.device, &self.operations, positions.collect(), context, fallback);
     }
 
     /// Leaves the context as it was if it declines. `traces` tells whether to use the two.
-    fn run_on_tiles(&self, traces: bool, context: &mut Context) -> Result<(), Declined> {
+    fn run_on_tiles(&self, traces: bool, context: &mut Context) -> Result<(), Reason> {
         let Reduction { reducer, input, dimensions, indices, .. } = &self.reduction;
         let shape = context.tensors[&input.id].shape.clone();
-        let unserved = |reason: &'static str| {
-            record_unplanned(&self.tuner.name, reducer.name(), input.dtype, &[&shape], reason);
-            Declined(reason.into())
+        let unserved = |reason: Reason| {
+            record_unplanned(&self.tuner.name, reducer.name(), input.dtype, &[&shape], reason.clone());
+            reason
         };
         if matches!(reducer.combiner(), Combiner::Extreme { .. }) && dimensions.iter().any(|&dim| shape[dim] == 0) {
-            return Err(unserved("an empty axis has no extreme"));
+            return Err(unserved(Reason::EmptyAxis));
         }
         let (prologue, epilogue) =
             (self.prologue.as_ref().filter(|_| traces), self.epilogue.as_ref().filter(|_| traces));
@@ -69,14 +60,14 @@ impl Segment {
             None => peek(context, input),
         };
         let reduce = match (prologue, &tensor) {
-            (_, Some(tensor)) if tensor.meta.is_tiled() => return Err(unserved("an operand is storage-tiled")),
+            (_, Some(tensor)) if tensor.meta.is_tiled() => return Err(unserved(Reason::StorageTiled)),
             (Some(prologue), sample) => {
                 let element = element(input.dtype, input.dtype).map_err(unserved)?;
                 let terms = (&shape[..], element, prologue.work());
                 Reduce::of_virtual(&self.tuner, *reducer, terms, dimensions, sample.as_ref())
             }
             (None, Some(tensor)) => Reduce::of_tensor(&self.tuner, *reducer, tensor, dimensions),
-            (None, None) => return Err(Declined("an operand failed".into())),
+            (None, None) => return Err(Reason::MissingTensor),
         };
         let reduce = reduce.with_indices(indices.as_ref().map(|it| it.dtype));
         reduce.run(true, |attempt| {
@@ -85,11 +76,11 @@ impl Segment {
                 Some(prologue) => {
                     let width = plan.partitioning.width;
                     let (source, reduction) = prologue.bind(&reduce.task.reduction, width, &self.device, context)?;
-                    let launch = reduce.task.launch(&reduction, plan)?;
+                    let launch = ReductionLaunch::new(&self.tuner, &reduction, plan)?;
                     self.write::<Values<Traced>>(&reduce, &launch, ValuesLaunch::new(source), epilogue, context)
                 }
                 None => {
-                    let launch = reduce.task.launch(&reduce.task.reduction, plan)?;
+                    let launch = reduce.task.launch(plan)?;
                     self.write::<Values<View>>(&reduce, &launch, reduce.terms()?, epilogue, context)
                 }
             })
@@ -140,10 +131,6 @@ impl Segment {
 struct Reducing<'a, T: Pass>(&'a ReductionLaunch<'a>, Cell<Option<(T::RuntimeArg, Totals)>>);
 
 impl<T: Pass> EpilogueSource for Reducing<'_, T> {
-    fn client(&self) -> &Client {
-        self.0.client
-    }
-
     fn width(&self) -> usize {
         self.0.sink_width()
     }

@@ -8,8 +8,7 @@ use cubecl::prelude::*;
 
 use crate::kernels::matmul::Product;
 use crate::tile::{
-    Axis, AxisMap, Cut, Hardware, Input, Instruction, Load, Merge, Partitioning, Plan, Refusal, Rows, cube_index,
-    launch, spread,
+    Axis, AxisMap, Cut, Executor, Input, Instruction, Load, Merge, Partitioning, Plan, Refusal, Rows, launch,
 };
 
 const UNITS: u32 = 32;
@@ -23,7 +22,7 @@ const TERM_BY_TERM: Plan = Plan {
 
 /// `result` holds `product` and any `bias`. From `start`, `cells` tells where its row-major cells lie.
 pub fn leave_out_padding(
-    (client, hardware): (&Client, &Hardware),
+    executor: &Executor,
     product: &Product,
     result: &Rows,
     (cells, start): (&Axis, usize),
@@ -37,22 +36,18 @@ pub fn leave_out_padding(
         _ => return Ok(()),
     };
     let [count, across] = [windows, plain].map(|it| it.projection.free.extent());
-    let index_range = windows.index_range().max(plain.index_range()).max(result.len());
+    let address = executor.hardware.address_type(windows.index_range().max(plain.index_range()).max(result.len()))?;
+    let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1));
+    let cells = CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k);
+    let (bias, element) = (bias.map(Rows::argument).into(), result.element.stored());
     // SAFETY: every coordinate is within the product's space, whose operands and cells lie within their buffers.
     unsafe {
-        launch!(sum_without_padding(
-            client,
-            spread(space.batch * across, hardware),
-            CubeDim::new_1d(UNITS),
-            hardware.address_type(index_range)?,
-            1,
-            result.argument(),
-            windows.argument(ONE, &TERM_BY_TERM, 1),
-            plain.argument(ONE, &TERM_BY_TERM, 1),
-            bias.map(Rows::argument).into(),
-            CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k),
-            result.element.stored(),
-        ));
+        launch!(
+            executor,
+            space.batch * across,
+            UNITS,
+            sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, element)
+        );
     }
     Ok(())
 }
@@ -88,10 +83,10 @@ fn sum_without_padding<E: Numeric, V: Size>(
     cells: &Cells,
     #[define(E)] _type: ElemType,
 ) {
-    if cube_index() >= cells.groups * cells.across {
+    if CUBE_POS >= cells.groups * cells.across {
         terminate!();
     }
-    let (group, across) = (cube_index() / cells.across, cube_index() % cells.across);
+    let (group, across) = (CUBE_POS / cells.across, CUBE_POS % cells.across);
     let mut first = Shared::<[f32]>::new_slice(1usize);
     if UNIT_POS == 0 {
         first[0] = f32::cast_from(result[cells.offset(group, 0usize, across)]);
@@ -105,7 +100,7 @@ fn sum_without_padding<E: Numeric, V: Size>(
                 let mut sum = sum_inside::<E, V>(windows, plain, (group, window, across), cells.terms);
                 #[comptime]
                 if let ComptimeOption::Some(bias) = bias {
-                    sum += f32::cast_from(bias[cube_index()]);
+                    sum += f32::cast_from(bias[CUBE_POS]);
                 }
                 result[cell] = E::cast_from(sum);
             }

@@ -1,17 +1,20 @@
 //! A convolution and its two gradients, each as products.
 
-use cubecl::prelude::*;
+use std::sync::Arc;
 
 use super::geometry::Motion;
 use super::padding::leave_out_padding;
 use super::window::Frame;
 use super::{Geometry, Image};
+use crate::Reason;
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
 use crate::kernels::matmul::{Launch, Product};
+use crate::signature::Signature;
 use crate::tile::{
-    Axis, Carrier, Destination, EpilogueSource, Hardware, Operand, Plan, Projection, Refusal, Rows, Scatter,
-    ScatterLaunch, merge_into_rows,
+    Axis, Carrier, Class, Destination, Element, EpilogueSource, Executor, Hardware, Operand, Plan, Producer,
+    Projection, Refusal, Rows, Scatter, ScatterLaunch,
 };
+use crate::tune::{Family, Tunable};
 
 /// What is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,36 +111,70 @@ impl Convolution {
     }
 
     /// `bias` is one row like the result's.
-    pub fn run(
+    pub fn run_biased(
         &self,
-        client: &Client,
-        hardware: &Hardware,
+        executor: &Executor,
         plan: Plan,
         result: &Rows,
         bias: Option<&Rows>,
     ) -> Result<(), Refusal> {
         for (nth, Piece { product, placed }) in self.pieces.iter().enumerate() {
             // A launch that fails leaves its error on the whole result, and one that succeeds would clear it.
-            if nth > 0 && client.check([&result.buffer]).is_err() {
+            if nth > 0 && executor.client.check([&result.buffer]).is_err() {
                 break;
             }
-            let launch = Launch::new(client, hardware, product, plan)?;
+            let launch = Launch::new(executor, product, plan)?;
             let Some((cells, start)) = placed else {
-                merge_into_rows(&launch, result, Destination::Replace)?;
+                launch.store_rows(result, Destination::Replace)?;
                 let in_order = Axis::new([(product.space.cells(), 1)]);
-                leave_out_padding((client, hardware), product, result, (&in_order, 0), None)?;
+                leave_out_padding(executor, product, result, (&in_order, 0), None)?;
                 continue;
             };
             let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
             let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
-            launch.store(group.sink::<Scatter<Activate>>(most, hardware, |width| {
+            launch.store(group.sink::<Scatter<Activate>>(most, &executor.hardware, |width| {
                 let (bias, lines) = (bias.map(Rows::argument).into(), result.columns / width);
                 let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
                 ScatterLaunch::new(biased, cells.argument(), *start)
             })?)?;
-            leave_out_padding((client, hardware), product, result, (cells, *start), bias)?;
+            leave_out_padding(executor, product, result, (cells, *start), bias)?;
         }
         Ok(())
+    }
+}
+
+impl Tunable for Convolution {
+    fn signature(&self) -> Signature {
+        self.longest().signature()
+    }
+
+    fn family(&self) -> Arc<dyn Family> {
+        self.longest().family()
+    }
+
+    fn result(&self) -> ([usize; 2], Element) {
+        (self.extents(), self.longest().element())
+    }
+
+    fn exercises(&self, plan: &Plan) -> bool {
+        self.longest().exercises(plan)
+    }
+
+    fn defers(&self, hardware: &Hardware) -> Option<Reason> {
+        /// The sums that each element of a window must feed to repay its load.
+        const LEAST_REUSE: usize = 4;
+        let space = self.longest().space;
+        match self.part {
+            Part::WeightGradient => self.longest().defers(hardware),
+            _ if hardware.class == Class::Gpu => Some(Reason::Untimed),
+            // Burn's own gradient of a grouped input is slower still.
+            Part::InputGradient if space.batch > 1 => None,
+            _ => (space.n < LEAST_REUSE).then_some(Reason::FewChannels),
+        }
+    }
+
+    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        self.run_biased(executor, plan, result, None)
     }
 }
 

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::{Convolution, Geometry, Image};
 use crate::testing::{for_each_sample, integers, random_element, random_plan, read_rows, rounded, upload};
-use crate::tile::Rows;
+use crate::tile::Executor;
 use crate::tune::Tunable;
 
 fn strides([_, channels, height, width]: [usize; 4], channels_last: bool) -> [usize; 4] {
@@ -35,7 +35,7 @@ fn terms(geometry: &Geometry, [input, weight, output]: [[usize; 4]; 3]) -> Vec<[
 
 #[test]
 fn sampled_plans_read_windows_and_write_every_cell() {
-    for_each_sample(18, |client, hardware, sample, random| {
+    for_each_sample(18, |executor @ Executor { client, hardware, .. }, sample, random| {
         let (sought, element) = (sample % 3, random_element(random));
         let [stride, dilation, kernel] = [3, 3, 4].map(|end| from_fn::<_, 2, _>(|_| random.usize(1..end)));
         let padding = from_fn(|_| (random.usize(..3), random.usize(..3)));
@@ -63,8 +63,10 @@ fn sampled_plans_read_windows_and_write_every_cell() {
         }
 
         let [rows, columns] = problem.extents();
-        let result = Rows::dense(client, rows, columns, element);
-        problem.run(client, hardware, random_plan(&problem.signature(), hardware, random), &result, None).unwrap();
+        let result = executor.rows(rows, columns, element);
+        problem
+            .run(executor, random_plan(&*problem.family(), &problem.signature(), hardware, random), &result)
+            .unwrap();
         let expected: Vec<f32> = expected.into_iter().map(|sum| rounded(sum, element)).collect();
         assert_eq!(read_rows(client, &result, expected.len()), expected, "{geometry:?}");
     });

@@ -1,13 +1,17 @@
 //! A user's arithmetic in the product's schedule.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use cubecl::prelude::*;
 
+use super::matmul::ProductFamily;
+use crate::signature::{Notation, Signature};
 use crate::tile::{
-    Grid, Hardware, Input, Instruction, Kernel, Load, Operand, Output, OutputLaunch, Partitioning, Plan, Producer,
-    Refusal, Role, Schedule, Sink, Space, cube_index, custom_mainloop, launch, spread,
+    CustomInputs, CustomInputsLaunch, Destination, Element, Executor, Kernel, Launcher, Operand, Output, OutputLaunch,
+    Partitioning, Plan, Producer, Refusal, RegisterTile, Role, Rows, Schedule, Sink, Space, direct_mainloop, launch,
 };
+use crate::tune::{Family, Tunable};
 
 /// Sums over `k` of terms that `U` makes from its operands. The result is row-major `[m, n]`.
 pub struct Contraction<U> {
@@ -18,75 +22,61 @@ pub struct Contraction<U> {
     pub kernel: PhantomData<U>,
 }
 
-/// What a custom kernel asks of a plan beyond [`Plan::check`].
-pub fn check_plan(plan: &Plan) -> Result<(), Refusal> {
-    let is_direct = plan.instruction == Instruction::Fma && plan.load == Load::Direct;
-    Refusal::unless(is_direct, "a custom kernel loads directly into registers")
-}
+impl<U: Kernel> Tunable for Contraction<U> {
+    fn signature(&self) -> Signature {
+        let along_k = [Role::Rows, Role::Columns].map(|wanted| {
+            let mut operands = self.operands.iter().zip(self.roles);
+            operands.find(|(_, role)| **role == wanted).is_none_or(|(it, _)| it.projection.runs_along_k())
+        });
+        let (operation, element) = (self.name, self.operands[0].element);
+        Signature { operation, notation: Notation::Matrices, element, space: self.space, along_k }
+    }
 
-/// A contraction, with a plan that its device can run.
-pub struct Launch<'a, U> {
-    client: &'a Client,
-    hardware: &'a Hardware,
-    problem: &'a Contraction<U>,
-    plan: Plan,
-    grid: Grid,
-}
+    fn family(&self) -> Arc<dyn Family> {
+        Arc::new(ProductFamily::DirectOnly)
+    }
 
-impl<'a, U> Launch<'a, U> {
-    pub fn new(
-        client: &'a Client,
-        hardware: &'a Hardware,
-        problem: &'a Contraction<U>,
-        plan: Plan,
-    ) -> Result<Self, Refusal> {
-        check_plan(&plan)?;
-        plan.check(&problem.space, problem.operands[0].element, hardware)?;
-        Ok(Self { client, hardware, problem, plan, grid: Grid::new(&problem.space, &plan) })
+    fn result(&self) -> ([usize; 2], Element) {
+        ([self.space.m, self.space.n], self.operands[0].element)
+    }
+
+    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        ProductFamily::DirectOnly.check(&plan, &executor.hardware)?;
+        plan.check(&self.space, result.element, &executor.hardware)?;
+        Launch(Launcher::new(executor, &self.space, plan), self).store_rows(result, Destination::Replace)
     }
 }
+
+struct Launch<'a, U>(Launcher<'a>, &'a Contraction<U>);
 
 impl<U: Kernel> Producer for Launch<'_, U> {
-    fn client(&self) -> &Client {
-        self.client
+    fn launcher(&self) -> &Launcher<'_> {
+        &self.0
     }
 
-    fn hardware(&self) -> &Hardware {
-        self.hardware
-    }
-
-    fn grid(&self) -> &Grid {
-        &self.grid
-    }
-
-    fn width(&self) -> usize {
-        self.plan.partitioning.n.run(self.plan.partitioning.width)
+    fn widest_line(&self) -> usize {
+        self.0.plan.partitioning.n.run(self.0.plan.partitioning.width)
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let Contraction { roles, operands, space, .. } = self.problem;
-        let (plan, p) = (&self.plan, self.plan.partitioning);
+        let Self(Launcher { executor, plan, grid }, Contraction { roles, operands, space, .. }) = self;
+        let (p, element, units) = (plan.partitioning, operands[0].element.stored(), plan.units(&executor.hardware));
         let cuts = || operands.iter().zip(roles.iter().map(|role| role.cut(&p)));
         let width = cuts().map(|(operand, cut)| operand.width(cut, plan)).fold(p.width, usize::min);
-        let index_range = operands.iter().map(Operand::len).fold(space.k, usize::max);
+        let address =
+            executor.hardware.address_type(operands.iter().map(Operand::len).fold(space.k, usize::max))?.max(address);
+        let inputs = cuts().map(|(operand, cut)| operand.argument(cut, plan, width)).collect();
+        let inputs = CustomInputsLaunch::new(inputs, space.k, roles.to_vec());
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;
         // the output drops cells past its edges; and the address type reaches every buffer. `U` is given no buffer,
         // and a checked launch checks nothing else.
         unsafe {
-            launch!(tile_custom::<U, K>(
-                self.client,
-                spread(self.grid.cubes, self.hardware),
-                CubeDim::new_1d(plan.units(self.hardware) as u32),
-                self.hardware.address_type(index_range)?.max(address),
-                width,
-                output,
-                cuts().map(|(operand, cut)| operand.argument(cut, plan, width)).collect(),
-                self.grid.argument(),
-                space.k,
-                roles.to_vec(),
-                p,
-                operands[0].element.stored(),
-            ));
+            launch!(
+                executor,
+                grid.cubes,
+                units,
+                tile_custom::<U, K>(address, width, output, inputs, grid.argument(), p, element)
+            );
         }
         Ok(())
     }
@@ -95,19 +85,18 @@ impl<U: Kernel> Producer for Launch<'_, U> {
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn tile_custom<U: Kernel, K: Sink, E: Numeric, V: Size>(
     output: &mut Output<K>,
-    inputs: &Sequence<Input<E, E, V>>,
+    inputs: &CustomInputs<E, V>,
     schedule: &Schedule,
-    terms: usize,
-    #[comptime] roles: Vec<Role>,
     #[comptime] p: Partitioning,
     #[define(E)] _type: ElemType,
 ) {
-    if cube_index() >= schedule.cubes {
+    if CUBE_POS >= schedule.cubes {
         terminate!();
     }
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
-        let mut tile = custom_mainloop::<U, E, V>(inputs, &job, terms, comptime![roles.as_slice()], p);
+        let mut tile = RegisterTile::zeroed(p);
+        direct_mainloop::<CustomInputs<E, V>, U>(&mut tile, inputs, &job);
         tile.store::<K>(output, &job);
         output.close(schedule, &job);
     }

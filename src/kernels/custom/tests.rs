@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::Contraction;
 use crate::testing::{for_each_sample, random_element, random_matrices, random_plan, read_rows, rounded};
-use crate::tile::{Kernel, Operand, Operands, Projection, Role, Rows, Space, Tile};
+use crate::tile::{Executor, Kernel, Operand, Operands, Projection, Role, Space};
 use crate::tune::Tunable;
 
 /// Its terms are not zero on zeros, so one past the end would show.
@@ -28,7 +28,7 @@ impl Kernel for Shifted {
 
 #[test]
 fn sampled_plans_add_each_term_once() {
-    for_each_sample(6, |client, hardware, _, random| {
+    for_each_sample(6, |executor @ Executor { client, hardware, .. }, _, random| {
         let (element, grain) = (random_element(random), random.choice([1, 4]).unwrap());
         let [m, n, k] = [30, 30, 500].map(|most| random.usize(1..most).next_multiple_of(grain));
         let matrices = [m, 1, n].map(|free| random_matrices(client, [1, free, k], element, random));
@@ -43,8 +43,10 @@ fn sampled_plans_add_each_term_once() {
             space: Space { batch: 1, m, n, k },
             kernel: PhantomData,
         };
-        let result = Rows::dense(client, m, n, element);
-        problem.run(client, hardware, random_plan(&problem.signature(), hardware, random), &result).unwrap();
+        let result = executor.rows(m, n, element);
+        problem
+            .run(executor, random_plan(&*problem.family(), &problem.signature(), hardware, random), &result)
+            .unwrap();
 
         let [rows, scales, columns] = matrices.map(|it| it.values);
         let term = |cell: usize, at: usize| rows[cell / n * k + at] * scales[at] * columns[cell % n * k + at] + 1.0;

@@ -15,52 +15,44 @@ use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures, 
 use cubecl_cpp::target::Cuda;
 
 use super::kernel::tile_product;
-use super::{Launch, Product};
+use super::{Launch, Product, ProductFamily};
 use crate::Determinism;
 use crate::signature::Signature;
 use crate::testing::{self, gpu_problems};
 use crate::tile::{
-    Accumulator, Element, Grid, Hardware, Load, Merge, OutputLaunch, Plan, Producer, Refusal, Rows, Sink, produce,
+    Accumulator, Element, Executor, FactorsLaunch, Hardware, Launcher, Load, Merge, OutputLaunch, Plan, Producer,
+    Refusal, Rows, Sink, Split,
 };
-use crate::tune::{bucket, is_trusted, rank};
+use crate::tune::{Candidate, bucket, rank};
 
 /// Compiles where a [`Launch`] would launch.
 struct Export<'a>(Launch<'a>, RefCell<String>);
 
 impl Producer for Export<'_> {
-    fn client(&self) -> &Client {
-        self.0.client()
+    fn launcher(&self) -> &Launcher<'_> {
+        self.0.launcher()
     }
 
-    fn hardware(&self) -> &Hardware {
-        self.0.hardware()
-    }
-
-    fn grid(&self) -> &Grid {
-        self.0.grid()
-    }
-
-    fn width(&self) -> usize {
-        self.0.width()
+    fn widest_line(&self) -> usize {
+        self.0.widest_line()
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let (Product { lhs, rhs, .. }, plan) = (self.0.product, &self.0.plan);
-        let (m, n) = (plan.partitioning.m, plan.partitioning.n);
+        let (Product { lhs, rhs, .. }, Launcher { executor, plan, grid }) = (self.0.product, self.launcher());
+        let ((blueprint, [left, right], types), p) = (self.0.specialisation(), plan.partitioning);
         let kernel = tile_product::create_dummy_kernel::<K>(
-            Arc::new(hopper_properties(self.client())),
-            self.client().target_properties_shared(),
+            Arc::new(hopper_properties(&executor.client)),
+            executor.client.target_properties_shared(),
             CubeCount::new_single(),
-            CubeDim::new_1d(self.0.blueprint().units as u32),
+            CubeDim::new_1d(blueprint.units as u32),
             address,
-            lhs.width(m, plan),
-            rhs.width(n, plan),
+            left,
+            right,
             output,
-            lhs.argument(m, plan, lhs.width(m, plan)),
-            rhs.argument(n, plan, rhs.width(n, plan)),
-            self.grid().argument(),
-            self.0.blueprint(),
-            self.0.types(),
+            FactorsLaunch::new(lhs.argument(p.m, plan, left), rhs.argument(p.n, plan, right)),
+            grid.argument(),
+            blueprint,
+            types,
         );
         let mut definition = define_kernel(&kernel).unwrap();
         definition.settings.execution_mode = ExecutionMode::Unchecked;
@@ -90,13 +82,14 @@ fn source(client: &Client, hardware: &Hardware, problem: &Signature, plan: Plan)
         Handle::new(client.service_id(), stream, (len * element.bytes()).next_multiple_of(16) as u64)
     };
     let product = testing::product(problem, |len| buffer(len, problem.element));
-    let export = Export(Launch::new(client, hardware, &product, plan).unwrap(), RefCell::default());
+    let executor = Executor { hardware: hardware.clone(), ..Executor::of(client) };
+    let export = Export(Launch::new(&executor, &product, plan).unwrap(), RefCell::default());
     let columns = problem.space.n;
     let rows = |element| Rows { buffer: buffer(problem.space.cells(), element), element, columns, pitch: columns };
-    let store = |element| produce(&export, rows(element).store(false, export.width(), hardware)?);
+    let store = |element| export.run_whole((), rows(element).store(false, export.widest_line(), hardware)?);
     match plan.merge {
         Merge::Atomic(_) => {
-            produce(&export, Accumulator::seeded(rows(Element::F32)).into_sink(export.width(), hardware).unwrap())
+            export.run_whole((), Accumulator::seeded(rows(Element::F32)).into_sink(export.widest_line(), hardware).unwrap())
         }
         Merge::Workspace(_) => store(Element::F32),
         Merge::Whole | Merge::StreamK(_) => store(problem.element),
@@ -111,14 +104,14 @@ fn every_h100_pick_compiles_to_cuda() {
     for problem in gpu_problems() {
         // Under the default compiler's limits, the untimed pick and the best plan; and the best TMA plan.
         let kinds = [
-            (false, is_trusted as fn(&Plan) -> bool),
+            (false, (|it| it.runs_untimed) as fn(&Candidate) -> bool),
             (false, |_| true),
-            (true, |plan| matches!(plan.load, Load::Tma(_))),
+            (true, |it| matches!(it.plan.load, Load::Tma(_))),
         ];
         for (tma, is_wanted) in kinds {
             let hardware = Hardware::h100(tma);
-            let plans = rank(&bucket(&problem), &hardware, Determinism::Off);
-            let plan = plans.iter().map(|it| it.plan).find(is_wanted).unwrap();
+            let plans = rank(&ProductFamily::AnyLoad, &bucket(&problem), &hardware, Determinism::Off);
+            let plan = plans.into_iter().find(is_wanted).unwrap().plan;
             let source = source(&client, &hardware, &problem, plan);
             assert!(source.contains("__global__"), "{problem}: {plan}");
             if let Some(folder) = std::env::var_os("BURN_TILE_TEST_CUDA_SOURCES") {

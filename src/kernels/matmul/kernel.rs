@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    FragmentTile, Input, Instruction, Load, Output, Partitioning, RegisterTile, Schedule, Sink, cube_index,
-    direct_mainloop, staged_mainloop,
+    Factors, FragmentTile, Instruction, Load, MultiplyAdd, Output, Partitioning, RegisterTile, Schedule, Sink,
+    StagedLoader, TmaLoader, direct_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -14,35 +14,40 @@ pub struct Blueprint {
     pub units: usize,
 }
 
-/// Operands are stored as `E`, staged as `S`, and read in lines of `L` and `R`.
 #[cube(launch, launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
-pub fn tile_product<K: Sink, E: Numeric, S: Numeric, L: Size, R: Size>(
+pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
-    lhs: &Input<E, S, L>,
-    rhs: &Input<E, S, R>,
+    factors: &Factors<A, B, S, L, R>,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
-    #[define(E, S)] _types: [ElemType; 2],
+    #[define(A, B, S)] _types: [ElemType; 3],
 ) {
-    if cube_index() >= schedule.cubes {
+    if CUBE_POS >= schedule.cubes {
         terminate!();
     }
-    let p = comptime![blueprint.partitioning];
-    let load = comptime![blueprint.load];
-    let units = comptime![blueprint.units];
+    let (p, load, units) = (comptime![blueprint.partitioning], comptime![blueprint.load], comptime![blueprint.units]);
+    let depth = comptime![p.k.tile()];
 
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
         if comptime![blueprint.instruction == Instruction::Matrix] {
             let mut tile = FragmentTile::zeroed(p, comptime![units / p.planes()]);
-            staged_mainloop::<FragmentTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
+            if comptime![matches!(load, Load::Tma(_))] {
+                factors.staged_mainloop::<FragmentTile, TmaLoader, TmaLoader>(&mut tile, &job, load, depth, units);
+            } else {
+                factors.staged_mainloop::<FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                    &mut tile, &job, load, depth, units,
+                );
+            }
             tile.store::<K>(output, &job);
         } else {
             let mut tile = RegisterTile::zeroed(p);
             if comptime![load == Load::Direct] {
-                direct_mainloop::<E, S, L, R>(&mut tile, lhs, rhs, &job);
+                direct_mainloop::<Factors<A, B, S, L, R>, MultiplyAdd>(&mut tile, factors, &job);
             } else {
-                staged_mainloop::<RegisterTile, E, S, L, R>(&mut tile, lhs, rhs, &job, p, load, units);
+                factors.staged_mainloop::<RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                    &mut tile, &job, load, depth, units,
+                );
             }
             tile.store::<K>(output, &job);
         }

@@ -1,7 +1,7 @@
 use cubecl::server::Handle;
 use cubecl::zspace::metadata::Metadata;
 
-use crate::tile::{Axis, Element, Load, Operand, Projection, Space};
+use crate::tile::{Axis, Element, Operand, Projection, Space};
 
 /// A tensor as a framework holds it, with an axis for each logical dimension.
 #[derive(Clone)]
@@ -99,9 +99,5 @@ impl Product {
 
     pub fn element(&self) -> Element {
         self.lhs.element
-    }
-
-    pub fn suits(&self, load: Load) -> bool {
-        !matches!(load, Load::Tma(_)) || [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some())
     }
 }

@@ -7,15 +7,10 @@ use cubecl::zspace::Tiling;
 use super::Launch;
 use crate::kernels::matmul::{Product, Strided};
 use crate::testing::*;
-use crate::tile::{Destination, Element, Grid, Hardware, Merge, Plan, Rows, fill, merge_into_rows};
+use crate::tile::{Destination, Element, Executor, Grid, Hardware, Merge, Plan, Producer, Rows, rounded};
 use crate::tune::Tunable;
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
-
-fn run(client: &Client, product: &Product, plan: Plan, rows: &Rows, destination: Destination) {
-    let hardware = Hardware::of(client.properties());
-    merge_into_rows(&Launch::new(client, &hardware, product, plan).unwrap(), rows, destination).unwrap();
-}
 
 /// The kernel with each merge that the device has.
 fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan> {
@@ -25,7 +20,7 @@ fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan
 
 #[test]
 fn sampled_plans_write_every_cell_and_no_other() {
-    for_each_sample(24, |client, hardware, _, random| {
+    for_each_sample(24, |executor @ Executor { client, hardware, .. }, _, random| {
         let (element, grain) = (random_element(random), random.choice([1, 1, 4, 8]).unwrap());
         let [m, n, k] = [70, 70, 700].map(|most| random.usize(1..most).next_multiple_of(grain));
         let batch = random.choice([1, 1, 3]).unwrap();
@@ -33,9 +28,9 @@ fn sampled_plans_write_every_cell_and_no_other() {
         let [left, right] = [&lhs, &rhs].map(|it| Strided::new(&it.buffer, &it.metadata));
         let product = Product::new(&left, &right, &[], element);
         let pitch = n.next_multiple_of(random.choice([1, 8]).unwrap());
-        let result = Rows { columns: n, ..Rows::dense(client, batch * m, pitch, element) };
-        let plan = random_plan(&product.signature(), hardware, random);
-        product.run(client, hardware, plan, &result).unwrap();
+        let result = Rows { columns: n, ..executor.rows(batch * m, pitch, element) };
+        let plan = random_plan(&*product.family(), &product.signature(), hardware, random);
+        product.run(executor, plan, &result).unwrap();
         // A result that is its own accumulator is zeroed whole.
         let is_zeroed = matches!(Grid::new(&product.space, &plan).merge, Merge::Atomic(_)) && element == Element::F32;
 
@@ -56,7 +51,7 @@ fn sampled_plans_write_every_cell_and_no_other() {
 
 #[test]
 fn sampled_plans_read_any_stored_tile() {
-    for_each_sample(8, |client, hardware, _, random| {
+    for_each_sample(8, |executor @ Executor { client, hardware, .. }, _, random| {
         let [rows, columns] = [(); 2].map(|()| random.choice([1, 3, 4, 6, 8, 32]).unwrap());
         let (m, down, across) = (random.usize(1..20), random.usize(1..9), random.usize(1..5));
         let (n, k) = (across * columns, down * rows);
@@ -71,8 +66,10 @@ fn sampled_plans_read_any_stored_tile() {
         };
         let cell = |at: usize| (0..k).map(|term| left[at / n * k + term] * stored(term, at % n)).sum();
 
-        let result = Rows::dense(client, m, n, Element::F32);
-        product.run(client, hardware, random_plan(&product.signature(), hardware, random), &result).unwrap();
+        let result = executor.rows(m, n, Element::F32);
+        product
+            .run(executor, random_plan(&*product.family(), &product.signature(), hardware, random), &result)
+            .unwrap();
         let expected: Vec<f32> = (0..m * n).map(cell).collect();
         assert_eq!(read_rows(client, &result, m * n), expected, "tiles of {rows}x{columns}");
     });
@@ -80,8 +77,8 @@ fn sampled_plans_read_any_stored_tile() {
 
 #[test]
 fn adding_to_pitched_rows_leaves_their_padding() {
-    let client = client();
-    let (product, sums) = integer_product(&client, [7, 29, 90], "NN", 1);
+    let executor @ Executor { client, .. } = &Executor::of(&client());
+    let (product, sums) = integer_product(client, [7, 29, 90], "NN", 1);
     let before: Vec<f32> = (0..7 * 32).map(|index| index as f32).collect();
     let added = |index: usize| if index % 32 < 29 { sums[index / 32 * 29 + index % 32] } else { 0.0 };
     let expected: Vec<f32> = before.iter().enumerate().map(|(index, value)| value + added(index)).collect();
@@ -90,46 +87,46 @@ fn adding_to_pitched_rows_leaves_their_padding() {
     for plan in with_merges(kernel, &product, &Hardware::of(client.properties())) {
         let buffer = client.create_from_slice(f32::as_bytes(&before));
         let rows = Rows { buffer, element: Element::F32, columns: 29, pitch: 32 };
-        run(&client, &product, plan, &rows, Destination::AddTo);
-        assert_eq!(read(&client, &rows.buffer), expected, "{plan}");
+        Launch::new(executor, &product, plan).unwrap().store_rows(&rows, Destination::AddTo).unwrap();
+        assert_eq!(read(client, &rows.buffer), expected, "{plan}");
     }
 }
 
 /// A range of zero gives a small product the kernels of an operand past 2^31 elements.
 #[test]
 fn wide_indices_are_right_or_refused() {
-    let client = client();
+    let executor @ Executor { client, .. } = &Executor::of(&client());
     let hardware = Hardware { narrow_range: 0, ..Hardware::of(client.properties()) };
-    let (product, expected) = integer_product(&client, [7, 28, 90], "TN", 1);
+    let (product, expected) = integer_product(client, [7, 28, 90], "TN", 1);
     for plan in with_merges("m1x1x4 n1x8x4 k1x1x4 v4 fma direct whole".parse().unwrap(), &product, &hardware) {
-        let result = Rows::dense(&client, 7, 28, Element::F32);
-        fill(&client, &Hardware::of(client.properties()), &result.buffer, f32::NAN.to_bits()).unwrap();
-        let outcome = product.run(&client, &hardware, plan, &result);
+        let result = executor.rows(7, 28, Element::F32);
+        executor.fill(&result.buffer, f32::NAN.to_bits()).unwrap();
+        let outcome = product.run(&Executor { hardware: hardware.clone(), ..executor.clone() }, plan, &result);
         assert_eq!(outcome.is_ok(), hardware.wide_addresses, "{plan}: {outcome:?}");
-        assert_eq!(read(&client, &result.buffer) == expected, hardware.wide_addresses, "{plan}");
+        assert_eq!(read(client, &result.buffer) == expected, hardware.wide_addresses, "{plan}");
     }
 }
 
 /// Some drivers end a kernel's loops after a fixed number of turns.
 #[test]
 fn a_unit_may_walk_a_million_steps() {
-    let client = client();
-    let (product, expected) = integer_product(&client, [1, 2, 1 << 20], "NT", 1);
-    let result = Rows::dense(&client, 1, 2, Element::F32);
+    let executor @ Executor { client, .. } = &Executor::of(&client());
+    let (product, expected) = integer_product(client, [1, 2, 1 << 20], "NT", 1);
+    let result = executor.rows(1, 2, Element::F32);
     let plan = "m1x1x1 n1x2x1 k1x1x1 v1 fma direct whole".parse().unwrap();
-    run(&client, &product, plan, &result, Destination::Replace);
-    assert_eq!(read(&client, &result.buffer)[..2], expected);
+    product.run(executor, plan, &result).unwrap();
+    assert_eq!(read(client, &result.buffer)[..2], expected);
 }
 
 #[test]
 #[cfg(feature = "wgpu")]
 fn wgsl_splits_k_without_atomics() {
-    let client = crate::testing::wgsl_client();
-    let (product, expected) = integer_product(&client, [19, 36, 333], "NT", 1);
+    let executor @ Executor { client, .. } = &Executor { hardware: Hardware::webgpu(), ..Executor::of(&wgsl_client()) };
+    let (product, expected) = integer_product(client, [19, 36, 333], "NT", 1);
     for kernel in ["m1x1x4 n1x2x4 k1x4x4 v4 fma direct", "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2"] {
         let plan = format!("{kernel} workspace:3").parse().unwrap();
-        let result = Rows::dense(&client, 19, 36, Element::F32);
-        product.run(&client, &Hardware::webgpu(), plan, &result).unwrap();
-        assert_eq!(read(&client, &result.buffer), expected, "{plan}");
+        let result = executor.rows(19, 36, Element::F32);
+        product.run(executor, plan, &result).unwrap();
+        assert_eq!(read(client, &result.buffer), expected, "{plan}");
     }
 }

@@ -1,8 +1,47 @@
 //! Reductions over any [`Source`].
 
+mod cost;
+mod plans;
+
 use cubecl::prelude::*;
 
-use crate::tile::{Combiner, PartialState, Pass, Source, Spot, Terms};
+use crate::signature::{Notation, Signature};
+use crate::tile::{Combiner, PartialState, Pass, RowReduction, Source, Spot, Terms};
+
+/// What decides the plans of any row reduction, softmax, norms and losses included.
+#[derive(Clone, Copy)]
+pub struct RowFamily {
+    pub combiner: Combiner,
+    pub work: Work,
+    /// Whether each row is walked again, to write a result for each term.
+    pub sweeps: bool,
+    /// Whether its results are plain sums, which an accumulator can take.
+    pub adds: bool,
+}
+
+impl RowFamily {
+    pub fn signature(&self, operation: &'static str, reduction: &RowReduction) -> Signature {
+        let notation = Notation::Rows(match self.work {
+            Work::Traced => " fused",
+            Work::LightlyTraced => " lightly fused",
+            Work::Read | Work::Computed => "",
+        });
+        let (element, along_k) = (reduction.element, [reduction.along_k; 2]);
+        Signature { operation, notation, element, space: reduction.space(), along_k }
+    }
+}
+
+/// What a row reduction does to get a term.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Work {
+    Read,
+    /// It runs the element-wise operations that came before it.
+    Traced,
+    /// The same, where those cost about as little as the read.
+    LightlyTraced,
+    /// It does the arithmetic of its own operation.
+    Computed,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reducer {

@@ -1,14 +1,18 @@
 //! A row reduction's plans on their own, including those that only a GPU would pick.
 
-use cubecl::prelude::*;
 use fastrand::Rng;
 
-use super::{Reducer, Values, ValuesLaunch};
-use crate::signature::{Family, Signature, Work};
+use super::{Reducer, RowFamily, Values, ValuesLaunch, Work};
 use crate::testing::{for_each_sample, random_element, random_matrices, random_plan, read_rows, rounded};
-use crate::tile::{Element, Hardware, Operand, Projection, ReductionLaunch, RowReduction, Rows, Totals, View};
+use crate::tile::{
+    Element, Executor, Hardware, MarksLaunch, Operand, Projection, ReductionLaunch, RowReduction, Totals, View,
+};
 
-fn assert_random_plan_is_right(client: &Client, hardware: &Hardware, sample: usize, random: &mut Rng) {
+fn assert_random_plan_is_right(
+    executor @ Executor { client, hardware, .. }: &Executor,
+    sample: usize,
+    random: &mut Rng,
+) {
     let reducer = [Reducer::Sum, Reducer::Max, Reducer::ArgMin][sample % 3];
     let element = Some(random_element(random)).filter(|it| hardware.elements.contains(it)).unwrap_or(Element::F32);
     let grain = random.choice([1, 4, 8]).unwrap();
@@ -19,13 +23,13 @@ fn assert_random_plan_is_right(client: &Client, hardware: &Hardware, sample: usi
     let operand = Operand { buffer: x.buffer, element, projection };
     let (combiner, along_k) = (reducer.combiner(), operand.projection.runs_along_k());
     let reduction = RowReduction::new(combiner, element, operand.projection.clone(), along_k).reading([&operand]);
-    let family = Family::RowReduction { combiner, terms: Work::Read, sweeps: false, adds: reducer == Reducer::Sum };
-    let signature =
-        Signature { operation: reducer.name(), family, element, space: reduction.space(), along_k: [along_k; 2] };
+    let family = RowFamily { combiner, work: Work::Read, sweeps: false, adds: reducer == Reducer::Sum };
+    let signature = family.signature(reducer.name(), &reduction);
 
-    let [result, indices] = [element, Element::F32].map(|element| Rows::dense(client, 1, rows, element));
-    let marks = (reducer == Reducer::ArgMin).then(|| (indices.argument(), Element::F32.stored()));
-    let launch = ReductionLaunch::new(client, hardware, &reduction, random_plan(&signature, hardware, random)).unwrap();
+    let [result, indices] = [element, Element::F32].map(|element| executor.rows(1, rows, element));
+    let marks = (reducer == Reducer::ArgMin).then(|| MarksLaunch::new((Element::F32.stored(), 1), indices.argument()));
+    let launch =
+        ReductionLaunch::new(executor, &reduction, random_plan(&family, &signature, hardware, random)).unwrap();
     let totals = Totals { marks, ..Totals::default() };
     launch.reduce_into_rows::<Values<View>>(ValuesLaunch::new(operand.view()), &result, totals).unwrap();
 
@@ -48,8 +52,13 @@ fn sampled_plans_reduce_into_poisoned_memory() {
 fn wgsl_reduces_without_atomics() {
     let client = crate::testing::wgsl_client();
     for sample in 0..6 {
-        let test =
-            || assert_random_plan_is_right(&client, &Hardware::webgpu(), sample, &mut Rng::with_seed(sample as u64));
-        crate::tile::guards::watching(&client, test);
+        let test = || {
+            assert_random_plan_is_right(
+                &crate::testing::guarded(&client, Hardware::webgpu()),
+                sample,
+                &mut Rng::with_seed(sample as u64),
+            )
+        };
+        crate::testing::guards::watching(&client, test);
     }
 }

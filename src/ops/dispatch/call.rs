@@ -9,6 +9,7 @@ use super::check::{Check, Outline, Spec, describe};
 use super::extension;
 use super::job::{Job, Pass};
 use super::op::Op;
+use crate::Reason;
 use crate::bridge::{element, record_unplanned};
 use crate::tile::{Element, Space};
 use crate::tune::Tuner;
@@ -27,7 +28,7 @@ pub struct Call<O> {
     inputs: Vec<DispatchTensor>,
     outline: Outline,
     /// Or why Burn's kernels must run.
-    place: Result<Place, &'static str>,
+    place: Result<Place, Reason>,
 }
 
 impl<O: Op> Call<O> {
@@ -50,8 +51,8 @@ impl<O: Op> Call<O> {
         match &self.place {
             Ok(Place::Here(tuner, element)) => Ok((tuner, *element)),
             #[cfg(feature = "remote")]
-            Ok(Place::Server) => Err(Error::NotServed("the device is remote".into())),
-            Err(reason) => Err(Error::NotServed((*reason).into())),
+            Ok(Place::Server) => Err(Error::NotServed(Reason::Remote.to_string())),
+            Err(reason) => Err(Error::NotServed(reason.to_string())),
         }
     }
 
@@ -82,11 +83,11 @@ pub fn run_unchecked(op: impl Op, inputs: Vec<DispatchTensor>) -> DispatchTensor
 }
 
 /// Reports that `operation` runs on Burn's kernels.
-pub fn leave_to_burn<const D: usize>(operation: &'static str, input: &Tensor<D>, reason: &'static str) {
+pub fn leave_to_burn<const D: usize>(operation: &'static str, input: &Tensor<D>, reason: Reason) {
     report(operation, &[(Spec::new(input.dims(), input.dtype()), input.device().without_autodiff())], reason);
 }
 
-fn report(operation: &'static str, inputs: &[(Spec, Device)], reason: &'static str) {
+fn report(operation: &'static str, inputs: &[(Spec, Device)], reason: Reason) {
     let (shapes, (first, device)): (Vec<&[usize]>, _) = (inputs.iter().map(|it| &it.0.shape[..]).collect(), &inputs[0]);
     record_unplanned(&format!("{device:?}").into(), operation, first.dtype, &shapes, reason);
 }
@@ -101,9 +102,9 @@ pub fn or_panic<T>(result: Result<T, Error>) -> T {
 }
 
 /// Checks the inputs against the op and against their device.
-pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Result<Place, &'static str>), Error> {
+pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Result<Place, Reason>), Error> {
     let outline = Check::all(op.name(), inputs, |check| op.check(check))?;
-    let place = if Config::active()?.mode == Mode::Off { Err("burn-tile is off") } else { place(op, inputs) };
+    let place = if Config::active()?.mode == Mode::Off { Err(Reason::Off) } else { place(op, inputs) };
     if let Ok(Place::Here(tuner, element)) = &place {
         let device = || tuner.name.to_string();
         if !tuner.hardware.elements.contains(element) {
@@ -116,7 +117,7 @@ pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Re
 }
 
 #[cfg_attr(not(feature = "remote"), allow(unused_variables))]
-fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, &'static str> {
+fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, Reason> {
     let (first, device) = &inputs[0];
     let element = || {
         let mut floats = inputs.iter().filter(|(spec, _)| spec.is_float());
@@ -127,15 +128,13 @@ fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, &'static str> 
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
         DispatchDevice::Cube(device) => Ok(Place::Here(Tuner::of(&device.client()), element()?)),
         #[cfg(feature = "remote")]
-        DispatchDevice::Remote(device) if !super::remote::is_attached(device) => {
-            Err("the remote device is not attached")
-        }
+        DispatchDevice::Remote(device) if !super::remote::is_attached(device) => Err(Reason::NotAttached),
         #[cfg(feature = "remote")]
-        DispatchDevice::Remote(_) if !op.travels() => Err("the device is remote"),
+        DispatchDevice::Remote(_) if !op.travels() => Err(Reason::Remote),
         #[cfg(feature = "remote")]
         DispatchDevice::Remote(_) => element().map(|_| Place::Server),
         // Which other backends exist depends on the features that the program gives Burn.
         #[allow(unreachable_patterns)]
-        _ => Err("this backend is not one of burn-tile's features"),
+        _ => Err(Reason::OtherBackend),
     }
 }

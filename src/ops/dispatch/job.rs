@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::check::{Outline, Spec};
 use super::op::{Op, Saved};
-use crate::tune::{Declined, Tuner};
+use crate::Reason;
+use crate::tune::Tuner;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Pass {
@@ -50,7 +51,7 @@ impl Job {
     }
 
     /// Gives at least the [outputs](Self::outputs).
-    pub fn run(&self, tuner: &Tuner, tensors: Vec<CubeTensor>) -> Result<Vec<CubeTensor>, Declined> {
+    pub fn run(&self, tuner: &Tuner, tensors: Vec<CubeTensor>) -> Result<Vec<CubeTensor>, Reason> {
         let readable = |nth: usize, tensor| if self.op.reads_tiles(nth) { tensor } else { untile(tensor) };
         let mut tensors = tensors.into_iter();
         match &self.pass {
@@ -62,7 +63,7 @@ impl Job {
                 saved.inputs = saved.inputs.into_iter().enumerate().map(|(nth, it)| Some(readable(nth, it?))).collect();
                 let mut gradients = self.op.gradients(tuner, saved)?.into_iter();
                 let wanted = specs.wanted.iter().map(|wanted| (wanted, gradients.next().flatten())).filter(|it| *it.0);
-                wanted.map(|(_, gradient)| gradient.ok_or(Declined("an input has no gradient".into()))).collect()
+                wanted.map(|(_, gradient)| gradient.ok_or(Reason::MissingTensor)).collect()
             }
         }
     }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::check::{Check, Outline, Spec};
 use crate::Error;
-use crate::tune::{Declined, Tuner};
+use crate::Reason;
+use crate::tune::Tuner;
 
 /// For each input, its gradient if that is wanted.
 pub type Gradients<T> = Vec<Option<T>>;
@@ -21,7 +22,7 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error>;
 
     /// The results, then the intermediates, which may be left out unless it is `training`.
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Declined>;
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, training: bool) -> Result<Vec<CubeTensor>, Reason>;
 
     /// The results from Burn's own operations, for where no tile kernel can run. The first input has rank `D`.
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor>
@@ -34,8 +35,8 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
     }
 
     /// The backward pass as kernels.
-    fn gradients(&self, _tuner: &Tuner, _saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Declined> {
-        Err(Declined("it has no backward kernel".into()))
+    fn gradients(&self, _tuner: &Tuner, _saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
+        Err(Reason::Invalid("it has no backward kernel".into()))
     }
 
     /// The backward pass. `on_kernels` queues [`Self::gradients`]; an op may call tensor operations instead.
@@ -103,7 +104,7 @@ impl<T> Saved<T> {
         Saved { specs: self.specs, wanted: self.wanted, inputs, results, intermediates, upstream }
     }
 
-    pub fn get(&self, slot: Slot) -> Result<&T, Declined> {
+    pub fn get(&self, slot: Slot) -> Result<&T, Reason> {
         present(match slot {
             Slot::Input(nth) => self.inputs.get(nth),
             Slot::Result(nth) => self.results.get(nth),
@@ -112,7 +113,7 @@ impl<T> Saved<T> {
     }
 
     /// The first result's gradient.
-    pub fn gradient(&self) -> Result<&T, Declined> {
+    pub fn gradient(&self) -> Result<&T, Reason> {
         present(self.upstream.first())
     }
 
@@ -120,12 +121,12 @@ impl<T> Saved<T> {
     pub fn if_wanted<U>(
         &self,
         input: usize,
-        gradient: impl FnOnce() -> Result<U, Declined>,
-    ) -> Result<Option<U>, Declined> {
+        gradient: impl FnOnce() -> Result<U, Reason>,
+    ) -> Result<Option<U>, Reason> {
         (self.wanted.get(input) == Some(&true)).then(gradient).transpose()
     }
 }
 
-fn present<T>(tensor: Option<&Option<T>>) -> Result<&T, Declined> {
-    tensor.and_then(Option::as_ref).ok_or(Declined("a tensor that the backward pass needs is missing".into()))
+fn present<T>(tensor: Option<&Option<T>>) -> Result<&T, Reason> {
+    tensor.and_then(Option::as_ref).ok_or(Reason::MissingTensor)
 }

@@ -21,8 +21,7 @@ impl Extension for Fusion<CubeBackend> {
     fn run_job(job: Job, inputs: Inputs<Self>) -> Vec<Queued> {
         let inputs: Vec<Queued> = inputs.0.into_iter().map(|(Input::Float(it) | Input::Int(it))| it).collect();
         enqueue(&inputs[0].client.clone(), job.queue_name(), inputs, job.outputs(), move |tensors| {
-            job.run(&Tuner::of(&tensors[0].client), tensors)
-                .map_err(|declined| format!("{}: {}", job.op.name(), declined.0))
+            job.run(&Tuner::of(&tensors[0].client), tensors).map_err(|reason| format!("{}: {reason}", job.op.name()))
         })
     }
 }

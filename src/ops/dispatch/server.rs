@@ -82,7 +82,7 @@ fn admit<Known: DeserializeOwned + Into<Arc<dyn Op>>>(
     let device = Device::new(DispatchDevice::Cube(device.clone()));
     let described: Vec<_> = of_forward.iter().map(|it| (it.clone(), device.clone())).collect();
     let (outline, place) = vet(&*op, &described).map_err(|error| error.to_string())?;
-    place?;
+    place.map_err(|reason| reason.to_string())?;
     if matches!(&pass, Pass::Backward(saved) if !is_of_that_forward(saved, &outline, &held)) {
         return Err(format!("{}: the backward pass's tensors are not those of its forward pass", op.name()));
     }

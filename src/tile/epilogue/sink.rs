@@ -1,12 +1,16 @@
 use cubecl::prelude::*;
 
-use crate::tile::layout::AxisMap;
+use crate::tile::layout::{AxisMap, Format, ReadOnly, Rows};
+use crate::tile::plan::{Hardware, Refusal};
 
 define_scalar!(pub Stored);
 define_size!(pub Width);
 
 /// Finished sums of neighbouring cells.
 pub type Line = Vector<f32, Width>;
+pub type LineFormat = Format<Stored, Width>;
+/// Lines that a sink reads.
+pub type ReadOnlyLines<E> = ReadOnly<Box<[Vector<E, Width>]>>;
 
 /// Where a kernel's results go. It is write-only, so that a tensor, an accumulator and a fused
 /// epilogue all fit.
@@ -14,6 +18,15 @@ pub type Line = Vector<f32, Width>;
 pub trait Sink: LaunchArg + CubeType + Sized + Send + Sync {
     /// `index` counts lines.
     fn write(sink: &mut Self, index: usize, line: Line);
+}
+
+/// Anything that gives each of its finished values to a sink exactly once.
+pub trait EpilogueSource {
+    /// The widest line that it can write.
+    fn width(&self) -> usize;
+    /// Cells in a row of the result.
+    fn columns(&self) -> usize;
+    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal>;
 }
 
 /// A sink's launch argument, with what a kernel must know of it.
@@ -27,6 +40,24 @@ pub struct SinkArg<K: Sink> {
     pub pitch: usize,
     /// The narrowest index type that reaches all of the sink's buffers.
     pub address: AddressType,
+}
+
+impl Rows {
+    /// A sink that writes these rows in lines of at most `most`. `sink` is told their width.
+    pub fn sink<K: Sink>(
+        &self,
+        most: usize,
+        hardware: &Hardware,
+        sink: impl FnOnce(usize) -> K::RuntimeArg,
+    ) -> Result<SinkArg<K>, Refusal> {
+        let (address, width) = (hardware.address_type(self.len())?, self.width(most));
+        Ok(SinkArg { sink: sink(width), stored: self.element.stored(), width, pitch: self.pitch, address })
+    }
+
+    /// A sink that replaces each cell, or with `add` adds to it, in lines of at most `most`.
+    pub fn store(&self, add: bool, most: usize, hardware: &Hardware) -> Result<SinkArg<Store>, Refusal> {
+        self.sink(most, hardware, |_| StoreLaunch::new(self.argument(), add))
+    }
 }
 
 /// Rounds each line into a tensor. With `add`, the tensor's value joins the sum first, which is
@@ -46,19 +77,6 @@ impl Sink for Store {
     }
 }
 
-/// Adds each line to a buffer with one atomic. Lines are as wide as the device's atomics.
-#[derive(CubeType, CubeLaunch)]
-pub struct AtomicAdd {
-    lines: Box<[Atomic<Line>]>,
-}
-
-#[cube]
-impl Sink for AtomicAdd {
-    fn write(sink: &mut Self, index: usize, line: Line) {
-        sink.lines[index].fetch_add(line);
-    }
-}
-
 /// Sends each line to where an axis over the result's row-major cells puts it, in another sink.
 #[derive(CubeType, CubeLaunch)]
 pub struct Scatter<K: Sink> {
@@ -72,34 +90,5 @@ impl<K: Sink> Sink for Scatter<K> {
     fn write(scatter: &mut Self, index: usize, line: Line) {
         let width = Width::value().comptime();
         K::write(&mut scatter.sink, (scatter.start + scatter.cells.offset(index * width)) / width, line);
-    }
-}
-
-/// Binds [`Stored`] and [`Width`] for the arguments after it and for the kernel's body.
-#[derive(CubeType)]
-pub struct LineFormat {
-    #[cube(comptime)]
-    pub width: usize,
-}
-
-impl LineFormat {
-    fn bind(scope: &Scope, (stored, width): (ElemType, usize)) {
-        scope.register_type::<Stored>(stored);
-        scope.register_size::<Width>(width);
-    }
-}
-
-impl LaunchArg for LineFormat {
-    type RuntimeArg = (ElemType, usize);
-    type CompilationArg = (ElemType, usize);
-
-    fn register(format: Self::RuntimeArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        launcher.with_scope(|scope| Self::bind(scope, format));
-        format
-    }
-
-    fn expand(format: &Self::CompilationArg, builder: &mut KernelBuilder) -> LineFormatExpand {
-        Self::bind(&builder.scope, *format);
-        LineFormatExpand { width: format.1 }
     }
 }

@@ -11,15 +11,3 @@ pub fn checks_bounds() -> bool {
         LazyLock::new(|| !matches!(CubeClRuntimeConfig::get().compilation.check_mode, BoundsCheckMode::Auto));
     *CHECKS
 }
-
-/// Calls a kernel's `launch_unchecked`, or its `launch` if [`checks_bounds`].
-macro_rules! launch {
-    ($kernel:ident $(::<$($generic:ty),+>)? ($($argument:expr),+ $(,)?)) => {
-        if $crate::tile::checks_bounds() {
-            $kernel::launch $(::<$($generic),+>)? ($($argument),+)
-        } else {
-            $kernel::launch_unchecked $(::<$($generic),+>)? ($($argument),+)
-        }
-    };
-}
-pub(crate) use launch;

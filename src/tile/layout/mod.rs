@@ -2,14 +2,18 @@
 
 mod axis;
 mod bounds;
-mod buffer;
 mod element;
+mod format;
+mod operand;
 mod projection;
 mod read_only;
+mod rows;
 
 pub use axis::*;
-pub(crate) use bounds::*;
-pub use buffer::*;
+pub use bounds::*;
 pub use element::*;
+pub use format::*;
+pub use operand::*;
 pub use projection::*;
 pub use read_only::*;
+pub use rows::*;

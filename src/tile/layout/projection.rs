@@ -9,21 +9,19 @@ pub struct Border {
 }
 
 /// Maps an operand's axes onto its buffer. `free` is whichever of `m` and `n` the operand has.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, derive_new::new)]
 pub struct Projection {
     pub batch: Axis,
     pub free: Axis,
     pub k: Axis,
     /// What the axes' offsets count from. A window that begins in its padding begins before the buffer.
+    #[new(default)]
     pub start: isize,
+    #[new(default)]
     pub borders: Vec<Border>,
 }
 
 impl Projection {
-    pub fn new(batch: Axis, free: Axis, k: Axis) -> Self {
-        Self { batch, free, k, ..Self::default() }
-    }
-
     /// The projection of a row reduction whose rows are the dimensions `kept` and whose terms are along `folded`.
     pub fn of_rows(shape: &[usize], strides: &[usize], kept: &[usize], reduced: &[usize]) -> Self {
         let axis = |dimensions: &[usize]| Axis::new(dimensions.iter().map(|&dim| (shape[dim], strides[dim])));

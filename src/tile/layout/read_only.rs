@@ -22,6 +22,3 @@ impl<T: LaunchArg> LaunchArg for ReadOnly<T> {
         ReadOnlyExpand { inner: T::expand(inner, builder) }
     }
 }
-
-/// Lines that a sink reads.
-pub type ReadOnlyLines<E> = ReadOnly<Box<[Vector<E, crate::tile::Width>]>>;

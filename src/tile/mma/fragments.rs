@@ -1,7 +1,7 @@
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 
-use super::{Sums, write_patch};
+use super::{Mma, write_patch};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::pipeline::Stage;
 use crate::tile::plan::{Partitioning, digit};
@@ -81,7 +81,7 @@ impl FragmentTile {
 }
 
 #[cube]
-impl Sums for FragmentTile {
+impl Mma for FragmentTile {
     fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
         let p = comptime![tile.partitioning];
         #[unroll]

@@ -1,41 +1,89 @@
-//! The loops over a job's steps, one for each way of loading.
+//! The loop over a job's steps: straight from global memory, or through stages that any [`Loader`] fills.
 
-use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 
-use super::RegisterTile;
-use crate::tile::pipeline::{Input, Reader, Stage, StagedLoader};
-use crate::tile::plan::{Load, Partitioning};
+use super::{Mma, RegisterTile};
+use crate::tile::pipeline::{Block, Input, Loader, Reader, Stage};
+use crate::tile::plan::Load;
 use crate::tile::split_k::Job;
 
-/// Sums that take their terms from stages.
-#[cube]
-pub trait Sums: CubeType + Sized {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize);
+/// The two operands of a product, stored as `A` and `B`, staged as `S`, and read in lines of `L` and `R`.
+#[derive(CubeType, CubeLaunch)]
+pub struct Factors<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> {
+    lhs: Input<A, S, L>,
+    rhs: Input<B, S, R>,
 }
 
-/// Each unit reads its own values. No memory is shared and no unit waits, which suits an operand
-/// that is read once.
 #[cube]
-pub fn direct_mainloop<E: Numeric, S: Numeric, L: Size, R: Size>(
-    tile: &mut RegisterTile,
-    lhs: &Input<E, S, L>,
-    rhs: &Input<E, S, R>,
-    job: &Job,
-) {
-    let p = comptime![tile.partitioning];
-    let depth = comptime![p.k.tile()];
-    let readers = (
-        Reader::new::<E, S, L>(lhs, job, job.m + tile.place.m, p.m, p),
-        Reader::new::<E, S, R>(rhs, job, job.n + tile.place.n, p.n, p),
+impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R> {
+    /// The cube loads each step once, while it multiplies an earlier one. A job has at least one step.
+    pub fn staged_mainloop<T: Mma, Left: Loader<A, S, L>, Right: Loader<B, S, R>>(
+        &self,
+        tile: &mut T,
+        job: &Job,
+        #[comptime] load: Load,
+        #[comptime] depth: usize,
+        #[comptime] units: usize,
+    ) {
+        let (slots, ahead) = (comptime![load.stages()], comptime![(load.stages() - 1).max(1)]);
+        let mut left = Stage::<S, L>::new(comptime![self.lhs.shape], slots);
+        let mut right = Stage::<S, R>::new(comptime![self.rhs.shape], slots);
+        let mut to_left = Left::new(&self.lhs, job.batch, job.m, slots, units);
+        let mut to_right = Right::new(&self.rhs, job.batch, job.n, slots, units);
+        for turn in 0..job.end - job.first + ahead {
+            let (step, slot) = (job.first + turn, turn % slots);
+            if step < min(job.end, job.edge) {
+                Left::issue(&mut to_left, &self.lhs, &mut left, slot, step * depth, false);
+                Right::issue(&mut to_right, &self.rhs, &mut right, slot, step * depth, false);
+            } else if step < job.end {
+                Left::issue(&mut to_left, &self.lhs, &mut left, slot, step * depth, true);
+                Right::issue(&mut to_right, &self.rhs, &mut right, slot, step * depth, true);
+            }
+            if turn >= ahead {
+                let due = turn - ahead;
+                Left::wait(&to_left, due % slots, due / slots);
+                Right::wait(&to_right, due % slots, due / slots);
+                T::add_step::<S, L, R>(tile, &left, &right, due % slots);
+            }
+            if comptime![slots == 1] {
+                sync_cube();
+            }
+            if step < job.end {
+                Left::commit(&to_left, &mut left, slot);
+                Right::commit(&to_right, &mut right, slot);
+            }
+            sync_cube();
+        }
+    }
+}
+
+/// What a unit does with operands `O` that it reads itself.
+#[cube]
+pub trait Arithmetic<O: CubeType> {
+    fn readers(operands: &O, tile: &RegisterTile, job: &Job) -> Sequence<Reader>;
+
+    /// Adds one run of the unit's terms, in the step where its first is `k`. Only an `edge` step passes the end of K.
+    fn add_run(
+        operands: &O,
+        readers: &Sequence<Reader>,
+        tile: &mut RegisterTile,
+        k: usize,
+        #[comptime] run: usize,
+        #[comptime] edge: bool,
     );
+}
+
+/// No memory is shared and no unit waits, which suits an operand that is read once.
+#[cube]
+pub fn direct_mainloop<O: CubeType, F: Arithmetic<O>>(tile: &mut RegisterTile, operands: &O, job: &Job) {
+    let readers = F::readers(operands, &*tile, job);
     // The test comes last because lavapipe runs the rest of a loop's body after its exit, with every
     // lane off, and still makes the loads that all lanes share. Those would pass the end of `k`.
     let end = min(job.end, job.edge);
     let mut step = job.first;
     if step < end {
         loop {
-            tile.add_direct::<E, S, L, R>(lhs, rhs, &readers, step * depth, false);
+            add_step::<O, F>(tile, operands, &readers, step, false);
             step += 1;
             if step == end {
                 break;
@@ -43,95 +91,49 @@ pub fn direct_mainloop<E: Numeric, S: Numeric, L: Size, R: Size>(
         }
     }
     if job.end > job.edge {
-        tile.add_direct::<E, S, L, R>(lhs, rhs, &readers, job.edge * depth, true);
+        add_step::<O, F>(tile, operands, &readers, job.edge, true);
     }
 }
 
-/// The cube loads each step once, into shared memory. A job has at least one step.
 #[cube]
-pub fn staged_mainloop<T: Sums, E: Numeric, S: Numeric, L: Size, R: Size>(
-    tile: &mut T,
-    lhs: &Input<E, S, L>,
-    rhs: &Input<E, S, R>,
-    job: &Job,
-    #[comptime] p: Partitioning,
-    #[comptime] load: Load,
-    #[comptime] units: usize,
+fn add_step<O: CubeType, F: Arithmetic<O>>(
+    tile: &mut RegisterTile,
+    operands: &O,
+    readers: &Sequence<Reader>,
+    step: usize,
+    #[comptime] edge: bool,
 ) {
-    let slots = comptime![load.stages()];
-    let mut left = Stage::<S, L>::new(comptime![lhs.shape], slots);
-    let mut right = Stage::<S, R>::new(comptime![rhs.shape], slots);
-    let depth = comptime![p.k.tile()];
-
-    if comptime![matches!(load, Load::Tma(_))] {
-        tma_mainloop::<T, E, S, L, R>(tile, lhs, rhs, &mut left, &mut right, job, depth, slots);
-    } else {
-        let mut to_left = StagedLoader::<E, L>::new::<S>(lhs, job, job.m, units);
-        let mut to_right = StagedLoader::<E, R>::new::<S>(rhs, job, job.n, units);
-        // Turn `step` loads that step while it computes the one before.
-        for step in job.first..job.end + 1 {
-            let more = step < job.end;
-            if step < min(job.end, job.edge) {
-                to_left.issue::<S>(lhs, step * depth, false);
-                to_right.issue::<S>(rhs, step * depth, false);
-            } else if more {
-                to_left.issue::<S>(lhs, step * depth, true);
-                to_right.issue::<S>(rhs, step * depth, true);
-            }
-            if step > job.first {
-                T::add_step::<S, L, R>(tile, &left, &right, (step - 1) % slots);
-            }
-            if comptime![slots == 1] {
-                sync_cube();
-            }
-            if more {
-                to_left.commit::<S>(&mut left, step % slots);
-                to_right.commit::<S>(&mut right, step % slots);
-            }
-            sync_cube();
-        }
+    let p = comptime![tile.partitioning];
+    let k = step * comptime![p.k.tile()] + tile.place.k;
+    #[unroll]
+    for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
+        F::add_run(operands, readers, tile, k, run, edge);
     }
 }
 
-/// One unit keeps the accelerator `slots - 1` steps ahead. Each slot's barrier completes a phase
-/// when its bytes have landed, and the cube meets before a slot is asked for again.
+/// The product's arithmetic.
+pub struct MultiplyAdd;
+
 #[cube]
-#[allow(clippy::too_many_arguments)]
-fn tma_mainloop<T: Sums, E: Numeric, S: Numeric, L: Size, R: Size>(
-    tile: &mut T,
-    lhs: &Input<E, S, L>,
-    rhs: &Input<E, S, R>,
-    left: &mut Stage<S, L>,
-    right: &mut Stage<S, R>,
-    job: &Job,
-    #[comptime] depth: usize,
-    #[comptime] slots: usize,
-) {
-    let element_bytes = S::size();
-    let bytes = comptime![((lhs.shape.elements() + rhs.shape.elements()) * element_bytes) as u32];
-    let landed = Shared::<[Barrier]>::new_slice(slots);
-    if UNIT_POS == 0 {
-        #[unroll]
-        for slot in 0..slots {
-            landed[slot].init_manual(1u32);
-        }
-        sync_async_proxy_shared();
+impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Arithmetic<Factors<A, B, S, L, R>> for MultiplyAdd {
+    fn readers(operands: &Factors<A, B, S, L, R>, tile: &RegisterTile, job: &Job) -> Sequence<Reader> {
+        let p = comptime![tile.partitioning];
+        let mut readers = Sequence::new();
+        readers.push(Reader::new::<A, S, L>(&operands.lhs, job.batch, job.m + tile.place.m, p.m, p));
+        readers.push(Reader::new::<B, S, R>(&operands.rhs, job.batch, job.n + tile.place.n, p.n, p));
+        readers
     }
-    let steps = job.end - job.first;
-    let ahead = comptime![slots - 1];
-    for turn in 0..steps + ahead {
-        sync_cube();
-        if UNIT_POS == 0 && turn < steps {
-            let slot = turn % slots;
-            let k = (job.first + turn) * depth;
-            landed[slot].arrive_and_expect_tx(1u32, bytes);
-            left.request::<E>(lhs, &landed[slot], slot, job.batch, job.m, k);
-            right.request::<E>(rhs, &landed[slot], slot, job.batch, job.n, k);
-        }
-        if turn >= ahead {
-            let due = turn - ahead;
-            landed[due % slots].wait_parity((due / slots % 2) as u32);
-            T::add_step::<S, L, R>(tile, &*left, &*right, due % slots);
-        }
+
+    fn add_run(
+        operands: &Factors<A, B, S, L, R>,
+        readers: &Sequence<Reader>,
+        tile: &mut RegisterTile,
+        k: usize,
+        #[comptime] run: usize,
+        #[comptime] edge: bool,
+    ) {
+        let rows = Block::<L>::from_input::<A, S>(&operands.lhs, readers.index(0usize), k, run, edge);
+        let columns = Block::<R>::from_input::<B, S>(&operands.rhs, readers.index(1usize), k, run, edge);
+        tile.add_products::<L, R>(&rows, &columns);
     }
 }

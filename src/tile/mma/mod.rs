@@ -11,3 +11,13 @@ pub use fragments::*;
 pub use mainloop::*;
 pub use plane_writer::*;
 pub use registers::*;
+
+use cubecl::prelude::*;
+
+use crate::tile::pipeline::Stage;
+
+/// Sums that multiply and accumulate the steps that stages hold.
+#[cube]
+pub trait Mma: CubeType + Sized {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize);
+}

@@ -1,23 +1,42 @@
 use cubecl::prelude::*;
 
-use super::Sums;
+use super::Mma;
 use crate::tile::epilogue::{Line, Sink};
-use crate::tile::pipeline::{Block, Footprint, Input, Reader, Stage};
+use crate::tile::pipeline::{Block, Footprint, Stage};
 use crate::tile::plan::{Partitioning, Place};
 use crate::tile::split_k::{Job, Output};
 
-/// A unit's sums, row-major. Every index into them is a constant, which keeps them in registers.
+/// The f32 sums that one unit holds in registers. The tuner chooses how many.
+///
+/// Indices are known when the kernel compiles, so loops over them take `#[unroll]`.
 #[derive(CubeType)]
 pub struct RegisterTile {
     sums: Array<f32>,
-    pub place: Place,
+    pub(crate) place: Place,
     #[cube(comptime)]
-    pub partitioning: Partitioning,
+    pub(crate) partitioning: Partitioning,
 }
 
 #[cube]
 impl RegisterTile {
-    pub fn zeroed(#[comptime] p: Partitioning) -> RegisterTile {
+    /// How many rows it has.
+    pub fn rows(&self) -> comptime_type!(usize) {
+        comptime![self.partitioning.m.registers]
+    }
+
+    /// How many columns it has.
+    pub fn columns(&self) -> comptime_type!(usize) {
+        comptime![self.partitioning.n.registers]
+    }
+
+    /// Adds a term to one of its cells.
+    pub fn add(&mut self, #[comptime] row: usize, #[comptime] column: usize, term: f32) {
+        comptime![assert!(column < self.partitioning.n.registers, "the tile has no column {column}")];
+        comptime![assert!(row < self.partitioning.m.registers, "the tile has no row {row}")];
+        self.sums[comptime![row * self.partitioning.n.registers + column]] += term;
+    }
+
+    pub(crate) fn zeroed(#[comptime] p: Partitioning) -> RegisterTile {
         let count = comptime![p.m.registers * p.n.registers];
         let mut sums = Array::<f32>::new(count);
         #[unroll]
@@ -27,31 +46,8 @@ impl RegisterTile {
         RegisterTile { sums, place: Place::of_unit(p), partitioning: p }
     }
 
-    /// Adds the step that starts at `k`, straight from global memory.
-    pub fn add_direct<E: Numeric, S: Numeric, L: Size, R: Size>(
-        &mut self,
-        lhs: &Input<E, S, L>,
-        rhs: &Input<E, S, R>,
-        readers: &(Reader, Reader),
-        k: usize,
-        #[comptime] edge: bool,
-    ) {
-        let p = comptime![self.partitioning];
-        let k = k + self.place.k;
-        #[unroll]
-        for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
-            let rows = Block::<L>::from_input::<E, S>(lhs, &readers.0, k, run, edge);
-            let columns = Block::<R>::from_input::<E, S>(rhs, &readers.1, k, run, edge);
-            self.add_products::<L, R>(&rows, &columns);
-        }
-    }
-
-    pub fn add(&mut self, #[comptime] row: usize, #[comptime] column: usize, term: f32) {
-        self.sums[comptime![row * self.partitioning.n.registers + column]] += term;
-    }
-
     /// Each sum takes its terms in the order of `k`, whatever the tile's shape.
-    fn add_products<L: Size, R: Size>(&mut self, rows: &Block<L>, columns: &Block<R>) {
+    pub(crate) fn add_products<L: Size, R: Size>(&mut self, rows: &Block<L>, columns: &Block<R>) {
         let p = comptime![self.partitioning];
         let depth = comptime![p.k.run(p.width)];
         let mut right = Sequence::<f32>::new();
@@ -81,7 +77,7 @@ impl RegisterTile {
 
     /// Writes the top row and moves the others up, again and again. That keeps the loop rolled, so
     /// that a fused epilogue is compiled once a line of a row, and the indices constant.
-    pub fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
+    pub(crate) fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
         let p = comptime![self.partitioning];
         let run = comptime![p.m.run(p.width)];
         for register in 0..p.m.registers {
@@ -139,7 +135,7 @@ impl RegisterTile {
 }
 
 #[cube]
-impl Sums for RegisterTile {
+impl Mma for RegisterTile {
     fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
         let p = comptime![tile.partitioning];
         let place = tile.place;

@@ -2,10 +2,9 @@
 
 use cubecl::prelude::*;
 
-use super::{Depth, Input, Stage, StageShape};
+use super::{Depth, Input, Stage};
 use crate::tile::layout::Displacement;
-use crate::tile::plan::{Cut, Partitioning};
-use crate::tile::split_k::Job;
+use crate::tile::plan::{Cut, Partitioning, StageShape};
 
 /// Which lines hold a unit's values of one operand, for one run of `k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -134,7 +133,7 @@ impl Reader {
     /// `first` is the unit's first coordinate on the free axis, which `free` cuts.
     pub fn new<E: Numeric, S: Numeric, V: Size>(
         input: &Input<E, S, V>,
-        job: &Job,
+        batch: usize,
         first: usize,
         #[comptime] free: Cut,
         #[comptime] p: Partitioning,
@@ -143,7 +142,7 @@ impl Reader {
         let mut origins = Sequence::new();
         #[unroll]
         for across in 0..comptime![footprint.lines_across()] {
-            origins.push(input.origin(job.batch, first + comptime![footprint.free_offset(across)]));
+            origins.push(input.origin(batch, first + comptime![footprint.free_offset(across)]));
         }
         Reader { origins, footprint }
     }

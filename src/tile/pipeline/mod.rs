@@ -3,7 +3,11 @@
 mod direct;
 mod input;
 mod stage;
+mod staged;
+mod tma;
 
 pub use direct::*;
 pub use input::*;
 pub use stage::*;
+pub use staged::*;
+pub use tma::*;

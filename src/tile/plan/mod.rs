@@ -1,26 +1,19 @@
 //! How a problem is cut into tiles, and whether a device can run that.
 
+mod grid;
 mod hardware;
+mod limits;
 mod notation;
 mod partitioning;
 mod refusal;
+mod stage_shape;
 
+pub use grid::*;
 pub use hardware::*;
 pub use notation::*;
 pub use partitioning::*;
 pub use refusal::*;
-
-use crate::tile::layout::Element;
-use crate::tile::pipeline::StageShape;
-use crate::tile::split_k::Grid;
-
-/// Scratch memory may always reach this, and beyond it the size of the output.
-const SCRATCH_ALLOWANCE: usize = 64 << 20;
-/// Past this a kernel takes minutes to compile, and spills on every device.
-const MAX_UNROLLED: usize = 1 << 13;
-const MAX_STAGES: usize = 8;
-/// A tensor map's box is at most this long a side.
-const MAX_BOX_SIDE: usize = 256;
+pub use stage_shape::*;
 
 /// What does the arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,7 +45,8 @@ impl Load {
 }
 
 /// How cubes that share a tile combine their sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
 pub enum Merge {
     /// One cube walks all of `k`.
     Whole,
@@ -84,96 +78,17 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The same kernel with another merge.
+    #[must_use]
+    pub fn with_merge(self, merge: Merge) -> Self {
+        Self { merge, ..self }
+    }
+
     pub(crate) fn units(&self, hardware: &Hardware) -> usize {
         let p = &self.partitioning;
         match self.instruction {
             Instruction::Fma => p.planes() * p.units_per_plane(),
             Instruction::Matrix => p.planes() * hardware.plane,
         }
-    }
-
-    /// An upper bound, over the layouts of the operands.
-    pub(crate) fn shared_bytes(&self, element: Element) -> usize {
-        const FLAGS_AND_ALIGNMENT: usize = 512;
-        let p = &self.partitioning;
-        let stage = |free: Cut| {
-            let shape = |along_k| StageShape::new(free, self, element, along_k, 1).elements();
-            shape(true).max(shape(false)) * element.bytes()
-        };
-        let for_epilogue = match self.instruction {
-            Instruction::Matrix => p.planes() * p.m.units * p.n.units,
-            Instruction::Fma if p.k.workers() > 1 => p.planes() * p.units_per_plane() * p.n.registers,
-            Instruction::Fma => 0,
-        };
-        self.load.stages() * (stage(p.m) + stage(p.n)) + for_epilogue * size_of::<f32>() + FLAGS_AND_ALIGNMENT
-    }
-
-    /// Device memory besides the operands and the result, at most.
-    pub(crate) fn scratch_bytes(&self, space: &Space) -> usize {
-        let p = &self.partitioning;
-        let grid = Grid::new(space, self);
-        let cells = match grid.merge {
-            Merge::Whole => 0,
-            Merge::Atomic(_) => space.cells(),
-            Merge::Workspace(parts) => space.cells().saturating_mul(parts),
-            Merge::StreamK(cubes) => cubes.saturating_mul(2 * p.m.tile() * p.n.tile() + 1),
-        };
-        cells.saturating_mul(size_of::<f32>())
-    }
-
-    /// Whether `hardware` can run this plan on `space`, whatever the strides.
-    pub(crate) fn check(&self, space: &Space, element: Element, hardware: &Hardware) -> Result<(), Refusal> {
-        self.check_tiles(element, hardware)?;
-        self.check_grid(space, element, hardware)
-    }
-
-    /// The part of [`Self::check`] that no extent affects.
-    pub(crate) fn check_tiles(&self, element: Element, hardware: &Hardware) -> Result<(), Refusal> {
-        let p = &self.partitioning;
-        Refusal::unless_present(hardware.elements.contains(&element), format_args!("{element} buffers"))?;
-        Refusal::unless(p.width.is_power_of_two(), "the vector width is a power of two")?;
-        Refusal::unless_within("elements in a vector", p.width, hardware.line(element))?;
-        let unrolled = p.m.registers * p.n.registers * p.k.registers;
-        Refusal::unless_within("multiplications in one step of a unit", unrolled, MAX_UNROLLED)?;
-        Refusal::unless_within("units in a cube", self.units(hardware), hardware.max_units)?;
-
-        if self.instruction == Instruction::Matrix {
-            let shape = [p.m.units, p.n.units, p.k.units];
-            if hardware.fragment(element) != Some(shape) {
-                let [m, n, k] = shape;
-                return Err(Refusal::Missing(format!("{m}x{n}x{k} matrix instruction for {element}")));
-            }
-            Refusal::unless(self.load != Load::Direct, "fragments are loaded from stages")?;
-            Refusal::unless(p.k.planes == 1, "planes with fragments do not share cells")?;
-        }
-        if self.load != Load::Direct {
-            Refusal::unless(p.k.tile().is_power_of_two(), "a staged step is a power of two")?;
-            let most = if matches!(self.load, Load::Tma(_)) { MAX_STAGES } else { 2 };
-            Refusal::unless_within("stages", self.load.stages(), most)?;
-        }
-        if let Load::Tma(stages) = self.load {
-            Refusal::unless_present(hardware.tma, "tensor memory accelerator")?;
-            Refusal::unless(self.instruction == Instruction::Matrix, "TMA feeds fragments only")?;
-            Refusal::unless(stages > 1, "TMA needs two stages or more")?;
-            let side = p.m.tile().max(p.n.tile()).max(p.k.tile()) + StageShape::skew(element);
-            Refusal::unless_within("elements along a TMA box", side, MAX_BOX_SIDE)?;
-        }
-        Refusal::unless_within("bytes of shared memory", self.shared_bytes(element), hardware.shared_bytes)
-    }
-
-    /// The part of [`Self::check`] that concerns the merge and the extents.
-    pub(crate) fn check_grid(&self, space: &Space, element: Element, hardware: &Hardware) -> Result<(), Refusal> {
-        match self.merge {
-            Merge::Atomic(_) => Refusal::unless_present(hardware.atomic_lanes > 0, "f32 atomic add")?,
-            Merge::StreamK(_) => {
-                Refusal::unless_present(hardware.device_scope, "memory order between cubes")?;
-                Refusal::unless(!matches!(self.load, Load::Tma(_)), "stream-K does not use TMA")?;
-            }
-            Merge::Whole | Merge::Workspace(_) => {}
-        }
-        let output = space.cells().saturating_mul(element.bytes());
-        let allowed = output.max(SCRATCH_ALLOWANCE).min(hardware.max_buffer_bytes);
-        Refusal::unless_within("bytes of scratch memory", self.scratch_bytes(space), allowed)?;
-        Grid::new(space, self).check(hardware)
     }
 }

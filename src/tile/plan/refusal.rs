@@ -3,7 +3,7 @@ use std::fmt::Display;
 use cubecl::server::{LaunchError, ServerError};
 
 /// Why a device cannot run a plan.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
     /// The plan needs more of something than there is.

@@ -4,9 +4,10 @@ use cubecl::prelude::*;
 
 use super::PartialState;
 use crate::tile::epilogue::{Line, LineFormat, Sink};
-use crate::tile::layout::ReadOnly;
+use crate::tile::layout::{Format, ReadOnly};
 
 define_scalar!(pub Index);
+define_size!(pub Single);
 
 /// Takes the partial state of `cells` neighbouring rows, one in each lane, from one unit.
 #[cube]
@@ -28,7 +29,7 @@ pub struct ToSink<K: Sink> {
     /// Cells from a row's first value to its second.
     value_step: usize,
     divisor: ComptimeOption<f32>,
-    marks: ComptimeOption<Indices>,
+    marks: ComptimeOption<Marks>,
 }
 
 #[cube]
@@ -61,27 +62,11 @@ impl<K: Sink> Finish for ToSink<K> {
     }
 }
 
-/// A tensor that takes marks: its buffer and its integer type.
-pub type Marks = (BufferArg, ElemType);
-
-#[derive(CubeType)]
-pub struct Indices {
+/// A tensor that takes marks, in an integer type.
+#[derive(CubeType, CubeLaunch)]
+pub struct Marks {
+    format: Format<Index, Single>,
     cells: Box<[Index]>,
-}
-
-impl LaunchArg for Indices {
-    type RuntimeArg = Marks;
-    type CompilationArg = (<Box<[Index]> as LaunchArg>::CompilationArg, ElemType);
-
-    fn register((cells, index): Marks, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        launcher.with_scope(|scope| scope.register_type::<Index>(index));
-        (<Box<[Index]>>::register(cells, launcher), index)
-    }
-
-    fn expand((cells, index): &Self::CompilationArg, builder: &mut KernelBuilder) -> IndicesExpand {
-        builder.scope.register_type::<Index>(*index);
-        IndicesExpand { cells: <Box<[Index]>>::expand(cells, builder) }
-    }
 }
 
 /// The workspace of a split row reduction: for each word of a partial state, for each part, for each row.

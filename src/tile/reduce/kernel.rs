@@ -1,9 +1,9 @@
 use cubecl::prelude::*;
 
-use super::{Combiner, Finish, Lanes, PartialState, Parts, TermFormat};
+use super::{Combiner, Finish, PartialState, Parts, Spot, TermFormat};
 use crate::tile::layout::AxisMap;
 use crate::tile::plan::{Partitioning, Place};
-use crate::tile::split_k::{Job, Schedule, cube_index};
+use crate::tile::split_k::{Job, Schedule};
 
 /// What is compiled into a row reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,45 +31,6 @@ impl Blueprint {
         }
         self.units() * self.partitioning.n.registers * self.combiner.words()
     }
-}
-
-/// Where a line of terms starts.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub struct Spot {
-    pub row: usize,
-    pub k: usize,
-    /// Its index among the lines of the row reduction's own layout.
-    pub line: usize,
-    #[cube(comptime)]
-    along_k: bool,
-}
-
-impl DerefExpand for SpotExpand {
-    type Target = Self;
-
-    fn __expand_deref_method(&self, _: &Scope) -> Self {
-        *self
-    }
-}
-
-#[cube]
-impl Spot {
-    /// Each lane's coordinate on `k`.
-    pub fn ks(&self) -> Vector<u32, Lanes> {
-        if comptime![self.along_k] { count_from::<Lanes>(self.k) } else { Vector::new(self.k as u32) }
-    }
-}
-
-/// `first`, `first + 1` and so on.
-#[cube]
-pub fn count_from<N: Size>(first: usize) -> Vector<u32, N> {
-    let mut numbers = Vector::<u32, N>::empty();
-    #[unroll]
-    for lane in 0..numbers.vector_size() {
-        numbers.insert(lane, (first + lane) as u32);
-    }
-    numbers
 }
 
 /// One trip along a row: it adds terms to the partial state, or uses the finished partial state to write results.
@@ -103,7 +64,7 @@ pub fn tile_reduce<T: Pass, F: Finish, S: Pass>(
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
 ) {
-    if cube_index() >= schedule.cubes {
+    if CUBE_POS >= schedule.cubes {
         terminate!();
     }
     let p = comptime![blueprint.partitioning];

@@ -1,16 +1,18 @@
 //! The launches of a row reduction, for each merge.
 
+use std::any::TypeId;
+
 use cubecl::prelude::*;
 
 use super::{
-    Blueprint, Combiner, Finish, LayoutLaunch, Marks, Parts, PartsLaunch, Pass, ToParts, ToPartsLaunch, ToSink,
+    Blueprint, Combiner, Finish, LayoutLaunch, MarksLaunch, Parts, PartsLaunch, Pass, ToParts, ToPartsLaunch, ToSink,
     ToSinkLaunch, tile_reduce,
 };
-use crate::tile::epilogue::{Sink, SinkArg};
-use crate::tile::layout::{Accumulator, Element, Projection, Rows, launch};
-use crate::tile::pipeline::Operand;
-use crate::tile::plan::{Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
-use crate::tile::split_k::{Grid, spread};
+use crate::tile::epilogue::{Accumulator, Sink, SinkArg};
+use crate::tile::executor::{Executor, launch};
+use crate::tile::layout::{Element, Operand, Projection, Rows};
+use crate::tile::plan::{Cut, Grid, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
+use crate::tile::split_k::{Destination, Launcher, Partials, Split};
 
 /// A row reduction's problem.
 #[derive(Clone, Debug)]
@@ -51,59 +53,54 @@ impl RowReduction {
     }
 }
 
-/// What a reduction does with a partial state besides writing its first value.
+/// What a reduction does with a partial state besides writing its values.
 #[derive(Default)]
 pub struct Totals {
     /// Whether values are divided by the number of terms.
     pub mean: bool,
-    /// Cells from a row's first value to its second.
-    pub value_step: usize,
-    pub marks: Option<Marks>,
+    pub marks: Option<MarksLaunch>,
 }
 
 /// A row reduction, with a plan that its device can run.
 pub struct ReductionLaunch<'a> {
-    pub client: &'a Client,
-    pub hardware: &'a Hardware,
+    launcher: Launcher<'a>,
     pub reduction: &'a RowReduction,
-    plan: Plan,
-    grid: Grid,
 }
+
+/// The pass that makes a row's terms.
+struct Reading<T: Pass>(T::RuntimeArg);
+
+/// What takes a row's finished state, what then sweeps the row, and the index type that they need.
+struct Finishing<F: Finish, S: Pass>(F::RuntimeArg, S::RuntimeArg, AddressType);
 
 impl<'a> ReductionLaunch<'a> {
     /// A plan serves any strides: its lines narrow to what the operands allow.
-    pub fn new(
-        client: &'a Client,
-        hardware: &'a Hardware,
-        reduction: &'a RowReduction,
-        plan: Plan,
-    ) -> Result<Self, Refusal> {
+    pub fn new(executor: &'a Executor, reduction: &'a RowReduction, plan: Plan) -> Result<Self, Refusal> {
         let (p, space) = (plan.partitioning, reduction.space());
-        plan.check(&space, reduction.element, hardware)?;
-        plan.check_reduction(reduction.combiner, hardware)?;
+        executor.hardware.check_space(&space, reduction.element)?;
+        plan.check(&space, reduction.element, &executor.hardware)?;
+        plan.check_reduction(reduction.combiner, &executor.hardware)?;
         let width = p.width.min(reduction.width);
         let (rows, depth) = if reduction.along_k { (1, width) } else { (width, 1) };
         let n = Cut { registers: rows, ..p.n };
         // A unit takes as many terms in a step however narrow its lines are.
         let k = Cut { registers: (p.k.registers * p.n.registers).div_ceil(rows).next_multiple_of(depth), ..p.k };
-        let plan = Plan { partitioning: Partitioning { n, k, width, ..p }, ..plan };
-        let grid = Grid::new(&space, &plan);
-        grid.check(hardware)?;
-        Ok(Self { client, hardware, reduction, plan, grid })
+        let launcher =
+            Launcher::new(executor, &space, Plan { partitioning: Partitioning { n, k, width, ..p }, ..plan });
+        launcher.grid.check(&executor.hardware)?;
+        Ok(Self { launcher, reduction })
     }
 
     /// The widest line that a sink may take.
     pub fn sink_width(&self) -> usize {
-        self.plan.partitioning.n.registers
+        self.launcher.plan.partitioning.n.registers
     }
 
-    /// Reduces into a tensor. An f32 tensor is its own accumulator, which saves a pass.
+    /// Reduces into a tensor, which has one row of values for each sum of the state.
     pub fn reduce_into_rows<T: Pass>(&self, terms: T::RuntimeArg, rows: &Rows, totals: Totals) -> Result<(), Refusal> {
-        if matches!(self.grid.merge, Merge::Atomic(_)) && rows.element == Element::F32 && !totals.mean {
-            let accumulator = Accumulator::zeroed(self.client, self.hardware, rows.clone())?;
-            return self.write::<T, _>(terms, None, accumulator.into_sink(self.sink_width(), self.hardware)?, totals);
-        }
-        self.reduce::<T, _>(terms, rows.store(false, self.sink_width(), self.hardware)?, totals)
+        let target = (!totals.mean).then_some((rows, Destination::Replace));
+        let sink = rows.store(false, self.sink_width(), &self.launcher.executor.hardware)?;
+        self.launcher.split(self, Reading::<T>(terms), self.writing(sink, totals), target)
     }
 
     /// Reduces so that `sink` gets each finished value exactly once.
@@ -113,106 +110,94 @@ impl<'a> ReductionLaunch<'a> {
         sink: SinkArg<K>,
         totals: Totals,
     ) -> Result<(), Refusal> {
-        let rows = self.grid.space.n;
-        let parts = match self.grid.merge {
-            _ if self.grid.space.k == 0 => self.parts(&self.workspace(0), 0),
-            Merge::Atomic(_) => {
-                let sums = self.workspace(1);
-                self.reduce_into_rows::<T>(terms, &sums, Totals { value_step: rows, ..Totals::default() })?;
-                self.parts(&sums, 1)
-            }
-            Merge::Workspace(parts) => self.leave_parts::<T>(terms, parts)?,
-            _ => return self.write::<T, K>(terms, None, sink, totals),
-        };
-        self.write::<(), K>((), Some(parts), sink, totals)
+        self.launcher.split(self, Reading::<T>(terms), self.writing(sink, totals), None)
     }
 
-    /// Gives each row's partial state to `finish`, and then to `sweep`, if there is one, with each spot of the row.
+    /// Gives each row's state to `finish`, and then to `sweep`, if there is one, with each spot of the row.
     pub fn run<T: Pass, F: Finish, S: Pass>(
         &self,
         terms: T::RuntimeArg,
         finish: F::RuntimeArg,
         sweep: S::RuntimeArg,
     ) -> Result<(), Refusal> {
-        match self.grid.merge {
-            _ if self.grid.space.k == 0 => {
-                self.launch::<(), F, ()>((), finish, (), Some(self.parts(&self.workspace(0), 0)), AddressType::U32)
-            }
-            Merge::Atomic(_) => Err(Refusal::Malformed("only a plain sum is merged atomically")),
-            Merge::Workspace(parts) if self.reduction.combiner.words() > 0 => {
-                let parts = self.leave_parts::<T>(terms, parts)?;
-                self.launch::<(), F, S>((), finish, sweep, Some(parts), AddressType::U32)
-            }
-            _ => self.launch::<T, F, S>(terms, finish, sweep, None, AddressType::U32),
-        }
+        self.launcher.split(self, Reading::<T>(terms), Finishing::<F, S>(finish, sweep, AddressType::U32), None)
     }
 
-    fn workspace(&self, parts: usize) -> Rows {
-        Rows::dense(self.client, self.reduction.combiner.words() * parts, self.grid.space.n, Element::F32)
-    }
-
-    fn parts(&self, workspace: &Rows, parts: usize) -> PartsLaunch {
-        PartsLaunch::new(workspace.argument(), self.grid.space.n, parts)
-    }
-
-    fn leave_parts<T: Pass>(&self, terms: T::RuntimeArg, parts: usize) -> Result<PartsLaunch, Refusal> {
-        let workspace = self.workspace(parts);
-        let finish = ToPartsLaunch::new(workspace.argument(), self.grid.space.n, parts);
-        self.launch::<T, ToParts, ()>(terms, finish, (), None, AddressType::U32)?;
-        Ok(self.parts(&workspace, parts))
-    }
-
-    fn write<T: Pass, K: Sink>(
-        &self,
-        terms: T::RuntimeArg,
-        parts: Option<PartsLaunch>,
-        sink: SinkArg<K>,
-        Totals { mean, value_step, marks }: Totals,
-    ) -> Result<(), Refusal> {
-        let divisor = mean.then_some(self.grid.space.k as f32);
-        let finish = ToSinkLaunch::new((sink.stored, sink.width), sink.sink, value_step, divisor.into(), marks.into());
-        self.launch::<T, ToSink<K>, ()>(terms, finish, (), parts, sink.address)
+    fn writing<K: Sink>(&self, sink: SinkArg<K>, Totals { mean, marks }: Totals) -> Finishing<ToSink<K>, ()> {
+        let Space { n: rows, k: terms, .. } = self.launcher.grid.space;
+        let (format, divisor) = ((sink.stored, sink.width), mean.then_some(terms as f32));
+        Finishing(ToSinkLaunch::new(format, sink.sink, rows, divisor.into(), marks.into()), (), sink.address)
     }
 
     fn launch<T: Pass, F: Finish, S: Pass>(
         &self,
-        terms: T::RuntimeArg,
-        finish: F::RuntimeArg,
-        sweep: S::RuntimeArg,
+        Reading(terms): Reading<T>,
         parts: Option<PartsLaunch>,
-        address: AddressType,
+        Finishing(finish, sweep, address): Finishing<F, S>,
     ) -> Result<(), Refusal> {
-        let RowReduction { combiner, element, layout, along_k, index_range, .. } = self.reduction;
-        let sweeps = std::any::TypeId::of::<S>() != std::any::TypeId::of::<()>();
-        let blueprint =
-            Blueprint { partitioning: self.plan.partitioning, combiner: *combiner, along_k: *along_k, sweeps };
+        let Launcher { executor, plan, grid } = self.launcher;
+        let RowReduction { combiner, element, ref layout, along_k, index_range, .. } = *self.reduction;
+        let sweeps = TypeId::of::<S>() != TypeId::of::<()>();
+        let blueprint = Blueprint { partitioning: plan.partitioning, combiner, along_k, sweeps };
         // Merging parts takes one cube a tile, unless each split then has its own stretch to sweep.
-        let whole = || Grid::new(&self.grid.space, &Plan { merge: Merge::Whole, ..self.plan });
-        let grid = if parts.is_some() && !sweeps { whole() } else { self.grid };
-        if grid.cubes == 0 {
-            return Ok(());
-        }
+        let grid =
+            if parts.is_some() && !sweeps { Grid::new(&grid.space, &plan.with_merge(Merge::Whole)) } else { grid };
+        let (address, format) =
+            (executor.hardware.address_type(index_range)?.max(address), (element.stored(), plan.partitioning.width));
+        let (layout, parts) =
+            (LayoutLaunch::new(layout.free.argument(), layout.k.argument()), ComptimeOptionArgs::<Parts>::from(parts));
         // SAFETY: the mainloop visits only spots within the space, each operand's projection maps those into its
-        // buffer in lines that `RowReduction::reading` checked, and the address type reaches every buffer. All else is indexed
-        // by a spot or a row of the space: `workspace` sizes the parts from it, and whoever builds a pass or a finish
-        // sizes its results, labels and statistics from the same `RowReduction`.
+        // buffer in lines that `RowReduction::reading` checked, and the address type reaches every buffer. All else is
+        // indexed by a spot or a row of the space: the driver sizes the parts from it, and whoever builds a pass or a
+        // finish sizes its results, labels and statistics from the same `RowReduction`.
         unsafe {
-            launch!(tile_reduce::<T, F, S>(
-                self.client,
-                spread(grid.cubes, self.hardware),
-                CubeDim::new_1d(blueprint.units() as u32),
-                self.hardware.address_type(*index_range)?.max(address),
-                (element.stored(), blueprint.partitioning.width),
-                finish,
-                terms,
-                sweep,
-                ComptimeOptionArgs::<Parts>::from(parts),
-                LayoutLaunch::new(layout.free.argument(), layout.k.argument()),
-                grid.argument(),
-                blueprint,
-            ));
+            launch!(
+                executor,
+                grid.cubes,
+                blueprint.units(),
+                tile_reduce::<T, F, S>(
+                    address,
+                    format,
+                    finish,
+                    terms,
+                    sweep,
+                    parts,
+                    layout,
+                    grid.argument(),
+                    blueprint
+                )
+            );
         }
         Ok(())
+    }
+}
+
+impl<T: Pass, F: Finish, S: Pass> Split<Reading<T>, Finishing<F, S>> for ReductionLaunch<'_> {
+    fn state_words(&self) -> usize {
+        self.reduction.combiner.words()
+    }
+
+    fn run_whole(&self, terms: Reading<T>, results: Finishing<F, S>) -> Result<(), Refusal> {
+        self.launch(terms, None, results)
+    }
+
+    fn add_partials(&self, terms: Reading<T>, sums: Accumulator) -> Result<(), Refusal> {
+        let sink = sums.into_sink(self.sink_width(), &self.launcher.executor.hardware)?;
+        self.launch(terms, None, self.writing(sink, Totals::default()))
+    }
+
+    fn store_partials(&self, terms: Reading<T>, Partials { words, parts }: &Partials) -> Result<(), Refusal> {
+        let finish = ToPartsLaunch::new(words.argument(), words.columns, *parts);
+        self.launch(terms, None, Finishing::<ToParts, ()>(finish, (), AddressType::U32))
+    }
+
+    fn merge_partials(&self, Partials { words, parts }: &Partials, results: Finishing<F, S>) -> Result<(), Refusal> {
+        let parts = Some(PartsLaunch::new(words.argument(), words.columns, *parts));
+        match self.launcher.grid.space.k {
+            // An empty row has no spot to sweep.
+            0 => self.launch(Reading::<()>(()), parts, Finishing::<F, ()>(results.0, (), results.2)),
+            _ => self.launch(Reading::<()>(()), parts, results),
+        }
     }
 }
 

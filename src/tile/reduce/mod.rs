@@ -7,10 +7,12 @@ mod finish;
 mod kernel;
 mod launch;
 mod state;
+mod terms;
 mod view;
 
 pub use self::launch::*;
 pub use finish::*;
 pub use kernel::*;
 pub use state::*;
+pub use terms::*;
 pub use view::*;

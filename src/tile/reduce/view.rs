@@ -2,15 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::Spot;
-use crate::tile::layout::{AxisMap, ReadOnly, Rows};
-use crate::tile::pipeline::Operand;
-
-define_scalar!(pub Held);
-define_size!(pub Lanes);
-
-/// A line of terms: neighbours along `k`, or one term of each of several neighbouring rows.
-pub type Terms = Vector<f32, Lanes>;
+use super::{Held, Lanes, Spot, Terms};
+use crate::tile::layout::{AxisMap, Operand, ReadOnly, Rows};
 
 /// Where a reduction's terms come from: a tensor, or anything computed as it is read. Each spot is
 /// read exactly once, so a source may also write there.
@@ -74,31 +67,5 @@ impl Rows {
 impl Dense {
     pub fn write(&mut self, spot: Spot, values: Terms) {
         self.lines[spot.line] = Vector::cast_from(values);
-    }
-}
-
-/// Binds [`Held`] and [`Lanes`] for the arguments after it and for the kernel's body.
-#[derive(CubeType)]
-pub struct TermFormat {}
-
-impl TermFormat {
-    fn bind(scope: &Scope, (held, lanes): (ElemType, usize)) {
-        scope.register_type::<Held>(held);
-        scope.register_size::<Lanes>(lanes);
-    }
-}
-
-impl LaunchArg for TermFormat {
-    type RuntimeArg = (ElemType, usize);
-    type CompilationArg = (ElemType, usize);
-
-    fn register(format: Self::RuntimeArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        launcher.with_scope(|scope| Self::bind(scope, format));
-        format
-    }
-
-    fn expand(format: &Self::CompilationArg, builder: &mut KernelBuilder) -> TermFormatExpand {
-        Self::bind(&builder.scope, *format);
-        TermFormatExpand {}
     }
 }

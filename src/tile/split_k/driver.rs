@@ -1,48 +1,34 @@
-//! The launches around a kernel that turn its cubes' sums into one result.
+//! The launches around a kernel that turn its cubes' partial states into one result, for any kind of state.
 
-use cubecl::prelude::*;
+use crate::tile::epilogue::Accumulator;
+use crate::tile::executor::Executor;
+use crate::tile::layout::{Element, Rows};
+use crate::tile::plan::{Grid, Merge, Plan, Refusal, Space};
 
-use super::{Fixup, Grid, OutputLaunch, spread};
-use crate::tile::epilogue::{Line, LineFormat, Sink, SinkArg};
-use crate::tile::layout::{Accumulator, Element, FLAT_UNITS, Rows, launch};
-use crate::tile::plan::{Hardware, Merge, Refusal};
-
-/// A kernel that computes the jobs of a grid and writes them to any sink.
-pub trait Producer {
-    fn client(&self) -> &Client;
-    fn hardware(&self) -> &Hardware;
-    fn grid(&self) -> &Grid;
-    /// The widest line that it can write.
-    fn width(&self) -> usize;
-    fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
+/// A plan on a device that can run it, and its cubes for one problem.
+pub struct Launcher<'a> {
+    pub executor: &'a Executor,
+    pub plan: Plan,
+    pub grid: Grid,
 }
 
-/// Anything that gives each of its finished values to a sink exactly once.
-pub trait EpilogueSource {
-    fn client(&self) -> &Client;
-    /// The widest line that it can write.
-    fn width(&self) -> usize;
-    /// Cells in a row of the result.
-    fn columns(&self) -> usize;
-    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal>;
+/// The states that a split left: for each word of a state, for each part, for each cell of the result.
+pub struct Partials {
+    pub words: Rows,
+    pub parts: usize,
 }
 
-impl<P: Producer> EpilogueSource for P {
-    fn client(&self) -> &Client {
-        Producer::client(self)
-    }
-
-    fn width(&self) -> usize {
-        Producer::width(self)
-    }
-
-    fn columns(&self) -> usize {
-        self.grid().space.n
-    }
-
-    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
-        merge_into(self, sink)
-    }
+/// A kernel that reads `Terms` and writes `Results`, and whose long axis can be split.
+pub trait Split<Terms, Results> {
+    /// The 32-bit words in one cell's partial state. With none, splits have nothing to merge.
+    fn state_words(&self) -> usize;
+    /// One launch that finishes every cell.
+    fn run_whole(&self, terms: Terms, results: Results) -> Result<(), Refusal>;
+    /// Only states that are plain sums are given an atomic plan.
+    fn add_partials(&self, terms: Terms, sums: Accumulator) -> Result<(), Refusal>;
+    fn store_partials(&self, terms: Terms, partials: &Partials) -> Result<(), Refusal>;
+    /// Combines each cell's parts in their order, and finishes it.
+    fn merge_partials(&self, partials: &Partials, results: Results) -> Result<(), Refusal>;
 }
 
 /// What happens to the values that a result's buffer holds.
@@ -52,91 +38,46 @@ pub enum Destination {
     AddTo,
 }
 
-/// Runs `producer` into a tensor. An f32 tensor is its own accumulator, which saves a pass.
-pub fn merge_into_rows(producer: &impl Producer, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
-    let (client, hardware, grid) = (producer.client(), producer.hardware(), producer.grid());
-    if matches!(grid.merge, Merge::Atomic(_)) && rows.element == Element::F32 && grid.cubes > 0 {
-        let accumulator = match destination {
-            Destination::Replace => Accumulator::zeroed(client, hardware, rows.clone())?,
-            Destination::AddTo => Accumulator::seeded(rows.clone()),
-        };
-        return produce(producer, accumulator.into_sink(producer.width(), hardware)?);
+impl<'a> Launcher<'a> {
+    pub fn new(executor: &'a Executor, space: &Space, plan: Plan) -> Self {
+        Self { executor, plan, grid: Grid::new(space, &plan) }
     }
-    merge_into(producer, rows.store(destination == Destination::AddTo, producer.width(), hardware)?)
-}
 
-/// Runs `producer` so that `sink` gets each finished sum exactly once.
-pub fn merge_into<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
-    let (client, hardware, grid) = (producer.client(), producer.hardware(), producer.grid());
-    let space = &grid.space;
-    let scratch = |parts: usize| Rows::dense(client, parts * space.batch * space.m, space.n, Element::F32);
-    match grid.merge {
-        _ if space.cells() == 0 => Ok(()),
-        _ if space.k == 0 => finish(producer, &scratch(0), 0, sink),
-        Merge::Whole | Merge::StreamK(_) => produce(producer, sink),
-        Merge::Atomic(_) => {
-            let sums = scratch(1);
-            merge_into_rows(producer, &sums, Destination::Replace)?;
-            finish(producer, &sums, 1, sink)
-        }
-        Merge::Workspace(parts) => {
-            let sums = scratch(parts);
-            produce(producer, sums.store(false, producer.width(), hardware)?)?;
-            finish(producer, &sums, parts, sink)
-        }
-    }
-}
-
-/// The main launch alone.
-pub fn produce<K: Sink>(producer: &impl Producer, sink: SinkArg<K>) -> Result<(), Refusal> {
-    let grid = producer.grid();
-    let fixup = matches!(grid.merge, Merge::StreamK(_))
-        .then(|| Fixup::argument(producer.client(), producer.hardware(), grid, sink.width))
-        .transpose()?;
-    let address = sink.address;
-    producer.launch(sink.into_output(grid, fixup), address)
-}
-
-fn finish<K: Sink>(producer: &impl Producer, sums: &Rows, parts: usize, sink: SinkArg<K>) -> Result<(), Refusal> {
-    let hardware = producer.hardware();
-    let lines = producer.grid().space.cells() / sink.width;
-    // SAFETY: `sums` holds `parts` dense copies of the result, the sink holds its rows at its own pitch, in a width
-    // that divides both, and the kernel stops at `lines`.
-    unsafe {
-        launch!(add_parts::<K>(
-            producer.client(),
-            spread(lines.div_ceil(FLAT_UNITS), hardware),
-            CubeDim::new_1d(FLAT_UNITS as u32),
-            hardware.address_type(sums.len())?.max(sink.address),
-            (sink.stored, sink.width),
-            sink.sink,
-            sums.argument(),
+    /// Runs `kernel` so that `results` get each finished value exactly once. If all that they do is to put plain sums
+    /// in a tensor, that is the `target`: in f32 it is its own accumulator, which saves a pass.
+    pub fn split<T, R>(
+        &self,
+        kernel: &impl Split<T, R>,
+        terms: T,
+        results: R,
+        target: Option<(&Rows, Destination)>,
+    ) -> Result<(), Refusal> {
+        let (executor, space, words) = (self.executor, &self.grid.space, kernel.state_words());
+        let scratch = |parts| Partials {
+            words: executor.rows(words * parts * space.batch * space.m, space.n, Element::F32),
             parts,
-            lines,
-            sums.columns / sink.width,
-            sink.pitch / sink.width,
-        ));
-    }
-    Ok(())
-}
-
-/// All counts are in lines.
-#[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn add_parts<K: Sink>(
-    _format: &LineFormat,
-    sink: &mut K,
-    sums: &[Line],
-    parts: usize,
-    lines: usize,
-    row: usize,
-    pitch: usize,
-) {
-    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
-    if index < lines {
-        let mut sum = Line::new(0.0f32);
-        for part in 0..parts {
-            sum += sums[part * lines + index];
-        }
-        K::write(sink, index / row * pitch + index % row, sum);
+        };
+        let partials = match (self.grid.merge, target.filter(|(rows, _)| rows.element == Element::F32)) {
+            _ if space.cells() == 0 => return Ok(()),
+            _ if space.k == 0 => scratch(0),
+            (Merge::Atomic(_), Some((rows, Destination::AddTo))) => {
+                return kernel.add_partials(terms, Accumulator::seeded(rows.clone()));
+            }
+            (Merge::Atomic(_), Some((rows, _))) => {
+                return kernel.add_partials(terms, Accumulator::zeroed(executor, rows.clone())?);
+            }
+            (Merge::Atomic(_), None) => {
+                let sums = scratch(1);
+                kernel.add_partials(terms, Accumulator::zeroed(executor, sums.words.clone())?)?;
+                sums
+            }
+            (Merge::Workspace(parts), _) if words > 0 => {
+                let workspace = scratch(parts);
+                kernel.store_partials(terms, &workspace)?;
+                workspace
+            }
+            _ => return kernel.run_whole(terms, results),
+        };
+        kernel.merge_partials(&partials, results)
     }
 }

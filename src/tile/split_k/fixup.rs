@@ -2,10 +2,11 @@
 
 use cubecl::prelude::*;
 
-use super::{Grid, Schedule};
+use super::Schedule;
 use crate::tile::epilogue::Line;
-use crate::tile::layout::{Element, allocate, clear};
-use crate::tile::plan::{Hardware, Refusal};
+use crate::tile::executor::Executor;
+use crate::tile::layout::Element;
+use crate::tile::plan::{Grid, Refusal};
 
 /// Scratch memory of one launch. No launch shares it, so streams cannot disturb each other.
 #[derive(CubeType, CubeLaunch)]
@@ -23,20 +24,11 @@ pub struct Fixup {
 }
 
 impl Fixup {
-    pub fn argument(client: &Client, hardware: &Hardware, grid: &Grid, width: usize) -> Result<FixupLaunch, Refusal> {
+    pub fn argument(executor: &Executor, grid: &Grid, width: usize) -> Result<FixupLaunch, Refusal> {
         let cells = grid.partitioning.m.tile() * grid.partitioning.n.tile();
-        let slots = allocate(client, 2 * grid.cubes * cells, Element::F32);
-        let arrivals = allocate(client, grid.cubes, Element::F32);
-        clear(client, hardware, &arrivals)?;
-        // SAFETY: the lengths are those just allocated.
-        Ok(unsafe {
-            FixupLaunch::new(
-                BufferArg::from_raw_parts(slots, 2 * grid.cubes * cells),
-                BufferArg::from_raw_parts(arrivals, grid.cubes),
-                cells / width,
-                width,
-            )
-        })
+        let [slots, arrivals] = [2 * cells, 1].map(|words| executor.rows(grid.cubes, words, Element::F32));
+        executor.fill(&arrivals.buffer, 0)?;
+        Ok(FixupLaunch::new(slots.argument(), arrivals.argument(), cells / width, width))
     }
 }
 

@@ -4,8 +4,10 @@ mod driver;
 mod fixup;
 mod output;
 mod scheduler;
+mod sums;
 
 pub use driver::*;
 pub use fixup::*;
 pub use output::*;
 pub use scheduler::*;
+pub use sums::*;

@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
-use super::{Fixup, FixupLaunch, Grid, Job, Schedule};
+use super::{Fixup, FixupLaunch, Job, Schedule};
 use crate::tile::epilogue::{Line, LineFormat, Sink, SinkArg};
-use crate::tile::plan::{Merge, Partitioning};
+use crate::tile::plan::{Grid, Merge, Partitioning};
 
 /// A kernel's result: a sink, seen as tiles.
 ///

@@ -1,54 +1,12 @@
 use cubecl::prelude::*;
 
-use crate::tile::plan::{Hardware, Merge, Partitioning, Plan, Refusal, Space};
+use crate::tile::plan::{Grid, Merge, Partitioning};
 
 /// Consecutive cubes go down this many rows of tiles before moving right, so that those in flight
 /// together cover a squarish patch and find each other's operands in the last-level cache.
 const BAND_ROWS: usize = 8;
 
-/// The cubes of one launch, and how many steps each walks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
-    pub space: Space,
-    pub partitioning: Partitioning,
-    /// The plan's merge, cut down so that no cube is left without a step.
-    pub merge: Merge,
-    pub cubes: usize,
-    /// The most steps that a cube walks.
-    pub share: usize,
-}
-
 impl Grid {
-    pub fn new(space: &Space, plan: &Plan) -> Self {
-        let partitioning = plan.partitioning;
-        let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
-        let split = |merge: fn(usize) -> Merge, splits: usize| {
-            let splits = splits.min(steps).max(1);
-            let merge = if splits == 1 { Merge::Whole } else { merge(splits) };
-            (merge, tiles.saturating_mul(splits), steps.div_ceil(splits))
-        };
-        let (merge, cubes, share) = match plan.merge {
-            Merge::Whole => (Merge::Whole, tiles, steps),
-            Merge::Atomic(splits) => split(Merge::Atomic, splits),
-            Merge::Workspace(splits) => split(Merge::Workspace, splits),
-            Merge::StreamK(cubes) => {
-                let work = tiles.saturating_mul(steps);
-                let share = work.div_ceil(cubes).max(1);
-                (Merge::StreamK(work.div_ceil(share)), work.div_ceil(share), share)
-            }
-        };
-        Self { space: *space, partitioning, merge, cubes, share }
-    }
-
-    pub fn check(&self, hardware: &Hardware) -> Result<(), Refusal> {
-        let most = hardware.max_grid.iter().fold(1usize, |all, side| all.saturating_mul(*side));
-        Refusal::unless_within("cubes", self.cubes, most.min(i32::MAX as usize))?;
-        if let Merge::StreamK(_) = self.merge {
-            Refusal::unless_within("steps in all", self.cubes.saturating_mul(self.share), i32::MAX as usize)?;
-        }
-        Ok(())
-    }
-
     pub fn argument(&self) -> ScheduleLaunch {
         let (p, space) = (&self.partitioning, &self.space);
         let short_splits = match self.merge {
@@ -68,19 +26,6 @@ impl Grid {
             matches!(self.merge, Merge::StreamK(_)),
         )
     }
-}
-
-/// Folds `cubes` into the device's grid. It may round up, so kernels compare [`cube_index`] with it.
-pub fn spread(cubes: usize, hardware: &Hardware) -> CubeCount {
-    let [max_x, max_y, _] = hardware.max_grid;
-    let z = cubes.div_ceil(max_x.saturating_mul(max_y)).max(1);
-    let y = cubes.div_ceil(z).div_ceil(max_x).max(1);
-    CubeCount::Static(cubes.div_ceil(y * z) as u32, y as u32, z as u32)
-}
-
-#[cube]
-pub fn cube_index() -> usize {
-    CUBE_POS
 }
 
 /// A stretch of steps at one output tile.
@@ -124,7 +69,7 @@ impl Schedule {
     /// How many tiles this cube works on.
     pub fn jobs(&self) -> usize {
         if comptime![self.streamed] {
-            let start = cube_index() * self.share;
+            let start = CUBE_POS * self.share;
             let end = min(start + self.share, self.tiles * self.steps);
             (end - 1) / self.steps - start / self.steps + 1
         } else {
@@ -133,7 +78,7 @@ impl Schedule {
     }
 
     pub fn job(&self, nth: usize) -> Job {
-        let cube = cube_index();
+        let cube = CUBE_POS;
         if comptime![self.streamed] {
             let start = cube * self.share;
             let tile = start / self.steps + nth;

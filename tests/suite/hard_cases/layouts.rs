@@ -90,11 +90,13 @@ fn pitched<const D: usize>(dense: Tensor<D>) -> Tensor<D> {
     reinterpret(stored, |it| *it.meta = Metadata::new(shape, strides))
 }
 
+type ReadGradient = Box<dyn Fn(&burn::tensor::Gradients) -> Host<1>>;
+
 /// Makes one call's operands, each in the next layout, and gathers its results and gradients.
 struct Call {
     device: Device,
     made: usize,
-    gradients: Vec<Box<dyn Fn(&burn::tensor::Gradients) -> Host<1>>>,
+    gradients: Vec<ReadGradient>,
 }
 
 impl Call {

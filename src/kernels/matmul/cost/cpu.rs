@@ -1,12 +1,9 @@
 //! What a step costs where a plane is the SIMD lanes of a host core. The figures are cycles, fitted
 //! to timings under lavapipe.
 
-use super::{Demand, Rates};
-use crate::signature::{Family, Signature, Work};
-use crate::tile::{Combiner, Cut, Instruction, Load, Plan};
-
-pub const RATES: Rates =
-    Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
+use crate::signature::Signature;
+use crate::tile::{Cut, Instruction, Load, Plan};
+use crate::tune::cost::Demand;
 
 /// A longer step takes seconds to compile, and is rarely the faster.
 const MAX_INSTRUCTIONS: usize = 1300;
@@ -46,28 +43,6 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
         fixed,
         resident: 1,
     })
-}
-
-pub fn reduction_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
-    let p = &plan.partitioning;
-    let elements = (p.n.registers * p.k.registers) as f64;
-    // A lone unit's loads are shared by all lanes, and nearly free, but it does its arithmetic a term at a time.
-    let (math, missing, start) = match (p.units_per_plane(), bucket.family) {
-        (1, Family::RowReduction { combiner: Combiner::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
-        (1, _) => (1.7 * elements, 6.0, 330.0),
-        // A plain reduction waits on memory, and more than a few gathers at once slow it.
-        (_, Family::RowReduction { terms: Work::Read | Work::Traced | Work::LightlyTraced, adds, .. }) => {
-            let free = if adds && bucket.along_k[0] { 16.0 } else { 8.0 };
-            (30.0 * elements + 15.0 * (elements - free).max(0.0), 60.0, 1500.0)
-        }
-        _ => (37.0 * trips * elements, 60.0, 1500.0),
-    };
-    // Each tile of columns is one more strided walk through the same memory, which fetches whole cache lines.
-    let pitch = if bucket.along_k[0] { 0.0 } else { (bucket.space.n * bucket.element.bytes()) as f64 };
-    let lines = p.k.tile() as f64 * (pitch / 64.0).min(1.0);
-    let busy = 60.0 * trips + math + 5.0 * lines;
-    let spill = (elements * missing * (pitch / 1024.0).min(1.0)).max(14.0 * lines);
-    Demand { busy, alone: busy, spill, fixed: start + 175.0 * f64::from(p.k.workers().ilog2()), resident: 1 }
 }
 
 fn loads(bucket: &Signature, plan: &Plan, free: Cut, along_k: bool, extent: usize) -> Loads {

@@ -1,43 +1,50 @@
 //! The cost model: a plan's time from the problem and the device's properties alone.
 
-mod cpu;
-mod gpu;
-
-use crate::signature::{Family, Signature};
+use crate::signature::Signature;
 use crate::tile::{Class, Element, Grid, Hardware, Merge, Plan};
 
 /// What a class of device does, in cycles of one processor.
-struct Rates {
+pub struct Rates {
     hertz: f64,
     /// Bytes from main memory, with all processors asking.
     memory_bytes: f64,
     /// The bytes of a cube's operands at which half of a step's [spill](Demand::spill) is paid.
     cache: f64,
     /// Until a load from main memory arrives.
-    latency: f64,
+    pub latency: f64,
     launch: f64,
     /// To store one sum, and to add one atomically.
     store: f64,
     atomic: f64,
 }
 
+/// NVIDIA's published figures for an H100 SXM. Other GPUs are taken to scale with their processor count.
+pub const GPU: Rates =
+    Rates { hertz: 1.75e9, memory_bytes: 13.0, cache: 50e6, latency: 700.0, launch: 4_000.0, store: 0.2, atomic: 0.6 };
+/// A GPU's processor issues for this many planes at once, and has a port of this many bytes to L2.
+pub const SCHEDULERS: f64 = 4.0;
+pub const L2_BYTES: f64 = 32.0;
+/// Fitted to timings under lavapipe.
+const CPU: Rates =
+    Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
+
 /// What one cube asks of its processor.
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
     /// Cycles of the busiest shared resource, for one step.
-    busy: f64,
+    pub busy: f64,
     /// Cycles that a step takes at least, however idle the processor.
-    alone: f64,
+    pub alone: f64,
     /// Further cycles of a step whose operands have left the cache since the last tile.
-    spill: f64,
+    pub spill: f64,
     /// Cycles to start and finish a tile, besides writing it.
-    fixed: f64,
+    pub fixed: f64,
     /// Cubes that fit on a processor at once.
-    resident: usize,
+    pub resident: usize,
 }
 
 pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hardware) -> f64 {
-    let rates = if hardware.class == Class::Gpu { &gpu::RATES } else { &cpu::RATES };
+    let rates = if hardware.class == Class::Gpu { &GPU } else { &CPU };
     let (space, p) = (&bucket.space, &plan.partitioning);
     let grid = Grid::new(space, plan);
     let (share, cells, bytes) = (grid.share as f64, space.cells() as f64, bucket.element.bytes() as f64);
@@ -76,31 +83,4 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
     };
     // Arithmetic and memory overlap, though never perfectly.
     (rates.launch + compute.max(memory) + 0.25 * compute.min(memory) + merge) / rates.hertz
-}
-
-/// `None` for a kernel whose sums would not stay in registers.
-pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
-    match hardware.class {
-        Class::Gpu => gpu::product_step(bucket, plan, hardware),
-        Class::Cpu => cpu::product_step(bucket, plan),
-    }
-}
-
-pub fn reduction_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Demand {
-    // A sweep reads each term again, and writes one.
-    let trips = if matches!(bucket.family, Family::RowReduction { sweeps: true, .. }) { 3.0 } else { 1.0 };
-    match hardware.class {
-        Class::Gpu => gpu::reduction_step(bucket, plan, trips),
-        Class::Cpu => cpu::reduction_step(bucket, plan, trips),
-    }
-}
-
-/// Whether matrix instructions are the fast way to multiply `element` here. A CPU only emulates them.
-pub fn favours_fragments(element: Element, hardware: &Hardware) -> bool {
-    hardware.class == Class::Gpu && hardware.fragment(element).is_some()
-}
-
-/// Whether the device has matrix instructions for `element` that tile kernels cannot use.
-pub fn forgoes_fragments(element: Element, hardware: &Hardware) -> bool {
-    !hardware.fixed_plane && hardware.fragments.iter().any(|(input, _)| *input == element)
 }

@@ -1,12 +1,51 @@
-//! Generates the plans worth ranking, from the problem and the device's limits.
+//! The product's plans, which convolutions and custom kernels share.
 
-use std::collections::BTreeSet;
-
+use super::cost;
 use crate::signature::Signature;
-use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Space};
+use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
+use crate::tune::Family;
+use crate::tune::cost::Demand;
 
-/// Every kernel for a product that the device can run, each with [`Merge::Whole`].
-pub fn product_kernels(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum ProductFamily {
+    AnyLoad,
+    /// For arithmetic other than a multiply-add, which only a unit's own registers can do.
+    DirectOnly,
+}
+
+impl Family for ProductFamily {
+    fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
+        let kernels = generate(bucket, hardware).into_iter().filter(|plan| self.check(plan, hardware).is_ok());
+        kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
+    }
+
+    /// One worker takes a cell's terms from first to last, with an instruction that only the type selects. The tiles
+    /// are then free to follow the batch, since they change no sum.
+    fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
+        let on_fragments = *self == Self::AnyLoad && cost::favours_fragments(bucket.element, hardware);
+        let keeps_order = |(plan, _): &(Plan, Demand)| match plan.instruction {
+            Instruction::Matrix => on_fragments,
+            Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1,
+        };
+        self.kernels(bucket, hardware).into_iter().filter(keeps_order).collect()
+    }
+
+    fn check(&self, plan: &Plan, _: &Hardware) -> Result<(), Refusal> {
+        Refusal::unless(
+            *self == Self::AnyLoad || plan.load == Load::Direct,
+            "a custom kernel loads directly into registers",
+        )
+    }
+
+    /// TMA has never run, and stream-K's ordering between cubes only on a CPU's coherent memory.
+    fn runs_untimed(&self, plan: &Plan) -> bool {
+        matches!(plan.load, Load::Direct | Load::Staged(_))
+            && matches!(plan.merge, Merge::Whole | Merge::Atomic(_) | Merge::Workspace(_))
+    }
+}
+
+/// Every kernel that the device can run, each with [`Merge::Whole`].
+fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
     let line = hardware.line(bucket.element);
     let mut plans = Vec::new();
     let mut add = |levels: Levels, instruction, loads: &[Load]| {
@@ -48,24 +87,6 @@ pub fn product_kernels(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
         add(fragments, Instruction::Matrix, &[staged[0], staged[1], Load::Tma(3), Load::Tma(4)]);
     }
     plans
-}
-
-/// The merges to try with a kernel: none, those that give each processor a whole number of cubes,
-/// and on a CPU those whose stretch of both operands stays in a cache from one tile to the next.
-pub fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> {
-    let space = &bucket.space;
-    let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
-    let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
-    let mut splits = fills.map(|cubes| cubes / tiles).to_vec();
-    if hardware.class == Class::Cpu && tiles > space.batch {
-        let operands = (space.m + space.n).saturating_mul(space.k * bucket.element.bytes());
-        splits.extend([128 << 10, 512 << 10, 2 << 20].map(|cache| operands / cache));
-    }
-    let splits: BTreeSet<usize> = splits.into_iter().map(|count| count.min(steps)).filter(|it| *it > 1).collect();
-    let split = splits.into_iter().flat_map(|count| [Merge::Atomic(count), Merge::Workspace(count)]);
-    let streamed =
-        fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
-    [Merge::Whole].into_iter().chain(split).chain(streamed.map(Merge::StreamK)).collect()
 }
 
 /// The choices at each level, with counts in the order `m`, `n`, `k`.

@@ -1,18 +1,11 @@
-//! What a step costs on a GPU. The figures are NVIDIA's published ones for an H100 SXM, and other
-//! GPUs are taken to scale with their processor count.
+//! What a step costs on a GPU, from NVIDIA's published figures for an H100 SXM.
 
-use super::{Demand, Rates};
 use crate::signature::Signature;
 use crate::tile::{Cut, Element, Hardware, Instruction, Load, Plan};
+use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
 
-pub const RATES: Rates =
-    Rates { hertz: 1.75e9, memory_bytes: 13.0, cache: 50e6, latency: 700.0, launch: 4_000.0, store: 0.2, atomic: 0.6 };
-
-// A processor issues for four planes at once, and has one port of 128 bytes to L1 and shared
-// memory, and a narrower one to L2.
-const SCHEDULERS: f64 = 4.0;
+/// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
-const L2_BYTES: f64 = 32.0;
 
 pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
     /// Half-precision multiply-adds of a cycle, at the rate of warp-level matrix instructions.
@@ -76,9 +69,9 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     let busy = math.max(port).max(l2) + 0.15 * (math + port + l2) + barriers;
     let serial = busy.max(math * SCHEDULERS / planes);
     let alone = match plan.load {
-        Load::Direct => serial + RATES.latency,
-        Load::Staged(_) => serial.max(RATES.latency) + 2.0 * barriers,
-        Load::Tma(stages) => serial.max(RATES.latency / (stages - 1) as f64),
+        Load::Direct => serial + GPU.latency,
+        Load::Staged(_) => serial.max(GPU.latency) + 2.0 * barriers,
+        Load::Tma(stages) => serial.max(GPU.latency / (stages - 1) as f64),
     };
     let fits = [
         2048 / units,
@@ -89,23 +82,4 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
     let resident = fits.into_iter().min().filter(|cubes| *cubes > 0 && registers <= 232)?;
     let collecting = if plan.instruction == Instruction::Fma { (p.k.workers() - 1) * sums } else { 0 };
     Some(Demand { busy, alone, spill: 0.0, fixed: 100.0 + 2.0 * collecting as f64, resident })
-}
-
-/// A row reduction does little arithmetic, so its pace is that of L2, and it hides latency with loads in flight.
-pub fn reduction_step(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
-    let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
-    let (rows, terms) = (p.n.tile().min(bucket.space.n), p.k.tile().min(bucket.space.k));
-    let (inner, extent) = if bucket.along_k[0] { (p.k, bucket.space.k) } else { (p.n, bucket.space.n) };
-    // What a plane reads of one row comes in sectors, unless the rows are short enough to adjoin.
-    let stretch = inner.units * p.width * bytes;
-    let waste = if inner.tile() >= extent {
-        1.0
-    } else {
-        (stretch.max(32) + 16 * usize::from(stretch < 128)) as f64 / stretch as f64
-    };
-    let issue = (p.planes() * (8 + 3 * p.n.registers * p.k.registers)) as f64 / SCHEDULERS;
-    let busy = trips * (((rows * terms * bytes) as f64 * waste / L2_BYTES).max(issue) + 0.15 * issue);
-    let units = p.planes() * p.units_per_plane();
-    let fixed = 100.0 + 30.0 * f64::from(p.k.workers().ilog2());
-    Demand { busy, alone: busy + trips.min(2.0) * RATES.latency, spill: 0.0, fixed, resident: (1536 / units).min(32) }
 }

@@ -1,4 +1,4 @@
-//! For tests: buffers that start as NaN, with guard cells on both sides that no kernel may change.
+//! Buffers that start as NaN, with guard cells on both sides that no kernel may change.
 
 use std::cell::RefCell;
 
@@ -14,7 +14,7 @@ thread_local! {
     static WATCHED: RefCell<Option<Vec<Handle>>> = const { RefCell::new(None) };
 }
 
-/// Runs `work` with every result and scratch buffer poisoned, and then checks all guards.
+/// Runs `work` and then checks the guards of every buffer that it was given.
 pub fn watching<T>(client: &Client, work: impl FnOnce() -> T) -> T {
     WATCHED.set(Some(Vec::new()));
     let result = work();
@@ -26,10 +26,6 @@ pub fn watching<T>(client: &Client, work: impl FnOnce() -> T) -> T {
         assert!(guards.iter().all(|it| **it == poison(GUARD_BYTES)), "a kernel wrote outside buffer {nth}");
     }
     result
-}
-
-pub fn are_watched() -> bool {
-    WATCHED.with_borrow(Option::is_some)
 }
 
 /// A buffer of these bytes, in whole words, between guards.

@@ -1,5 +1,7 @@
 //! What the unit tests share: the device, and products of small integers, whose sums are exact.
 
+pub mod guards;
+
 use std::sync::Mutex;
 
 use burn::backend::DispatchDevice;
@@ -13,10 +15,10 @@ use half::f16;
 
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
-use crate::signature::{Family, Signature};
+use crate::signature::{Notation, Signature};
 use crate::tile::guards;
-use crate::tile::{Class, Element, Hardware, Load, Merge, Plan, Rows, Space};
-use crate::tune::{check_merge, rank};
+use crate::tile::{Class, Element, Executor, Hardware, Load, Merge, Plan, Rows, Space};
+use crate::tune::{Family, check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.
 static OPENING: Mutex<()> = Mutex::new(());
@@ -45,9 +47,14 @@ pub fn wgsl_client() -> Client {
     <WgpuRuntime<WgslCompiler> as cubecl_runtime::runtime::Runtime>::client(&Default::default())
 }
 
+/// An executor whose results and scratch start as NaN, between guard cells.
+pub fn guarded(client: &Client, hardware: Hardware) -> Executor {
+    Executor { client: client.clone(), hardware, allocator: guards::poisoned }
+}
+
 /// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
 /// is planned like a GPU, or has a grid so small that cubes fill all three dimensions, or indexes in 64 bits.
-pub fn for_each_sample(usual: usize, test: impl Fn(&Client, &Hardware, usize, &mut Rng)) {
+pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
     let narrow_range = if own.wide_addresses { 0 } else { own.narrow_range };
@@ -60,14 +67,14 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Client, &Hardware, usize, &m
     for sample in 0..std::env::var("BURN_TILE_TEST_PLANS").map_or(usual, |count| count.parse().unwrap()) {
         let mut random = Rng::with_seed(sample as u64);
         let hardware = random.choice(&devices).unwrap();
-        guards::watching(&client, || test(&client, hardware, sample, &mut random));
+        guards::watching(&client, || test(&guarded(&client, hardware.clone()), sample, &mut random));
     }
 }
 
 /// Any of the tuner's kernels, with any merge and any count of splits. Each load path and each merge is as
 /// likely as another, however few plans it has.
-pub fn random_plan(signature: &Signature, hardware: &Hardware, random: &mut Rng) -> Plan {
-    let mut kernels: Vec<Plan> = rank(signature, hardware, Determinism::Off).iter().map(|it| it.plan).collect();
+pub fn random_plan(family: &dyn Family, signature: &Signature, hardware: &Hardware, random: &mut Rng) -> Plan {
+    let mut kernels: Vec<Plan> = rank(family, signature, hardware, Determinism::Off).iter().map(|it| it.plan).collect();
     let mut paths = Vec::new();
     for path in kernels.iter().map(|it| (it.instruction, it.load == Load::Direct)) {
         if !paths.contains(&path) {
@@ -79,7 +86,7 @@ pub fn random_plan(signature: &Signature, hardware: &Hardware, random: &mut Rng)
     let (kernel, splits) = (random.choice(kernels).unwrap(), random.choice([2, 3, 7, 16, 200]).unwrap());
     let merges = [Merge::Whole, Merge::Atomic(splits), Merge::Workspace(splits), Merge::StreamK(splits)];
     let mut plans = merges.map(|merge| Plan { merge, ..kernel }).to_vec();
-    plans.retain(|plan| check_merge(plan, signature, hardware).is_ok());
+    plans.retain(|plan| check_merge(family, plan, signature, hardware).is_ok());
     let plan = random.choice(plans).unwrap();
     println!("{signature}: {plan}");
     plan
@@ -140,7 +147,13 @@ pub fn read_rows(client: &Client, rows: &Rows, len: usize) -> Vec<f32> {
 /// `layout` is written as in the report, such as `TN`.
 pub fn signature([m, n, k]: [usize; 3], layout: &str, element: Element) -> Signature {
     let along_k = [layout.starts_with('N'), layout.ends_with('T')];
-    Signature { operation: "matmul", family: Family::Product, element, space: Space { batch: 1, m, n, k }, along_k }
+    Signature {
+        operation: "matmul",
+        notation: Notation::Matrices,
+        element,
+        space: Space { batch: 1, m, n, k },
+        along_k,
+    }
 }
 
 /// The benchmark's rows for a GPU, in each type.

@@ -1,0 +1,71 @@
+use serde::{Serialize, Serializer};
+
+use crate::Error;
+use crate::tile::Refusal;
+
+/// Why an operation ran on Burn's kernel. It serialises as its message.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says it all")]
+pub enum Reason {
+    #[error("burn-tile is off")]
+    Off,
+    #[error("this backend is not one of burn-tile's features")]
+    OtherBackend,
+    #[error("the device is remote")]
+    Remote,
+    #[error("the remote device is not attached")]
+    NotAttached,
+    #[error("an operand is quantized")]
+    Quantized,
+    #[error("the operands are integers")]
+    Integers,
+    #[error("the operands differ in type")]
+    MixedTypes,
+    #[error("tile kernels take f32, f16 and bf16")]
+    OtherFloat,
+    #[error("an operand is storage-tiled")]
+    StorageTiled,
+    #[error("an empty axis has no extreme")]
+    EmptyAxis,
+    #[error("tile kernels serve plain 1-D and 2-D convolutions")]
+    OtherConvolution,
+    #[error("the loss has class weights, or takes probabilities")]
+    OtherLoss,
+    #[error("no plan fits the device's limits")]
+    NoPlan,
+    #[error("it was timed, and is faster")]
+    TimedFaster,
+    #[error("it has matrix instructions here, which tile kernels lack where planes vary in width")]
+    MatrixInstructions,
+    #[error("on a GPU, this pass has to win a timing first")]
+    Untimed,
+    #[error("so few channels do not repay gathering the windows")]
+    FewChannels,
+    #[error("Burn fuses it into a longer chain")]
+    LongerChain,
+    #[error("Burn's fusion search passed it over")]
+    PassedOver,
+    #[error("a tensor that it needs is missing")]
+    MissingTensor,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The operands or the settings make no problem.
+    #[error("{0}")]
+    Invalid(String),
+    /// That of the report's row for further problems.
+    #[error("various reasons")]
+    Various,
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl Serialize for Reason {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

@@ -1,0 +1,78 @@
+//! A device as kernels use it: its limits, its memory and its launches.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use crate::tile::layout::{Element, Rows};
+use crate::tile::plan::{Hardware, Refusal};
+
+/// Units in a cube of the kernels that treat each line alike. Every device allows this many.
+pub const FLAT_UNITS: usize = 256;
+
+/// Runs a kernel on at least `cubes` cubes of `units` units, with bounds checks only if `cubecl.toml` asks for them.
+macro_rules! launch {
+    ($executor:expr, $cubes:expr, $units:expr, $kernel:ident $(::<$($generic:ty),+>)? ($($argument:expr),+ $(,)?)) => {{
+        let (client, cubes, units) = (&$executor.client, $executor.spread($cubes), CubeDim::new_1d($units as u32));
+        if $crate::tile::checks_bounds() {
+            $kernel::launch $(::<$($generic),+>)? (client, cubes, units, $($argument),+)
+        } else {
+            $kernel::launch_unchecked $(::<$($generic),+>)? (client, cubes, units, $($argument),+)
+        }
+    }};
+}
+pub(crate) use launch;
+
+#[derive(Clone)]
+pub struct Executor {
+    pub client: Client,
+    pub hardware: Hardware,
+    /// Gives this many bytes for a result or for scratch.
+    pub allocator: fn(&Client, usize) -> Handle,
+}
+
+impl Executor {
+    pub fn of(client: &Client) -> Self {
+        Self { client: client.clone(), hardware: Hardware::of(client.properties()), allocator: Client::empty }
+    }
+
+    /// A dense result, in memory that the widest line divides.
+    pub fn rows(&self, rows: usize, columns: usize, element: Element) -> Rows {
+        let bytes = ((rows * columns).max(1) * element.bytes()).next_multiple_of(16);
+        Rows { buffer: (self.allocator)(&self.client, bytes), element, columns, pitch: columns }
+    }
+
+    /// A result that is laid out as the runtime's own tensors are, so that the next kernel finds aligned rows.
+    pub fn pitched_rows(&self, rows: usize, columns: usize, element: Element) -> Rows {
+        let layout = self.client.empty_tensor([rows, columns].into(), element.bytes());
+        Rows { buffer: layout.memory, element, columns, pitch: layout.strides[0] }
+    }
+
+    /// Lays `cubes` out on the device's grid. It may round up, so kernels compare `CUBE_POS` with their own count.
+    pub fn spread(&self, cubes: usize) -> CubeCount {
+        let [max_x, max_y, _] = self.hardware.max_grid;
+        let z = cubes.div_ceil(max_x.saturating_mul(max_y)).max(1);
+        let y = cubes.div_ceil(z).div_ceil(max_x).max(1);
+        CubeCount::Static(cubes.div_ceil(y * z) as u32, y as u32, z as u32)
+    }
+
+    /// Sets every 32-bit word of a buffer.
+    pub fn fill(&self, buffer: &Handle, word: u32) -> Result<(), Refusal> {
+        let words = buffer.size_in_used() as usize / size_of::<u32>();
+        let width = 1 << (words | self.hardware.line(Element::F32)).trailing_zeros();
+        let (lines, address) = (words / width, self.hardware.address_type(words)?);
+        // SAFETY: the length is the buffer's own, and the kernel writes no line past the count it is given.
+        unsafe {
+            let buffer = BufferArg::from_raw_parts(buffer.clone(), words);
+            launch!(self, lines.div_ceil(FLAT_UNITS), FLAT_UNITS, fill_words(address, width, buffer, lines, word));
+        }
+        Ok(())
+    }
+}
+
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
+fn fill_words<V: Size>(lines: &mut [Vector<u32, V>], count: usize, word: u32) {
+    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    if index < count {
+        lines[index] = Vector::new(word);
+    }
+}
