@@ -1,8 +1,10 @@
 use anyhow::Result;
 
+use crate::measure::Request;
+use crate::measure::product::Case;
 use crate::shapes::{Precision, Problem};
 use crate::table::{Table, geometric_mean, milliseconds};
-use crate::worker::{Case, Request, Worker, interleave};
+use crate::worker::{Worker, interleave};
 
 const MODES: [&str; 3] = ["off", "repeatable", "batch-invariant"];
 
@@ -14,7 +16,7 @@ pub fn run(problems: &[Problem], table: &mut Table) -> Result<()> {
     let device = workers[0].identity()?;
     table.begin(&device.name, &[("problem", 20), ("off_ms", 9), (MODES[1], 10), (MODES[2], 15)])?;
     let mut costs = [Vec::new(), Vec::new()];
-    for problem in crate::of_scale(problems, &device.scale) {
+    for problem in crate::of_scale(problems, device.scale()) {
         let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
         for worker in &mut workers {
             worker.prepare(&case)?;

@@ -3,7 +3,6 @@
 mod accuracy;
 #[path = "../../examples/common/cnn.rs"]
 mod cnn;
-mod convolution;
 mod determinism;
 mod dispatch;
 #[path = "../../examples/gpt2/engine/mod.rs"]
@@ -18,7 +17,6 @@ mod packing;
 mod picks;
 mod plot;
 mod products;
-mod roofline;
 #[path = "../../examples/common/runs/mod.rs"]
 #[allow(dead_code, reason = "the benchmark saves nothing")]
 mod runs;
@@ -30,7 +28,6 @@ mod table;
 #[path = "../../examples/common/text.rs"]
 mod text;
 mod worker;
-mod workload;
 
 use std::path::PathBuf;
 

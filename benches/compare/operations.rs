@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-use crate::convolution::{Layer, Pass};
-use crate::roofline::Ceilings;
+use crate::measure::Request;
+use crate::measure::call::Loaded;
+use crate::measure::convolution::{Layer, Pass};
+use crate::measure::roofline::Ceilings;
+use crate::measure::workload::{Reduction, RowOp, Workload};
 use crate::shapes::Precision;
 use crate::table::{Table, geometric_mean, milliseconds};
-use crate::worker::{Loaded, Request, Worker, interleave};
-use crate::workload::{Reduction, RowOp, Workload};
+use crate::worker::{Worker, interleave};
 
 #[derive(clap::Parser)]
 pub struct Options {
@@ -103,9 +105,7 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
     table.begin(&device.name, &columns)?;
     let mut speedups: BTreeMap<&str, Vec<f64>> = BTreeMap::new();
     let wanted = |suite: &Suite| options.suite.is_empty() || options.suite.iter().any(|name| name == suite.name);
-    for Suite { name, fused, workloads } in
-        suites(if device.scale == "gpu" { 16 } else { 1 }).into_iter().filter(wanted)
-    {
+    for Suite { name, fused, workloads } in suites(if device.is_gpu { 16 } else { 1 }).into_iter().filter(wanted) {
         for workload in workloads {
             let theirs: Loaded = stock.ask(&Request::Load(workload, false))?;
             let ours: Loaded = tile.ask(&Request::Load(workload, fused))?;

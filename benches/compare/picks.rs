@@ -1,9 +1,11 @@
 use anyhow::{Context, Result};
 use burn_tile::Plan;
 
+use crate::measure::Request;
+use crate::measure::product::Case;
 use crate::shapes::{Precision, Problem};
 use crate::table::{Table, geometric_mean, median, milliseconds};
-use crate::worker::{Case, Request, Worker, interleave, take_turns};
+use crate::worker::{Worker, interleave, take_turns};
 
 /// The search's leaders are timed again, and their winner afresh beside the two picks, so that the
 /// luck that crowned it does not count against them.
@@ -32,12 +34,12 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
     ];
     table.begin(&device.name, &columns)?;
     let (mut model, mut tuned) = (Vec::new(), Vec::new());
-    for problem in crate::of_scale(problems, &device.scale) {
+    for problem in crate::of_scale(problems, device.scale()) {
         let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
         let tuned_pick = worker.prepare(&case)?.plan.context("no tile kernel ran")?;
-        let ranked: Vec<Plan> = worker.ask(&Request::Plans)?;
-        let needs_timing = |plan: &Plan| ["tma", "stream-k"].iter().any(|word| plan.to_string().contains(word));
-        let model_pick = *ranked.iter().find(|plan| !needs_timing(plan)).context("no plan")?;
+        let candidates: Vec<(Plan, bool)> = worker.ask(&Request::Plans)?;
+        let (model_pick, _) = *candidates.iter().find(|(_, runs_untimed)| *runs_untimed).context("no plan")?;
+        let ranked: Vec<Plan> = candidates.into_iter().map(|(plan, _)| plan).collect();
 
         let mut searched = Vec::new();
         for rank in search_ranks(ranked.len(), options.breadth) {

@@ -2,10 +2,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::roofline::Ceilings;
+use crate::measure::Request;
+use crate::measure::product::Case;
+use crate::measure::roofline::Ceilings;
 use crate::shapes::{Precision, Problem};
 use crate::table::{Table, geometric_mean, milliseconds};
-use crate::worker::{Case, Request, Worker, interleave};
+use crate::worker::{Worker, interleave};
 
 #[derive(clap::Parser)]
 pub struct Options {
@@ -58,7 +60,7 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
             format!("{dtype} ceilings: {:.1} GB/s, {:.1} GFLOP/s", it.bytes_per_second / 1e9, it.flops / 1e9)
         }));
         let wanted = |it: &&Problem| options.suite.as_ref().is_none_or(|suite| *suite == it.suite);
-        for problem in crate::of_scale(problems, &device.scale).filter(wanted) {
+        for problem in crate::of_scale(problems, device.scale()).filter(wanted) {
             for (epilogue, name) in
                 [(false, "none"), (true, "bias+gelu")].into_iter().take(if options.bare { 1 } else { 2 })
             {

@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 
-use crate::convolution::{Layer, Pass};
+use crate::measure::Request;
+use crate::measure::call::Loaded;
+use crate::measure::convolution::{Layer, Pass};
+use crate::measure::workload::{Reduction, RowOp, Workload};
 use crate::table::{Table, milliseconds};
-use crate::worker::{Loaded, Request, Worker, interleave};
-use crate::workload::{Reduction, RowOp, Workload};
+use crate::worker::{Worker, interleave};
 
 /// What grows, and the workload at a multiple of its usual size.
 type Growth = (&'static str, fn(usize) -> Workload);

@@ -1,92 +1,19 @@
-//! A child process with its own configuration, and the questions that it answers.
+//! A child process with its own configuration, which answers requests.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use burn_tile::Plan;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::shapes::{Precision, Problem};
+use crate::measure::product::{Case, Prepared};
+use crate::measure::{Identity, Request};
+use crate::shapes::Precision;
 use crate::table::median;
-use crate::workload::Workload;
 
 /// Timed batches of each contender. They take turns, so that a drifting clock favours none.
 const ROUNDS: usize = 15;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Case {
-    pub problem: Problem,
-    pub precision: Precision,
-    /// Adds a bias and applies GELU.
-    pub epilogue: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Request {
-    /// Answered by [`Identity`].
-    Identify,
-    /// Answered by `roofline::Ceilings`.
-    Ceilings(Precision),
-    /// Makes the operands, runs the case and checks its values. Answered by [`Prepared`].
-    Prepare(Case),
-    /// The seconds of one call of the prepared case, with a pinned plan or as Burn's own operation.
-    Time(Option<Plan>),
-    /// Prepares and runs a workload, on `burn-tile`'s own functions if so told. Answered by [`Loaded`].
-    Load(Workload, bool),
-    /// The seconds of one call of the loaded workload.
-    TimeLoaded,
-    /// Answered by `gpt2::Outcome`.
-    Gpt2(crate::gpt2::Task),
-    /// The worst error of a sum, under a pinned merge if one is named, or nothing if it cannot run.
-    Accuracy(crate::accuracy::Case, Option<String>),
-    /// The prepared case's plans, in the model's order.
-    Plans,
-    /// The seconds that a layer takes over these sequence lengths.
-    Lengths(Vec<usize>),
-    /// The seconds of host time for each of this many tiny products.
-    Dispatch(usize),
-    /// Runs the shapes of this range of a fixed random list. Answered by the bytes on the heap.
-    Shapes(std::ops::Range<u64>),
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Identity {
-    pub name: String,
-    /// `cpu` for a software device, else `gpu`.
-    pub scale: String,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Prepared {
-    /// The worst sampled cell against f64, where cells are near 1.
-    pub error: f64,
-    /// The most device memory in use during a call, beyond the operands and the result.
-    pub extra_bytes: u64,
-    /// `None` where Burn's kernel ran.
-    pub plan: Option<Plan>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Loaded {
-    /// Values spread over each result of the second call. JSON has no NaN, so one ends the run.
-    pub samples: Vec<Vec<f64>>,
-    /// The most device memory in use during that call, beyond the operands and the results.
-    pub extra_bytes: u64,
-}
-
-impl Loaded {
-    /// The worst sample's distance, relative to the largest of its tensor.
-    pub fn difference(&self, other: &Self) -> f64 {
-        let each = self.samples.iter().zip(&other.samples).flat_map(|(own, others)| {
-            let largest = own.iter().fold(f64::MIN_POSITIVE, |most, it| most.max(it.abs()));
-            own.iter().zip(others).map(move |(a, b)| (a - b).abs() / largest)
-        });
-        each.fold(0.0, f64::max)
-    }
-}
 
 pub struct Worker {
     child: Child,

@@ -9,7 +9,7 @@ use burn::tensor::module;
 use burn::tensor::ops::ConvOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::workload::{Call, noise};
+use super::call::{Call, noise};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Pass {

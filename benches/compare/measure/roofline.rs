@@ -8,8 +8,8 @@ use cubecl::throughput::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::product::Case;
 use crate::shapes::Precision;
-use crate::worker::Case;
 
 #[derive(Serialize, Deserialize)]
 pub struct Ceilings {

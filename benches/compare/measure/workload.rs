@@ -10,10 +10,11 @@ use burn::tensor::activation;
 use burn_tile::{nn, ops};
 use serde::{Deserialize, Serialize};
 
+use super::call::{Call, noise};
+use super::{convolution, linear};
 use crate::cnn::Cnn;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
-use crate::{convolution, packing};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reduction {
@@ -49,26 +50,8 @@ pub enum Workload {
     Convolve(convolution::Layer, convolution::Pass),
     /// One step of the vision example's model, at its default batch and size.
     CnnStep,
-    Linear(packing::Layer),
+    Linear(linear::Layer),
 }
-
-/// A result of any rank. Flattening it instead would time a copy of one that has its channels last.
-pub struct Held(Box<dyn FnOnce() -> TensorData>);
-
-impl<const D: usize> From<Tensor<D>> for Held {
-    fn from(tensor: Tensor<D>) -> Self {
-        Self(Box::new(|| tensor.into_data()))
-    }
-}
-
-impl Held {
-    pub fn read(self) -> Vec<f64> {
-        self.0().iter().collect()
-    }
-}
-
-/// One call. It returns every result, since fusion skips those that nobody holds.
-pub type Call = Box<dyn FnMut() -> Vec<Held>>;
 
 impl Workload {
     /// With `fused`, it uses `burn-tile`'s own functions in place of Burn's.
@@ -190,17 +173,17 @@ fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Ca
     };
     let x = noise(shape, 1, device).require_grad();
     // What comes back to the operation must differ along a row, or its gradient would be zero.
-    let pull = noise(if matches!(operation, RowOp::CrossEntropy) { [1, 1] } else { shape }, 2, device);
+    let upstream = noise(if matches!(operation, RowOp::CrossEntropy) { [1, 1] } else { shape }, 2, device);
     Box::new(move || {
         let y = forward(x.clone());
-        let gradients = (y.clone() * pull.clone()).backward();
+        let gradients = (y.clone() * upstream.clone()).backward();
         let parameters = parameters.iter().map(|it| it.grad(&gradients).unwrap().into());
         [y.into(), x.grad(&gradients).unwrap().into()].into_iter().chain(parameters).collect()
     })
 }
 
 fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
-    let text = include_bytes!("workload.rs");
+    let text = include_bytes!("../../../LICENSE-APACHE");
     let (mut model, mut optimizer, mut random) = (Some(model), AdamWConfig::new().init(), fastrand::Rng::with_seed(0));
     Box::new(move || {
         let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - 64)..][..=64]).collect();
@@ -221,13 +204,6 @@ fn cnn_steps(device: Device) -> Call {
         model = Some(learnt);
         vec![Tensor::<1>::from_data([loss], &device).into()]
     })
-}
-
-/// Drawn on the host, so that both sides of a comparison get the same values.
-pub fn noise<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    let values: Vec<f32> = (0..shape.iter().product()).map(|_| 2.0 * random.f32() - 1.0).collect();
-    Tensor::from_data(TensorData::new(values, shape), device)
 }
 
 fn targets(tokens: usize, classes: usize, device: &Device) -> Tensor<1, Int> {

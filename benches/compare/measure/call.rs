@@ -1,0 +1,91 @@
+//! One call of any workload: its operands, its results and its time.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use burn::prelude::*;
+use cubecl::client::Client;
+use serde::{Deserialize, Serialize};
+
+use super::memory::peak_bytes;
+
+/// A timed batch lasts about this long, so that the wait at its end is a small part of it.
+const BATCH_SECONDS: f64 = 0.03;
+/// A call this long is a batch by itself.
+const SLOW_SECONDS: f64 = 0.2;
+/// A batch keeps its results, since fusion skips those that nobody holds.
+const BATCH_BYTES: usize = 64 << 20;
+
+/// A result of any rank. Flattening it instead would time a copy of one that has its channels last.
+pub struct Held(Box<dyn FnOnce() -> TensorData>);
+
+impl<const D: usize> From<Tensor<D>> for Held {
+    fn from(tensor: Tensor<D>) -> Self {
+        Self(Box::new(|| tensor.into_data()))
+    }
+}
+
+impl Held {
+    pub fn read(self) -> Vec<f64> {
+        self.0().iter().collect()
+    }
+}
+
+/// One call. It returns every result, since fusion skips those that nobody holds.
+pub type Call = Box<dyn FnMut() -> Vec<Held>>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Loaded {
+    /// Values spread over each result of the second call. JSON has no NaN, so one ends the run.
+    pub samples: Vec<Vec<f64>>,
+    /// The most device memory in use during that call, beyond the operands and the results.
+    pub extra_bytes: u64,
+}
+
+impl Loaded {
+    /// The worst sample's distance, relative to the largest of its tensor.
+    pub fn difference(&self, other: &Self) -> f64 {
+        let each = self.samples.iter().zip(&other.samples).flat_map(|(own, others)| {
+            let largest = own.iter().fold(f64::MIN_POSITIVE, |most, it| most.max(it.abs()));
+            own.iter().zip(others).map(move |(a, b)| (a - b).abs() / largest)
+        });
+        each.fold(0.0, f64::max)
+    }
+}
+
+/// Drawn on the host, so that both sides of a comparison get the same values.
+pub fn noise<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_| 2.0 * random.f32() - 1.0).collect();
+    Tensor::from_data(TensorData::new(values, shape), device)
+}
+
+/// The seconds of one call. A first call, which also compiles a new plan, sizes the batch that is timed.
+pub fn time_batch<T>(device: &Device, result_bytes: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<f64> {
+    let mut batch = |calls: usize| -> Result<f64> {
+        let start = Instant::now();
+        let results = (0..calls).map(&mut call).collect::<Result<Vec<_>>>()?;
+        device.sync()?;
+        Ok(start.elapsed().as_secs_f64() / results.len() as f64)
+    };
+    let first = batch(1)?;
+    batch(((BATCH_SECONDS / first) as usize).min(BATCH_BYTES / result_bytes).max(if first < SLOW_SECONDS {
+        2
+    } else {
+        1
+    }))
+}
+
+/// Runs a workload twice, since its first call also tunes. Gives the bytes of its results too.
+pub fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Loaded, usize)> {
+    const SAMPLES: usize = 64;
+    call().into_iter().for_each(|result| drop(result.read()));
+    let (results, peak) = peak_bytes(client, device, || Ok(call()))?;
+    let values: Vec<Vec<f64>> = results.into_iter().map(Held::read).collect();
+    let result_bytes: usize = values.iter().map(|it| 4 * it.len()).sum();
+    let spread = |values: &Vec<f64>| (0..SAMPLES).map(|nth| values[nth * (values.len() - 1) / (SAMPLES - 1)]).collect();
+    Ok((
+        Loaded { samples: values.iter().map(spread).collect(), extra_bytes: peak.saturating_sub(result_bytes as u64) },
+        result_bytes,
+    ))
+}

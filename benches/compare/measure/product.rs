@@ -1,0 +1,110 @@
+//! A product, bare or with an epilogue, checked against f64.
+
+use anyhow::Result;
+use burn::prelude::*;
+use burn::tensor::activation::gelu;
+use burn::tensor::{DType, Distribution};
+use burn_tile::{Plan, ops};
+use cubecl::client::Client;
+use serde::{Deserialize, Serialize};
+
+use super::call::time_batch;
+use super::memory::peak_bytes;
+use crate::shapes::{Precision, Problem};
+
+/// Copies of the operands take turns until they pass any GPU's last-level cache.
+const ROTATION_BYTES: usize = 128 << 20;
+const MAX_COPIES: usize = 8;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Case {
+    pub problem: Problem,
+    pub precision: Precision,
+    /// Adds a bias and applies GELU.
+    pub epilogue: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Prepared {
+    /// The worst sampled cell against f64, where cells are near 1.
+    pub error: f64,
+    /// The most device memory in use during a call, beyond the operands and the result.
+    pub extra_bytes: u64,
+    /// `None` where Burn's kernel ran.
+    pub plan: Option<Plan>,
+}
+
+pub struct Bench {
+    case: Case,
+    device: Device,
+    pub operands: Vec<(Tensor<2>, Tensor<2>)>,
+    bias: Tensor<2>,
+}
+
+impl Bench {
+    pub fn new(case: Case, device: &Device) -> Self {
+        let [m, n, k] = case.problem.extents();
+        let copies = ROTATION_BYTES.div_ceil((m + n) * k * case.precision.dtype().size()).min(MAX_COPIES);
+        device.seed(1);
+        let operands = (0..copies).map(|_| case.problem.operands(case.precision, device)).collect();
+        let bias = Tensor::random([1, n], Distribution::Uniform(-1.0, 1.0), (device, case.precision.dtype()));
+        Self { case, device: device.clone(), operands, bias }
+    }
+
+    fn call(&self, turn: usize, plan: Option<Plan>) -> Result<Tensor<2>> {
+        let (lhs, rhs) = self.operands[turn % self.operands.len()].clone();
+        let product = match plan {
+            Some(plan) => ops::matmul_with(lhs, rhs, plan)?,
+            None => lhs.matmul(rhs),
+        };
+        Ok(if self.case.epilogue { gelu(product + self.bias.clone()) } else { product })
+    }
+
+    fn result_bytes(&self) -> usize {
+        let [m, n, _] = self.case.problem.extents();
+        m * n * self.case.precision.dtype().size()
+    }
+
+    pub fn prepare(&self, client: &Client) -> Result<Prepared> {
+        self.device.sync()?;
+        let error = self.worst_error(self.call(0, None)?);
+        self.device.sync()?;
+
+        let before = burn_tile::report();
+        let (_result, peak) = peak_bytes(client, &self.device, || self.call(0, None))?;
+        let extra_bytes = peak.saturating_sub(self.result_bytes() as u64);
+        let plan = burn_tile::report().rows().iter().find(|row| !before.rows().contains(row)).and_then(|row| row.plan);
+        Ok(Prepared { error, extra_bytes, plan })
+    }
+
+    /// Checks a grid of cells that takes in all four edges against f64 on the host.
+    fn worst_error(&self, result: Tensor<2>) -> f64 {
+        const SAMPLES: usize = 6;
+        let [m, n, k] = self.case.problem.extents();
+        let spread = |extent: usize| {
+            let positions: [i32; SAMPLES] = std::array::from_fn(|nth| (nth * (extent - 1) / (SAMPLES - 1)) as i32);
+            Tensor::<1, Int>::from_data(positions, &self.device)
+        };
+        let host = |tensor: Tensor<2>| tensor.cast(DType::F32).into_data().iter::<f64>().collect::<Vec<_>>();
+        let (lhs, rhs) = self.operands[0].clone();
+        let (rows, columns) = (host(lhs.select(0, spread(m))), host(rhs.select(1, spread(n)).transpose()));
+        let sums = rows.chunks(k).flat_map(|row| {
+            columns.chunks(k).map(move |column| row.iter().zip(column).map(|(a, b)| a * b).sum::<f64>())
+        });
+        let mut expected: Vec<f64> = sums.collect();
+        if self.case.epilogue {
+            let bias = host(self.bias.clone().select(1, spread(n)));
+            let biased: Vec<f64> = expected.iter().zip(bias.iter().cycle()).map(|(sum, bias)| sum + bias).collect();
+            let biased =
+                Tensor::<2>::from_data(TensorData::new(biased, [SAMPLES, SAMPLES]), (&Device::flex(), DType::F64));
+            expected = gelu(biased).into_data().iter().collect();
+        }
+        let actual = host(result.select(0, spread(m)).select(1, spread(n)));
+        let errors = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
+        errors.map(|error| if error.is_finite() { error } else { f64::MAX }).fold(0.0, f64::max)
+    }
+
+    pub fn time(&self, plan: Option<Plan>) -> Result<f64> {
+        time_batch(&self.device, self.result_bytes(), |turn| self.call(turn, plan))
+    }
+}
