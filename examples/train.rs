@@ -39,7 +39,7 @@ use trainer::Trainer;
 #[derive(Parser)]
 #[command(allow_negative_numbers = true)]
 struct Arguments {
-    /// Text to train on, byte by byte [default: this crate's source]
+    /// Text to train on, byte by byte [default: Alice's Adventures in Wonderland]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     /// Use the fused modules of burn_tile::nn, from the same initial weights
@@ -54,7 +54,7 @@ struct Arguments {
     #[arg(long, default_value = "1", requires = "learner")]
     epochs: NonZeroUsize,
     /// Optimiser steps
-    #[arg(long, default_value = "200")]
+    #[arg(long, default_value = "600")]
     steps: NonZeroUsize,
     /// Windows that each device takes in a step
     #[arg(long, default_value = "32")]

@@ -34,6 +34,14 @@ mod testing;
 pub mod tile;
 mod tune;
 
+/// The snippets of the README and the user docs run as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/using.md")]
+#[doc = include_str!("../docs/custom-ops.md")]
+#[doc = include_str!("../docs/tuning.md")]
+struct Docs;
+
 pub use config::{Config, Determinism, Mode, Tune};
 pub use error::Error;
 pub use fusion::{install, install_with};

@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use include_dir::{Dir, include_dir};
 
 use crate::text;
 
-static SOURCE: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/src");
+/// Lewis Carroll's "Alice's Adventures in Wonderland" (1865), which is in the public domain. This is the Canterbury
+/// Corpus's copy, with a line for each paragraph.
+const ALICE: &[u8] = include_bytes!("alice.txt");
 
-/// A file, or else this crate's source, with room for a window of `context` bytes and the byte after it.
+/// A file, or else the built-in book, with room for a window of `context` bytes and the byte after it.
 pub fn read(path: Option<&Path>, context: usize) -> Result<Vec<u8>> {
-    let (name, text) = (name(path), path.map_or_else(|| Ok(concatenate(&SOURCE)), text::read_bytes)?);
+    let (name, text) = (name(path), path.map_or_else(|| Ok(ALICE.to_vec()), text::read_bytes)?);
     let length = text.len();
     ensure!(length > 0, "{name} is empty");
     ensure!(length > context, "{name} has {length} bytes, and --context {context} needs more than {context}");
@@ -19,10 +20,5 @@ pub fn read(path: Option<&Path>, context: usize) -> Result<Vec<u8>> {
 }
 
 pub fn name(path: Option<&Path>) -> String {
-    path.map_or("the embedded source".into(), |path| path.display().to_string())
-}
-
-fn concatenate(folder: &Dir<'_>) -> Vec<u8> {
-    let files = folder.files().flat_map(|file| file.contents().to_vec());
-    files.chain(folder.dirs().flat_map(concatenate)).collect()
+    path.map_or("the built-in book".into(), |path| path.display().to_string())
 }

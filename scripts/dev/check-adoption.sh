@@ -12,7 +12,7 @@ adopt() {
     local program=$outside/$1
     shift
     cargo new --quiet --vcs none "$program"
-    cp "$root/scripts/dev/adopter.rs" "$program/src/main.rs"
+    cp "$root/examples/quickstart.rs" "$program/src/main.rs"
     (
         cd "$program"
         cargo add --quiet burn@0.22 --no-default-features --features std,optim
@@ -23,7 +23,9 @@ adopt() {
             exit 1
         fi
         cargo add --quiet burn-tile "$@" --default-features
-        CARGO_PROFILE_DEV_DEBUG=false cargo run --quiet --target-dir "$CARGO_TARGET_DIR-outside"
+        CARGO_PROFILE_DEV_DEBUG=false cargo run --quiet --target-dir "$CARGO_TARGET_DIR-outside" >output
+        grep -E '^step 20: loss 0\.000' output
+        grep -E '^burn-tile: [1-9][0-9]+ calls on tile kernels' output
     )
 }
 adopt from-package --path "$outside"/burn-tile-*/

@@ -104,7 +104,7 @@ impl Op for Linear {
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let (input, weight) = (Tensor::<D>::from_dispatch(inputs.remove(0)), Tensor::from_dispatch(inputs.remove(0)));
-        let before = module::linear(input, weight, inputs.pop().map(Tensor::from_dispatch));
+        let before = linear_on_burn::<D>(input, weight, inputs.pop().map(Tensor::from_dispatch));
         let output = match self.activation {
             Activation::Identity => before,
             Activation::Relu => relu(before),
@@ -141,6 +141,15 @@ impl Op for Linear {
         })?;
         Ok(vec![for_input, for_weight, for_bias])
     }
+}
+
+/// Burn's `linear`, whose reshape would take 0 features for "unchanged".
+fn linear_on_burn<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<D> {
+    if weight.dims()[0] > 0 {
+        return module::linear(input, weight, bias);
+    }
+    let zeros = weight.sum_dim(0).squeeze_dim::<1>(0);
+    input.sum_dim(D - 1) + bias.into_iter().fold(zeros, Tensor::add).unsqueeze()
 }
 
 /// Takes any bias, and gives the space of the layer's product.

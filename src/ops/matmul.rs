@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
 use crate::Reason;
-use crate::bridge::layout::{dense, readable};
+use crate::bridge::layout::{compact, dense, readable};
 use crate::bridge::{self, Choice};
 use crate::kernels::matmul::{result_shape, result_space};
 use crate::tune::{Candidate, Tuner};
@@ -187,7 +187,7 @@ impl Op for Accumulate {
     fn forward(&self, tuner: &Tuner, mut inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let target = dense(inputs.remove(2));
         let (target, lhs, rhs) =
-            (if target.handle.can_mut() { target } else { dense(target.copy()) }, &inputs[0], &inputs[1]);
+            (if target.handle.can_mut() { target } else { compact(&target, 1) }, &inputs[0], &inputs[1]);
         Ok(vec![match bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.add_to(&target)) {
             Ok(()) => target,
             Err(_) => CubeBackend::float_add(target, on_burns_kernel(lhs, rhs)),

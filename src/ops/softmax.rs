@@ -88,11 +88,8 @@ impl Op for Softmax {
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let input = Tensor::<D>::from_dispatch(inputs.remove(0));
-        let output = match self.log {
-            _ if input.dims().contains(&0) => input,
-            true => activation::log_softmax(input, self.dim),
-            false => activation::softmax(input, self.dim),
-        };
+        let output =
+            if self.log { activation::log_softmax(input, self.dim) } else { activation::softmax(input, self.dim) };
         vec![output.into_dispatch()]
     }
 

@@ -16,7 +16,6 @@ use half::f16;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::signature::{Notation, Signature};
-use crate::tile::guards;
 use crate::tile::{Class, Element, Executor, Hardware, Load, Merge, Plan, Rows, Space};
 use crate::tune::{Family, check_merge, rank};
 
@@ -159,7 +158,7 @@ pub fn signature([m, n, k]: [usize; 3], layout: &str, element: Element) -> Signa
 /// The benchmark's rows for a GPU, in each type.
 pub fn gpu_problems() -> Vec<Signature> {
     type Row = (String, String, usize, usize, usize, String, String);
-    let list = csv::Reader::from_reader(&include_bytes!("../benches/shapes.csv")[..]);
+    let list = csv::Reader::from_reader(&include_bytes!("../../benches/shapes.csv")[..]);
     let rows = list.into_deserialize::<Row>().map(Result::unwrap).filter(|row| row.1 == "gpu");
     rows.flat_map(|(_, _, m, n, k, layout, _)| Element::ALL.map(|it| signature([m, n, k], &layout, it))).collect()
 }

@@ -117,7 +117,7 @@ impl Tuner {
         if rival.is_none() && entry.choice.is_err() && !entry.failed.is_empty() && entry.calls >= entry.retry_at {
             entry.failed.clear();
             entry.retry_at = 2 * entry.calls;
-            entry.choice = self.model_pick(problem, config, &[]).map(|it| (it.plan, Source::Model));
+            entry.choice = self.model_pick(&*entry.family, &signature, config, &[]).map(|it| (it.plan, Source::Model));
         }
         let rival = rival.filter(|_| config.admits_burn());
         entry.calls += 1;
@@ -148,8 +148,8 @@ impl Tuner {
                     log::warn!("{signature}: `{plan}` did not run: {refusal}");
                     entry.failed.push(plan);
                     entry.confirmed = false;
-                    let next =
-                        (entry.failed.len() < MAX_FAILURES).then(|| self.model_pick(problem, config, &entry.failed));
+                    let next = (entry.failed.len() < MAX_FAILURES)
+                        .then(|| self.model_pick(&*entry.family, &signature, config, &entry.failed));
                     let next = next.and_then(Result::ok).map(|it| (it.plan, Source::Model));
                     entry.choice = next.ok_or(refusal.into());
                 }
@@ -191,7 +191,7 @@ impl Tuner {
             }
             _ => (None, None),
         };
-        let pick = self.model_pick(problem, config, &[]);
+        let pick = self.model_pick(&*family, &bucket, config, &[]);
         let estimate = pick.as_ref().map_or(0.0, |it| it.estimate.as_secs_f64());
         let choice = stored.map_or(pick.map(|it| (it.plan, Source::Model)), |plan| Ok((plan, Source::Stored)));
         match &choice {
@@ -213,13 +213,20 @@ impl Tuner {
         }
     }
 
-    fn model_pick(&self, problem: &dyn Tunable, config: &Config, failed: &[Plan]) -> Result<Candidate, Reason> {
-        let bucket = bucket(&problem.signature());
+    fn model_pick(
+        &self,
+        family: &dyn Family,
+        signature: &Signature,
+        config: &Config,
+        failed: &[Plan],
+    ) -> Result<Candidate, Reason> {
+        let bucket = bucket(signature);
         let memory = self.memory();
         let related = memory.entries.iter().filter(|(other, it)| it.confirmed && pick::may_drift_to(other, &bucket));
         let compiled: Vec<Plan> = related.filter_map(|(_, it)| Some(it.choice.as_ref().ok()?.0)).collect();
         drop(memory);
-        pick::untimed(self.candidates(problem, config), &bucket, config, failed, &compiled).ok_or(Reason::NoPlan)
+        pick::untimed(rank(family, &bucket, &self.hardware, config.determinism), &bucket, config, failed, &compiled)
+            .ok_or(Reason::NoPlan)
     }
 
     fn burn_is_better(&self, problem: &dyn Tunable, entry: &Entry) -> Option<Reason> {

@@ -98,7 +98,10 @@ fn a_gradient_in_a_wider_type_is_cast_to_its_operands() {
         let function = |it: &[Tensor<1>]| {
             flat(ops::custom::<Successors<0>>(&[ops::log_softmax(it[0].clone().reshape([3, 8]), 1)]).unwrap())
         };
-        assert_agree("f16", &[noise(24, DType::F16, 1)], DType::F16, &function, &function);
+        let stock = |it: &[Tensor<1>]| {
+            flat((burn::tensor::activation::log_softmax(it[0].clone().reshape([3, 8]), 1) + 1.0).sum_dim(1))
+        };
+        assert_agree("f16", &[noise(24, DType::F16, 1)], DType::F16, &function, &stock);
         assert_eq!(["successors", "log-softmax-backward"].map(calls_on_tiles), [1, 1]);
     });
 }

@@ -1,7 +1,7 @@
 //! One function of a `[rows, terms]` matrix for each family of kernels, so that a test can try an input on all.
 
 use burn::prelude::*;
-use burn::tensor::activation::relu;
+use burn::tensor::activation::{log_softmax, relu};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, module};
 use burn_tile::ops::{self, Activation};
@@ -15,62 +15,86 @@ pub struct Family {
     /// The operation that the report lists for it.
     pub name: &'static str,
     pub function: fn(Tensor<2>) -> Tensor<2>,
+    /// The same from Burn's operations alone, where `function` calls this crate.
+    stock: Option<fn(Tensor<2>) -> Tensor<2>>,
+}
+
+const fn drop_in(name: &'static str, function: fn(Tensor<2>) -> Tensor<2>) -> Family {
+    Family { name, function, stock: None }
+}
+
+const fn custom(name: &'static str, function: fn(Tensor<2>) -> Tensor<2>, stock: fn(Tensor<2>) -> Tensor<2>) -> Family {
+    Family { name, function, stock: Some(stock) }
 }
 
 /// Each cell is a sum over a row, which may be empty.
 pub const SUMS: [Family; 6] = [
-    Family { name: "matmul", function: |x| relu(x.clone().matmul(weights(&x)) + like(&x, [1, OUTPUTS])) },
-    Family {
-        name: "matmul",
-        function: |x| ops::linear_with(x.clone(), weights(&x), Some(like(&x, [OUTPUTS])), Activation::Relu).unwrap(),
-    },
-    Family {
-        name: "packed-matmul",
-        function: |x| {
+    drop_in("matmul", layer),
+    custom(
+        "matmul",
+        |x| ops::linear_with(x.clone(), weights(&x), Some(like(&x, [OUTPUTS])), Activation::Relu).unwrap(),
+        layer,
+    ),
+    custom(
+        "packed-matmul",
+        |x| {
             let packed = ops::pack_with(weights(&x), [x.dims()[1].max(1), 2]).unwrap();
             ops::packed_linear(x.clone(), &packed, Some(like(&x, [OUTPUTS])), Activation::Relu).unwrap()
         },
-    },
-    Family {
-        name: "conv",
-        function: |x| {
-            let (filters, bias) = (weights(&x).transpose().unsqueeze_dim(2), like(&x, [OUTPUTS]));
-            module::conv1d(x.unsqueeze_dim(2), filters, Some(bias), ConvOptions::new([1], [0], [1], 1)).squeeze_dim(2)
-        },
-    },
-    Family {
-        name: "weighted-gram",
-        function: |x| ops::custom::<WeightedGram>(&[x.clone(), like(&x, [x.dims()[1], 1]), weights(&x)]).unwrap(),
-    },
-    Family { name: "sum", function: |x| relu((x * 2.0).sum_dim(1) + 1.0) },
+        layer,
+    ),
+    drop_in("conv", |x| {
+        let (filters, bias) = (weights(&x).transpose().unsqueeze_dim(2), like(&x, [OUTPUTS]));
+        module::conv1d(x.unsqueeze_dim(2), filters, Some(bias), ConvOptions::new([1], [0], [1], 1)).squeeze_dim(2)
+    }),
+    custom(
+        "weighted-gram",
+        |x| ops::custom::<WeightedGram>(&[x.clone(), like(&x, [x.dims()[1], 1]), weights(&x)]).unwrap(),
+        |x| (x.clone() * like(&x, [1, x.dims()[1]])).matmul(weights(&x)),
+    ),
+    drop_in("sum", |x| relu((x * 2.0).sum_dim(1) + 1.0)),
 ];
 
 /// Each row of the result comes from one row of terms, which is not empty.
 pub const ROWS: [Family; 6] = [
-    Family { name: "mean", function: |x| x.mean_dim(1) },
-    Family { name: "max", function: |x| x.max_dim(1) },
-    Family { name: "log-softmax", function: |x| ops::log_softmax(x, 1) },
-    Family { name: "layer-norm", function: |x| ops::layer_norm(x.clone(), like(&x, [x.dims()[1]]), None, 1e-5) },
-    Family { name: "rms-norm", function: |x| ops::rms_norm(x.clone(), like(&x, [x.dims()[1]]), 1e-5) },
-    Family {
-        // Every other term meets no tap, so the input's gradient takes two launches, of which one reads nothing.
-        name: "conv",
-        function: |x| {
-            let ([rows, terms], options) = (x.dims(), ConvOptions::new([2], [0], [1], 1));
-            module::conv1d(x.clone().unsqueeze_dim(1), like(&x, [1, 1, 1]), None, options)
-                .reshape(Shape::new([rows, terms.div_ceil(2)]))
-        },
-    },
+    drop_in("mean", |x| x.mean_dim(1)),
+    drop_in("max", |x| x.max_dim(1)),
+    custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
+    custom(
+        "layer-norm",
+        |x| ops::layer_norm(x.clone(), like(&x, [x.dims()[1]]), None, 1e-5),
+        |x| rms_norm(x.clone() - x.mean_dim(1)),
+    ),
+    custom("rms-norm", |x| ops::rms_norm(x.clone(), like(&x, [x.dims()[1]]), 1e-5), rms_norm),
+    // Every other term meets no tap, so the input's gradient takes two launches, of which one reads nothing.
+    drop_in("conv", |x| {
+        let ([rows, terms], options) = (x.dims(), ConvOptions::new([2], [0], [1], 1));
+        module::conv1d(x.clone().unsqueeze_dim(1), like(&x, [1, 1, 1]), None, options)
+            .reshape(Shape::new([rows, terms.div_ceil(2)]))
+    }),
 ];
 
 /// The result is a mean over all rows.
 const LOSSES: [Family; 2] = [
-    Family { name: "cross-entropy", function: |x| ops::cross_entropy(x.clone(), labels(&x)).unsqueeze() },
-    Family {
-        name: "cross-entropy",
-        function: |x| ops::linear_cross_entropy(x.clone(), weights(&x), labels(&x)).unsqueeze(),
-    },
+    custom("cross-entropy", |x| ops::cross_entropy(x.clone(), labels(&x)).unsqueeze(), cross_entropy),
+    custom(
+        "cross-entropy",
+        |x| ops::linear_cross_entropy(x.clone(), weights(&x), labels(&x)).unsqueeze(),
+        |x| cross_entropy(x.clone().matmul(weights(&x))),
+    ),
 ];
+
+fn layer(x: Tensor<2>) -> Tensor<2> {
+    relu(x.clone().matmul(weights(&x)) + like(&x, [1, OUTPUTS]))
+}
+
+fn rms_norm(x: Tensor<2>) -> Tensor<2> {
+    x.clone() / (x.clone().square().mean_dim(1) + 1e-5).sqrt() * like(&x, [1, x.dims()[1]])
+}
+
+fn cross_entropy(logits: Tensor<2>) -> Tensor<2> {
+    -log_softmax(logits.clone(), 1).gather(1, labels(&logits).unsqueeze_dim(1)).mean_dim(0)
+}
 
 const OUTPUTS: usize = 3;
 
@@ -93,6 +117,10 @@ fn labels(x: &Tensor<2>) -> Tensor<1, Int> {
 }
 
 impl Family {
+    pub fn on_burn(&self, x: Tensor<2>) -> Tensor<2> {
+        self.stock.unwrap_or(self.function)(x)
+    }
+
     /// `x` holds `values`. The result is within one rounding of the f64 one from Burn's CPU backend.
     #[track_caller]
     pub fn assert_right(&self, values: &Host<2>, x: Tensor<2>) {
@@ -103,7 +131,7 @@ impl Family {
 
     #[track_caller]
     pub fn assert_value(&self, values: &Host<2>, result: Tensor<2>) {
-        let expected = Host::read((self.function)(values.upload_as(DType::F64, &Device::flex())));
+        let expected = Host::read(self.on_burn(values.upload_as(DType::F64, &Device::flex())));
         let largest = expected.values.iter().filter(|it| it.is_finite()).fold(1e-3, |most: f64, it| most.max(it.abs()));
         // The second part is the drift of a long f32 sum, and a device's approximate exponential.
         let allowed = (result.dtype().finfo().unwrap().epsilon / 2.0 + 2e-5) * largest;

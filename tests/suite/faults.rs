@@ -48,9 +48,10 @@ fn a_failed_allocation_reaches_the_reader_of_every_gradient() {
         for family in families::all() {
             let gradient = |dtype, device: &Device, is_spoiled| {
                 let leaf = x.upload_as(dtype, device).require_grad();
-                let y = (family.function)(leaf.clone());
-                let pull = if is_spoiled { spoiled(y.dims(), device) } else { y.ones_like() };
-                leaf.grad(&(y * pull).backward()).unwrap()
+                let y =
+                    if dtype == DType::F64 { family.on_burn(leaf.clone()) } else { (family.function)(leaf.clone()) };
+                let upstream = if is_spoiled { spoiled(y.dims(), device) } else { y.ones_like() };
+                leaf.grad(&(y * upstream).backward()).unwrap()
             };
             assert!(gradient(DType::F32, &device, true).try_into_data().is_err(), "{}", family.name);
             let expected = Host::read(gradient(DType::F64, &Device::flex().autodiff(), false));

@@ -15,6 +15,7 @@ mod determinism;
 #[path = "../../examples/common/devices/mod.rs"]
 #[allow(dead_code, reason = "the tests have no command line")]
 mod devices;
+mod docs;
 mod drop_in;
 #[path = "../../examples/gpt2/engine/mod.rs"]
 #[allow(dead_code, reason = "the tests print no text")]

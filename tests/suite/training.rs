@@ -18,7 +18,7 @@ use crate::support::{assert_on_tiles, calls_on_tiles};
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
 pub const CONFIG: GptConfig = GptConfig { context: CONTEXT, width: 16, heads: 2, layers: 1 };
-pub const TEXT: &[u8] = include_bytes!("../../examples/common/gpt/mod.rs");
+pub const TEXT: &[u8] = include_bytes!("../../examples/common/alice.txt");
 
 struct Products(AtomicUsize);
 
@@ -123,5 +123,7 @@ fn text_is_decoded_by_its_mark_or_taken_as_it_is_or_refused_in_a_line_that_names
     }
     std::fs::write(&path, b"caf\xe9\r\n").unwrap();
     assert_eq!(corpus::read(Some(&path), 4).unwrap(), b"caf\xe9\r\n");
-    assert!(String::from_utf8(corpus::read(None, 4).unwrap()).unwrap().contains("pub fn install()"));
+    assert!(
+        String::from_utf8(corpus::read(None, 4).unwrap()).unwrap().contains("Alice was beginning to get very tired")
+    );
 }

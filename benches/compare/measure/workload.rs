@@ -183,7 +183,7 @@ fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Ca
 }
 
 fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
-    let text = include_bytes!("../../../LICENSE-APACHE");
+    let text = include_bytes!("../../../examples/common/alice.txt");
     let (mut model, mut optimizer, mut random) = (Some(model), AdamWConfig::new().init(), fastrand::Rng::with_seed(0));
     Box::new(move || {
         let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - 64)..][..=64]).collect();

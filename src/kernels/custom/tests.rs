@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::Contraction;
 use crate::testing::{for_each_sample, random_element, random_matrices, random_plan, read_rows, rounded};
-use crate::tile::{Executor, Kernel, Operand, Operands, Projection, Role, Space};
+use crate::tile::{Executor, Kernel, Operand, Operands, Projection, Role, Space, Tile};
 use crate::tune::Tunable;
 
 /// Its terms are not zero on zeros, so one past the end would show.

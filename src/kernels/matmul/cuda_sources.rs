@@ -88,9 +88,8 @@ fn source(client: &Client, hardware: &Hardware, problem: &Signature, plan: Plan)
     let rows = |element| Rows { buffer: buffer(problem.space.cells(), element), element, columns, pitch: columns };
     let store = |element| export.run_whole((), rows(element).store(false, export.widest_line(), hardware)?);
     match plan.merge {
-        Merge::Atomic(_) => {
-            export.run_whole((), Accumulator::seeded(rows(Element::F32)).into_sink(export.widest_line(), hardware).unwrap())
-        }
+        Merge::Atomic(_) => export
+            .run_whole((), Accumulator::seeded(rows(Element::F32)).into_sink(export.widest_line(), hardware).unwrap()),
         Merge::Workspace(_) => store(Element::F32),
         Merge::Whole | Merge::StreamK(_) => store(problem.element),
     }

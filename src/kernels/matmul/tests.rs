@@ -7,7 +7,7 @@ use cubecl::zspace::Tiling;
 use super::Launch;
 use crate::kernels::matmul::{Product, Strided};
 use crate::testing::*;
-use crate::tile::{Destination, Element, Executor, Grid, Hardware, Merge, Plan, Producer, Rows, rounded};
+use crate::tile::{Destination, Element, Executor, Grid, Hardware, Merge, Plan, Producer, Rows};
 use crate::tune::Tunable;
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];

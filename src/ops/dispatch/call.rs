@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use burn::backend::{DispatchDevice, DispatchTensor};
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
 use burn::tensor::{Device, Tensor};
 
 use super::check::{Check, Outline, Spec, describe};
@@ -63,7 +64,11 @@ impl<O: Op> Call<O> {
             Ok(_) => extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs),
             Err(reason) => {
                 report(op.name(), &inputs.iter().take(2).map(describe).collect::<Vec<_>>(), reason);
-                op.compose::<D>(inputs)
+                if outline.results[0].shape.contains(&0) && inputs[0].dtype().is_float() {
+                    empty(&outline, inputs)
+                } else {
+                    op.compose::<D>(inputs)
+                }
             }
         }
     }
@@ -72,6 +77,20 @@ impl<O: Op> Call<O> {
     pub fn result<const D: usize>(self) -> Tensor<D> {
         Tensor::from_dispatch(self.results::<D>().remove(0))
     }
+}
+
+/// Empty results that depend on every input, which so gets a gradient of zeros. Burn's own operations take an extent
+/// of 0 for "unchanged" in a reshape, and crash on it in a broadcast product.
+fn empty(outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+    let sums = inputs.into_iter().filter(|it| it.dtype().is_float()).map(Dispatch::float_sum);
+    let total = sums.reduce(Dispatch::float_add).expect("an op has a float input");
+    let spread = |Spec { shape, .. }: &Spec| {
+        Dispatch::float_expand(
+            Dispatch::float_reshape(total.clone(), vec![1; shape.len()].into()),
+            shape.clone().into(),
+        )
+    };
+    outline.results.iter().map(spread).collect()
 }
 
 /// Runs an op of a backward pass, whose forward pass has shown that tile kernels serve these tensors. One that is past

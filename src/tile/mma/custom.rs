@@ -67,7 +67,6 @@ pub struct CustomInputs<E: Numeric, V: Size> {
 }
 
 #[cube]
-#[allow(clippy::if_same_then_else, reason = "the first condition keeps the second out of the kernel")]
 impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
     fn readers(operands: &CustomInputs<E, V>, tile: &RegisterTile, job: &Job) -> Sequence<Reader> {
         let p = comptime![tile.partitioning];
@@ -88,6 +87,7 @@ impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
     }
 
     /// Terms past the end are skipped, since zero operands need not give a zero term.
+    #[allow(clippy::if_same_then_else, reason = "the first condition keeps the second out of the kernel")]
     fn add_run(
         operands: &CustomInputs<E, V>,
         readers: &Sequence<Reader>,

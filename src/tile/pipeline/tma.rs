@@ -13,7 +13,6 @@ pub struct TmaLoader {
 }
 
 #[cube]
-#[allow(clippy::collapsible_if, reason = "the outer condition is known when the kernel compiles")]
 impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
     fn new(
         _input: &Input<E, S, V>,
@@ -34,6 +33,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
         TmaLoader { landed, batch, corner }
     }
 
+    #[allow(clippy::collapsible_if, reason = "the outer condition is known when the kernel compiles")]
     fn issue(
         loader: &mut Self,
         input: &Input<E, S, V>,

@@ -65,7 +65,7 @@ impl<K: Sink> Finish for ToSink<K> {
 /// A tensor that takes marks, in an integer type.
 #[derive(CubeType, CubeLaunch)]
 pub struct Marks {
-    format: Format<Index, Single>,
+    _format: Format<Index, Single>,
     cells: Box<[Index]>,
 }
 

@@ -15,7 +15,8 @@ pub trait Producer: Sized {
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
 
     fn store_rows(&self, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
-        let sink = rows.store(destination == Destination::AddTo, self.widest_line(), &self.launcher().executor.hardware)?;
+        let sink =
+            rows.store(destination == Destination::AddTo, self.widest_line(), &self.launcher().executor.hardware)?;
         self.launcher().split(self, (), sink, Some((rows, destination)))
     }
 }

@@ -160,7 +160,14 @@ fn the_call_of_a_fused_op_that_is_tuned_counts_once() {
                 Tensor::from_data([3, 200], &it[0].device()),
             )
         };
-        assert_agree("tuned", &leaves, DType::F32, &loss, &loss);
+        let stock = |it: &[Tensor<1>]| {
+            let x = it[0].clone().reshape([2, 2]);
+            let logits = (x.clone() / (x.square().mean_dim(1) + 1e-5).sqrt()).matmul(it[1].clone().reshape([2, 256]));
+            -burn::tensor::activation::log_softmax(logits, 1)
+                .gather(1, Tensor::from_data([[3], [200]], &it[0].device()))
+                .mean()
+        };
+        assert_agree("tuned", &leaves, DType::F32, &loss, &stock);
         assert_all_tuned(7);
     });
 }
