@@ -232,7 +232,7 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
         let (hidden, weight, bias) = (it.leaf([m, k]), it.leaf([k, n]), it.leaf([n]));
         ops::linear_cross_entropy_with(hidden, weight, Some(bias), it.targets(m, n), &smoothed()).unwrap()
     };
-    "sharded_linear_cross_entropy", "mkn": {
+    "sharded_linear_cross_entropy", "mk": {
         let (hidden, shards) = (it.leaf([m, k]), [it.leaf([k, n]), it.leaf([k, 4])]);
         ops::sharded_linear_cross_entropy(hidden, &shards, it.targets(m, n + 4), &smoothed()).unwrap()
     };
@@ -242,7 +242,7 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
 };
 
 const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
-    "matmul", "bmkn": it.leaf([b, m, k]).matmul(it.leaf([1, k, n]));
+    "matmul", "mkn": it.leaf([b, m, k]).matmul(it.leaf([1, k, n]));
     // Its gradient is the upstream one itself, which Burn reads back.
     "a target", "": ops::matmul_accumulate(it.leaf([b, m, n]), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
     "an epilogue", "bmkn": it.frozen([b, m, k]).matmul(it.frozen([b, k, n])) * it.frozen([b, m, n]);
