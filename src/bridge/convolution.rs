@@ -17,16 +17,22 @@ use crate::tune::Tuner;
 const MAX_PHASES: usize = 16;
 
 /// The tensors of one part of a convolution, whose shapes [`Geometry::output`] accepts.
+#[derive(derive_new::new)]
 pub struct Convolving<'a> {
-    pub part: Part,
-    pub geometry: Geometry,
-    pub input: &'a CubeTensor,
-    pub weight: &'a CubeTensor,
+    part: Part,
+    geometry: Geometry,
+    input: &'a CubeTensor,
+    weight: &'a CubeTensor,
     /// The bias for the output, and otherwise the output's gradient.
-    pub third: Option<&'a CubeTensor>,
+    third: Option<&'a CubeTensor>,
 }
 
 impl Convolving<'_> {
+    /// On tile kernels, or else on Burn's.
+    pub fn run(&self, tuner: &Tuner) -> CubeTensor {
+        self.on_tiles(tuner, false).unwrap_or_else(|_| self.on_burn())
+    }
+
     /// With `rivalled`, the tuner may prefer Burn's kernel.
     pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Reason> {
         let Self { part, input, weight, .. } = *self;
@@ -54,7 +60,7 @@ impl Convolving<'_> {
         })
     }
 
-    pub fn on_burn(&self) -> CubeTensor {
+    fn on_burn(&self) -> CubeTensor {
         type B = CubeBackend;
         let [input, weight] = [self.input, self.weight].map(|it| for_burns_convolution(it.clone()));
         let third = self.third.cloned().map(for_burns_convolution);
@@ -85,11 +91,8 @@ impl Convolving<'_> {
         if third.is_some_and(|it| it.meta.shape()[..] != *expected) {
             return Err(Reason::Invalid("the bias or the gradient is not shaped like the output".into()));
         }
-        Refusal::unless_within(
-            "positions in a padded row",
-            geometry.padded_extent(input.meta.shape()),
-            i32::MAX as usize,
-        )?;
+        let positions = geometry.padded_extent(input.meta.shape());
+        Refusal::unless_within("positions in a padded row", positions, i32::MAX as usize)?;
 
         let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
         let gradient = || image(third.expect("a backward pass has a gradient"));

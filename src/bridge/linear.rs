@@ -6,7 +6,7 @@ use super::{Choice, Matmul, dense_tensor, whole_buffer};
 use crate::Reason;
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
-use crate::tile::{Combiner, EpilogueSource, RowReduction, Rows, Totals};
+use crate::tile::{Combiner, Producer, RowReduction, Rows, Totals};
 use crate::tune::Tuner;
 
 /// `activation(product + bias)`, and with `keep` what the activation was given.
@@ -66,11 +66,8 @@ pub fn activation_gradient(
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let (result, ()) =
         Task::sweeping(tuner, "activation-gradient", Combiner::Sums(0), &axes, &[&x, &dy]).run(&|launch, result| {
-            launch.run::<(), (), Deactivate>(
-                (),
-                (),
-                DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation),
-            )
+            let sweep = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
+            launch.run::<(), (), Deactivate>((), (), sweep)
         })?;
     Ok(dense_tensor(before, axes.shape, result, before.dtype))
 }

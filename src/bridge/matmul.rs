@@ -9,12 +9,11 @@ use burn_std::Metadata;
 use cubecl::server::Handle;
 
 use super::{checked_element, element, record_unplanned, strided};
-use crate::Config;
-use crate::Reason;
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::report::Source;
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
 use crate::tune::{Attempt, Tunable, Tuner};
+use crate::{Config, Reason};
 
 /// The name of a product with a storage-tiled operand.
 const PACKED: &str = "packed-matmul";

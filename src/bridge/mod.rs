@@ -19,12 +19,11 @@ use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
 pub use reduce::{Reduce, bias_gradient};
 
-use crate::Config;
-use crate::Reason;
 use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
 use crate::tile::{Element, Plan, Refusal, Rows};
 use crate::tune::{Rival, Tunable, Tuner};
+use crate::{Config, Reason};
 
 /// The tile kernels' type for operands of these types, or why they have none.
 pub fn element(lhs: DType, rhs: DType) -> Result<Element, Reason> {

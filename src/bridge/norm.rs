@@ -37,14 +37,8 @@ pub fn forward(
         let sum = residual.as_ref().map(|_| task.new_result());
         let summed = || SummedLaunch::new(x.view(), residual.as_ref().map(Operand::view).into(), x.element);
         let spread = || SpreadLaunch::new(space.k as f32, norm.epsilon);
-        let sweep = NormaliseLaunch::new(
-            summed(),
-            gamma.view(),
-            beta.as_ref().map(Operand::view).into(),
-            output.dense_argument(),
-            sum.as_ref().map(Rows::dense_argument).into(),
-            spread(),
-        );
+        let (beta, kept) = (beta.as_ref().map(Operand::view).into(), sum.as_ref().map(Rows::dense_argument).into());
+        let sweep = NormaliseLaunch::new(summed(), gamma.view(), beta, output.dense_argument(), kept, spread());
         let keep = KeepStatisticsLaunch::new(statistics.argument(), spread());
         launch.run::<Summed, KeepStatistics, Normalise>(summed(), keep, sweep)?;
         Ok((statistics.buffer, sum.map(|it| it.buffer)))

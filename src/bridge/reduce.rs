@@ -13,8 +13,7 @@ use cubecl::server::Handle;
 use super::dense_tensor;
 use super::rows::{Axes, Task};
 use crate::Reason;
-use crate::kernels::reduce::Work;
-use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
+use crate::kernels::reduce::{Reducer, Values, ValuesLaunch, Work};
 use crate::tile::{Element, MarksLaunch, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
 use crate::tune::{Attempt, Tuner};
 

@@ -7,14 +7,13 @@ use burn_std::tensor::contiguous_strides;
 use cubecl::server::Handle;
 
 use super::checked_element;
-use crate::Config;
-use crate::Reason;
 use crate::kernels::reduce::{RowFamily, Work};
 use crate::signature::Signature;
 use crate::tile::{
     Combiner, Element, Executor, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
 };
 use crate::tune::{Attempt, Family, Rival, Tunable, Tuner};
+use crate::{Config, Reason};
 
 /// Which dimensions of a shape are a row reduction's rows, and which hold each row's terms.
 pub struct Axes {

@@ -61,7 +61,7 @@ impl<'a> Convolution<'a> {
                 if let Err(cause) = geometry.output(input.meta.shape(), weight.meta.shape()) {
                     return Some(Err(format!("{}: {cause}", part.name())));
                 }
-                Convolving { part, geometry, input, weight, third: third.as_ref() }.on_tiles(tuner, true)
+                Convolving::new(part, geometry, input, weight, third.as_ref()).on_tiles(tuner, true)
             }
         };
         result.ok().map(Ok)

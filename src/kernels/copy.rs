@@ -18,12 +18,8 @@ pub fn copy_elements(
         unsafe {
             let (source, target) =
                 (BufferArg::from_raw_parts(source.clone(), read), BufferArg::from_raw_parts(target.clone(), written));
-            launch!(
-                executor,
-                cubes,
-                FLAT_UNITS,
-                copy_along(address, source, from.argument(), target, to.argument(), element)
-            );
+            let on = (executor, cubes, FLAT_UNITS);
+            launch!(on, copy_along(address, source, from.argument(), target, to.argument(), element));
         }
     }
     Ok(())

@@ -121,12 +121,8 @@ impl TokenLosses {
         let mut chunk = 0usize;
         loop {
             let (at, chunks) = (CHUNK_WORDS * (chunk * self.tokens + token), &self.chunks.inner);
-            let next = joined.like(
-                Terms::new(chunks[at]),
-                Terms::new(chunks[at + 1]),
-                Terms::new(chunks[at + 2]),
-                Terms::new(chunks[at + 3]),
-            );
+            let (greatest, sum) = (Terms::new(chunks[at]), Terms::new(chunks[at + 1]));
+            let next = joined.like(greatest, sum, Terms::new(chunks[at + 2]), Terms::new(chunks[at + 3]));
             joined.merge(next);
             chunk += 1;
             if chunk == self.chunk_count {

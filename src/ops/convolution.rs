@@ -5,13 +5,12 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec};
-use crate::Error;
-use crate::Reason;
 use crate::bridge::bias_gradient;
 use crate::bridge::convolution::{Convolving, options};
 use crate::kernels::convolution::{Geometry, Part};
 use crate::tile::Space;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// Burn's `conv1d` on tile kernels, like [`conv2d`].
 ///
@@ -76,19 +75,6 @@ pub(super) struct Convolve {
     pub geometry: Geometry,
 }
 
-impl Convolve {
-    fn run(
-        &self,
-        tuner: &Tuner,
-        part: Part,
-        [input, weight]: [&CubeTensor; 2],
-        third: Option<&CubeTensor>,
-    ) -> CubeTensor {
-        let convolving = Convolving { part, geometry: self.geometry, input, weight, third };
-        convolving.on_tiles(tuner, false).unwrap_or_else(|_| convolving.on_burn())
-    }
-}
-
 impl Op for Convolve {
     fn name(&self) -> &'static str {
         if self.rank == 3 { "conv1d" } else { "conv2d" }
@@ -100,12 +86,8 @@ impl Op for Convolve {
         let (input, weight) = (inputs.of_rank(self.rank, "input")?, inputs.of_rank(self.rank, "weight")?);
         let output = self.geometry.output(input.shape, weight.shape).map_err(|cause| inputs.bad_shape(cause))?;
         if let Some(bias) = inputs.optional_vector("bias")? {
-            inputs.require(
-                bias.shape[0] == weight.shape[0],
-                "the bias is not as long as the output channels",
-                &weight,
-                &bias,
-            )?;
+            let fits = bias.shape[0] == weight.shape[0];
+            inputs.require(fits, "the bias is not as long as the output channels", &weight, &bias)?;
         }
         let pixels = output[2..].iter().fold(1, |all: usize, extent| all.saturating_mul(*extent));
         let space = Space { batch: output[0], m: pixels, n: output[1], k: weight.shape[1..].iter().product() };
@@ -113,26 +95,18 @@ impl Op for Convolve {
     }
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
-        Ok(vec![self.run(tuner, Part::Output, [&inputs[0], &inputs[1]], inputs.get(2))])
+        Ok(vec![Convolving::new(Part::Output, self.geometry, &inputs[0], &inputs[1], inputs.get(2)).run(tuner)])
     }
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let (input, weight, bias) = (inputs.remove(0), inputs.remove(0), inputs.pop().map(Tensor::from_dispatch));
+        fn lift<const R: usize>(tensor: DispatchTensor) -> Tensor<R> {
+            Tensor::from_dispatch(tensor)
+        }
+        let geometry = &self.geometry;
         vec![match D {
-            3 => module::conv1d(
-                Tensor::from_dispatch(input),
-                Tensor::from_dispatch(weight),
-                bias,
-                options(&self.geometry),
-            )
-            .into_dispatch(),
-            _ => module::conv2d(
-                Tensor::from_dispatch(input),
-                Tensor::from_dispatch(weight),
-                bias,
-                options(&self.geometry),
-            )
-            .into_dispatch(),
+            3 => module::conv1d(lift(input), lift(weight), bias, options(geometry)).into_dispatch(),
+            _ => module::conv2d(lift(input), lift(weight), bias, options(geometry)).into_dispatch(),
         }]
     }
 
@@ -141,11 +115,10 @@ impl Op for Convolve {
     }
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
-        let (tensors, upstream) = ([saved.get(Slot::Input(0))?, saved.get(Slot::Input(1))?], saved.gradient()?);
-        Ok(vec![
-            saved.if_wanted(0, || Ok(self.run(tuner, Part::InputGradient, tensors, Some(upstream))))?,
-            saved.if_wanted(1, || Ok(self.run(tuner, Part::WeightGradient, tensors, Some(upstream))))?,
-            saved.if_wanted(2, || bias_gradient(tuner, upstream, 1))?,
-        ])
+        let (input, weight, upstream) = (saved.get(Slot::Input(0))?, saved.get(Slot::Input(1))?, saved.gradient()?);
+        let run = |part| Ok(Convolving::new(part, self.geometry, input, weight, Some(upstream)).run(tuner));
+        let for_input = saved.if_wanted(0, || run(Part::InputGradient))?;
+        let for_weight = saved.if_wanted(1, || run(Part::WeightGradient))?;
+        Ok(vec![for_input, for_weight, saved.if_wanted(2, || bias_gradient(tuner, upstream, 1))?])
     }
 }

@@ -6,14 +6,12 @@ use burn::tensor::Tensor;
 use burn_cubecl::tensor::CubeTensor;
 use serde::Serialize;
 
-use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Spec};
-use crate::Error;
-use crate::Reason;
+use super::dispatch::{Call, Check, Gradients, Named, OnKernels, Op, Outline, Saved, Spec};
 use crate::bridge::{checked_element, compute, dense_tensor, strided};
 use crate::kernels::custom::Contraction;
 use crate::tile::{Axis, Kernel, Operand, Projection, Role, Rows, Space};
-use crate::tune::Tunable;
-use crate::tune::Tuner;
+use crate::tune::{Tunable, Tuner};
+use crate::{Error, Reason};
 
 /// With the result, stream-K's two buffers and the scalars, that is the eight bindings that WebGPU grants.
 const NAMES: [&str; 4] = ["operand 0", "operand 1", "operand 2", "operand 3"];
@@ -155,21 +153,12 @@ impl<C: Custom> Op for UsersKernel<C> {
         vec![C::on_burn(&inputs.into_iter().map(Tensor::from_dispatch).collect::<Vec<_>>()).into_dispatch()]
     }
 
-    fn backward(
-        &self,
-        saved: Saved<DispatchTensor>,
-        _: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
-    ) -> Gradients<DispatchTensor> {
+    fn backward(&self, saved: Saved<DispatchTensor>, _: OnKernels<'_>) -> Gradients<DispatchTensor> {
         let Saved { wanted, inputs, mut upstream, .. } = saved.map(Tensor::<2>::from_dispatch);
         let (operands, output): (Vec<_>, _) = (inputs.into_iter().flatten().collect(), upstream.remove(0));
         let gradient = |nth: usize| {
             let (gradient, operand) = (C::gradient(nth, &operands, output.clone()?), &operands[nth]);
-            assert_eq!(
-                gradient.dims(),
-                operand.dims(),
-                "{}: the gradient of operand {nth} is not shaped like it",
-                C::NAME
-            );
+            assert_eq!(gradient.dims(), operand.dims(), "{}: operand {nth}'s gradient is not shaped like it", C::NAME);
             Some(gradient.without_autodiff().cast(operand.dtype()).into_dispatch())
         };
         wanted.into_iter().enumerate().map(|(nth, wanted)| wanted.then(|| gradient(nth)).flatten()).collect()

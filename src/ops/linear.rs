@@ -5,12 +5,11 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, swept};
-use crate::Error;
-use crate::Reason;
 use crate::bridge::{Choice, Matmul, bias_gradient, linear};
 use crate::kernels::activation::Activation;
 use crate::tile::Space;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// `input @ weight + bias` over the last dimension of `input`, with `weight` shaped `[inputs, outputs]`.
 ///

@@ -8,12 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, swept};
 use super::linear::check_layer;
-use crate::Error;
-use crate::Reason;
 use crate::bridge::loss::{CHUNK_GRAIN, Head, Loss};
 use crate::kernels::loss::IGNORED;
 use crate::tile::Space;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// What [`cross_entropy_with`] and [`linear_cross_entropy_with`] take beyond their tensors.
 ///
@@ -219,10 +218,8 @@ impl Op for CrossEntropy {
     }
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
-        vec![
-            self.on_burn(Tensor::from_dispatch(inputs.remove(0)), Tensor::from_dispatch(inputs.remove(0)))
-                .into_dispatch(),
-        ]
+        let (logits, labels) = (Tensor::from_dispatch(inputs.remove(0)), Tensor::from_dispatch(inputs.remove(0)));
+        vec![self.on_burn(logits, labels).into_dispatch()]
     }
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {

@@ -1,19 +1,19 @@
-use burn::backend::Dispatch;
-use burn::backend::DispatchTensor;
 use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::Tensor;
 use burn_autodiff::ops::broadcast_shape;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
-use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
-use crate::Reason;
+use super::dispatch::{
+    Call, Check, Gradients, Named, OnKernels, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked,
+};
 use crate::bridge::layout::{compact, dense, readable};
 use crate::bridge::{self, Choice};
 use crate::kernels::matmul::{result_shape, result_space};
 use crate::tune::{Candidate, Tuner};
-use crate::{Config, Error, Plan};
+use crate::{Config, Error, Plan, Reason};
 
 /// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
 ///
@@ -137,11 +137,7 @@ impl Op for Matmul {
     }
 
     /// Each gradient is a product in the queue, so a fuser can take its sum over a broadcast batch, and what follows.
-    fn backward(
-        &self,
-        saved: Saved<DispatchTensor>,
-        _: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
-    ) -> Gradients<DispatchTensor> {
+    fn backward(&self, saved: Saved<DispatchTensor>, _: OnKernels<'_>) -> Gradients<DispatchTensor> {
         let Saved { specs, inputs, mut upstream, .. } = saved;
         let (upstream, mut saved) = (upstream.remove(0).expect("the product has a gradient"), inputs.into_iter());
         let [lhs, rhs] = [saved.next(), saved.next()].map(|it| it.flatten().map(Dispatch::float_transpose));
@@ -175,12 +171,8 @@ impl Op for Accumulate {
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
         let ((outline, [lhs, rhs]), target) = (check_product(inputs)?, inputs.tensor("target")?);
         let factor = if target.last_extent() == rhs.last_extent() { &lhs } else { &rhs };
-        inputs.require(
-            target.shape == outline.results[0].shape,
-            "the target is not shaped like the product",
-            &target,
-            factor,
-        )?;
+        let fits = target.shape == outline.results[0].shape;
+        inputs.require(fits, "the target is not shaped like the product", &target, factor)?;
         Ok(outline)
     }
 
@@ -204,11 +196,7 @@ impl Op for Accumulate {
         PRODUCT.saves(slot, wanted)
     }
 
-    fn backward(
-        &self,
-        saved: Saved<DispatchTensor>,
-        on_kernels: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
-    ) -> Gradients<DispatchTensor> {
+    fn backward(&self, saved: Saved<DispatchTensor>, on_kernels: OnKernels<'_>) -> Gradients<DispatchTensor> {
         let for_target = saved.upstream[0].clone().filter(|_| saved.wanted[2]);
         PRODUCT.backward(saved, on_kernels).into_iter().chain([for_target]).collect()
     }

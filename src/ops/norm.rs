@@ -1,17 +1,15 @@
-use burn::backend::DispatchTensor;
-use burn::backend::Slice;
 use burn::backend::ops::FloatTensorOps;
+use burn::backend::{DispatchTensor, Slice};
 use burn::tensor::{DType, Tensor, module};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic, swept};
-use crate::Error;
-use crate::Reason;
 use crate::bridge::norm::{self, Norm};
 use crate::kernels::norm::STATISTICS;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// Layer norm over the last dimension, in one kernel. Statistics are f32 whatever the type, and the
 /// backward pass keeps three of them a token beside the input.
@@ -147,12 +145,8 @@ impl Op for Normalise {
         let input = inputs.tensor("input")?;
         if self.adds {
             let residual = inputs.tensor("residual")?;
-            inputs.require(
-                residual.shape == input.shape,
-                "the residual is not shaped like the input",
-                &input,
-                &residual,
-            )?;
+            let fits = residual.shape == input.shape;
+            inputs.require(fits, "the residual is not shaped like the input", &input, &residual)?;
         }
         for parameter in [inputs.of_rank(1, "gamma")?].into_iter().chain(inputs.optional_vector("beta")?) {
             let fits = parameter.shape[0] == input.last_extent();

@@ -5,12 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Named, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked};
 use super::linear::{Linear, check_layer};
-use crate::Error;
-use crate::Reason;
 use crate::bridge::packing;
 use crate::kernels::activation::Activation;
 use crate::tile::Space;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// Bytes across a panel: one plane's load on a GPU, and two cache lines on a CPU.
 const PANEL_BYTES: usize = 128;

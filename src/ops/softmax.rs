@@ -4,13 +4,12 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, or_panic, swept};
-use crate::Error;
-use crate::Reason;
 use crate::bridge::dense_tensor;
 use crate::bridge::rows::{Axes, Task};
 use crate::kernels::softmax::*;
 use crate::tile::Combiner;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// Burn's `softmax` along `dim`, in one kernel. The backward pass keeps only the result.
 ///

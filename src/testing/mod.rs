@@ -1,5 +1,6 @@
 //! What the unit tests share: the device, and products of small integers, whose sums are exact.
 
+mod devices;
 pub mod guards;
 
 use std::sync::Mutex;

@@ -9,10 +9,11 @@ use crate::tile::plan::{Hardware, Refusal};
 /// Units in a cube of the kernels that treat each line alike. Every device allows this many.
 pub const FLAT_UNITS: usize = 256;
 
-/// Runs a kernel on at least `cubes` cubes of `units` units, with bounds checks only if `cubecl.toml` asks for them.
+/// Runs a kernel on `(executor, cubes, units in a cube)`, with bounds checks only if `cubecl.toml` asks for them.
 macro_rules! launch {
-    ($executor:expr, $cubes:expr, $units:expr, $kernel:ident $(::<$($generic:ty),+>)? ($($argument:expr),+ $(,)?)) => {{
-        let (client, cubes, units) = (&$executor.client, $executor.spread($cubes), CubeDim::new_1d($units as u32));
+    ($grid:expr, $kernel:ident $(::<$($generic:ty),+>)? ($($argument:expr),+ $(,)?)) => {{
+        let (executor, cubes, units) = $grid;
+        let (client, cubes, units) = (&executor.client, executor.spread(cubes), CubeDim::new_1d(units as u32));
         if $crate::tile::checks_bounds() {
             $kernel::launch $(::<$($generic),+>)? (client, cubes, units, $($argument),+)
         } else {
@@ -63,7 +64,8 @@ impl Executor {
         // SAFETY: the length is the buffer's own, and the kernel writes no line past the count it is given.
         unsafe {
             let buffer = BufferArg::from_raw_parts(buffer.clone(), words);
-            launch!(self, lines.div_ceil(FLAT_UNITS), FLAT_UNITS, fill_words(address, width, buffer, lines, word));
+            let on = (self, lines.div_ceil(FLAT_UNITS), FLAT_UNITS);
+            launch!(on, fill_words(address, width, buffer, lines, word));
         }
         Ok(())
     }

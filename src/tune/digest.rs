@@ -14,15 +14,9 @@ impl Digest {
     pub fn of(executor: &Executor, result: &Rows, cells: usize) -> Result<Self, Refusal> {
         let (bins, address) = (cells.min(BINS), executor.hardware.address_type(cells)?);
         let (sums, element) = (executor.rows(bins, 2, Element::F32), result.element.stored());
+        let on = (executor, bins.div_ceil(FLAT_UNITS), FLAT_UNITS);
         // SAFETY: the result has this many cells, and `sums` two words for each bin.
-        unsafe {
-            launch!(
-                executor,
-                bins.div_ceil(FLAT_UNITS),
-                FLAT_UNITS,
-                digest_cells(address, result.argument(), sums.argument(), cells, bins, element)
-            );
-        }
+        unsafe { launch!(on, digest_cells(address, result.argument(), sums.argument(), cells, bins, element)) };
         let bytes = executor.client.read_one(sums.buffer).map_err(|error| Refusal::of_failure(&error))?;
         Ok(Self(f32::from_bytes(&bytes).as_chunks().0[..bins].to_vec()))
     }

@@ -14,7 +14,7 @@ use crate::bridge::layout::dense;
 use crate::bridge::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::kernels::reduce::{Reducer, Values};
-use crate::tile::{Destination, Element, EpilogueSource, Producer, Rows, Totals, View};
+use crate::tile::{Destination, Element, Producer, Rows, Totals, View};
 use crate::tune::confirm;
 
 /// A chunk starts at a multiple of this many classes, where every device can bind a buffer.
@@ -99,11 +99,8 @@ impl Loss<'_> {
                 let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &gradients, &[0]);
                 sum.run(false, |attempt| {
                     let launch = sum.task.launch(attempt.plan)?;
-                    launch.reduce::<Values<View>, _>(
-                        sum.terms()?,
-                        scaled(rows, launch.sink_width())?,
-                        Totals::default(),
-                    )?;
+                    let sink = scaled(rows, launch.sink_width())?;
+                    launch.reduce::<Values<View>, _>(sum.terms()?, sink, Totals::default())?;
                     attempt.wrote([&rows.buffer])
                 })?;
             }

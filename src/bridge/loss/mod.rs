@@ -6,7 +6,6 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{DType, FloatDType};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::prelude::BufferArg;
 pub use head::{CHUNK_GRAIN, Head};
 
 use super::layout::dense;
@@ -73,26 +72,16 @@ impl<'a> Loss<'a> {
             [only] => only.clone(),
             many => CubeBackend::float_cat(many.to_vec(), 0),
         };
-        let element = super::element(dtype, dtype).expect("callers check the type");
+        let (element, count) = (super::element(dtype, dtype)?, states.len());
         let reduction = RowReduction::new(Combiner::Sums(2), element, Axes::new(&[self.tokens], [0]).dense(), true);
-        let reduction = RowReduction { width: 1, index_range: CHUNK_WORDS * self.tokens * states.len(), ..reduction };
+        let reduction = RowReduction { width: 1, index_range: CHUNK_WORDS * self.tokens * count, ..reduction };
         let task = Task::reducing(self.tuner, "cross-entropy-mean", reduction, &[]).with_inputs([&chunks.handle]);
         let (loss, (statistics, share)) = task.merged_in_order().run(&|launch, loss| {
             let [statistics, share] = [2 * self.tokens, 1].map(|count| self.tuner.rows(1, count, Element::F32));
-            let terms = TokenLossesLaunch::new(
-                whole_buffer(&chunks),
-                self.labels(),
-                statistics.argument(),
-                states.len(),
-                self.tokens,
-                self.classes as u32,
-                f32::NAN,
-            );
-            launch.run::<TokenLosses, MeanLoss, ()>(
-                terms,
-                MeanLossLaunch::new(loss.argument(), share.argument()),
-                (),
-            )?;
+            let (parts, labels, kept) = (whole_buffer(&chunks), whole_buffer(&self.labels), statistics.argument());
+            let terms = TokenLossesLaunch::new(parts, labels, kept, count, self.tokens, self.classes as u32, f32::NAN);
+            let mean = MeanLossLaunch::new(loss.argument(), share.argument());
+            launch.run::<TokenLosses, MeanLoss, ()>(terms, mean, ())?;
             Ok((statistics.buffer, share.buffer))
         })?;
         Ok(vec![
@@ -102,13 +91,9 @@ impl<'a> Loss<'a> {
         ])
     }
 
-    fn labels(&self) -> BufferArg {
-        whole_buffer(&self.labels)
-    }
-
     fn targets(&self, first: usize) -> TargetsLaunch {
         let floor = (self.smoothing > 0.0).then_some(self.smoothing / self.classes as f32);
-        TargetsLaunch::new(self.labels(), first, floor.into(), 1.0 - self.smoothing)
+        TargetsLaunch::new(whole_buffer(&self.labels), first, floor.into(), 1.0 - self.smoothing)
     }
 }
 

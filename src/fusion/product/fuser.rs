@@ -9,7 +9,6 @@ use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
 use crate::fusion::trace::as_base;
-use crate::tune::Tuner;
 
 /// Views cost no bindings, so nothing else would end a run of them.
 const MAX_VIEWS: usize = 64;
@@ -103,13 +102,7 @@ impl ProductFuser {
         tensors.out = tracer.product().clone();
         let (summed, epilogue) = (summed.clone(), tracer.finish());
         let fused = Fused { position: *product, last_sum: *last_sum, tensors, summed, choice, epilogue };
-        Segment::new(
-            self.device.clone(),
-            Tuner::of(&self.device.client()),
-            self.operations.clone(),
-            self.views.clone(),
-            fused,
-        )
+        Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), fused)
     }
 
     /// A view can run before the product unless it touches a tensor that the fused part does.

@@ -14,6 +14,7 @@ use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
+use crate::tile::Producer;
 use crate::tune::Tuner;
 
 /// A product and what follows it in the same launch.
@@ -30,8 +31,9 @@ pub struct Fused {
 
 #[derive(new)]
 pub struct Segment {
-    device: CubeDevice,
+    #[new(value = "Tuner::of(&device.client())")]
     tuner: Arc<Tuner>,
+    device: CubeDevice,
     operations: Vec<OperationIr>,
     /// Positions of the operations that run first, one by one.
     unfused: Vec<usize>,
@@ -54,7 +56,10 @@ impl Segment {
             return Ok(());
         };
         matmul.run(fused.choice, |launch, attempt| {
-            guarded(attempt, &self.operations, context, |context| epilogue.run(launch, &self.device, context))
+            guarded(attempt, &self.operations, context, |context| {
+                let sink = epilogue.sink([matmul.product.space.n, launch.width()], &self.device, context)?;
+                sink.map_or(Ok(()), |sink| launch.store(sink))
+            })
         })
     }
 

@@ -7,7 +7,6 @@ use super::Reduction;
 use super::prologue::PrologueTracer;
 use super::segment::Segment;
 use crate::fusion::epilogue::Tracer;
-use crate::tune::Tuner;
 
 /// A segment is element-wise operations, one reduction, and element-wise operations on its result.
 #[derive(Clone)]
@@ -48,15 +47,7 @@ impl ReductionFuser {
     pub fn segment(&self) -> Segment {
         let (position, reduction) = self.reduction.clone().expect("only a ready fuser is finished");
         let (prologue, epilogue) = (self.before.finish(&reduction.input), self.after.as_ref().and_then(Tracer::finish));
-        Segment::new(
-            self.device.clone(),
-            Tuner::of(&self.device.client()),
-            self.operations.clone(),
-            position,
-            reduction,
-            prologue,
-            epilogue,
-        )
+        Segment::new(self.device.clone(), self.operations.clone(), position, reduction, prologue, epilogue)
     }
 
     fn take(&mut self, operation: &OperationIr) -> bool {

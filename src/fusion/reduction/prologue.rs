@@ -1,27 +1,21 @@
 //! The element-wise operations before a reduction, traced by Burn's own engine, as a kernel's source.
 
-use std::cell::Cell;
-
-use burn::backend::{DType, Shape};
+use burn::backend::DType;
 use burn_cubecl::CubeDevice;
-use burn_cubecl_fusion::CubeFusionHandle;
 use burn_cubecl_fusion::engine::codegen::ir::{
-    FuseArg, FuseBlockConfig, FuseOp, GlobalArgs, GlobalArgsLaunch, multi_block_variables_init,
+    FuseArg, FuseBlockConfig, FuseOp, GlobalArgs, multi_block_variables_init,
 };
 use burn_cubecl_fusion::engine::codegen::kernel::{fuse_on_read, init_locals};
 use burn_cubecl_fusion::engine::fuser::TraceOperationFuser;
-use burn_cubecl_fusion::engine::launch::FuseTraceLauncher;
-use burn_cubecl_fusion::engine::launch::runner::{TraceRunner, Vectorization, VectorizationAxis, VectorizationHandle};
-use burn_cubecl_fusion::engine::launch::vectorization::Vect;
 use burn_cubecl_fusion::engine::settings::{FuseSettings, RefLayoutSetting};
 use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
-use burn_fusion::stream::Context;
 use burn_ir::{OperationIr, TensorId, TensorIr};
 use cubecl::prelude::*;
 
 use crate::bridge::element;
-use crate::fusion::trace::{Lines, choose_lines, is_arithmetic, loses_a_rounding, unify, widest_line};
+use crate::fusion::segment::Context;
+use crate::fusion::trace::{Bound, bind, is_arithmetic, loses_a_rounding};
 use crate::kernels::reduce::Work;
 use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
 
@@ -98,69 +92,21 @@ impl Prologue {
 
     /// Takes the trace's inputs from `context` and registers its results. Returns the source, and
     /// `folding` with the lines that the source reads, which are at most `width` wide.
-    pub fn bind(
+    pub fn source(
         &self,
         reduction: &RowReduction,
         width: usize,
         device: &CubeDevice,
-        context: &mut Context<CubeFusionHandle>,
+        context: &mut Context,
     ) -> Result<(TracedLaunch, RowReduction), Refusal> {
-        let binder = Binder {
-            shape: context.tensors[&self.made].shape.clone(),
-            width: width.min(reduction.width).min(widest_line(&self.trace)),
-            bound: Cell::new(None),
-        };
-        let launched = FuseTraceLauncher::new(&self.trace, &binder).launch(&device.client(), device, context);
-        let bound = binder.bound.into_inner().filter(|_| launched.is_ok());
-        let (inputs, outputs, config) = bound.ok_or(Refusal::Launch("the prologue has no layout".into()))?;
-        let is_wide = inputs.required_address_type().max(outputs.required_address_type()) == AddressType::U64;
-        let index_range = if is_wide { usize::MAX } else { reduction.index_range };
+        // Burn's engine counts positions in the lines of any tensor of the full shape, and those must be the kernel's.
+        let shape = context.tensors[&self.made].shape.clone();
+        let bound = bind(&self.trace, width.min(reduction.width), Some(shape), device, context)?;
+        let Bound { inputs, outputs, config, address } =
+            bound.ok_or(Refusal::Launch("the prologue is empty".into()))?;
+        let index_range = if address == AddressType::U64 { usize::MAX } else { reduction.index_range };
         let reduction = RowReduction { width: config.width, index_range, ..reduction.clone() };
         Ok((TracedLaunch::new(inputs, outputs, config, self.term.clone(), self.rounding), reduction))
-    }
-}
-
-/// Keeps the arguments that Burn has laid out, since the epilogue's are needed too before a launch.
-struct Binder {
-    shape: Shape,
-    width: usize,
-    bound: Cell<Option<(GlobalArgsLaunch, GlobalArgsLaunch, FuseBlockConfig)>>,
-}
-
-impl Vectorization for Binder {
-    /// One width for every tensor of the full shape. Burn's engine counts positions in the lines of
-    /// whichever it takes as its reference, and those must be the kernel's.
-    fn vectorization<'a>(
-        &self,
-        context: &Context<CubeFusionHandle>,
-        lines: &mut Lines,
-        inputs: impl Iterator<Item = VectorizationHandle<'a>>,
-        outputs: impl Iterator<Item = &'a TensorIr>,
-        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool)>,
-        _: impl Iterator<Item = (&'a TensorIr, &'a TensorIr, bool, &'a (usize, usize))>,
-        widths: &[VectorSize],
-        _: VectorSize,
-        axis: VectorizationAxis,
-    ) {
-        choose_lines(context, lines, inputs, outputs, widths, axis);
-        let full = context.tensors.values().filter(|it| it.shape == self.shape);
-        let width = full.filter_map(|it| lines.get(&it.id)).map(Vect::vector_size).fold(self.width, usize::min);
-        unify(lines, width);
-    }
-}
-
-impl TraceRunner for Binder {
-    type Error = ();
-
-    fn run<'a>(
-        &'a self,
-        _: &'a Client,
-        inputs: GlobalArgsLaunch,
-        outputs: GlobalArgsLaunch,
-        configs: &'a [FuseBlockConfig],
-    ) -> Result<(), ()> {
-        self.bound.set(Some((inputs, outputs, configs[0].clone())));
-        Ok(())
     }
 }
 

@@ -1,6 +1,5 @@
 //! Runs what the fuser found, now that sizes and strides are known.
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -20,13 +19,14 @@ use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
 use crate::kernels::reduce::{Values, ValuesLaunch};
-use crate::tile::{Combiner, EpilogueSource, Pass, ReductionLaunch, Refusal, Sink, SinkArg, Totals, View};
+use crate::tile::{Combiner, Pass, ReductionLaunch, Refusal, View};
 use crate::tune::Tuner;
 
 #[derive(new)]
 pub struct Segment {
-    device: CubeDevice,
+    #[new(value = "Tuner::of(&device.client())")]
     tuner: Arc<Tuner>,
+    device: CubeDevice,
     operations: Vec<OperationIr>,
     position: usize,
     reduction: Reduction,
@@ -75,7 +75,7 @@ impl Segment {
             guarded(attempt, &self.operations, context, |context| match prologue {
                 Some(prologue) => {
                     let width = plan.partitioning.width;
-                    let (source, reduction) = prologue.bind(&reduce.task.reduction, width, &self.device, context)?;
+                    let (source, reduction) = prologue.source(&reduce.task.reduction, width, &self.device, context)?;
                     let launch = ReductionLaunch::new(&self.tuner, &reduction, plan)?;
                     self.write::<Values<Traced>>(&reduce, &launch, ValuesLaunch::new(source), epilogue, context)
                 }
@@ -104,12 +104,11 @@ impl Segment {
     ) -> Result<(), Refusal> {
         let (totals, indices) = reduce.totals();
         if let Some(epilogue) = epilogue {
-            let reducing = Reducing::<T>(launch, Cell::new(Some((terms, totals))));
-            epilogue.run(&reducing, &self.device, context)?;
-            // Burn skips an epilogue whose results are all dropped, but the prologue's may be wanted.
-            return match reducing.1.take() {
-                Some((terms, totals)) => launch.reduce_into_rows::<T>(terms, &reduce.task.new_result(), totals),
-                None => Ok(()),
+            let lines = [launch.reduction.space().n, launch.sink_width()];
+            return match epilogue.sink(lines, &self.device, context)? {
+                Some(sink) => launch.reduce::<T, _>(terms, sink, totals),
+                // The prologue's results may still be wanted.
+                None => launch.reduce_into_rows::<T>(terms, &reduce.task.new_result(), totals),
             };
         }
         let values = reduce.task.new_result();
@@ -124,24 +123,6 @@ impl Segment {
         let TensorIr { id, shape, dtype, .. } = context.tensors[&relative.id].clone();
         let tensor = CubeTensor::new_contiguous(self.tuner.client.clone(), self.device.clone(), shape, buffer, dtype);
         context.handles.register_handle(id, tensor.into());
-    }
-}
-
-/// A launch that waits only for its sink.
-struct Reducing<'a, T: Pass>(&'a ReductionLaunch<'a>, Cell<Option<(T::RuntimeArg, Totals)>>);
-
-impl<T: Pass> EpilogueSource for Reducing<'_, T> {
-    fn width(&self) -> usize {
-        self.0.sink_width()
-    }
-
-    fn columns(&self) -> usize {
-        self.0.reduction.space().n
-    }
-
-    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
-        let (terms, totals) = self.1.take().expect("an epilogue launches once");
-        self.0.reduce::<T, K>(terms, sink, totals)
     }
 }
 

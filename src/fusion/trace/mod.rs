@@ -1,12 +1,12 @@
 //! Keeps from Burn's trace engine the layouts that it misreads, in tile kernels and in its own.
 
+mod binder;
 mod inputs;
-mod lines;
 
+pub use binder::{Bound, bind};
 use burn::backend::DType;
 use burn_ir::{BaseOperationIr, IntOperationIr, NumericOperationIr, OperationIr};
 pub use inputs::{densify_indices, with_mended_inputs};
-pub use lines::{Lines, choose_lines, unify, widest_line};
 
 /// In a queue's relative shapes, this id stands for an extent of 1.
 pub const ONE: usize = 0;
@@ -31,13 +31,8 @@ pub fn is_second_layout(operation: &OperationIr) -> bool {
 /// Whether a device computes this in its operands' own type.
 pub fn is_arithmetic(operation: &OperationIr) -> bool {
     use NumericOperationIr::{Add, AddScalar, Div, DivScalar, Mul, MulScalar, Sub, SubScalar};
-    matches!(
-        operation,
-        OperationIr::NumericFloat(
-            _,
-            Add(_) | AddScalar(_) | Sub(_) | SubScalar(_) | Mul(_) | MulScalar(_) | Div(_) | DivScalar(_)
-        )
-    )
+    let OperationIr::NumericFloat(_, numeric) = operation else { return false };
+    matches!(numeric, Add(_) | AddScalar(_) | Sub(_) | SubScalar(_) | Mul(_) | MulScalar(_) | Div(_) | DivScalar(_))
 }
 
 /// Whether tracing `operation` after `earlier` could lose a rounding to a half type. Shader compilers drop a

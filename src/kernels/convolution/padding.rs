@@ -40,15 +40,9 @@ pub fn leave_out_padding(
     let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1));
     let cells = CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k);
     let (bias, element) = (bias.map(Rows::argument).into(), result.element.stored());
+    let on = (executor, space.batch * across, UNITS);
     // SAFETY: every coordinate is within the product's space, whose operands and cells lie within their buffers.
-    unsafe {
-        launch!(
-            executor,
-            space.batch * across,
-            UNITS,
-            sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, element)
-        );
-    }
+    unsafe { launch!(on, sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, element)) };
     Ok(())
 }
 

@@ -11,8 +11,8 @@ use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
 use crate::kernels::matmul::{Launch, Product};
 use crate::signature::Signature;
 use crate::tile::{
-    Axis, Carrier, Class, Destination, Element, EpilogueSource, Executor, Hardware, Operand, Plan, Producer,
-    Projection, Refusal, Rows, Scatter, ScatterLaunch,
+    Axis, Carrier, Class, Destination, Element, Executor, Hardware, Operand, Plan, Producer, Projection, Refusal, Rows,
+    Scatter, ScatterLaunch,
 };
 use crate::tune::{Family, Tunable};
 

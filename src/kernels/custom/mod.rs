@@ -54,7 +54,7 @@ impl<U: Kernel> Producer for Launch<'_, U> {
         &self.0
     }
 
-    fn widest_line(&self) -> usize {
+    fn width(&self) -> usize {
         self.0.plan.partitioning.n.run(self.0.plan.partitioning.width)
     }
 
@@ -67,17 +67,11 @@ impl<U: Kernel> Producer for Launch<'_, U> {
             executor.hardware.address_type(operands.iter().map(Operand::len).fold(space.k, usize::max))?.max(address);
         let inputs = cuts().map(|(operand, cut)| operand.argument(cut, plan, width)).collect();
         let inputs = CustomInputsLaunch::new(inputs, space.k, roles.to_vec());
+        let on = (executor, grid.cubes, units);
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;
         // the output drops cells past its edges; and the address type reaches every buffer. `U` is given no buffer,
         // and a checked launch checks nothing else.
-        unsafe {
-            launch!(
-                executor,
-                grid.cubes,
-                units,
-                tile_custom::<U, K>(address, width, output, inputs, grid.argument(), p, element)
-            );
-        }
+        unsafe { launch!(on, tile_custom::<U, K>(address, width, output, inputs, grid.argument(), p, element)) };
         Ok(())
     }
 }

@@ -33,8 +33,8 @@ impl Producer for Export<'_> {
         self.0.launcher()
     }
 
-    fn widest_line(&self) -> usize {
-        self.0.widest_line()
+    fn width(&self) -> usize {
+        self.0.width()
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
@@ -86,10 +86,11 @@ fn source(client: &Client, hardware: &Hardware, problem: &Signature, plan: Plan)
     let export = Export(Launch::new(&executor, &product, plan).unwrap(), RefCell::default());
     let columns = problem.space.n;
     let rows = |element| Rows { buffer: buffer(problem.space.cells(), element), element, columns, pitch: columns };
-    let store = |element| export.run_whole((), rows(element).store(false, export.widest_line(), hardware)?);
+    let store = |element| export.run_whole((), rows(element).store(false, export.width(), hardware)?);
     match plan.merge {
-        Merge::Atomic(_) => export
-            .run_whole((), Accumulator::seeded(rows(Element::F32)).into_sink(export.widest_line(), hardware).unwrap()),
+        Merge::Atomic(_) => {
+            export.run_whole((), Accumulator::seeded(rows(Element::F32)).into_sink(export.width(), hardware).unwrap())
+        }
         Merge::Workspace(_) => store(Element::F32),
         Merge::Whole | Merge::StreamK(_) => store(problem.element),
     }

@@ -47,7 +47,7 @@ impl Producer for Launch<'_> {
         &self.launcher
     }
 
-    fn widest_line(&self) -> usize {
+    fn width(&self) -> usize {
         let p = &self.launcher.plan.partitioning;
         match self.launcher.plan.instruction {
             Instruction::Fma => p.n.run(p.width),
@@ -61,16 +61,12 @@ impl Producer for Launch<'_> {
         let address =
             executor.hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
         let factors = FactorsLaunch::new(lhs.argument(p.m, plan, left), rhs.argument(p.n, plan, right));
+        let on = (executor, grid.cubes, blueprint.units);
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            launch!(
-                executor,
-                grid.cubes,
-                blueprint.units,
-                tile_product::<K>(address, left, right, output, factors, grid.argument(), blueprint, types)
-            );
-        }
+            launch!(on, tile_product::<K>(address, left, right, output, factors, grid.argument(), blueprint, types))
+        };
         Ok(())
     }
 }

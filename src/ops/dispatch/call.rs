@@ -10,11 +10,10 @@ use super::check::{Check, Outline, Spec, describe};
 use super::extension;
 use super::job::{Job, Pass};
 use super::op::Op;
-use crate::Reason;
 use crate::bridge::{element, record_unplanned};
 use crate::tile::{Element, Space};
 use crate::tune::Tuner;
-use crate::{Config, Error, Mode};
+use crate::{Config, Error, Mode, Reason};
 
 /// Where tile kernels run.
 pub(super) enum Place {

@@ -14,4 +14,4 @@ pub mod server;
 
 pub use call::{Call, leave_to_burn, or_panic, run_unchecked};
 pub use check::{Check, Named, Outline, Spec, swept};
-pub use op::{Gradients, Op, Saved, Slot};
+pub use op::{Gradients, OnKernels, Op, Saved, Slot};

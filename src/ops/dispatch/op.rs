@@ -5,12 +5,14 @@ use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::check::{Check, Outline, Spec};
-use crate::Error;
-use crate::Reason;
 use crate::tune::Tuner;
+use crate::{Error, Reason};
 
 /// For each input, its gradient if that is wanted.
 pub type Gradients<T> = Vec<Option<T>>;
+
+/// Queues [`Op::gradients`].
+pub type OnKernels<'a> = &'a dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>;
 
 /// A differentiable operation with any number of inputs and results. Its value holds its options.
 pub trait Op: Wire + Debug + Send + Sync + 'static {
@@ -39,12 +41,8 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
         Err(Reason::Invalid("it has no backward kernel".into()))
     }
 
-    /// The backward pass. `on_kernels` queues [`Self::gradients`]; an op may call tensor operations instead.
-    fn backward(
-        &self,
-        saved: Saved<DispatchTensor>,
-        on_kernels: &dyn Fn(Saved<DispatchTensor>) -> Gradients<DispatchTensor>,
-    ) -> Gradients<DispatchTensor> {
+    /// The backward pass. An op may call tensor operations in place of `on_kernels`.
+    fn backward(&self, saved: Saved<DispatchTensor>, on_kernels: OnKernels<'_>) -> Gradients<DispatchTensor> {
         on_kernels(saved)
     }
 

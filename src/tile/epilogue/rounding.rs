@@ -52,7 +52,8 @@ mod tests {
     #[test]
     fn every_half_value_and_every_tie_rounds_as_on_the_host() {
         let client = client();
-        let on_host: [(Element, fn(f32) -> f32); 2] =
+        type Rounding = fn(f32) -> f32;
+        let on_host: [(Element, Rounding); 2] =
             [(Element::F16, |it| f16::from_f32(it).to_f32()), (Element::Bf16, |it| bf16::from_f32(it).to_f32())];
         // Every f32 whose last 12 bits are zero, and its two neighbours.
         let around = |high: u32| [0, 1, u32::MAX].map(|step| f32::from_bits((high << 12).wrapping_add(step)));

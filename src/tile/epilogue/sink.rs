@@ -20,15 +20,6 @@ pub trait Sink: LaunchArg + CubeType + Sized + Send + Sync {
     fn write(sink: &mut Self, index: usize, line: Line);
 }
 
-/// Anything that gives each of its finished values to a sink exactly once.
-pub trait EpilogueSource {
-    /// The widest line that it can write.
-    fn width(&self) -> usize;
-    /// Cells in a row of the result.
-    fn columns(&self) -> usize;
-    fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal>;
-}
-
 /// A sink's launch argument, with what a kernel must know of it.
 pub struct SinkArg<K: Sink> {
     pub sink: K::RuntimeArg,

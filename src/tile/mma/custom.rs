@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Arithmetic, RegisterTile};
-use crate::tile::pipeline::{Block, Input, Reader};
+use crate::tile::pipeline::{Block, Input, Reader, Run};
 use crate::tile::plan::{Cut, Partitioning};
 use crate::tile::split_k::Job;
 
@@ -75,33 +75,21 @@ impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
         for nth in 0..operands.inputs.len() {
             let role = comptime![operands.roles[nth]];
             let first = if comptime![role == Role::Rows] { job.m + tile.place.m } else { job.n + tile.place.n };
-            readers.push(Reader::new::<E, E, V>(
-                operands.inputs.index(nth),
-                job.batch,
-                first,
-                comptime![role.cut(&p)],
-                p,
-            ));
+            let cut = comptime![role.cut(&p)];
+            readers.push(Reader::new::<E, E, V>(operands.inputs.index(nth), job.batch, first, cut, p));
         }
         readers
     }
 
     /// Terms past the end are skipped, since zero operands need not give a zero term.
     #[allow(clippy::if_same_then_else, reason = "the first condition keeps the second out of the kernel")]
-    fn add_run(
-        operands: &CustomInputs<E, V>,
-        readers: &Sequence<Reader>,
-        tile: &mut RegisterTile,
-        k: usize,
-        #[comptime] run: usize,
-        #[comptime] edge: bool,
-    ) {
+    fn add_run(operands: &CustomInputs<E, V>, readers: &Sequence<Reader>, tile: &mut RegisterTile, run: &Run) {
         let p = comptime![tile.partitioning];
         let depth = comptime![p.k.run(p.width)];
         let mut blocks = Sequence::<Block<V>>::new();
         #[unroll]
         for nth in 0..operands.inputs.len() {
-            blocks.push(Block::<V>::from_input::<E, E>(operands.inputs.index(nth), readers.index(nth), k, run, edge));
+            blocks.push(Block::<V>::from_input::<E, E>(operands.inputs.index(nth), readers.index(nth), run));
         }
         #[unroll]
         for deep in 0..depth {
@@ -115,9 +103,9 @@ impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
                 }
                 values.push(own);
             }
-            if comptime![!edge] {
+            if comptime![!run.edge] {
                 U::add_terms(tile, &Operands { values });
-            } else if k + comptime![p.k.register_offset(run * depth + deep, p.width)] < operands.terms {
+            } else if run.k + comptime![p.k.register_offset(run.nth * depth + deep, p.width)] < operands.terms {
                 U::add_terms(tile, &Operands { values });
             }
         }

@@ -26,15 +26,9 @@ impl FragmentTile {
         let mut sums = Sequence::new();
         #[unroll]
         for _ in 0..comptime![p.m.registers * p.n.registers] {
+            let role = MatrixIdent::Accumulator;
             let layout = MatrixLayout::Undefined;
-            sums.push(Matrix::<f32>::from_value(
-                MatrixIdent::Accumulator,
-                p.m.units,
-                p.n.units,
-                p.k.units,
-                layout,
-                0.0f32,
-            ));
+            sums.push(Matrix::<f32>::from_value(role, p.m.units, p.n.units, p.k.units, layout, 0.0f32));
         }
         let unit = UNIT_POS as usize;
         FragmentTile {
@@ -66,15 +60,7 @@ impl FragmentTile {
             sync_cube();
             let row = self.m + fragment / p.n.registers * p.m.units;
             let column = self.n + fragment % p.n.registers * p.n.units;
-            write_patch::<K>(
-                output,
-                job,
-                &patches[start..start + lines],
-                row,
-                column,
-                comptime![[p.m.units, p.n.units]],
-                plane,
-            );
+            write_patch::<K>(output, job, &patches[start..start + lines], (row, column), p, plane);
             sync_cube();
         }
     }

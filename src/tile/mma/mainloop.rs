@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Mma, RegisterTile};
-use crate::tile::pipeline::{Block, Input, Loader, Reader, Stage};
+use crate::tile::pipeline::{Block, Input, Loader, Reader, Run, Stage, Step};
 use crate::tile::plan::Load;
 use crate::tile::split_k::Job;
 
@@ -28,16 +28,16 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
         let (slots, ahead) = (comptime![load.stages()], comptime![(load.stages() - 1).max(1)]);
         let mut left = Stage::<S, L>::new(comptime![self.lhs.shape], slots);
         let mut right = Stage::<S, R>::new(comptime![self.rhs.shape], slots);
-        let mut to_left = Left::new(&self.lhs, job.batch, job.m, slots, units);
-        let mut to_right = Right::new(&self.rhs, job.batch, job.n, slots, units);
+        let mut to_left = Left::new(&self.lhs, (job.batch, job.m), slots, units);
+        let mut to_right = Right::new(&self.rhs, (job.batch, job.n), slots, units);
         for turn in 0..job.end - job.first + ahead {
             let (step, slot) = (job.first + turn, turn % slots);
             if step < min(job.end, job.edge) {
-                Left::issue(&mut to_left, &self.lhs, &mut left, slot, step * depth, false);
-                Right::issue(&mut to_right, &self.rhs, &mut right, slot, step * depth, false);
+                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k: step * depth, slot, edge: false });
+                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k: step * depth, slot, edge: false });
             } else if step < job.end {
-                Left::issue(&mut to_left, &self.lhs, &mut left, slot, step * depth, true);
-                Right::issue(&mut to_right, &self.rhs, &mut right, slot, step * depth, true);
+                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k: step * depth, slot, edge: true });
+                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k: step * depth, slot, edge: true });
             }
             if turn >= ahead {
                 let due = turn - ahead;
@@ -62,15 +62,7 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
 pub trait Arithmetic<O: CubeType> {
     fn readers(operands: &O, tile: &RegisterTile, job: &Job) -> Sequence<Reader>;
 
-    /// Adds one run of the unit's terms, in the step where its first is `k`. Only an `edge` step passes the end of K.
-    fn add_run(
-        operands: &O,
-        readers: &Sequence<Reader>,
-        tile: &mut RegisterTile,
-        k: usize,
-        #[comptime] run: usize,
-        #[comptime] edge: bool,
-    );
+    fn add_run(operands: &O, readers: &Sequence<Reader>, tile: &mut RegisterTile, run: &Run);
 }
 
 /// No memory is shared and no unit waits, which suits an operand that is read once.
@@ -106,8 +98,8 @@ fn add_step<O: CubeType, F: Arithmetic<O>>(
     let p = comptime![tile.partitioning];
     let k = step * comptime![p.k.tile()] + tile.place.k;
     #[unroll]
-    for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
-        F::add_run(operands, readers, tile, k, run, edge);
+    for nth in 0..comptime![p.k.registers / p.k.run(p.width)] {
+        F::add_run(operands, readers, tile, &Run { k, nth, edge });
     }
 }
 
@@ -124,16 +116,9 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Arithmetic<Factors<A,
         readers
     }
 
-    fn add_run(
-        operands: &Factors<A, B, S, L, R>,
-        readers: &Sequence<Reader>,
-        tile: &mut RegisterTile,
-        k: usize,
-        #[comptime] run: usize,
-        #[comptime] edge: bool,
-    ) {
-        let rows = Block::<L>::from_input::<A, S>(&operands.lhs, readers.index(0usize), k, run, edge);
-        let columns = Block::<R>::from_input::<B, S>(&operands.rhs, readers.index(1usize), k, run, edge);
+    fn add_run(operands: &Factors<A, B, S, L, R>, readers: &Sequence<Reader>, tile: &mut RegisterTile, run: &Run) {
+        let rows = Block::<L>::from_input::<A, S>(&operands.lhs, readers.index(0usize), run);
+        let columns = Block::<R>::from_input::<B, S>(&operands.rhs, readers.index(1usize), run);
         tile.add_products::<L, R>(&rows, &columns);
     }
 }

@@ -1,29 +1,28 @@
 use cubecl::prelude::*;
 
 use crate::tile::epilogue::{Line, Sink};
+use crate::tile::plan::Partitioning;
 use crate::tile::split_k::{Job, Output};
 
-/// The plane writer: stores a row-major patch of `rows` by `columns` sums from shared memory, to
-/// `row` and `column` of the job's tile. Neighbouring units take neighbouring lines, and then all
-/// step on by the plane's width.
+/// The plane writer: stores one fragment's row-major sums from shared memory, at `corner` of the job's tile.
+/// Neighbouring units take neighbouring lines, and then all step on by the plane's width.
 #[cube]
 pub fn write_patch<K: Sink>(
     output: &mut Output<K>,
     job: &Job,
     patch: &[Line],
-    row: usize,
-    column: usize,
-    #[comptime] extents: [usize; 2],
+    corner: (usize, usize),
+    #[comptime] p: Partitioning,
     #[comptime] plane: usize,
 ) {
     let width = comptime![output.format.width];
-    let columns = comptime![extents[1]];
-    let lines = comptime![extents[0] * columns / width];
+    let columns = comptime![p.n.units];
+    let lines = comptime![p.m.units * columns / width];
     for step in 0..comptime![lines.div_ceil(plane)] {
         let index = step * plane + UNIT_POS as usize % plane;
         let inside = if comptime![lines.is_multiple_of(plane)] { true.runtime() } else { index < lines };
         if inside {
-            output.write(job, row + index * width / columns, column + index * width % columns, patch[index]);
+            output.write(job, corner.0 + index * width / columns, corner.1 + index * width % columns, patch[index]);
         }
     }
 }

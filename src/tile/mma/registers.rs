@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 
 use super::Mma;
 use crate::tile::epilogue::{Line, Sink};
-use crate::tile::pipeline::{Block, Footprint, Stage};
+use crate::tile::pipeline::{Block, Run, Stage};
 use crate::tile::plan::{Partitioning, Place};
 use crate::tile::split_k::{Job, Output};
 
@@ -140,23 +140,10 @@ impl Mma for RegisterTile {
         let p = comptime![tile.partitioning];
         let place = tile.place;
         #[unroll]
-        for run in 0..comptime![p.k.registers / p.k.run(p.width)] {
-            let rows = Block::<L>::from_stage::<S>(
-                lhs,
-                slot,
-                place.m,
-                place.k,
-                run,
-                comptime![Footprint::new(p.m, p, lhs.shape)],
-            );
-            let columns = Block::<R>::from_stage::<S>(
-                rhs,
-                slot,
-                place.n,
-                place.k,
-                run,
-                comptime![Footprint::new(p.n, p, rhs.shape)],
-            );
+        for nth in 0..comptime![p.k.registers / p.k.run(p.width)] {
+            let run = Run { k: place.k, nth, edge: false };
+            let rows = Block::<L>::from_stage::<S>(lhs, slot, place.m, &run, p.m, p);
+            let columns = Block::<R>::from_stage::<S>(rhs, slot, place.n, &run, p.n, p);
             tile.add_products::<L, R>(&rows, &columns);
         }
     }

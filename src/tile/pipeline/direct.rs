@@ -8,7 +8,7 @@ use crate::tile::plan::{Cut, Partitioning, StageShape};
 
 /// Which lines hold a unit's values of one operand, for one run of `k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Footprint {
+struct Footprint {
     free: Cut,
     partitioning: Partitioning,
     along_k: bool,
@@ -54,6 +54,17 @@ impl Footprint {
     }
 }
 
+/// The `nth` run of neighbouring terms that a unit takes in the step where its first term is `k`.
+#[derive(CubeType)]
+pub struct Run {
+    pub k: usize,
+    #[cube(comptime)]
+    pub nth: usize,
+    /// Whether the step may pass the end of K.
+    #[cube(comptime)]
+    pub edge: bool,
+}
+
 /// A unit's values of one operand for one run of `k`.
 #[derive(CubeType)]
 pub struct Block<V: Size> {
@@ -64,42 +75,35 @@ pub struct Block<V: Size> {
 
 #[cube]
 impl<V: Size> Block<V> {
+    /// `first` is the unit's first coordinate on the free axis, which `free` cuts.
     pub fn from_stage<S: Numeric>(
         stage: &Stage<S, V>,
         slot: usize,
-        free: usize,
-        k: usize,
-        #[comptime] run: usize,
-        #[comptime] footprint: Footprint,
+        first: usize,
+        run: &Run,
+        #[comptime] free: Cut,
+        #[comptime] p: Partitioning,
     ) -> Self {
+        let footprint = comptime![Footprint::new(free, p, stage.shape)];
         let mut lines = Sequence::new();
         #[unroll]
         for across in 0..comptime![footprint.lines_across()] {
             #[unroll]
             for deep in 0..comptime![footprint.lines_deep()] {
-                let line = stage.line(
-                    slot,
-                    free + comptime![footprint.free_offset(across)],
-                    k + comptime![footprint.k_offset(run, deep)],
-                );
+                let k = run.k + comptime![footprint.k_offset(run.nth, deep)];
+                let line = stage.line(slot, first + comptime![footprint.free_offset(across)], k);
                 lines.push(Vector::<f32, V>::cast_from(line));
             }
         }
         Block::<V> { lines, footprint }
     }
 
-    pub fn from_input<E: Numeric, S: Numeric>(
-        input: &Input<E, S, V>,
-        reader: &Reader,
-        k: usize,
-        #[comptime] run: usize,
-        #[comptime] edge: bool,
-    ) -> Self {
+    pub fn from_input<E: Numeric, S: Numeric>(input: &Input<E, S, V>, reader: &Reader, run: &Run) -> Self {
         let footprint = comptime![reader.footprint];
         let mut depths = Sequence::<Depth>::new();
         #[unroll]
         for deep in 0..comptime![footprint.lines_deep()] {
-            depths.push(input.depth(k + comptime![footprint.k_offset(run, deep)], edge));
+            depths.push(input.depth(run.k + comptime![footprint.k_offset(run.nth, deep)], comptime![run.edge]));
         }
         let mut lines = Sequence::new();
         #[unroll]

@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use crate::tile::layout::{AxisMap, Displacement, Operand};
+use crate::tile::layout::{Axis, AxisMap, Displacement, Operand};
 use crate::tile::plan::{Cut, Instruction, Load, Plan, StageShape};
 
 impl Operand {
@@ -35,16 +35,9 @@ impl Operand {
         let start = self.projection.start / width as isize;
         let shift = (start != 0 || !self.projection.borders.is_empty())
             .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
-        InputLaunch::new(
-            self.buffer_argument(),
-            self.projection.batch.argument(),
-            self.projection.free.argument(),
-            self.projection.k.argument(),
-            shift.into(),
-            self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect(),
-            map.into(),
-            stage,
-        )
+        let [batch, free, k] = [&self.projection.batch, &self.projection.free, &self.projection.k].map(Axis::argument);
+        let borders = self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect();
+        InputLaunch::new(self.buffer_argument(), batch, free, k, shift.into(), borders, map.into(), stage)
     }
 }
 

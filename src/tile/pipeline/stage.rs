@@ -43,27 +43,24 @@ impl<S: Numeric, V: Size> Stage<S, V> {
     }
 }
 
+/// The step of K that starts at `k`, and the slot that it goes to.
+#[derive(CubeType)]
+pub struct Step {
+    pub k: usize,
+    pub slot: usize,
+    /// Whether it may pass the end of K.
+    #[cube(comptime)]
+    pub edge: bool,
+}
+
 /// Moves one operand's steps from global memory, where it is stored as `E`, into a stage.
 #[cube]
 pub trait Loader<E: Numeric, S: Numeric, V: Size>: CubeType + Sized {
-    /// `corner` is the tile's first coordinate on the operand's free axis. Every unit of the cube calls this.
-    fn new(
-        input: &Input<E, S, V>,
-        batch: usize,
-        corner: usize,
-        #[comptime] slots: usize,
-        #[comptime] units: usize,
-    ) -> Self;
+    /// `corner` is the tile's batch, and its first coordinate on the operand's free axis. Every unit calls this.
+    fn new(input: &Input<E, S, V>, corner: (usize, usize), #[comptime] slots: usize, #[comptime] units: usize) -> Self;
 
-    /// Starts to load the step at `k`, which passes the end of K only if `edge`. Older steps are still being read.
-    fn issue(
-        loader: &mut Self,
-        input: &Input<E, S, V>,
-        stage: &mut Stage<S, V>,
-        slot: usize,
-        k: usize,
-        #[comptime] edge: bool,
-    );
+    /// Starts to load a step, while older ones are still being read.
+    fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step);
 
     /// Ends what [`Self::issue`] started. Nobody reads the slot now, and the cube meets afterwards.
     fn commit(loader: &Self, stage: &mut Stage<S, V>, slot: usize);

@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::{Input, Loader, Stage};
+use super::{Input, Loader, Stage, Step};
 use crate::tile::layout::Displacement;
 
 /// The global-to-shared copy that the units make themselves, with neighbouring units on neighbouring lines. The lines
@@ -19,8 +19,7 @@ pub struct StagedLoader<E: Numeric, V: Size> {
 impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for StagedLoader<E, V> {
     fn new(
         input: &Input<E, S, V>,
-        batch: usize,
-        corner: usize,
+        corner: (usize, usize),
         #[comptime] _slots: usize,
         #[comptime] units: usize,
     ) -> Self {
@@ -39,24 +38,18 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for StagedLoader<E, V> {
             let row = line * shape.width / shape.columns;
             let column = line * shape.width % shape.columns;
             let (free, k) = if shape.along_k { (row, column) } else { (column, row) };
-            origins.push(input.origin(batch, corner + free));
+            origins.push(input.origin(corner.0, corner.1 + free));
             frees.push(free);
             ks.push(k);
         }
         StagedLoader::<E, V> { origins, frees, ks, in_flight: Array::new(copies), copies }
     }
 
-    fn issue(
-        loader: &mut Self,
-        input: &Input<E, S, V>,
-        _stage: &mut Stage<S, V>,
-        _slot: usize,
-        k: usize,
-        #[comptime] edge: bool,
-    ) {
+    fn issue(loader: &mut Self, input: &Input<E, S, V>, _stage: &mut Stage<S, V>, step: &Step) {
         #[unroll]
         for copy in 0..loader.copies {
-            loader.in_flight[copy] = input.line(loader.origins.index(copy), &input.depth(k + loader.ks[copy], edge));
+            let depth = input.depth(step.k + loader.ks[copy], comptime![step.edge]);
+            loader.in_flight[copy] = input.line(loader.origins.index(copy), &depth);
         }
     }
 

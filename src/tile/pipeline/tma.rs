@@ -1,7 +1,7 @@
 use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 
-use super::{Input, Loader, Stage};
+use super::{Input, Loader, Stage, Step};
 
 /// One unit has the tensor memory accelerator copy each step, with zeros past the operand's edges.
 #[derive(CubeType)]
@@ -16,8 +16,7 @@ pub struct TmaLoader {
 impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
     fn new(
         _input: &Input<E, S, V>,
-        batch: usize,
-        corner: usize,
+        corner: (usize, usize),
         #[comptime] slots: usize,
         #[comptime] _units: usize,
     ) -> Self {
@@ -30,20 +29,13 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
             sync_async_proxy_shared();
         }
         sync_cube();
-        TmaLoader { landed, batch, corner }
+        TmaLoader { landed, batch: corner.0, corner: corner.1 }
     }
 
     #[allow(clippy::collapsible_if, reason = "the outer condition is known when the kernel compiles")]
-    fn issue(
-        loader: &mut Self,
-        input: &Input<E, S, V>,
-        stage: &mut Stage<S, V>,
-        slot: usize,
-        k: usize,
-        #[comptime] _edge: bool,
-    ) {
+    fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step) {
         let (shape, element_bytes) = (comptime![stage.shape], S::size());
-        let lines = comptime![shape.elements() / shape.width];
+        let (lines, slot, k) = (comptime![shape.elements() / shape.width], step.slot, step.k);
         let (row, column) = if shape.along_k { (loader.corner, k) } else { (k, loader.corner) };
         #[comptime]
         if let ComptimeOption::Some(source) = &input.bulk {

@@ -146,15 +146,14 @@ impl<'a> ReductionLaunch<'a> {
             (executor.hardware.address_type(index_range)?.max(address), (element.stored(), plan.partitioning.width));
         let (layout, parts) =
             (LayoutLaunch::new(layout.free.argument(), layout.k.argument()), ComptimeOptionArgs::<Parts>::from(parts));
+        let on = (executor, grid.cubes, blueprint.units());
         // SAFETY: the mainloop visits only spots within the space, each operand's projection maps those into its
         // buffer in lines that `RowReduction::reading` checked, and the address type reaches every buffer. All else is
         // indexed by a spot or a row of the space: the driver sizes the parts from it, and whoever builds a pass or a
         // finish sizes its results, labels and statistics from the same `RowReduction`.
         unsafe {
             launch!(
-                executor,
-                grid.cubes,
-                blueprint.units(),
+                on,
                 tile_reduce::<T, F, S>(
                     address,
                     format,
@@ -166,8 +165,8 @@ impl<'a> ReductionLaunch<'a> {
                     grid.argument(),
                     blueprint
                 )
-            );
-        }
+            )
+        };
         Ok(())
     }
 }

@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 
 use super::{Fixup, FixupLaunch, Job, Schedule};
 use crate::tile::epilogue::{Line, LineFormat, Sink, SinkArg};
-use crate::tile::plan::{Grid, Merge, Partitioning};
+use crate::tile::plan::{Grid, Merge, Partitioning, Space};
 
 /// A kernel's result: a sink, seen as tiles.
 ///
@@ -25,21 +25,10 @@ pub struct Output<K: Sink> {
 
 impl<K: Sink> SinkArg<K> {
     pub fn into_output(self, grid: &Grid, fixup: Option<FixupLaunch>) -> OutputLaunch<K> {
-        let space = &grid.space;
-        let part_rows = if matches!(grid.merge, Merge::Workspace(_)) { space.batch * space.m } else { 0 };
-        let streamed = fixup.is_some();
-        let format = (self.stored, self.width);
-        OutputLaunch::new(
-            format,
-            self.sink,
-            space.m,
-            space.n,
-            self.pitch,
-            part_rows,
-            fixup.into(),
-            grid.partitioning,
-            streamed,
-        )
+        let Grid { space: Space { batch, m, n, .. }, partitioning, merge, .. } = *grid;
+        let part_rows = if matches!(merge, Merge::Workspace(_)) { batch * m } else { 0 };
+        let (format, streamed) = ((self.stored, self.width), fixup.is_some());
+        OutputLaunch::new(format, self.sink, m, n, self.pitch, part_rows, fixup.into(), partitioning, streamed)
     }
 }
 

@@ -13,18 +13,10 @@ impl Grid {
             Merge::Atomic(splits) | Merge::Workspace(splits) => splits * self.share - p.steps(space),
             Merge::Whole | Merge::StreamK(_) => 0,
         };
-        ScheduleLaunch::new(
-            self.cubes,
-            self.share,
-            short_splits,
-            p.tiles(space),
-            space.m.div_ceil(p.m.tile()),
-            space.n.div_ceil(p.n.tile()),
-            p.steps(space),
-            space.k / p.k.tile(),
-            *p,
-            matches!(self.merge, Merge::StreamK(_)),
-        )
+        let (tiles_m, tiles_n) = (space.m.div_ceil(p.m.tile()), space.n.div_ceil(p.n.tile()));
+        let (tiles, steps, full_steps) = (p.tiles(space), p.steps(space), space.k / p.k.tile());
+        let (Self { cubes, share, .. }, streamed) = (*self, matches!(self.merge, Merge::StreamK(_)));
+        ScheduleLaunch::new(cubes, share, short_splits, tiles, tiles_m, tiles_n, steps, full_steps, *p, streamed)
     }
 }
 

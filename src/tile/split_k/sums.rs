@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Destination, Fixup, Launcher, OutputLaunch, Partials, Split};
-use crate::tile::epilogue::{Accumulator, EpilogueSource, Line, LineFormat, Sink, SinkArg};
+use crate::tile::epilogue::{Accumulator, Line, LineFormat, Sink, SinkArg};
 use crate::tile::executor::{FLAT_UNITS, launch};
 use crate::tile::layout::Rows;
 use crate::tile::plan::{Merge, Refusal};
@@ -11,27 +11,18 @@ use crate::tile::plan::{Merge, Refusal};
 /// A kernel that computes the jobs of a grid and writes them to any sink.
 pub trait Producer: Sized {
     fn launcher(&self) -> &Launcher<'_>;
-    fn widest_line(&self) -> usize;
+    /// The widest line that it can write.
+    fn width(&self) -> usize;
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
 
-    fn store_rows(&self, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
-        let sink =
-            rows.store(destination == Destination::AddTo, self.widest_line(), &self.launcher().executor.hardware)?;
-        self.launcher().split(self, (), sink, Some((rows, destination)))
-    }
-}
-
-impl<P: Producer> EpilogueSource for P {
-    fn width(&self) -> usize {
-        self.widest_line()
-    }
-
-    fn columns(&self) -> usize {
-        self.launcher().grid.space.n
-    }
-
+    /// Runs it so that `sink` gets each finished sum exactly once.
     fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
         self.launcher().split(self, (), sink, None)
+    }
+
+    fn store_rows(&self, rows: &Rows, destination: Destination) -> Result<(), Refusal> {
+        let sink = rows.store(destination == Destination::AddTo, self.width(), &self.launcher().executor.hardware)?;
+        self.launcher().split(self, (), sink, Some((rows, destination)))
     }
 }
 
@@ -47,11 +38,11 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
     }
 
     fn add_partials(&self, (): (), sums: Accumulator) -> Result<(), Refusal> {
-        self.run_whole((), sums.into_sink(self.widest_line(), &self.launcher().executor.hardware)?)
+        self.run_whole((), sums.into_sink(self.width(), &self.launcher().executor.hardware)?)
     }
 
     fn store_partials(&self, (): (), partials: &Partials) -> Result<(), Refusal> {
-        self.run_whole((), partials.words.store(false, self.widest_line(), &self.launcher().executor.hardware)?)
+        self.run_whole((), partials.words.store(false, self.width(), &self.launcher().executor.hardware)?)
     }
 
     fn merge_partials(&self, Partials { words, parts }: &Partials, sink: SinkArg<K>) -> Result<(), Refusal> {
@@ -59,16 +50,10 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
         let address = executor.hardware.address_type(words.len())?.max(sink.address);
         let [lines, row, pitch] = [grid.space.cells(), words.columns, sink.pitch].map(|it| it / sink.width);
         let format = (sink.stored, sink.width);
+        let on = (executor, lines.div_ceil(FLAT_UNITS), FLAT_UNITS);
         // SAFETY: `words` holds `parts` dense copies of the result, the sink holds its rows at its own pitch, in a
         // width that divides both, and the kernel stops at `lines`.
-        unsafe {
-            launch!(
-                executor,
-                lines.div_ceil(FLAT_UNITS),
-                FLAT_UNITS,
-                add_parts::<K>(address, format, sink.sink, words.argument(), *parts, lines, row, pitch)
-            );
-        }
+        unsafe { launch!(on, add_parts::<K>(address, format, sink.sink, words.argument(), *parts, lines, row, pitch)) };
         Ok(())
     }
 }

@@ -3,14 +3,13 @@
 use cubecl::client::Client;
 
 use super::{Rival, Tuner};
-use crate::Config;
-use crate::Reason;
 use crate::kernels::matmul::Product;
 use crate::report::Source;
 use crate::signature::Signature;
 use crate::testing::{client, integer_product, read};
 use crate::tile::{Element, Executor, Hardware, Plan, Refusal, Rows};
 use crate::tune::{Family, Tunable};
+use crate::{Config, Reason};
 
 impl Tuner {
     /// Gives each bucket so far another plan, whose failure then reaches whoever reads its result.
