@@ -53,7 +53,6 @@ mod pictures;
 #[path = "../../examples/common/trainer/plot_file.rs"]
 mod plot_file;
 mod process;
-mod public_api;
 mod random_programs;
 mod reductions;
 mod reference;
