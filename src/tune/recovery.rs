@@ -11,26 +11,36 @@ use cubecl::future::block_on;
 /// The database, its write-ahead log and the log's index.
 const SUFFIXES: [&str; 3] = ["", "-wal", "-tshm"];
 
+#[derive(PartialEq)]
+enum Health {
+    Sound,
+    /// It is damaged, or locked, or may not be written.
+    Doubtful,
+    Damaged,
+}
+
 /// Call it before anything opens the store, since CubeCL keeps the file that it opened.
 pub fn recover_store() {
     static CHECKED: Once = Once::new();
     CHECKED.call_once(|| {
         let store = cubecl::environment::path();
-        if store.is_file() && !is_sound(&store) {
-            set_aside(&store).unwrap_or_else(|error| log::warn!("{} cannot be opened: {error}", store.display()));
+        let health = if store.is_file() { examine(&store) } else { Health::Sound };
+        if health != Health::Sound {
+            let moved = set_aside(&store, health);
+            moved.unwrap_or_else(|error| log::warn!("{} cannot be opened: {error}", store.display()));
         }
     });
 }
 
-/// A store may also fail to open for a lock or a permission, which its copy does not share.
-fn set_aside(store: &Path) -> io::Result<()> {
+/// A copy settles a doubt, since it shares no lock and no permission.
+fn set_aside(store: &Path, health: Health) -> io::Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let folder = with_suffix(store, &format!(".damaged-{}", now.as_micros()));
     let copy = folder.join(store.file_name().unwrap_or_default());
     let present: Vec<&str> = SUFFIXES.into_iter().filter(|it| with_suffix(store, it).exists()).collect();
     fs::create_dir(&folder)?;
     let copied = present.iter().try_for_each(|it| fs::write(with_suffix(&copy, it), fs::read(with_suffix(store, it))?));
-    if copied.is_err() || is_sound(&copy) {
+    if copied.is_err() || (health == Health::Doubtful && examine(&copy) == Health::Sound) {
         return fs::remove_dir_all(folder).and(copied);
     }
     present.iter().try_for_each(|it| fs::rename(with_suffix(store, it), with_suffix(&copy, it)))?;
@@ -38,7 +48,7 @@ fn set_aside(store: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn is_sound(database: &Path) -> bool {
+fn examine(database: &Path) -> Health {
     let check = async {
         let builder = turso::Builder::new_local(database.to_str()?).experimental_multiprocess_wal(true);
         let connection = builder.build().await.ok()?.connect().ok()?;
@@ -46,7 +56,11 @@ fn is_sound(database: &Path) -> bool {
         let _ = connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA user_version = 0").await;
         connection.query("PRAGMA quick_check", ()).await.ok()?.next().await.ok()??.get::<String>(0).ok()
     };
-    panic::catch_unwind(panic::AssertUnwindSafe(|| block_on(check))).is_ok_and(|it| it.as_deref() == Some("ok"))
+    match panic::catch_unwind(panic::AssertUnwindSafe(|| block_on(check))) {
+        Ok(Some(verdict)) if verdict == "ok" => Health::Sound,
+        Ok(_) => Health::Doubtful,
+        Err(_) => Health::Damaged,
+    }
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
