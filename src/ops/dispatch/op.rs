@@ -52,6 +52,7 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
     }
 
     /// Whether a server can run it.
+    #[cfg_attr(not(feature = "remote"), allow(dead_code))]
     fn travels(&self) -> bool {
         true
     }
