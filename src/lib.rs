@@ -24,6 +24,8 @@ mod config;
 mod error;
 mod fusion;
 mod kernels;
+#[cfg(test)]
+mod machine_code;
 pub mod nn;
 pub mod ops;
 mod reason;

@@ -36,8 +36,8 @@ pub enum Reason {
     NoPlan,
     #[error("it was timed, and is faster")]
     TimedFaster,
-    #[error("it has matrix instructions here, which tile kernels lack where planes vary in width")]
-    MatrixInstructions,
+    #[error("the best plan has not had its self-check, and none runs during graph capture")]
+    Unchecked,
     #[error("on a GPU, this pass has to win a timing first")]
     Untimed,
     #[error("so few channels do not repay gathering the windows")]

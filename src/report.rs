@@ -11,6 +11,9 @@ use crate::{Plan, Reason};
 /// Problems past this many share one row for tile kernels and one for Burn's.
 const MAX_ROWS: usize = 1024;
 
+/// The problem of a row that tells of a failed self-check.
+pub(crate) const SELF_CHECK: &str = "self-check";
+
 /// Where the choice of a plan came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -40,8 +43,14 @@ pub struct Row {
     pub plan: Option<Plan>,
     /// Where the plan came from.
     pub source: Option<Source>,
-    /// Why Burn's kernel ran, if it did.
+    /// Why Burn's kernel ran, if it did. In a row whose problem is `self-check`, why some plans are barred.
     pub reason: Option<Reason>,
+}
+
+impl Row {
+    fn is_check(&self) -> bool {
+        self.problem == SELF_CHECK
+    }
 }
 
 /// What has run so far. See [`report`].
@@ -66,7 +75,8 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let on_burn: u64 = self.rows.iter().filter(|row| row.reason.is_some()).map(|row| row.calls).sum();
+        let on_burn: u64 =
+            self.rows.iter().filter(|row| row.reason.is_some() && !row.is_check()).map(|row| row.calls).sum();
         write!(f, "burn-tile: {} calls on tile kernels, {on_burn} on Burn's", self.tile_launches)?;
         let width = self.rows.iter().map(|row| row.problem.len()).max().unwrap_or(0);
         for rows in self.rows.chunk_by(|a, b| a.device == b.device) {
@@ -77,7 +87,7 @@ impl fmt::Display for Report {
                     write!(f, "  {plan} ({})", format!("{source:?}").to_lowercase())?;
                 }
                 if let Some(reason) = &row.reason {
-                    write!(f, "  Burn's kernel: {reason}")?;
+                    write!(f, "  {}: {reason}", if row.is_check() { "barred" } else { "Burn's kernel" })?;
                 }
             }
         }
@@ -145,7 +155,10 @@ pub(crate) fn record(device: &Arc<str>, subject: Subject, route: Route) {
     let on_tiles = matches!(route, Route::Tile(_));
     ledger.tile_launches += u64::from(on_tiles);
     let mut key = (device.clone(), subject, route);
-    if ledger.calls.len() >= MAX_ROWS && !ledger.calls.contains_key(&key) {
+    if ledger.calls.len() >= MAX_ROWS
+        && key.1 != Subject::Described(SELF_CHECK.into())
+        && !ledger.calls.contains_key(&key)
+    {
         key.1 = Subject::Described("further problems".into());
         key.2 = if on_tiles { Route::Tile(None) } else { Route::Burn(Reason::Various) };
     }

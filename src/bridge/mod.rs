@@ -14,16 +14,25 @@ use std::sync::Arc;
 
 use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::prelude::BufferArg;
+use cubecl::prelude::{BufferArg, Client};
 use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
 pub use reduce::{Reduce, bias_gradient};
 
-use crate::kernels::matmul::Strided;
+use crate::kernels::matmul::{ProductFamily, Strided};
 use crate::report::{Route, Subject, record};
 use crate::tile::{Element, Plan, Refusal, Rows};
 use crate::tune::{Rival, Tunable, Tuner};
 use crate::{Config, Reason};
+
+/// A device's tuner, for either door.
+pub fn open(client: &Client) -> Arc<Tuner> {
+    let tuner = Tuner::of(client);
+    if let Ok(config) = Config::active() {
+        tuner.settle_checks(&ProductFamily::AnyLoad, config);
+    }
+    tuner
+}
 
 /// The tile kernels' type for operands of these types, or why they have none.
 pub fn element(lhs: DType, rhs: DType) -> Result<Element, Reason> {

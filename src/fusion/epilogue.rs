@@ -134,3 +134,6 @@ impl IrVisitorMut for Unfold<'_> {
         }
     }
 }
+
+#[cfg(test)]
+pub mod sample;

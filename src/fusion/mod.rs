@@ -21,6 +21,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
 use burn_std::config::{BurnConfig, RuntimeConfig};
 
+#[cfg(test)]
+pub use self::epilogue::sample::with_bias_and_exp;
 use crate::{Config, Error, Mode};
 
 /// Runs every model in this process on tile kernels, as the environment configures.

@@ -17,8 +17,8 @@ use super::reduction::ReductionFuser;
 use super::segment::{Context, Fallback, Segment};
 use super::unfused::Unfused;
 use super::{streams, watch};
-use crate::Config;
 use crate::tune::Tuner;
+use crate::{Config, bridge};
 
 /// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
 const WINNING_SCORE: u64 = 1 << 40;
@@ -29,7 +29,7 @@ impl OptimizationProvider for Provider {
     type Operation = Block;
 
     fn fuser(&self, device: &CubeDevice) -> CubeFuser {
-        watch::serve(Tuner::of(&device.client()));
+        watch::serve(bridge::open(&device.client()));
         streams::serve(device);
         CubeFuser::new(Search::new(device.clone()))
     }

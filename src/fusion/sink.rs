@@ -16,10 +16,10 @@ impl Epilogue {
     pub fn sink(
         &self,
         [columns, widest]: [usize; 2],
-        device: &CubeDevice,
+        on: (&Client, &CubeDevice),
         context: &mut Context,
     ) -> Result<Option<SinkArg<Fused>>, Refusal> {
-        let bound = bind(&self.trace, 1 << (columns | widest).trailing_zeros(), None, device, context)?;
+        let bound = bind(&self.trace, 1 << (columns | widest).trailing_zeros(), None, on, context)?;
         let Some(Bound { inputs, outputs, config, address }) = bound else { return Ok(None) };
         Refusal::unless_within("elements in the epilogue's vectors", config.width, widest)?;
         let (width, sink) = (config.width, FusedLaunch::new(inputs, outputs, config, self.sum.clone(), self.element));

@@ -66,7 +66,7 @@ fn readable_windows(input: CubeTensor, UnfoldOpIr { dim, size, step, .. }: &Unfo
 /// Burn scatters a vector in one loop. Lavapipe runs a loop's body once more after its exit, and makes the loads that
 /// all lanes share. So it takes what lies past the last index for one, loads from there, and the process crashes.
 fn padded(tensor: &CubeTensor) -> Option<CubeTensor> {
-    let is_at_risk = tensor.meta.rank() == 1 && Tuner::of(&tensor.client).hardware.class == Class::Cpu;
+    let is_at_risk = tensor.meta.rank() == 1 && Class::of(tensor.client.properties()) == Class::Cpu;
     is_at_risk.then(|| followed_by_zero(tensor))
 }
 

@@ -11,7 +11,7 @@ use super::dispatch::{
 };
 use crate::bridge::layout::{compact, dense, readable};
 use crate::bridge::{self, Choice};
-use crate::kernels::matmul::{result_shape, result_space};
+use crate::kernels::matmul::{ProductFamily, result_shape, result_space};
 use crate::tune::{Candidate, Tuner};
 use crate::{Config, Error, Plan, Reason};
 
@@ -65,6 +65,7 @@ pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -
     let (tuner, element) = call.here()?;
     let refused = |refusal| Error::Plan { plan: Box::new(plan), device: tuner.name.to_string(), refusal };
     plan.check(&call.space(), element, &tuner.hardware).map_err(refused)?;
+    tuner.vet(&ProductFamily::AnyLoad, &plan, element).map_err(refused)?;
     Ok(call.result())
 }
 

@@ -14,6 +14,8 @@ mod norm;
 mod packed;
 #[cfg(feature = "remote")]
 pub mod remote;
+#[cfg(test)]
+pub(crate) mod samples;
 mod softmax;
 #[cfg(all(test, feature = "wgpu"))]
 mod tests;

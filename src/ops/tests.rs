@@ -9,10 +9,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::convolution::Convolve;
-use super::dispatch::{Op, Saved, Spec};
+use super::dispatch::Op;
 use super::linear::Linear;
 use super::loss::{CrossEntropy, LinearCrossEntropy};
 use super::norm::Normalise;
+use super::samples::forward_and_backward;
 use super::softmax::Softmax;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
@@ -91,17 +92,7 @@ fn results(tuner: &Tuner, case: &Case, labels: &[i32]) -> Vec<Vec<f32>> {
     inputs.extend(
         case.is_loss.then(|| tensor(&[labels.len()], guards::guarded(client, i32::as_bytes(labels)), DType::I32)),
     );
-    let mut results = case.op.forward(tuner, inputs.clone(), true).unwrap();
-    let all = |tensors: &[CubeTensor]| tensors.iter().cloned().map(Some).collect();
-    let saved = Saved {
-        specs: inputs.iter().map(Spec::of).collect(),
-        wanted: inputs.iter().map(|it| it.dtype.is_float()).collect(),
-        inputs: all(&inputs),
-        intermediates: all(&results.split_off(case.results)),
-        results: all(&results),
-        upstream: results.iter().map(|it| Some(noise(it.meta.shape()))).collect(),
-    };
-    results.extend(case.op.gradients(tuner, saved).unwrap().into_iter().flatten());
+    let results = forward_and_backward(&*case.op, tuner, inputs, case.results, |it| noise(it.meta.shape()));
     assert_eq!(results.len(), case.results + case.shapes.len());
     let values = |it: CubeTensor| read(client, &it.handle)[..it.meta.num_elements()].to_vec();
     results.into_iter().map(crate::bridge::layout::dense).map(values).collect()
@@ -109,7 +100,7 @@ fn results(tuner: &Tuner, case: &Case, labels: &[i32]) -> Vec<Vec<f32>> {
 
 #[track_caller]
 fn assert_close(tuner: &Tuner, case: &Case, expected: &[Vec<f32>], actual: &[Vec<f32>]) {
-    let rounding = if tuner.hardware.fragment(Element::F32).is_some() { 2e-3 } else { 2e-5 };
+    let rounding = if tuner.hardware.matrix_instruction(Element::F32).is_some() { 2e-3 } else { 2e-5 };
     for (nth, (expected, actual)) in expected.iter().zip(actual).enumerate() {
         let largest = expected.iter().fold(1e-3, |most: f32, it| most.max(it.abs()));
         for (at, (expected, actual)) in expected.iter().zip(actual).enumerate() {

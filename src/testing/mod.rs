@@ -17,7 +17,7 @@ use half::f16;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::signature::{Notation, Signature};
-use crate::tile::{Class, Element, Executor, Hardware, Load, Merge, Plan, Rows, Space};
+use crate::tile::{Class, CudaCompiler, Element, Executor, Hardware, Merge, Plan, Rows, Space};
 use crate::tune::{Family, check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.
@@ -52,8 +52,17 @@ pub fn guarded(client: &Client, hardware: Hardware) -> Executor {
     Executor { client: client.clone(), hardware, allocator: guards::poisoned }
 }
 
+/// The device with `mma.sync`: its own, or else the stand-ins, which also have bf16.
+pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
+    if own.mma.is_empty() {
+        Hardware { elements: Element::ALL.to_vec(), ..own.clone().emulating_h100(compiler) }
+    } else {
+        own.clone()
+    }
+}
+
 /// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
-/// is planned like a GPU, or has a grid so small that cubes fill all three dimensions, or indexes in 64 bits.
+/// is planned like a GPU, or has a grid so small that cubes fill all three dimensions, or indexes in 64 bits, or emulates an H100.
 pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
@@ -62,7 +71,9 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) 
         own.clone(),
         Hardware { class: Class::Gpu, ..own.clone() },
         Hardware { max_grid: [3, 2, 65_535], ..own.clone() },
-        Hardware { narrow_range, ..own },
+        Hardware { narrow_range, ..own.clone() },
+        as_h100(&own, CudaCompiler::Llvm),
+        as_h100(&own, CudaCompiler::Cpp),
     ];
     for sample in 0..std::env::var("BURN_TILE_TEST_PLANS").map_or(usual, |count| count.parse().unwrap()) {
         let mut random = Rng::with_seed(sample as u64);
@@ -76,13 +87,13 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) 
 pub fn random_plan(family: &dyn Family, signature: &Signature, hardware: &Hardware, random: &mut Rng) -> Plan {
     let mut kernels: Vec<Plan> = rank(family, signature, hardware, Determinism::Off).iter().map(|it| it.plan).collect();
     let mut paths = Vec::new();
-    for path in kernels.iter().map(|it| (it.instruction, it.load == Load::Direct)) {
+    for path in kernels.iter().map(|it| (it.instruction, it.load.name())) {
         if !paths.contains(&path) {
             paths.push(path);
         }
     }
     let path = random.choice(paths).unwrap();
-    kernels.retain(|it| (it.instruction, it.load == Load::Direct) == path);
+    kernels.retain(|it| (it.instruction, it.load.name()) == path);
     let (kernel, splits) = (random.choice(kernels).unwrap(), random.choice([2, 3, 7, 16, 200]).unwrap());
     let merges = [Merge::Whole, Merge::Atomic(splits), Merge::Workspace(splits), Merge::StreamK(splits)];
     let mut plans = merges.map(|merge| Plan { merge, ..kernel }).to_vec();
@@ -106,12 +117,9 @@ pub fn integers(len: usize, random: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| f32::from(random.i8(-3..=3))).collect()
 }
 
-/// `values` in f32 or f16, between guards.
+/// `values` between guards.
 pub fn upload(client: &Client, values: &[f32], element: Element) -> Handle {
-    match element {
-        Element::F32 => guards::guarded(client, f32::as_bytes(values)),
-        _ => guards::guarded(client, f16::as_bytes(&values.iter().map(|it| f16::from_f32(*it)).collect::<Vec<_>>())),
-    }
+    guards::guarded(client, &element.encode(values.iter().copied()))
 }
 
 /// Random matrices of small integers in either order, whose rows may be pitched with NaN.

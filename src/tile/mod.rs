@@ -9,6 +9,7 @@ mod layout;
 mod mma;
 mod pipeline;
 mod plan;
+mod ptx;
 mod reduce;
 mod split_k;
 
@@ -16,4 +17,4 @@ mod split_k;
 pub use cubecl;
 pub use mma::{Kernel, Operands, RegisterTile as Tile, Role};
 pub use plan::{Merge, ParsePlanError, Plan, Refusal};
-pub(crate) use {epilogue::*, executor::*, layout::*, mma::*, pipeline::*, plan::*, reduce::*, split_k::*};
+pub(crate) use {epilogue::*, executor::*, layout::*, mma::*, pipeline::*, plan::*, ptx::*, reduce::*, split_k::*};

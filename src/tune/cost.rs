@@ -24,6 +24,8 @@ pub const GPU: Rates =
 /// A GPU's processor issues for this many planes at once, and has a port of this many bytes to L2.
 pub const SCHEDULERS: f64 = 4.0;
 pub const L2_BYTES: f64 = 32.0;
+/// Memory reaches its full rate only with this many bytes in flight from each processor.
+const SATURATING_BYTES: f64 = 32_768.0;
 /// Fitted to timings under lavapipe.
 const CPU: Rates =
     Rates { hertz: 4e9, memory_bytes: 16.0, cache: 280e3, latency: 0.0, launch: 1e6, store: 8.0, atomic: 54.0 };
@@ -37,10 +39,14 @@ pub struct Demand {
     pub alone: f64,
     /// Further cycles of a step whose operands have left the cache since the last tile.
     pub spill: f64,
+    /// Bytes that it has asked of memory at once.
+    pub in_flight: f64,
     /// Cycles to start and finish a tile, besides writing it.
     pub fixed: f64,
     /// Cubes that fit on a processor at once.
     pub resident: usize,
+    /// A factor on the estimate of a kernel that the model may flatter.
+    pub doubt: f64,
 }
 
 pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hardware) -> f64 {
@@ -69,7 +75,9 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
 
     let all = hardware.processors as f64;
     let operands = space.batch as f64 * (space.m + space.n) as f64 * space.k as f64;
-    let memory = (operands + cells) * bytes / (rates.memory_bytes * all);
+    let at_once = demand.in_flight * (grid.cubes as f64 / all).min(demand.resident as f64);
+    let saturation = if hardware.class == Class::Gpu { (at_once / SATURATING_BYTES).min(1.0) } else { 1.0 };
+    let memory = (operands + cells) * bytes / (rates.memory_bytes * all * saturation);
     let pass = |parts: f64| rates.launch + (parts + 1.0) * cells * rates.store / all + parts * rates.latency / 8.0;
     let merge = match grid.merge {
         Merge::Whole => 0.0,
@@ -82,5 +90,5 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
         }
     };
     // Arithmetic and memory overlap, though never perfectly.
-    (rates.launch + compute.max(memory) + 0.25 * compute.min(memory) + merge) / rates.hertz
+    demand.doubt * (rates.launch + compute.max(memory) + 0.25 * compute.min(memory) + merge) / rates.hertz
 }

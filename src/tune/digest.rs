@@ -42,7 +42,7 @@ impl Digest {
 /// How far two right plans may differ, relative to a typical cell: the order of `k` f32 additions,
 /// and one rounding of the result or, in tf32, of each operand.
 pub fn tolerance(element: Element, k: usize, plans: [&Plan; 2]) -> f64 {
-    let tf32 = plans.iter().any(|plan| plan.instruction == Instruction::Matrix);
+    let tf32 = plans.iter().any(|plan| plan.instruction != Instruction::Fma);
     let rounding = match element {
         Element::F32 if !tf32 => f64::from(f32::EPSILON),
         Element::F32 | Element::F16 => half::f16::EPSILON.to_f64(),

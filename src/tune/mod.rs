@@ -2,6 +2,7 @@
 
 mod attempt;
 mod bucket;
+mod checks;
 pub mod cost;
 mod digest;
 mod pick;
@@ -24,7 +25,7 @@ pub use {bucket::bucket, rank::check_merge, rank::rank};
 use self::cost::Demand;
 use crate::Reason;
 use crate::signature::Signature;
-use crate::tile::{Element, Executor, Hardware, Plan, Refusal, Rows};
+use crate::tile::{Element, Executor, Hardware, Path, Plan, Refusal, Rows};
 
 /// The plans of a kernel, and what they cost. The rest of this module knows kernels only through it.
 pub trait Family: Send + Sync {
@@ -37,8 +38,14 @@ pub trait Family: Send + Sync {
     /// What the kernel asks of a plan beyond [`Plan::check`].
     fn check(&self, plan: &Plan, hardware: &Hardware) -> Result<(), Refusal>;
 
-    /// Lists the load paths and merges that have been seen to be right, so that a new one has to win a timing first.
+    /// Lists the load paths and merges that may run once their self-check has passed, so that a new one has to win a
+    /// timing first.
     fn runs_untimed(&self, plan: &Plan) -> bool;
+
+    /// Runs `path` on a small problem whose exact result the host knows.
+    fn self_check(&self, _executor: &Executor, path: Path) -> Result<(), Refusal> {
+        Err(Refusal::Missing(format!("self-check for `{path}`")))
+    }
 }
 
 /// A problem of any family, as the tuner needs it.

@@ -14,7 +14,7 @@ const WORTHWHILE_LEAD: f64 = 1.1;
 
 /// `failed` did not run for this bucket, and `compiled` have run for those that [may drift to](may_drift_to) it.
 pub fn untimed(
-    mut ranked: Vec<Candidate>,
+    ranked: &[Candidate],
     bucket: &Signature,
     config: &Config,
     failed: &[Plan],
@@ -22,7 +22,7 @@ pub fn untimed(
 ) -> Option<Candidate> {
     // What stopped one plan is most likely in its instruction or its load path.
     let is_new = |plan: &Plan| failed.iter().all(|it| (it.instruction, it.load) != (plan.instruction, plan.load));
-    ranked.retain(|it| it.runs_untimed && is_new(&it.plan));
+    let mut ranked: Vec<Candidate> = ranked.iter().copied().filter(|it| it.runs_untimed && is_new(&it.plan)).collect();
 
     // `force` is how a model is tried on split-K, even on a device that fills without it.
     let space = bucket.space;

@@ -6,6 +6,7 @@ use super::{Candidate, Family, Tunable, bucket, pick, rank};
 use crate::kernels::matmul::{Product, ProductFamily};
 use crate::signature::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
+use crate::tile::CudaCompiler::{Cpp, Llvm};
 use crate::tile::{Axis, Element, Executor, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Tune};
 
@@ -13,17 +14,17 @@ fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
     rank(&ProductFamily::AnyLoad, &bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
 }
 
-/// In each type, an H100's untimed pick under CubeCL's default compiler, and its best plan under the C++ one.
+/// In each type, an H100's untimed pick under each compiler.
 fn h100_picks(extents: [usize; 3], layout: &str) -> Vec<(Plan, Grid)> {
-    let pick = |element, tma| {
+    let pick = |element, compiler| {
         let problem = signature(extents, layout, element);
-        let plan = ranked(&problem, &Hardware::h100(tma))
+        let plan = ranked(&problem, &Hardware::h100(compiler))
             .into_iter()
-            .find(|it| tma || ProductFamily::AnyLoad.runs_untimed(it))
+            .find(|it| ProductFamily::AnyLoad.runs_untimed(it))
             .unwrap();
         (plan, Grid::new(&problem.space, &plan))
     };
-    Element::ALL.into_iter().flat_map(|element| [pick(element, false), pick(element, true)]).collect()
+    Element::ALL.into_iter().flat_map(|element| [pick(element, Llvm), pick(element, Cpp)]).collect()
 }
 
 #[test]
@@ -36,7 +37,7 @@ fn a_small_result_with_a_long_k_fills_an_h100() {
 #[test]
 fn a_large_square_is_not_split_and_uses_fragments() {
     for (plan, _) in h100_picks([4096; 3], "NN") {
-        assert_eq!((plan.merge, plan.instruction), (Merge::Whole, Instruction::Matrix), "{plan}");
+        assert_eq!((plan.merge, plan.instruction), (Merge::Whole, Instruction::Mma), "{plan}");
     }
 }
 
@@ -54,7 +55,7 @@ fn skinny_products_read_their_large_operand_once() {
 
 #[test]
 fn every_plan_of_a_bucket_fits_its_problem_and_the_scratch_allowance() {
-    for hardware in [Hardware::h100(true), Hardware::webgpu()] {
+    for hardware in [Hardware::h100(Cpp), Hardware::webgpu()] {
         for problem in gpu_problems().iter().filter(|it| hardware.elements.contains(&it.element)) {
             let plans = ranked(problem, &hardware);
             assert!(!plans.is_empty(), "{problem}");
@@ -77,27 +78,28 @@ fn webgpu_splits_k_without_atomics() {
 #[test]
 fn plans_use_only_what_the_device_has() {
     let square = signature([512; 3], "NN", Element::F32);
-    let mut plain = Hardware { shared_bytes: 32 << 10, ..Hardware::h100(false) };
+    let mut plain = Hardware { shared_bytes: 32 << 10, mma: Vec::new(), ..Hardware::h100(Llvm) };
     plain.fragments.retain(|(element, _)| *element != Element::F32);
     let plans = ranked(&square, &plain);
     assert!(matches!(plans[0].load, Load::Staged(_)), "{}", plans[0]);
     assert!(plans.iter().all(|it| it.instruction == Instruction::Fma && it.shared_bytes(Element::F32) <= 32 << 10));
 
-    let has_tma = |tma| ranked(&square, &Hardware::h100(tma)).iter().any(|it| matches!(it.load, Load::Tma(_)));
-    assert!(has_tma(true) && !has_tma(false));
+    let has_tma =
+        |compiler| ranked(&square, &Hardware::h100(compiler)).iter().any(|it| matches!(it.load, Load::Tma(_)));
+    assert!(has_tma(Cpp) && !has_tma(Llvm));
 }
 
 #[test]
 fn an_index_range_is_widened_or_refused() {
     let elements = (1 << 32) + 8;
-    assert_eq!(Hardware::h100(false).address_type(elements), Ok(cubecl::prelude::AddressType::U64));
+    assert_eq!(Hardware::h100(Llvm).address_type(elements), Ok(cubecl::prelude::AddressType::U64));
     let refusal = Hardware::webgpu().address_type(elements).unwrap_err();
     assert!(refusal.to_string().contains("4294967304 elements"), "{refusal}");
 }
 
 #[test]
 fn operands_that_no_tensor_map_describes_do_not_vouch_for_tma() {
-    let plan = "m1x16x1 n1x16x1 k1x8x1 v4 matrix tma:3 whole".parse().unwrap();
+    let plan = "m1x16x1 n1x8x2 k1x8x1 v4 mma tma:3 whole".parse().unwrap();
     let (mut product, _) = integer_product(&client(), [32, 32, 64], "NN", 1);
     assert!(product.exercises(&plan));
     product.lhs.projection.free = Axis::new([(32, 63)]);
@@ -144,8 +146,12 @@ fn a_wrong_candidate_does_not_win() {
     let fast: Plan = "m1x1x8 n1x8x1 k1x1x4 v4 fma direct whole".parse().unwrap();
     let winner = |wrong: Option<Product>| {
         let problem = Faulty { right: right.clone(), plan: fast, wrong };
-        Trial::new(&executor, &problem)
-            .best(slow, &[Candidate { plan: fast, estimate: Default::default(), runs_untimed: true }])
+        Trial::new(&executor, &problem).best(
+            slow,
+            None,
+            &[Candidate { plan: fast, estimate: Default::default(), runs_untimed: true }],
+            |_| true,
+        )
     };
     let mut short = right.clone();
     short.space.k -= 4;
@@ -173,8 +179,7 @@ fn a_compiled_kernel_is_picked_only_if_it_is_close_and_timing_can_replace_it() {
         runs_untimed: true,
     });
     let problem = signature([64; 3], "NN", Element::F32);
-    let pick =
-        |config: Config, compiled| pick::untimed(ranked.to_vec(), &problem, &config, &[], &[compiled]).unwrap().plan;
+    let pick = |config: Config, compiled| pick::untimed(&ranked, &problem, &config, &[], &[compiled]).unwrap().plan;
 
     assert_eq!(pick(Config::default(), plan(3, "workspace:16")), close);
     assert_eq!(pick(Config::default(), plan(3, "atomic:2")), best);

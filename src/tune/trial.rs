@@ -43,8 +43,14 @@ impl<'a> Trial<'a> {
     }
 
     /// The fastest plan whose result matches `trusted`'s, or `None` if these operands cannot tell
-    /// a right result from a wrong one, or some plan found no memory.
-    pub fn best(&self, trusted: Plan, ranked: &[Candidate]) -> Option<Plan> {
+    /// a right result from a wrong one, or some plan found no memory. An `earlier` winner gets a place too.
+    pub fn best(
+        &self,
+        trusted: Plan,
+        earlier: Option<Plan>,
+        ranked: &[Candidate],
+        passes_checks: impl Fn(&Plan) -> bool,
+    ) -> Option<Plan> {
         let reference = self.digest(trusted).ok().filter(Digest::can_judge)?;
         let kernel = |plan: &Plan| Plan { merge: Merge::Whole, ..*plan };
         // Two widths of the same tiles take nearly the same time, so only one gets a place.
@@ -53,10 +59,15 @@ impl<'a> Trial<'a> {
 
         let mut entrants = Vec::new();
         for plan in ranked.iter().map(|it| &it.plan).filter(|plan| self.problem.exercises(plan)) {
-            if entrants.len() < KERNELS && entrants.iter().all(|other| tiles(other) != tiles(plan)) {
+            if entrants.len() < KERNELS
+                && entrants.iter().all(|other| tiles(other) != tiles(plan))
+                && passes_checks(plan)
+            {
                 entrants.push(*plan);
             }
         }
+        let is_missing = |plan: &Plan| !entrants.contains(plan) && self.problem.exercises(plan) && passes_checks(plan);
+        entrants.extend(earlier.filter(is_missing));
         entrants.retain(|plan| *plan != trusted && verified(plan));
         entrants.insert(0, trusted);
         let mut field = self.fastest(SURVIVORS, &entrants, HEAT_ROUNDS);

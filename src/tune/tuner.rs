@@ -9,13 +9,14 @@ use cubecl::client::Client;
 use derive_new::new;
 
 use super::bucket::bucket;
+use super::checks::{Checks, Verdict};
 use super::rank::{Candidate, rank};
-use super::store::Choices;
+use super::store::{Choices, Kept};
 use super::trial::{self, Trial};
 use super::{Attempt, Family, Tunable, pick};
 use crate::report::{Route, Source, Subject, record};
 use crate::signature::Signature;
-use crate::tile::{Executor, Plan, Refusal, Rows};
+use crate::tile::{Element, Executor, Hardware, Path, Plan, Refusal, Rows};
 use crate::{Config, Determinism, Reason, Tune};
 
 /// Under `lazy`, timing our plans may cost this share of the time that a problem has used.
@@ -38,6 +39,12 @@ pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
 struct Entry {
     family: Arc<dyn Family>,
     choice: Result<(Plan, Source), Reason>,
+    /// The winner of a timing of earlier kernels.
+    #[new(default)]
+    earlier: Option<Plan>,
+    /// A better plan was passed over, because its self-check could not run.
+    #[new(default)]
+    is_provisional: bool,
     #[new(default)]
     confirmed: bool,
     #[new(default)]
@@ -70,6 +77,7 @@ pub struct Tuner {
     executor: Executor,
     pub name: Arc<str>,
     memory: Mutex<Memory>,
+    checks: Mutex<Checks>,
 }
 
 impl Deref for Tuner {
@@ -87,7 +95,13 @@ impl Tuner {
         if let Some(tuner) = tuners.iter().find(|it| it.client.service_id() == client.service_id()) {
             return tuner.clone();
         }
-        let tuner = Arc::new(Self::new(Executor::of(client)));
+        let mut executor = Executor::of(client);
+        if let Some(compiler) =
+            Config::active().ok().and_then(|it| it.emulate).filter(|_| executor.hardware.mma.is_empty())
+        {
+            executor.hardware = executor.hardware.emulating_h100(compiler);
+        }
+        let tuner = Arc::new(Self::new(executor));
         tuners.push(tuner.clone());
         tuner
     }
@@ -95,7 +109,28 @@ impl Tuner {
     pub fn new(executor: Executor) -> Self {
         let choices = Choices::open(&executor);
         let memory = Mutex::new(Memory { entries: HashMap::new(), choices, compile: LEAST_COMPILE, clock: 0 });
-        Self { name: executor.hardware.name.as_str().into(), executor, memory }
+        let checks = Mutex::new(Checks::new(&executor));
+        Self { name: executor.hardware.name.as_str().into(), executor, memory, checks }
+    }
+
+    /// Under a determinism mode, runs the self-checks of all of `family`'s paths, unless that has been done.
+    pub fn settle_checks(&self, family: &dyn Family, config: &Config) {
+        if config.determinism != Determinism::Off {
+            self.checks().settle(self, family);
+        }
+    }
+
+    /// Refuses a plan that takes a path whose self-check fails.
+    pub fn vet(&self, family: &dyn Family, plan: &Plan, element: Element) -> Result<(), Refusal> {
+        match self.first_unproven(family, plan, element) {
+            Some((_, Verdict::Failed(refusal))) => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
+    fn first_unproven(&self, family: &dyn Family, plan: &Plan, element: Element) -> Option<(Path, Verdict)> {
+        let mut verdicts = plan.paths(element).map(|path| (path, self.checks().verdict(self, family, path)));
+        verdicts.find(|(_, verdict)| *verdict != Verdict::Passed)
     }
 
     pub fn candidates(&self, problem: &dyn Tunable, config: &Config) -> Vec<Candidate> {
@@ -117,7 +152,8 @@ impl Tuner {
         if rival.is_none() && entry.choice.is_err() && !entry.failed.is_empty() && entry.calls >= entry.retry_at {
             entry.failed.clear();
             entry.retry_at = 2 * entry.calls;
-            entry.choice = self.model_pick(&*entry.family, &signature, config, &[]).map(|it| (it.plan, Source::Model));
+            entry.choice =
+                self.model_pick(&*entry.family, &signature, config, &[]).0.map(|it| (it.plan, Source::Model));
         }
         let rival = rival.filter(|_| config.admits_burn());
         entry.calls += 1;
@@ -149,7 +185,7 @@ impl Tuner {
                     entry.failed.push(plan);
                     entry.confirmed = false;
                     let next = (entry.failed.len() < MAX_FAILURES)
-                        .then(|| self.model_pick(&*entry.family, &signature, config, &entry.failed));
+                        .then(|| self.model_pick(&*entry.family, &signature, config, &entry.failed).0);
                     let next = next.and_then(Result::ok).map(|it| (it.plan, Source::Model));
                     entry.choice = next.ok_or(refusal.into());
                 }
@@ -178,9 +214,15 @@ impl Tuner {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn checks(&self) -> MutexGuard<'_, Checks> {
+        self.checks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn recall(&self, problem: &dyn Tunable, config: &Config) -> Entry {
         let bucket = bucket(&problem.signature());
-        if let Some(entry) = self.memory().entries.get(&bucket) {
+        if let Some(entry) =
+            self.memory().entries.get(&bucket).filter(|it| !it.is_provisional || self.client.is_capturing())
+        {
             return entry.clone();
         }
         let family = problem.family();
@@ -191,14 +233,25 @@ impl Tuner {
             }
             _ => (None, None),
         };
-        let pick = self.model_pick(&*family, &bucket, config, &[]);
+        let (stored, earlier) = match stored {
+            Some(Kept::Current(plan)) if self.first_unproven(&*family, &plan, bucket.element).is_none() => {
+                (Some(plan), None)
+            }
+            Some(Kept::Current(plan) | Kept::Stale(plan)) => (None, Some(plan)),
+            None => (None, None),
+        };
+        let (pick, is_provisional) = self.model_pick(&*family, &bucket, config, &[]);
         let estimate = pick.as_ref().map_or(0.0, |it| it.estimate.as_secs_f64());
         let choice = stored.map_or(pick.map(|it| (it.plan, Source::Model)), |plan| Ok((plan, Source::Stored)));
         match &choice {
             Ok((plan, source)) => log::info!("{bucket}: `{plan}` ({source:?})"),
             Err(reason) => log::info!("{bucket}: left to Burn: {reason}"),
         }
-        Entry::new(family, choice, burn_wins, estimate)
+        Entry {
+            earlier,
+            is_provisional: is_provisional && stored.is_none(),
+            ..Entry::new(family, choice, burn_wins, estimate)
+        }
     }
 
     fn remember(&self, signature: &Signature, entry: Entry) {
@@ -213,25 +266,41 @@ impl Tuner {
         }
     }
 
+    /// The best plan whose self-checks pass, and whether a better one is waiting for its own.
     fn model_pick(
         &self,
         family: &dyn Family,
         signature: &Signature,
         config: &Config,
         failed: &[Plan],
-    ) -> Result<Candidate, Reason> {
+    ) -> (Result<Candidate, Reason>, bool) {
         let bucket = bucket(signature);
         let memory = self.memory();
         let related = memory.entries.iter().filter(|(other, it)| it.confirmed && pick::may_drift_to(other, &bucket));
         let compiled: Vec<Plan> = related.filter_map(|(_, it)| Some(it.choice.as_ref().ok()?.0)).collect();
         drop(memory);
-        pick::untimed(rank(family, &bucket, &self.hardware, config.determinism), &bucket, config, failed, &compiled)
-            .ok_or(Reason::NoPlan)
+        let mut is_provisional = false;
+        let mut best_on = |hardware: &Hardware| {
+            let mut ranked = rank(family, &bucket, hardware, config.determinism);
+            loop {
+                let pick = pick::untimed(&ranked, &bucket, config, failed, &compiled)?;
+                let Some((path, verdict)) = self.first_unproven(family, &pick.plan, bucket.element) else {
+                    return Some(pick);
+                };
+                is_provisional |= verdict == Verdict::Open;
+                ranked.retain(|it| it.plan.paths(bucket.element).all(|other| other != path));
+            }
+        };
+        // A batch-invariant product keeps to one instruction, so it has no plan left if that one is barred.
+        let pick = best_on(&self.hardware)
+            .or_else(|| best_on(&Hardware { fragments: Vec::new(), mma: Vec::new(), ..self.hardware.clone() }));
+        (pick.ok_or(Reason::NoPlan), is_provisional)
     }
 
     fn burn_is_better(&self, problem: &dyn Tunable, entry: &Entry) -> Option<Reason> {
         match entry.burn_wins {
             Some(wins) => wins.then_some(Reason::TimedFaster),
+            None if entry.is_provisional => Some(Reason::Unchecked),
             None => problem.defers(&self.hardware),
         }
     }
@@ -262,7 +331,8 @@ impl Tuner {
             if !is_due(trial::COMPILES, trial::RUNS, TUNING_SHARE) {
                 return;
             }
-            let Some(best) = trial().best(plan, &self.candidates(problem, config)) else {
+            let passes_checks = |plan: &Plan| self.first_unproven(&*entry.family, plan, bucket.element).is_none();
+            let Some(best) = trial().best(plan, entry.earlier, &self.candidates(problem, config), passes_checks) else {
                 log::info!("{signature}: these operands cannot verify a plan, or memory is short, so timing waits");
                 entry.not_before = 2 * entry.calls;
                 return;

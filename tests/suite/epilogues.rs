@@ -30,10 +30,11 @@ fn bias_and_relu_apply_once_under_every_merge() {
             let expected = x.matmul(&w).map(|index, sum| (sum + b.values[index % n]).max(0.0));
             for plan in kernel.into_iter().flat_map(|kernel| with_every_merge(kernel, 5)) {
                 let [x, w, b] = [&x, &w, &b].map(|it| it.upload_laid_out(false, dtype));
-                let (y, kernels) = launches(|| relu(ops::matmul_with(x, w, plan).unwrap() + b));
-                expected.assert_is(y);
-                assert_fused(&kernels, !plan.to_string().ends_with("whole"));
-                count += 1;
+                let layer = || relu(ops::matmul_with(x.clone(), w.clone(), plan).unwrap() + b.clone());
+                // The first call may bring a self-check.
+                expected.assert_is(layer());
+                assert_fused(&launches(layer).1, !plan.to_string().ends_with("whole"));
+                count += 2;
             }
         }
         assert_on_tiles(count);

@@ -59,6 +59,7 @@ mod reference;
 mod remote;
 #[path = "../../examples/common/runs/mod.rs"]
 mod runs;
+mod self_checks;
 #[path = "../../examples/server.rs"]
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
 mod server;

@@ -19,6 +19,8 @@ pub type Variables<'a> = &'a [(&'a str, &'a str)];
 pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off")];
 /// Tile kernels, timed at first sight.
 pub const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full")];
+/// An H100's plans, on stand-ins unless the device has `mma.sync`.
+pub const EMULATED: Variables<'static> = &[FORCED[0], FORCED[1], ("BURN_TILE_EMULATE", "cuda-cpp")];
 /// Lavapipe as users have it, with LLVM's optimiser, for a test that runs its kernels at length.
 pub const OPTIMISED: (&str, &str) = ("GALLIVM_PERF", "");
 
@@ -28,6 +30,12 @@ pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
         burn_tile::install().unwrap();
         body();
     });
+}
+
+/// Runs `body` [`FORCED`], and again [`EMULATED`].
+pub fn also_as_h100(body: impl Fn()) {
+    installed(FORCED, &body);
+    installed(EMULATED, &body);
 }
 
 /// Runs `body` in a new process with an empty cache.
@@ -92,7 +100,7 @@ impl Cache {
         let (log, answer) = (own.path().join("log"), own.path().join("answer"));
         let output = File::create(&log).unwrap();
         command.current_dir(self.path());
-        for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "RUST_LOG"] {
+        for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "BURN_TILE_EMULATE", "RUST_LOG"] {
             command.env_remove(inherited);
         }
         command.env(ROLE, role).env(ANSWER_PATH, &answer).envs(variables.iter().copied());

@@ -17,6 +17,18 @@ use cubecl::logging::{LaunchObservation, LaunchObserver};
 pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
 pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";
 
+/// Kernels for f32: two that any device runs, or under emulation an H100's largest tile with each loader.
+pub fn kernels() -> Vec<String> {
+    match std::env::var_os("BURN_TILE_EMULATE") {
+        None => vec![DIRECT.into(), STAGED.into()],
+        Some(_) => {
+            let is_cpp = client().features().matmul.ldmatrix.is_empty() || client().features().copy_async;
+            let loads = &["staged:2", "async:3", "tma:3"][..if is_cpp { 3 } else { 1 }];
+            loads.iter().map(|load| format!("m2x16x4 n4x8x8 k1x8x2 v4 mma {load}")).collect()
+        }
+    }
+}
+
 /// A number that a variable may raise, for a longer run.
 pub fn setting(variable: &str, default: usize) -> usize {
     std::env::var(variable).map_or(default, |number| number.parse().unwrap())
@@ -32,7 +44,7 @@ pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
         ["whole".into(), format!("workspace:{splits}"), format!("atomic:{splits}"), format!("stream-k:{splits}")];
     let features = client().features().clone();
     let float_atomics = features.types.atomic.keys().any(|atomic| atomic.elem_type().is_float());
-    let present = [true, true, float_atomics, features.device_memory_scope];
+    let present = [true, true, float_atomics, features.device_memory_scope && !kernel.contains("tma")];
     merges.iter().zip(present).filter(|(_, present)| *present).map(|(merge, _)| plan(kernel, merge)).collect()
 }
 
@@ -40,9 +52,10 @@ pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
 pub fn fragment_kernel(dtype: DType, load: &str) -> Option<String> {
     let operand = Tensor::<2>::from_data([[1.0]], (&Device::default(), dtype));
     let plans = ops::matmul_plans(&operand, &operand).unwrap();
-    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| text.contains("matrix"))?;
+    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| !text.contains("fma"))?;
+    let instruction = text.split(' ').nth(4).unwrap();
     let [m, n, k] = [0, 1, 2].map(|axis| text.split(' ').nth(axis).unwrap().split('x').nth(1).unwrap());
-    Some(format!("m2x{m}x1 n1x{n}x2 k1x{k}x2 v4 matrix {load}"))
+    Some(format!("m2x{m}x1 n1x{n}x2 k1x{k}x2 v4 {instruction} {load}"))
 }
 
 pub fn refusal<const D: usize>(result: Result<Tensor<D>, Error>) -> Refusal {
@@ -130,6 +143,7 @@ pub fn largest_buffer_bytes() -> usize {
 pub fn multiplies_in_tf32() -> bool {
     let tf32 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::TF32);
     client().features().matmul.cmma.iter().any(|it| it.a_type == tf32)
+        || std::env::var_os("BURN_TILE_EMULATE").is_some()
 }
 
 struct Peak(Client, AtomicU64);

@@ -12,8 +12,8 @@ use burn_ir::{FloatOperationIr, OperationIr};
 use crate::corpus;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
-use crate::process::{FORCED, installed};
-use crate::support::{assert_on_tiles, calls_on_tiles};
+use crate::process::{EMULATED, FORCED, installed};
+use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
 
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
@@ -80,6 +80,22 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         let report = burn_tile::report();
         assert!(report.rows().iter().any(|row| row.plan.unwrap().to_string().contains("atomic")), "{report}");
         assert!(calls_on_tiles("sum") > STEPS * 7, "{report}");
+    });
+}
+
+#[test]
+fn a_stock_model_trains_on_an_h100s_mainloop_with_atomic_split_k() {
+    installed(EMULATED, || {
+        let (config, weights) = small_gpt();
+        let [actual, expected] = [Device::default().autodiff(), Device::flex().autodiff()]
+            .map(|it| losses(config.init(&it).load_record(weights.clone()), &it));
+        assert_same_curve(&actual, &expected);
+        assert_on_tiles(STEPS * 9 * 3);
+        assert!(
+            plans_of("matmul").iter().any(|it| it.contains("mma") && it.contains("atomic")),
+            "{}",
+            burn_tile::report()
+        );
     });
 }
 

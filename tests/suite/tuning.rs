@@ -72,13 +72,14 @@ fn a_choice_persists_and_ships_in_a_bundle() {
 
 /// The first release exported it on lavapipe with two cores, so on any other device its plans are moved over.
 #[test]
-fn a_released_bundle_opens_whole() {
+fn a_released_bundle_opens_whole_and_its_plans_are_timed_again() {
     const RELEASED: &str = "burn-tile/r1/wgpu<spirv>/spirv_65541_0/llvmpipe (LLVM 23.1.1, 256 bits)/2";
     const PLANS: [(&str, &str); 2] = [
         ("matmul f32 2x8x384 NN", "m1x1x2 n1x1x4 k1x8x4 v1 fma direct whole"),
         ("sum f32 1x16 N", "m1x1x1 n1x1x1 k1x1x16 v4 fma direct whole"),
     ];
-    installed(TUNED, || {
+    as_child(|_| {
+        burn_tile::install().unwrap();
         let open =
             |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
         let x = Host::integers([3, 3], 1);
@@ -98,9 +99,12 @@ fn a_released_bundle_opens_whole() {
         let (product, total) = (lhs.upload().matmul(rhs.upload()), lhs.matmul(&rhs).values.iter().sum::<f64>());
         assert_eq!(product.sum().into_scalar::<f64>(), total);
         let report = burn_tile::report();
-        let stored = report.rows().iter().filter(|row| row.source == Some(Source::Stored));
-        assert_eq!(stored.map(|row| row.plan.unwrap().to_string()).collect::<Vec<_>>(), PLANS.map(|it| it.1));
+        assert!(report.rows().iter().all(|row| row.source == Some(Source::Tuned)), "{report}");
+        assert!(PLANS.iter().all(|(key, _)| open(&own).get(&(*key).into()).unwrap().starts_with("r2 m")));
+        String::new()
     });
+    let log = Cache::new().run("", &[TUNED[0], TUNED[1], ("RUST_LOG", "burn_tile=debug")]).log;
+    assert!(PLANS.iter().all(|(_, plan)| log.contains(&format!("`{plan}` took"))) && !log.contains("WARN"), "{log}");
 }
 
 #[test]
@@ -112,9 +116,9 @@ fn a_stale_entry_costs_a_warning_and_a_new_tuning() {
         let next = cache.run("", TUNED);
         assert!(next.answer.starts_with("Tuned") && next.log.contains("dropping the stored plan"), "{}", next.log);
     }
-    // This text is the stored format of the first release, which later ones must still read.
+    // This is the plan text of the first release, which later ones must still read.
     let released = "m1x1x2 n1x8x1 k1x1x4 v1 fma direct workspace:2";
-    cache.run(&format!("overwrite {released}"), TUNED);
+    cache.run(&format!("overwrite r2 {released}"), TUNED);
     assert_eq!(cache.run("", TUNED).answer, format!("Stored {released}"));
 }
 

@@ -57,7 +57,11 @@ impl Segment {
         };
         matmul.run(fused.choice, |launch, attempt| {
             guarded(attempt, &self.operations, context, |context| {
-                let sink = epilogue.sink([matmul.product.space.n, launch.width()], &self.device, context)?;
+                let sink = epilogue.sink(
+                    [matmul.product.space.n, launch.width()],
+                    (&self.tuner.client, &self.device),
+                    context,
+                )?;
                 sink.map_or(Ok(()), |sink| launch.store(sink))
             })
         })

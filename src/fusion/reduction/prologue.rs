@@ -101,7 +101,7 @@ impl Prologue {
     ) -> Result<(TracedLaunch, RowReduction), Refusal> {
         // Burn's engine counts positions in the lines of any tensor of the full shape, and those must be the kernel's.
         let shape = context.tensors[&self.made].shape.clone();
-        let bound = bind(&self.trace, width.min(reduction.width), Some(shape), device, context)?;
+        let bound = bind(&self.trace, width.min(reduction.width), Some(shape), (&device.client(), device), context)?;
         let Bound { inputs, outputs, config, address } =
             bound.ok_or(Refusal::Launch("the prologue is empty".into()))?;
         let index_range = if address == AddressType::U64 { usize::MAX } else { reduction.index_range };

@@ -105,7 +105,7 @@ impl Segment {
         let (totals, indices) = reduce.totals();
         if let Some(epilogue) = epilogue {
             let lines = [launch.reduction.space().n, launch.sink_width()];
-            return match epilogue.sink(lines, &self.device, context)? {
+            return match epilogue.sink(lines, (&self.tuner.client, &self.device), context)? {
                 Some(sink) => launch.reduce::<T, _>(terms, sink, totals),
                 // The prologue's results may still be wanted.
                 None => launch.reduce_into_rows::<T>(terms, &reduce.task.new_result(), totals),

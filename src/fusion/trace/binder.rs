@@ -31,14 +31,14 @@ pub fn bind(
     trace: &FuseTrace,
     widest: usize,
     shared: Option<Shape>,
-    device: &CubeDevice,
+    (client, device): (&Client, &CubeDevice),
     context: &mut Context,
 ) -> Result<Option<Bound>, Refusal> {
     // A traced `gather` or `select` steps along the last dimension for each element of a line, even where its result
     // is broadcast along it, or the line runs along another.
     let widest = if trace.resources.indexed.is_empty() { widest } else { 1 };
     let binder = Binder { widest, shared, bound: Cell::new(None) };
-    let laid_out = FuseTraceLauncher::new(trace, &binder).launch(&device.client(), device, context);
+    let laid_out = FuseTraceLauncher::new(trace, &binder).launch(client, device, context);
     laid_out.map_err(|_| Refusal::Launch("a fused trace has no layout".into()))?;
     Ok(binder.bound.into_inner())
 }

@@ -37,7 +37,7 @@ pub fn leave_out_padding(
     };
     let [count, across] = [windows, plain].map(|it| it.projection.free.extent());
     let address = executor.hardware.address_type(windows.index_range().max(plain.index_range()).max(result.len()))?;
-    let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1));
+    let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1, &executor.hardware));
     let cells = CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k);
     let (bias, element) = (bias.map(Rows::argument).into(), result.element.stored());
     let on = (executor, space.batch * across, UNITS);

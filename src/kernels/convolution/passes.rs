@@ -165,7 +165,7 @@ impl Tunable for Convolution {
         const LEAST_REUSE: usize = 4;
         let space = self.longest().space;
         match self.part {
-            Part::WeightGradient => self.longest().defers(hardware),
+            Part::WeightGradient => None,
             _ if hardware.class == Class::Gpu => Some(Reason::Untimed),
             // Burn's own gradient of a grouped input is slower still.
             Part::InputGradient if space.batch > 1 => None,

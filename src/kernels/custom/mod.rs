@@ -65,7 +65,7 @@ impl<U: Kernel> Producer for Launch<'_, U> {
         let width = cuts().map(|(operand, cut)| operand.width(cut, plan)).fold(p.width, usize::min);
         let address =
             executor.hardware.address_type(operands.iter().map(Operand::len).fold(space.k, usize::max))?.max(address);
-        let inputs = cuts().map(|(operand, cut)| operand.argument(cut, plan, width)).collect();
+        let inputs = cuts().map(|(operand, cut)| operand.argument(cut, plan, width, &executor.hardware)).collect();
         let inputs = CustomInputsLaunch::new(inputs, space.k, roles.to_vec());
         let on = (executor, grid.cubes, units);
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;

@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Factors, FragmentTile, Instruction, Load, MultiplyAdd, Output, Partitioning, RegisterTile, Schedule, Sink,
-    StagedLoader, TmaLoader, direct_mainloop,
+    AsyncLoader, Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Output, Partitioning, Planes,
+    RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, TmaLoader, direct_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -10,14 +10,15 @@ use crate::tile::{
 pub struct Blueprint {
     pub partitioning: Partitioning,
     pub instruction: Instruction,
-    pub load: Load,
-    pub units: usize,
+    pub ring: Ring,
+    pub planes: Planes,
 }
 
-#[cube(launch, launch_unchecked, create_dummy_kernel, address_type = "dynamic")]
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
 pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
     factors: &Factors<A, B, S, L, R>,
+    scratch: &mut ComptimeOption<Scratch<S>>,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
     #[define(A, B, S)] _types: [ElemType; 3],
@@ -25,28 +26,35 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
     if CUBE_POS >= schedule.cubes {
         terminate!();
     }
-    let (p, load, units) = (comptime![blueprint.partitioning], comptime![blueprint.load], comptime![blueprint.units]);
-    let depth = comptime![p.k.tile()];
+    let (p, ring) = (comptime![blueprint.partitioning], comptime![blueprint.ring]);
 
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
-        if comptime![blueprint.instruction == Instruction::Matrix] {
-            let mut tile = FragmentTile::zeroed(p, comptime![units / p.planes()]);
-            if comptime![matches!(load, Load::Tma(_))] {
-                factors.staged_mainloop::<FragmentTile, TmaLoader, TmaLoader>(&mut tile, &job, load, depth, units);
+        if comptime![blueprint.instruction == Instruction::Mma] {
+            let mut tile = MmaTile::zeroed(p, comptime![factors.lhs.shape], comptime![scratch.is_some()]);
+            if comptime![matches!(ring.load, Load::Tma(_))] {
+                factors.staged_mainloop::<MmaTile, TmaLoader, TmaLoader>(&mut tile, &job, scratch, ring);
+            } else if comptime![matches!(ring.load, Load::Async(_))] {
+                factors
+                    .staged_mainloop::<MmaTile, AsyncLoader<S, L>, AsyncLoader<S, R>>(&mut tile, &job, scratch, ring);
             } else {
-                factors.staged_mainloop::<FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                    &mut tile, &job, load, depth, units,
-                );
+                factors
+                    .staged_mainloop::<MmaTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &job, scratch, ring);
             }
+            tile.store::<K>(output, &job);
+        } else if comptime![blueprint.instruction == Instruction::Matrix] {
+            let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
+            factors.staged_mainloop::<FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                &mut tile, &job, scratch, ring,
+            );
             tile.store::<K>(output, &job);
         } else {
             let mut tile = RegisterTile::zeroed(p);
-            if comptime![load == Load::Direct] {
+            if comptime![ring.load == Load::Direct] {
                 direct_mainloop::<Factors<A, B, S, L, R>, MultiplyAdd>(&mut tile, factors, &job);
             } else {
                 factors.staged_mainloop::<RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                    &mut tile, &job, load, depth, units,
+                    &mut tile, &job, scratch, ring,
                 );
             }
             tile.store::<K>(output, &job);

@@ -1,44 +1,91 @@
-use std::sync::Arc;
-
+use cubecl::ir::UIntKind;
 use cubecl::prelude::*;
 
-use super::cost;
+use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product};
-use super::plans::ProductFamily;
 use super::problem::Product;
-use crate::Reason;
-use crate::signature::{Notation, Signature};
 use crate::tile::{
-    Destination, Element, Executor, FactorsLaunch, Hardware, Instruction, Launcher, Load, OutputLaunch, Plan, Producer,
-    Refusal, Rows, Sink, launch,
+    Element, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer, Refusal, Ring,
+    ScratchLaunch, Sink, launch,
 };
-use crate::tune::{Family, Tunable};
 
 /// A product, with a plan that its device can run.
 pub struct Launch<'a> {
     launcher: Launcher<'a>,
-    pub(super) product: &'a Product,
+    product: &'a Product,
+    /// The plan as these operands can take it. Its step may be a fraction of the grid's, so that splits end at the same
+    /// terms, and the bits are the same, however the operands are aligned.
+    pub(super) kernel: Plan,
 }
 
 impl<'a> Launch<'a> {
-    /// A plan serves any strides: where no tensor map describes an operand, the units fill the stages.
-    pub fn new(executor: &'a Executor, product: &'a Product, mut plan: Plan) -> Result<Self, Refusal> {
+    /// A plan serves any strides: where its loader cannot read an operand, register prefetch does.
+    pub fn new(executor: &'a Executor, product: &'a Product, plan: Plan) -> Result<Self, Refusal> {
         plan.check(&product.space, product.element(), &executor.hardware)?;
-        if !product.exercises(&plan) {
-            plan.load = Load::Staged(2);
+        let mut kernel = plan;
+        if !product.suits_loader(&plan) {
+            kernel.load = Load::FALLBACK;
         }
-        Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product })
+        // Narrow lines take more registers than the plan was sized for.
+        while kernel.instruction == Instruction::Mma
+            && kernel.partitioning.k.registers > 1
+            && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel))
+        {
+            kernel.partitioning.k.registers /= 2;
+        }
+        Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product, kernel })
     }
 
-    /// What is compiled in, the widths of the operands' lines, and the types that they are stored and staged as.
-    pub(super) fn specialisation(&self) -> (Blueprint, [usize; 2], [ElemType; 3]) {
-        let (Product { lhs, rhs, .. }, plan) = (self.product, &self.launcher.plan);
-        let Plan { partitioning, instruction, load, .. } = *plan;
-        let staged = if instruction == Instruction::Matrix { lhs.element.in_fragments() } else { lhs.element.stored() };
-        let blueprint =
-            Blueprint { partitioning, instruction, load, units: plan.units(&self.launcher.executor.hardware) };
-        let widths = [lhs.width(partitioning.m, plan), rhs.width(partitioning.n, plan)];
-        (blueprint, widths, [lhs.element.stored(), rhs.element.stored(), staged])
+    /// The types that the operands are stored and staged as.
+    fn types(&self) -> [ElemType; 3] {
+        let element = self.product.element();
+        match self.kernel.instruction {
+            // Stand-ins carry halves as bits, since their device may have no bf16.
+            Instruction::Mma if self.launcher.executor.hardware.stand_ins && element != Element::F32 => {
+                [ElemType::UInt(UIntKind::U16); 3]
+            }
+            Instruction::Matrix => [element.stored(), element.stored(), element.in_fragments()],
+            Instruction::Fma | Instruction::Mma => [element.stored(); 3],
+        }
+    }
+
+    fn scratch<S: Numeric>(&self) -> Result<Option<ScratchLaunch<S>>, Refusal> {
+        let (Launcher { executor, grid, .. }, element) = (&self.launcher, self.product.element());
+        if !executor.hardware.stand_ins || self.kernel.load == Load::Direct {
+            return Ok(None);
+        }
+        let bytes = self.kernel.shared_bytes(element);
+        let most = executor.hardware.max_buffer_bytes.min(i32::MAX as usize);
+        Refusal::unless_within("bytes of emulated shared memory", grid.cubes.saturating_mul(bytes), most)?;
+        let cells = executor.rows(grid.cubes, bytes / element.bytes(), element);
+        Ok(Some(ScratchLaunch::new(cells.argument(), cells.columns)))
+    }
+}
+
+impl Product {
+    pub(super) fn suits_loader(&self, plan: &Plan) -> bool {
+        /// `cp.async` moves at least a word.
+        const WORD_BYTES: usize = 4;
+        match plan.load {
+            Load::Direct | Load::Staged(_) => true,
+            _ if plan.instruction != Instruction::Mma => false,
+            Load::Async(_) => self.widths(plan).iter().all(|width| width * self.element().bytes() >= WORD_BYTES),
+            Load::Tma(_) => [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some()),
+        }
+    }
+
+    fn accesses(&self, plan: &Plan) -> [Access; 2] {
+        let (projections, widths) = ([&self.lhs.projection, &self.rhs.projection], self.widths(plan));
+        [0, 1].map(|nth| Access {
+            along_k: projections[nth].runs_along_k(),
+            width: widths[nth],
+            borders: projections[nth].borders.len(),
+        })
+    }
+
+    /// Elements in a line of each operand.
+    fn widths(&self, plan: &Plan) -> [usize; 2] {
+        [self.lhs.width(plan.partitioning.m, plan), self.rhs.width(plan.partitioning.n, plan)]
     }
 }
 
@@ -52,48 +99,29 @@ impl Producer for Launch<'_> {
         match self.launcher.plan.instruction {
             Instruction::Fma => p.n.run(p.width),
             Instruction::Matrix => p.n.units.min(p.width),
+            Instruction::Mma => (2 * p.n.registers).min(4).min(p.width),
         }
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let (Launcher { executor, plan, grid }, Product { lhs, rhs, space, .. }) = (&self.launcher, self.product);
-        let ((blueprint, [left, right], types), p) = (self.specialisation(), &plan.partitioning);
-        let address =
-            executor.hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
-        let factors = FactorsLaunch::new(lhs.argument(p.m, plan, left), rhs.argument(p.n, plan, right));
-        let on = (executor, grid.cubes, blueprint.units);
+        let (Launcher { executor, grid, .. }, Product { lhs, rhs, space, .. }) = (&self.launcher, self.product);
+        let (plan @ Plan { partitioning: p, instruction, load, .. }, hardware) = (&self.kernel, &executor.hardware);
+        let ring = Ring { load: *load, units: plan.units(hardware), depth: p.k.tile(), operands: 2 };
+        let planes = Planes { fixed: hardware.fixed_plane, sync: hardware.plane_sync };
+        let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
+        let address = hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
+        let ([left, right], types) = (self.product.widths(plan), self.types());
+        let factors =
+            FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware));
+        let (on, scratch) = ((executor, grid.cubes, ring.units), self.scratch()?.into());
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            launch!(on, tile_product::<K>(address, left, right, output, factors, grid.argument(), blueprint, types))
+            launch!(
+                on,
+                tile_product::<K>(address, left, right, output, factors, scratch, grid.argument(), blueprint, types)
+            )
         };
         Ok(())
-    }
-}
-
-impl Tunable for Product {
-    fn signature(&self) -> Signature {
-        let (element, along_k) = (self.element(), [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()));
-        Signature { operation: self.operation, notation: Notation::Matrices, element, space: self.space, along_k }
-    }
-
-    fn family(&self) -> Arc<dyn Family> {
-        Arc::new(ProductFamily::AnyLoad)
-    }
-
-    fn result(&self) -> ([usize; 2], Element) {
-        ([self.space.batch * self.space.m, self.space.n], self.element())
-    }
-
-    fn exercises(&self, plan: &Plan) -> bool {
-        !matches!(plan.load, Load::Tma(_)) || [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some())
-    }
-
-    fn defers(&self, hardware: &Hardware) -> Option<Reason> {
-        cost::forgoes_fragments(self.element(), hardware).then_some(Reason::MatrixInstructions)
-    }
-
-    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        Launch::new(executor, self, plan)?.store_rows(result, Destination::Replace)
     }
 }

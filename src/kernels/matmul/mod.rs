@@ -2,13 +2,15 @@
 
 mod cost;
 #[cfg(test)]
-mod cuda_sources;
+mod h100_tests;
 mod kernel;
 mod launch;
 mod plans;
 mod problem;
+mod self_check;
 #[cfg(test)]
 mod tests;
+mod tunable;
 
 pub use launch::Launch;
 pub use plans::ProductFamily;

@@ -1,30 +1,35 @@
 //! The product's plans, which convolutions and custom kernels share.
 
 use super::cost;
+use super::self_check::self_check;
 use crate::signature::Signature;
-use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
+use crate::tile::{Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Refusal, Space};
 use crate::tune::Family;
 use crate::tune::cost::Demand;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ProductFamily {
     AnyLoad,
+    /// For windows and packed weights, which no tensor map describes.
+    Gathered,
     /// For arithmetic other than a multiply-add, which only a unit's own registers can do.
     DirectOnly,
 }
 
 impl Family for ProductFamily {
     fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        let kernels = generate(bucket, hardware).into_iter().filter(|plan| self.check(plan, hardware).is_ok());
-        kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, hardware)?))).collect()
+        let suits = |plan: &Plan| *self == Self::AnyLoad || !matches!(plan.load, Load::Tma(_));
+        let kernels = generate(bucket, hardware).into_iter().filter(|it| suits(it) && self.check(it, hardware).is_ok());
+        let borders = if *self == Self::Gathered { 2 } else { 0 };
+        kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, borders, hardware)?))).collect()
     }
 
     /// One worker takes a cell's terms from first to last, with an instruction that only the type selects. The tiles
     /// are then free to follow the batch, since they change no sum.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        let on_fragments = *self == Self::AnyLoad && cost::favours_fragments(bucket.element, hardware);
+        let on_fragments = *self != Self::DirectOnly && cost::favours_fragments(bucket.element, hardware);
         let keeps_order = |(plan, _): &(Plan, Demand)| match plan.instruction {
-            Instruction::Matrix => on_fragments,
+            Instruction::Matrix | Instruction::Mma => on_fragments,
             Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1,
         };
         self.kernels(bucket, hardware).into_iter().filter(keeps_order).collect()
@@ -32,15 +37,19 @@ impl Family for ProductFamily {
 
     fn check(&self, plan: &Plan, _: &Hardware) -> Result<(), Refusal> {
         Refusal::unless(
-            *self == Self::AnyLoad || plan.load == Load::Direct,
+            *self != Self::DirectOnly || plan.load == Load::Direct,
             "a custom kernel loads directly into registers",
         )
     }
 
-    /// TMA has never run, and stream-K's ordering between cubes only on a CPU's coherent memory.
+    /// No self-check covers stream-K, whose ordering between cubes a small product would not strain.
     fn runs_untimed(&self, plan: &Plan) -> bool {
-        matches!(plan.load, Load::Direct | Load::Staged(_))
+        matches!(plan.load, Load::Direct | Load::Staged(_) | Load::Async(_) | Load::Tma(_))
             && matches!(plan.merge, Merge::Whole | Merge::Atomic(_) | Merge::Workspace(_))
+    }
+
+    fn self_check(&self, executor: &Executor, path: Path) -> Result<(), Refusal> {
+        self_check(executor, path)
     }
 }
 
@@ -76,15 +85,17 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
     };
     add(shared, Instruction::Fma, &staged);
 
-    if let Some(fragment) = hardware.fragment(bucket.element) {
+    if let Some((instruction, fragment)) = hardware.matrix_instruction(bucket.element) {
+        let is_mma = instruction == Instruction::Mma;
         let fragments = Levels {
             planes: [1, 2, 4, 8].into_iter().flat_map(flat).collect(),
             units: vec![fragment],
-            kept_registers: &[1, 2, 4],
-            k_registers: &[1, 2, 4, 8],
-            widths: vec![line],
+            kept_registers: if is_mma { &[1, 2, 4, 8] } else { &[1, 2, 4] },
+            k_registers: if is_mma { &[1, 2, 4, 8, 16] } else { &[1, 2, 4, 8] },
+            widths: vec![hardware.line_for(instruction, bucket.element)],
         };
-        add(fragments, Instruction::Matrix, &[staged[0], staged[1], Load::Tma(3), Load::Tma(4)]);
+        let rings = [staged[0], staged[1], Load::Async(3), Load::Async(4), Load::Tma(3), Load::Tma(4)];
+        add(fragments, instruction, if is_mma { &rings } else { &staged });
     }
     plans
 }

@@ -47,7 +47,7 @@ pub fn result_shape(lhs: &[usize], rhs: &[usize]) -> Result<Vec<usize>, &'static
     batch.chain([Ok(*m), Ok(*n)]).collect()
 }
 
-/// The space of a product with this result, before any batch is folded into `m`. RowReduction only
+/// The space of a product with this result, before any batch is folded into `m`. Folding only
 /// lowers the number of tiles, so a plan that fits this space fits the folded one.
 pub fn result_space(shape: &[usize], k: usize) -> Space {
     let (batch, matrix) = shape.split_at(shape.len() - 2);
@@ -65,6 +65,9 @@ pub struct Product {
 }
 
 impl Product {
+    /// The name of one whose operands are neither packed nor windows.
+    pub const PLAIN: &str = "matmul";
+
     /// The shapes have one rank, and [`result_shape`] accepts them.
     ///
     /// The batch dimensions `summed` become part of `k`. Trailing ones along which `rhs` does not
@@ -86,7 +89,7 @@ impl Product {
             let projection = Projection::new(axis(batch, None), axis(folded, Some(free)), axis(&summed, Some(k)));
             Operand { buffer: tensor.buffer.clone(), element, projection }
         };
-        Self::of_operands("matmul", operand(lhs, rhs, folded, rows, columns), operand(rhs, lhs, &[], columns, rows))
+        Self::of_operands(Self::PLAIN, operand(lhs, rhs, folded, rows, columns), operand(rhs, lhs, &[], columns, rows))
     }
 
     /// Past the `k` of `lhs`, `rhs` may go on with zeros.

@@ -30,7 +30,16 @@ fn on_gpu(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
     let busy = trips * (((rows * terms * bytes) as f64 * waste / L2_BYTES).max(issue) + 0.15 * issue);
     let units = p.planes() * p.units_per_plane();
     let fixed = 100.0 + 30.0 * f64::from(p.k.workers().ilog2());
-    Demand { busy, alone: busy + trips.min(2.0) * GPU.latency, spill: 0.0, fixed, resident: (1536 / units).min(32) }
+    let in_flight = (rows * terms * bytes) as f64;
+    Demand {
+        busy,
+        alone: busy + trips.min(2.0) * GPU.latency,
+        spill: 0.0,
+        in_flight,
+        fixed,
+        resident: (1536 / units).min(32),
+        doubt: 1.0,
+    }
 }
 
 /// The figures are cycles, fitted to timings under lavapipe.
@@ -53,5 +62,13 @@ fn on_cpu(family: &RowFamily, bucket: &Signature, plan: &Plan, trips: f64) -> De
     let lines = p.k.tile() as f64 * (pitch / 64.0).min(1.0);
     let busy = 60.0 * trips + math + 5.0 * lines;
     let spill = (elements * missing * (pitch / 1024.0).min(1.0)).max(14.0 * lines);
-    Demand { busy, alone: busy, spill, fixed: start + 175.0 * f64::from(p.k.workers().ilog2()), resident: 1 }
+    Demand {
+        busy,
+        alone: busy,
+        spill,
+        in_flight: 0.0,
+        fixed: start + 175.0 * f64::from(p.k.workers().ilog2()),
+        resident: 1,
+        doubt: 1.0,
+    }
 }

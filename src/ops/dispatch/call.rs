@@ -144,7 +144,7 @@ fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, Reason> {
     };
     match device.as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-        DispatchDevice::Cube(device) => Ok(Place::Here(Tuner::of(&device.client()), element()?)),
+        DispatchDevice::Cube(device) => Ok(Place::Here(crate::bridge::open(&device.client()), element()?)),
         #[cfg(feature = "remote")]
         DispatchDevice::Remote(device) if !super::remote::is_attached(device) => Err(Reason::NotAttached),
         #[cfg(feature = "remote")]

@@ -69,9 +69,15 @@ impl Axis {
         }
     }
 
-    /// The largest offset of an axis that is not empty.
+    /// Whether moving on by `step` coordinates always moves the same distance through memory.
+    pub fn steps_evenly(&self, step: usize) -> bool {
+        let period: usize = self.carriers.iter().rev().skip(1).map(|it| it.extent).product();
+        self.carriers.iter().all(Carrier::is_plain) && step.is_multiple_of(period)
+    }
+
+    /// The largest offset, which means nothing for an empty axis.
     pub fn last_offset(&self) -> usize {
-        self.carriers.iter().map(|it| (it.extent - 1) * it.stride).sum()
+        self.carriers.iter().map(|it| it.extent.saturating_sub(1) * it.stride).sum()
     }
 
     /// The smallest move through memory along this axis; an axis that does not move has none.
@@ -132,6 +138,13 @@ pub struct Displacement {
     pub positions: Sequence<usize>,
 }
 
+/// A coordinate that moves in equal steps, both as digits.
+#[derive(CubeType)]
+pub struct Cursor {
+    digits: Array<usize>,
+    step: Sequence<usize>,
+}
+
 /// An [`Axis`] on the device.
 #[derive(CubeType, CubeLaunch)]
 pub struct AxisMap {
@@ -149,6 +162,43 @@ impl AxisMap {
     }
 
     pub fn displacement(&self, coordinate: usize, #[comptime] borders: usize) -> Displacement {
+        self.weigh(&self.digits_of(coordinate), borders)
+    }
+
+    /// A cursor at `start`, which [`Self::advance`] moves by `step`.
+    pub fn cursor(&self, start: usize, step: usize) -> Cursor {
+        let first = self.digits_of(start);
+        let mut digits = Array::new(comptime![self.digits.len()]);
+        #[unroll]
+        for nth in 0..self.digits.len() {
+            digits[nth] = first[nth];
+        }
+        Cursor { digits, step: self.digits_of(step) }
+    }
+
+    /// Adds digit by digit with a carry, so that a loop needs no division.
+    pub fn advance(&self, cursor: &mut Cursor) {
+        let outermost = comptime![self.radices.len()];
+        let mut carry = 0usize;
+        #[unroll]
+        for nth in 0..outermost {
+            let (sum, extent) = (cursor.digits[nth] + cursor.step[nth] + carry, self.digits.index(nth).extent);
+            carry = usize::cast_from(sum >= extent);
+            cursor.digits[nth] = select(sum >= extent, sum - extent, sum);
+        }
+        cursor.digits[outermost] += cursor.step[outermost] + carry;
+    }
+
+    pub fn displacement_at(&self, cursor: &Cursor, #[comptime] borders: usize) -> Displacement {
+        let mut digits = Sequence::new();
+        #[unroll]
+        for nth in 0..self.digits.len() {
+            digits.push(cursor.digits[nth]);
+        }
+        self.weigh(&digits, borders)
+    }
+
+    fn digits_of(&self, coordinate: usize) -> Sequence<usize> {
         let mut rests = Sequence::<usize>::new();
         let mut digits = Sequence::<usize>::new();
         rests.push(coordinate);
@@ -159,7 +209,10 @@ impl AxisMap {
             digits.push(digit);
         }
         digits.push(rests[comptime![self.radices.len()]]);
+        digits
+    }
 
+    fn weigh(&self, digits: &Sequence<usize>, #[comptime] borders: usize) -> Displacement {
         let mut offset = 0usize;
         #[unroll]
         for nth in 0..self.digits.len() {

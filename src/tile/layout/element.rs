@@ -28,6 +28,15 @@ impl Element {
         })
     }
 
+    /// The bytes of a buffer that holds `values`.
+    pub fn encode(self, values: impl Iterator<Item = f32>) -> Vec<u8> {
+        match self {
+            Self::F32 => values.flat_map(f32::to_ne_bytes).collect(),
+            Self::F16 => values.flat_map(|it| half::f16::from_f32(it).to_ne_bytes()).collect(),
+            Self::Bf16 => values.flat_map(|it| half::bf16::from_f32(it).to_ne_bytes()).collect(),
+        }
+    }
+
     /// The type that matrix instructions take this one as.
     pub fn in_fragments(self) -> ElemType {
         match self {

@@ -17,12 +17,20 @@ pub struct FragmentTile {
     #[cube(comptime)]
     partitioning: Partitioning,
     #[cube(comptime)]
-    plane: usize,
+    planes: Planes,
+}
+
+/// What is known of a device's planes when a kernel compiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Planes {
+    /// Otherwise the cube is sized for the widest, and if the driver takes narrower ones, the spare ones only load.
+    pub fixed: bool,
+    pub sync: bool,
 }
 
 #[cube]
 impl FragmentTile {
-    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] plane: usize) -> FragmentTile {
+    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] planes: Planes) -> FragmentTile {
         let mut sums = Sequence::new();
         #[unroll]
         for _ in 0..comptime![p.m.registers * p.n.registers] {
@@ -30,61 +38,77 @@ impl FragmentTile {
             let layout = MatrixLayout::Undefined;
             sums.push(Matrix::<f32>::from_value(role, p.m.units, p.n.units, p.k.units, layout, 0.0f32));
         }
-        let unit = UNIT_POS as usize;
+        let plane = PLANE_POS as usize;
         FragmentTile {
             sums,
-            m: digit(unit, comptime![plane * p.n.planes], p.m.planes) * comptime![p.m.units * p.m.registers],
-            n: digit(unit, plane, p.n.planes) * comptime![p.n.units * p.n.registers],
+            m: digit(plane, p.n.planes, p.m.planes) * comptime![p.m.units * p.m.registers],
+            n: digit(plane, 1usize, p.n.planes) * comptime![p.n.units * p.n.registers],
             partitioning: p,
-            plane,
+            planes,
         }
     }
 
-    /// Passes one fragment at a time through shared memory. The loop stays rolled, so that a
-    /// fused epilogue is compiled once.
+    fn has_sums(&self) -> bool {
+        let planes = comptime![self.partitioning.planes() as u32];
+        if comptime![self.planes.fixed] { true.runtime() } else { PLANE_POS < planes }
+    }
+
+    fn sync(&self) {
+        if comptime![self.planes.sync] {
+            sync_plane();
+        } else {
+            sync_cube();
+        }
+    }
+
+    /// Only a store tells which cell is which, so each plane passes one fragment at a time through its own patch of
+    /// shared memory. The loop stays rolled, so that a fused epilogue is compiled once.
     pub fn store<K: Sink>(&self, output: &mut Output<K>, job: &Job) {
         let p = comptime![self.partitioning];
-        let plane = comptime![self.plane];
         let count = comptime![p.m.registers * p.n.registers];
         let lines = comptime![p.m.units * p.n.units / output.format.width];
         let mut patches = Shared::<[Line]>::new_aligned_slice(comptime![lines * p.planes()], 32usize);
-        let start = UNIT_POS as usize / plane * lines;
+        let start = PLANE_POS as usize * lines;
         for fragment in 0..count {
             #[unroll]
             for i in 0..count {
-                if fragment == i {
+                if fragment == i && self.has_sums() {
                     let stride = comptime![p.n.units as u32];
                     cmma::store(&mut patches[start..start + lines], self.sums.index(i), stride, MatrixLayout::RowMajor);
                 }
             }
-            sync_cube();
+            self.sync();
             let row = self.m + fragment / p.n.registers * p.m.units;
             let column = self.n + fragment % p.n.registers * p.n.units;
-            write_patch::<K>(output, job, &patches[start..start + lines], (row, column), p, plane);
-            sync_cube();
+            if self.has_sums() {
+                write_patch::<K>(output, job, &patches[start..start + lines], (row, column), p);
+            }
+            self.sync();
         }
     }
 }
 
 #[cube]
 impl Mma for FragmentTile {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
         let p = comptime![tile.partitioning];
-        #[unroll]
-        for slice in 0..p.k.registers {
-            let k = comptime![slice * p.k.units].runtime();
-            let mut columns = Sequence::<Matrix<S>>::new();
+        if tile.has_sums() {
             #[unroll]
-            for j in 0..p.n.registers {
-                columns.push(fragment(rhs, slot, tile.n + j * p.n.units, k, MatrixIdent::B, p));
-            }
-            #[unroll]
-            for i in 0..p.m.registers {
-                let row = fragment(lhs, slot, tile.m + i * p.m.units, k, MatrixIdent::A, p);
+            for slice in 0..p.k.registers {
+                let k = comptime![slice * p.k.units].runtime();
+                let mut columns = Sequence::<Matrix<S>>::new();
                 #[unroll]
                 for j in 0..p.n.registers {
-                    let sum = tile.sums.index(comptime![i * p.n.registers + j]);
-                    cmma::execute(&row, columns.index(j), sum, sum);
+                    columns.push(fragment(rhs, tile.n + j * p.n.units, k, MatrixIdent::B, p));
+                }
+                #[unroll]
+                for i in 0..p.m.registers {
+                    let row = fragment(lhs, tile.m + i * p.m.units, k, MatrixIdent::A, p);
+                    #[unroll]
+                    for j in 0..p.n.registers {
+                        let sum = tile.sums.index(comptime![i * p.n.registers + j]);
+                        cmma::execute(&row, columns.index(j), sum, sum);
+                    }
                 }
             }
         }
@@ -94,7 +118,6 @@ impl Mma for FragmentTile {
 #[cube]
 fn fragment<S: Numeric, V: Size>(
     stage: &Stage<S, V>,
-    slot: usize,
     free: usize,
     k: usize,
     #[comptime] side: MatrixIdent,
@@ -108,6 +131,6 @@ fn fragment<S: Numeric, V: Size>(
     }];
     // SAFETY: the load below sets every element.
     let mut matrix = unsafe { Matrix::<S>::uninitialized(side, p.m.units, p.n.units, p.k.units, layout) };
-    cmma::load(&mut matrix, stage.tail(slot, free, k), comptime![shape.pitch as u32]);
+    cmma::load(&mut matrix, stage.tail(free, k), comptime![shape.pitch as u32]);
     matrix
 }

@@ -13,16 +13,11 @@ pub fn write_patch<K: Sink>(
     patch: &[Line],
     corner: (usize, usize),
     #[comptime] p: Partitioning,
-    #[comptime] plane: usize,
 ) {
     let width = comptime![output.format.width];
     let columns = comptime![p.n.units];
     let lines = comptime![p.m.units * columns / width];
-    for step in 0..comptime![lines.div_ceil(plane)] {
-        let index = step * plane + UNIT_POS as usize % plane;
-        let inside = if comptime![lines.is_multiple_of(plane)] { true.runtime() } else { index < lines };
-        if inside {
-            output.write(job, corner.0 + index * width / columns, corner.1 + index * width % columns, patch[index]);
-        }
+    for index in range_stepped(UNIT_POS_PLANE as usize, lines, PLANE_DIM as usize) {
+        output.write(job, corner.0 + index * width / columns, corner.1 + index * width % columns, patch[index]);
     }
 }

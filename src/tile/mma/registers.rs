@@ -136,14 +136,14 @@ impl RegisterTile {
 
 #[cube]
 impl Mma for RegisterTile {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>, slot: usize) {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
         let p = comptime![tile.partitioning];
         let place = tile.place;
-        #[unroll]
+        // Unrolled, AMD's compiler reads the whole step before it multiplies, and spills.
         for nth in 0..comptime![p.k.registers / p.k.run(p.width)] {
-            let run = Run { k: place.k, nth, edge: false };
-            let rows = Block::<L>::from_stage::<S>(lhs, slot, place.m, &run, p.m, p);
-            let columns = Block::<R>::from_stage::<S>(rhs, slot, place.n, &run, p.n, p);
+            let run = Run { k: place.k + nth * comptime![p.k.run(p.width) * p.k.units], nth: 0usize, edge: false };
+            let rows = Block::<L>::from_stage::<S>(lhs, place.m, &run, p.m, p);
+            let columns = Block::<R>::from_stage::<S>(rhs, place.n, &run, p.n, p);
             tile.add_products::<L, R>(&rows, &columns);
         }
     }

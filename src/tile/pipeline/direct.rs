@@ -78,7 +78,6 @@ impl<V: Size> Block<V> {
     /// `first` is the unit's first coordinate on the free axis, which `free` cuts.
     pub fn from_stage<S: Numeric>(
         stage: &Stage<S, V>,
-        slot: usize,
         first: usize,
         run: &Run,
         #[comptime] free: Cut,
@@ -91,7 +90,7 @@ impl<V: Size> Block<V> {
             #[unroll]
             for deep in 0..comptime![footprint.lines_deep()] {
                 let k = run.k + comptime![footprint.k_offset(run.nth, deep)];
-                let line = stage.line(slot, first + comptime![footprint.free_offset(across)], k);
+                let line = stage.line(first + comptime![footprint.free_offset(across)], k);
                 lines.push(Vector::<f32, V>::cast_from(line));
             }
         }

@@ -1,7 +1,8 @@
 use cubecl::prelude::*;
 
-use crate::tile::layout::{Axis, AxisMap, Displacement, Operand};
-use crate::tile::plan::{Cut, Instruction, Load, Plan, StageShape};
+use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, checks_bounds};
+use crate::tile::plan::{Cut, Hardware, Instruction, Load, Plan, StageShape};
+use crate::tile::ptx::{BoxMap, first_elements, skip};
 
 impl Operand {
     /// Elements in each load, when `free` is the cut of this operand's kept axis.
@@ -10,7 +11,7 @@ impl Operand {
         let inner = if self.projection.runs_along_k() { p.k } else { free };
         let owned = match plan.instruction {
             Instruction::Fma => inner.run(p.width),
-            Instruction::Matrix => inner.units.min(p.width),
+            Instruction::Matrix | Instruction::Mma => inner.units.min(p.width),
         };
         self.projection.line_width(owned.min(self.aligned_bytes() / self.element.bytes()), self.len())
     }
@@ -22,31 +23,37 @@ impl Operand {
         free: Cut,
         plan: &Plan,
         width: usize,
+        hardware: &Hardware,
     ) -> InputLaunch<E, S, V> {
         let along_k = self.projection.runs_along_k();
-        let stage = StageShape::new(free, plan, self.element, along_k, width);
+        let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
+        let stage = StageShape { has_pointers, ..StageShape::new(free, plan, self.element, along_k, width) };
         let map = matches!(plan.load, Load::Tma(_)).then(|| {
-            let (shape, strides) = self.tensor_map_layout().expect("the launch checked the layout");
-            // SAFETY: the layout is the projection's, which stays within the buffer.
-            let tensor = unsafe { TensorArg::from_raw_parts(self.buffer.clone(), strides.into(), shape.into()) };
-            let tile = TiledArgs::new([1, stage.rows, stage.pitch].into());
-            BulkSourceLaunch::new(TensorMapArg::new(tile, tensor, self.element.in_fragments()), shape[0])
+            self.box_map([stage.rows, stage.panel], hardware.stand_ins).expect("the launch checked the layout")
         });
         let start = self.projection.start / width as isize;
         let shift = (start != 0 || !self.projection.borders.is_empty())
             .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
         let [batch, free, k] = [&self.projection.batch, &self.projection.free, &self.projection.k].map(Axis::argument);
         let borders = self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect();
-        InputLaunch::new(self.buffer_argument(), batch, free, k, shift.into(), borders, map.into(), stage)
+        let stepping = match &self.projection.k {
+            _ if plan.load == Load::Direct || !self.projection.borders.is_empty() => Stepping::Uneven,
+            k if k.stride() == Some(1) && along_k => Stepping::Dense,
+            k if k.steps_evenly(plan.partitioning.k.tile()) => Stepping::Even,
+            _ => Stepping::Uneven,
+        };
+        InputLaunch::new(self.buffer_argument(), batch, free, k, shift.into(), borders, map.into(), stage, stepping)
     }
 }
 
-/// A tensor map whose box is one stage.
-#[derive(CubeType, CubeLaunch)]
-pub struct BulkSource<S: Numeric> {
-    pub map: TensorMap<S, Tiled>,
-    /// 1 where the operand is broadcast, which a tensor map cannot say with a stride.
-    pub batches: usize,
+/// How a loader moves through an operand along `k`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stepping {
+    /// From each element to the next.
+    Dense,
+    /// The same distance in each step, and towards no border.
+    Even,
+    Uneven,
 }
 
 /// A projection's start, in lines.
@@ -63,14 +70,16 @@ pub struct Ends {
     extent: usize,
 }
 
-/// A coordinate on `k`, with its displacement in lines.
+/// A coordinate on `k`, with its displacement in elements.
 #[derive(CubeType)]
 pub struct Depth {
-    k: usize,
-    displacement: Displacement,
+    pub(super) k: usize,
+    pub(super) displacement: Displacement,
+    /// Further lines, which are known when the kernel compiles.
+    pub(super) constant: usize,
     /// Whether the line there may pass the end of `k`.
     #[cube(comptime)]
-    edge: bool,
+    pub(super) edge: bool,
 }
 
 /// An [`Operand`] on the device: stored as `E`, staged as `S`, and read in lines of `V`.
@@ -79,12 +88,14 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     lines: Box<[Vector<E, V>]>,
     batch: AxisMap,
     free: AxisMap,
-    k: AxisMap,
+    pub(super) k: AxisMap,
     shift: ComptimeOption<Shift>,
     borders: Sequence<Ends>,
-    pub bulk: ComptimeOption<BulkSource<S>>,
+    pub(super) map: ComptimeOption<BoxMap<S>>,
     #[cube(comptime)]
     pub shape: StageShape,
+    #[cube(comptime)]
+    pub(super) stepping: Stepping,
 }
 
 #[cube]
@@ -112,10 +123,12 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     }
 
     pub fn depth(&self, k: usize, #[comptime] edge: bool) -> Depth {
-        let inside = if edge { select(k < self.k.extent, k, 0usize) } else { k };
-        let displacement = self.k.displacement(inside, comptime![self.borders.len()]);
-        let offset = displacement.offset / comptime![self.shape.width];
-        Depth { k, displacement: Displacement { offset, positions: displacement.positions }, edge }
+        Depth { k, displacement: self.k.displacement(k, comptime![self.borders.len()]), constant: 0usize, edge }
+    }
+
+    /// The depth of `k`, which `cursor` has reached.
+    pub fn depth_at(&self, cursor: &Cursor, k: usize, #[comptime] edge: bool) -> Depth {
+        Depth { k, displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]), constant: 0usize, edge }
     }
 
     /// Whether a line lies within every border, and so is no padding.
@@ -128,25 +141,52 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         inside
     }
 
-    /// What lies beyond a border or the end of `k` is replaced by zero rather than multiplied by it,
-    /// since it may be NaN.
+    /// Whether a line there may lie beyond a border or the end of `k`, where elements read as zero.
     #[allow(clippy::len_zero, reason = "a `Sequence` has no `is_empty`")]
-    pub fn line(&self, origin: &Displacement, depth: &Depth) -> Vector<E, V> {
+    pub fn is_masked(&self, depth: &Depth) -> comptime_type!(bool) {
+        comptime![depth.edge || self.borders.len() > 0]
+    }
+
+    /// How many of a line's elements exist. They are its first.
+    pub fn count(&self, origin: &Displacement, depth: &Depth) -> usize {
         let shape = comptime![self.shape];
-        let index = origin.offset + depth.displacement.offset;
-        let mut line = if comptime![self.borders.len() == 0] {
-            self.lines[index]
+        let is_cut = comptime![depth.edge && shape.along_k];
+        let count = if is_cut { min(self.k.extent - depth.k, shape.width) } else { shape.width.runtime() };
+        select(self.exists(origin, depth), count, 0usize)
+    }
+
+    /// The buffer from a line on. One that does not exist gets the address of one that does.
+    pub fn lines_from(&self, origin: &Displacement, depth: &Depth) -> &[Vector<E, V>] {
+        let is_masked = self.is_masked(depth);
+        if comptime![self.shape.has_pointers && !is_masked] {
+            let deep = skip::<Vector<E, V>, E>(&self.lines, depth.displacement.offset);
+            let own = skip::<Vector<E, V>, Vector<E, V>>(deep, origin.offset);
+            skip::<Vector<E, V>, Vector<E, V>>(own, depth.constant)
         } else {
-            let inside = self.is_inside(origin, depth);
-            select(inside, self.lines[select(inside, index, 0usize)], Vector::new(E::from_int(0)))
-        };
-        if comptime![depth.edge] {
-            #[unroll]
-            for lane in 0..shape.width {
-                let ahead = comptime![if shape.along_k { lane } else { 0 }];
-                line.insert(lane, select(depth.k + ahead < self.k.extent, line.extract(lane), E::from_int(0)));
-            }
+            let index = origin.offset + depth.displacement.offset / comptime![self.shape.width] + depth.constant;
+            let index = if is_masked { select(self.exists(origin, depth), index, 0usize) } else { index };
+            &self.lines[index..self.lines.len()]
         }
-        line
+    }
+
+    pub fn line(&self, origin: &Displacement, depth: &Depth) -> Vector<E, V> {
+        let (line, is_masked) = (self.lines_from(origin, depth)[0], self.is_masked(depth));
+        if comptime![depth.edge && self.shape.along_k] {
+            first_elements::<E, V>(line, self.count(origin, depth))
+        } else if is_masked {
+            select(self.exists(origin, depth), line, Vector::new(E::from_int(0)))
+        } else {
+            line
+        }
+    }
+
+    /// The buffer, for a loader that cannot convert.
+    pub fn as_staged(&self) -> &[Vector<S, V>] {
+        self.lines.downcast::<Vector<S, V>>()
+    }
+
+    fn exists(&self, origin: &Displacement, depth: &Depth) -> bool {
+        let is_inside = self.is_inside(origin, depth);
+        if comptime![depth.edge] { is_inside && depth.k < self.k.extent } else { is_inside }
     }
 }

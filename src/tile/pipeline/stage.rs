@@ -1,70 +1,101 @@
 use cubecl::prelude::*;
-use cubecl::std::Swizzle;
 
-use super::Input;
-use crate::tile::plan::{BANK_ROW_BYTES, StageShape};
+use crate::tile::plan::{BANK_ROW_BYTES, Load, SWIZZLE_PERIOD_BYTES, StageShape};
+use crate::tile::ptx::{Address, CubeMemory, Scratch};
 
-/// A ring of stages for one operand.
+/// A ring of *slots* for one operand, each of which holds a step.
 #[derive(CubeType)]
 pub struct Stage<S: Numeric, V: Size> {
-    pub lines: Shared<[Vector<S, V>]>,
+    pub memory: CubeMemory<S, V>,
+    /// The bytes before the slot that is read now, and before the one that is filled next.
+    read: RuntimeCell<usize>,
+    write: RuntimeCell<usize>,
+    #[cube(comptime)]
+    slots: usize,
     #[cube(comptime)]
     pub shape: StageShape,
 }
 
 #[cube]
 impl<S: Numeric, V: Size> Stage<S, V> {
-    pub fn new(#[comptime] shape: StageShape, #[comptime] slots: usize) -> Self {
-        let lines = comptime![slots * shape.elements() / shape.width];
-        Stage::<S, V> { lines: Shared::new_aligned_slice(lines, BANK_ROW_BYTES), shape }
+    /// The stages before it have `taken` elements in a slot.
+    pub fn new(
+        scratch: &mut ComptimeOption<Scratch<S>>,
+        #[comptime] taken: usize,
+        #[comptime] shape: StageShape,
+        #[comptime] load: Load,
+    ) -> Self {
+        let slots = comptime![load.stages()];
+        let alignment = comptime![if matches!(load, Load::Tma(_)) { SWIZZLE_PERIOD_BYTES } else { BANK_ROW_BYTES }];
+        let (taken, elements) = (comptime![slots * taken], comptime![slots * shape.elements()]);
+        let memory = CubeMemory::new(scratch, taken, elements, alignment, comptime![shape.has_pointers]);
+        let (read, write) = (RuntimeCell::<usize>::new(0usize), RuntimeCell::<usize>::new(0usize));
+        Stage::<S, V> { memory, read, write, slots, shape }
     }
 
-    fn index(&self, slot: usize, free: usize, k: usize) -> usize {
-        let shape = comptime![self.shape];
-        let offset = if shape.along_k { free * shape.pitch + k } else { k * shape.pitch + free };
-        let swizzle = Swizzle::new(shape.swizzle_bits, 0u32, comptime![shape.swizzle_shift as i32]);
-        let line = swizzle.apply((offset / shape.width) as u32, 1usize) as usize;
-        slot * comptime![shape.elements() / shape.width] + line
+    pub fn reading(&self) -> usize {
+        self.read.read()
     }
 
-    pub fn line(&self, slot: usize, free: usize, k: usize) -> Vector<S, V> {
-        self.lines[self.index(slot, free, k)]
+    pub fn writing(&self) -> usize {
+        self.write.read()
+    }
+
+    /// After a step has been loaded and none read.
+    pub fn fill(&self) {
+        self.write.store(self.after(self.writing()));
+    }
+
+    /// After a step has been read. If one was loaded meanwhile, the slot that has come free is the next to fill.
+    pub fn rotate(&self) {
+        self.write.store(self.reading());
+        self.read.store(self.after(self.reading()));
+    }
+
+    fn after(&self, slot: usize) -> usize {
+        let bytes = comptime![self.shape.bytes()];
+        if comptime![self.slots == 1] {
+            0usize.runtime()
+        } else if comptime![self.slots == 2] {
+            slot ^ bytes
+        } else {
+            select(slot == comptime![(self.slots - 1) * bytes], 0usize, slot + bytes)
+        }
+    }
+
+    pub fn line(&self, free: usize, k: usize) -> Vector<S, V> {
+        self.memory.line(self.address(free, k))
     }
 
     /// The memory from a coordinate on, for a fragment to be loaded from.
-    pub fn tail(&self, slot: usize, free: usize, k: usize) -> &[Vector<S, V>] {
-        let start = self.index(slot, free, k);
-        &self.lines[start..self.lines.len()]
+    pub fn tail(&self, free: usize, k: usize) -> &[Vector<S, V>] {
+        let lines = self.memory.lines();
+        &lines[CubeMemory::<S, V>::line_index(self.address(free, k))..lines.len()]
     }
 
-    pub fn set_line(&mut self, slot: usize, free: usize, k: usize, line: Vector<S, V>) {
-        let index = self.index(slot, free, k);
-        self.lines[index] = line;
+    fn address(&self, free: usize, k: usize) -> Address {
+        Address::of(place(free, k, comptime![self.shape])).in_slot(self.reading())
     }
 }
 
-/// The step of K that starts at `k`, and the slot that it goes to.
-#[derive(CubeType)]
-pub struct Step {
-    pub k: usize,
-    pub slot: usize,
-    /// Whether it may pass the end of K.
-    #[cube(comptime)]
-    pub edge: bool,
-}
-
-/// Moves one operand's steps from global memory, where it is stored as `E`, into a stage.
+/// The line of a slot that holds a coordinate.
 #[cube]
-pub trait Loader<E: Numeric, S: Numeric, V: Size>: CubeType + Sized {
-    /// `corner` is the tile's batch, and its first coordinate on the operand's free axis. Every unit calls this.
-    fn new(input: &Input<E, S, V>, corner: (usize, usize), #[comptime] slots: usize, #[comptime] units: usize) -> Self;
+pub fn place(free: usize, k: usize, #[comptime] shape: StageShape) -> usize {
+    let (row, column) = if shape.along_k { (free, k) } else { (k, free) };
+    let offset = if comptime![shape.panel == shape.columns] {
+        row * shape.pitch + column
+    } else {
+        (column / shape.panel * shape.rows + row) * shape.pitch + column % shape.panel
+    };
+    let line = offset / shape.width;
+    line ^ ((line >> shape.swizzle_shift) & comptime![shape.swizzle_mask / shape.width])
+}
 
-    /// Starts to load a step, while older ones are still being read.
-    fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step);
-
-    /// Ends what [`Self::issue`] started. Nobody reads the slot now, and the cube meets afterwards.
-    fn commit(loader: &Self, stage: &mut Stage<S, V>, slot: usize);
-
-    /// Returns once the slot holds its step for the `round`-th time, counting from 0.
-    fn wait(loader: &Self, slot: usize, round: usize);
+/// The address of a sum of two coordinates that share no bit, from the [`place`] of the first. Over many constants
+/// for the second, a unit's own term takes only a few values.
+#[cube]
+pub fn moved(from: usize, free: usize, k: usize, #[comptime] shape: StageShape) -> Address {
+    let by = place(free, k, shape);
+    let flipped = by & comptime![shape.swizzle_mask / shape.width];
+    Address { own: from ^ flipped, slot_bytes: 0usize, constant: by - flipped }
 }

@@ -1,56 +1,51 @@
-use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 
-use super::{Input, Loader, Stage, Step};
+use super::{Input, Loader, Ring, Stage, Start, Step};
+use crate::tile::ptx::{CopyBarriers, Corner};
 
-/// One unit has the tensor memory accelerator copy each step, with zeros past the operand's edges.
+/// One unit has the tensor memory accelerator copy each step, a box for each panel. Each slot has a barrier.
 #[derive(CubeType)]
 pub struct TmaLoader {
-    /// A slot's barrier completes a phase when its bytes have landed.
-    landed: Shared<[Barrier]>,
-    batch: usize,
-    corner: usize,
+    barriers: CopyBarriers,
+    slab: usize,
+    free: usize,
+    /// Whether the ring has been read all round an odd number of times.
+    parity: RuntimeCell<u32>,
+    #[cube(comptime)]
+    slots: usize,
 }
 
 #[cube]
 impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
-    fn new(
-        _input: &Input<E, S, V>,
-        corner: (usize, usize),
-        #[comptime] slots: usize,
-        #[comptime] _units: usize,
-    ) -> Self {
-        let landed = Shared::<[Barrier]>::new_slice(slots);
-        if UNIT_POS == 0 {
-            #[unroll]
-            for slot in 0..slots {
-                landed[slot].init_manual(1u32);
-            }
-            sync_async_proxy_shared();
-        }
-        sync_cube();
-        TmaLoader { landed, batch: corner.0, corner: corner.1 }
+    fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
+        let panels = comptime![stage.shape.columns / stage.shape.panel];
+        let (slots, parity) = (comptime![ring.load.stages()], RuntimeCell::<u32>::new(0u32));
+        let barriers = CopyBarriers::new(slots, panels, comptime![stage.memory.is_stand_in]);
+        // A tensor map cannot broadcast with a stride, so a broadcast operand has one slab.
+        TmaLoader { barriers, slab: start.batch % input.map.as_ref().unwrap().slabs, free: start.free, parity, slots }
     }
 
-    #[allow(clippy::collapsible_if, reason = "the outer condition is known when the kernel compiles")]
     fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step) {
-        let (shape, element_bytes) = (comptime![stage.shape], S::size());
-        let (lines, slot, k) = (comptime![shape.elements() / shape.width], step.slot, step.k);
-        let (row, column) = if shape.along_k { (loader.corner, k) } else { (k, loader.corner) };
-        #[comptime]
-        if let ComptimeOption::Some(source) = &input.bulk {
-            if UNIT_POS == 0 {
-                let (landed, batch) = (&loader.landed[slot], (loader.batch % source.batches) as i32);
-                landed.arrive_and_expect_tx(1u32, comptime![(shape.elements() * element_bytes) as u32]);
-                let target = &mut stage.lines[slot * lines..(slot + 1) * lines];
-                landed.tma_load_3d(&source.map, target, batch, row as i32, column as i32);
+        let shape = comptime![stage.shape];
+        let slot = stage.writing() / comptime![shape.bytes()];
+        let (row, column) = if shape.along_k { (loader.free, step.k) } else { (step.k, loader.free) };
+        if UNIT_POS == 0 {
+            loader.barriers.expect(slot, comptime![shape.bytes()]);
+            #[unroll]
+            for panel in 0..comptime![shape.columns / shape.panel] {
+                let corner = Corner { slab: loader.slab, row, column: column + panel * shape.panel };
+                let to = slot * comptime![shape.lines()] + comptime![panel * shape.rows * shape.panel / shape.width];
+                loader.barriers.copy::<S, V>(slot, input.map.as_ref().unwrap(), &corner, &mut stage.memory, to);
             }
         }
     }
 
-    fn commit(_loader: &Self, _stage: &mut Stage<S, V>, _slot: usize) {}
+    fn commit(_loader: &mut Self, _stage: &mut Stage<S, V>) {}
 
-    fn wait(loader: &Self, slot: usize, round: usize) {
-        loader.landed[slot].wait_parity((round % 2) as u32);
+    fn wait(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] _followers: usize) {
+        let map = input.map.as_ref().unwrap();
+        let (slot, parity) = (stage.reading() / comptime![stage.shape.bytes()], loader.parity.read());
+        loader.parity.store(parity ^ u32::cast_from(slot == loader.slots - 1));
+        loader.barriers.wait::<S, V>(slot, parity, map, input.as_staged(), &mut stage.memory);
     }
 }

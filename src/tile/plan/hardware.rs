@@ -1,11 +1,11 @@
-use cubecl::ir::features::{AtomicUsage, Tma, TypeUsage};
+use cubecl::ir::features::{AtomicUsage, MmaConfig, Plane, Tma, TypeUsage};
 use cubecl::prelude::*;
 
-use super::{Refusal, Space};
+use super::{Instruction, Refusal, Space};
 use crate::tile::layout::Element;
 
 /// Bytes in the widest load that devices issue.
-const LINE_BYTES: usize = 16;
+pub const LINE_BYTES: usize = 16;
 /// Stands in where an API reports no multiprocessor count. Too many costs a few spare splits,
 /// whereas too few would leave a large card idle.
 const ASSUMED_MULTIPROCESSORS: usize = 96;
@@ -18,12 +18,19 @@ pub enum Class {
     Cpu,
 }
 
+impl Class {
+    pub fn of(properties: &DeviceProperties) -> Self {
+        if properties.identity.physical.is_none() && !cfg!(target_family = "wasm") { Self::Cpu } else { Self::Gpu }
+    }
+}
+
 /// All that planning knows of a device, so that planning needs no client.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hardware {
     pub name: String,
     pub class: Class,
     pub processors: usize,
+    /// Units in the widest plane.
     pub plane: usize,
     pub max_units: usize,
     pub shared_bytes: usize,
@@ -36,19 +43,31 @@ pub struct Hardware {
     /// The most f32 lanes that one atomic add takes; 0 without float atomics.
     pub atomic_lanes: usize,
     pub device_scope: bool,
+    pub copy_async: bool,
     pub tma: bool,
     pub elements: Vec<Element>,
-    /// The `[m, n, k]` of each type's matrix instruction with f32 sums.
+    /// The `[m, n, k]` of each type's opaque fragments with f32 sums.
     pub fragments: Vec<(Element, [usize; 3])>,
-    /// Fragments are addressed by plane, which takes knowing the plane's width when compiling.
+    /// The types that `mma.sync` takes, in the shape of [`mma_shape`].
+    pub mma: Vec<Element>,
+    /// Otherwise the driver chooses each kernel's plane width.
     pub fixed_plane: bool,
+    /// Whether a plane can meet without the rest of its cube.
+    pub plane_sync: bool,
+    /// Whether `mma.sync`, `ldmatrix`, `cp.async`, TMA and the stages' memory are emulated.
+    pub stand_ins: bool,
+}
+
+/// The `[m, n, k]` of `mma.sync`: 32 bytes of each row and column.
+pub fn mma_shape(element: Element) -> [usize; 3] {
+    [16, 8, 32 / element.bytes()]
 }
 
 impl Hardware {
     pub fn of(properties: &DeviceProperties) -> Self {
         let (hardware, features) = (&properties.hardware, &properties.features);
         let name = properties.identity.name.clone();
-        let software = properties.identity.physical.is_none() && !cfg!(target_family = "wasm");
+        let class = Class::of(properties);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let adds = |lanes: &usize| {
             let atomic = Type::atomic(Element::F32.stored().with_vector_size(*lanes));
@@ -62,13 +81,18 @@ impl Hardware {
                 .max_by_key(|it| (it.m.min(it.n), it.k))
                 .map(|it| (element, [it.m, it.n, it.k].map(|extent| extent as usize)))
         };
+        let has_mma = |element: &Element| {
+            let (input, [m, n, k]) = (element.in_fragments(), mma_shape(*element).map(|extent| extent as u32));
+            let config = MmaConfig { a_type: input, b_type: input, cd_type: Element::F32.stored(), m, n, k };
+            features.matmul.mma.contains(&config) && !features.matmul.ldmatrix.is_empty()
+        };
         let (x, y, z) = hardware.max_cube_count;
         Self {
             name,
-            class: if software { Class::Cpu } else { Class::Gpu },
+            class,
             processors: match hardware.num_streaming_multiprocessors {
                 Some(count) => count as usize,
-                None if software => cores(),
+                None if class == Class::Cpu => cores(),
                 None => ASSUMED_MULTIPROCESSORS,
             },
             plane: hardware.plane_size_max.clamp(1, 64) as usize,
@@ -81,10 +105,14 @@ impl Hardware {
             wide_addresses: features.supports_address(AddressType::U64),
             atomic_lanes: [4, 2, 1].into_iter().find(adds).unwrap_or(0),
             device_scope: features.device_memory_scope,
+            copy_async: features.copy_async,
             tma: features.tma.contains(Tma::Base),
             elements: Element::ALL.into_iter().filter(stores).collect(),
             fragments: Element::ALL.into_iter().filter_map(fragment).collect(),
+            mma: Element::ALL.into_iter().filter(has_mma).collect(),
             fixed_plane: hardware.plane_size_min == hardware.plane_size_max,
+            plane_sync: features.plane.contains(Plane::Sync),
+            stand_ins: false,
         }
     }
 
@@ -93,10 +121,23 @@ impl Hardware {
         (LINE_BYTES / element.bytes()).min(self.max_vector)
     }
 
-    /// The matrix instruction that tile kernels can use for `element`.
-    pub fn fragment(&self, element: Element) -> Option<[usize; 3]> {
-        let found = self.fragments.iter().find(|(input, _)| *input == element);
-        found.filter(|_| self.fixed_plane).map(|(_, shape)| *shape)
+    /// The same for a plan. The stand-ins take an `mma` plan's lines element by element, so any device has those.
+    pub fn line_for(&self, instruction: Instruction, element: Element) -> usize {
+        if instruction == Instruction::Mma { LINE_BYTES / element.bytes() } else { self.line(element) }
+    }
+
+    /// The `[m, n, k]` in which a plane multiplies `element` with `instruction`, if it can.
+    pub fn fragment(&self, instruction: Instruction, element: Element) -> Option<[usize; 3]> {
+        match instruction {
+            Instruction::Fma => None,
+            Instruction::Matrix => self.fragments.iter().find(|it| it.0 == element && !self.stand_ins).map(|it| it.1),
+            Instruction::Mma => self.mma.contains(&element).then(|| mma_shape(element)),
+        }
+    }
+
+    /// The best one for `element`, with its shape.
+    pub fn matrix_instruction(&self, element: Element) -> Option<(Instruction, [usize; 3])> {
+        [Instruction::Mma, Instruction::Matrix].into_iter().find_map(|it| Some((it, self.fragment(it, element)?)))
     }
 
     /// The narrowest index type that reaches `elements`.

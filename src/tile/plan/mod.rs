@@ -1,17 +1,21 @@
 //! How a problem is cut into tiles, and whether a device can run that.
 
 mod grid;
+mod h100;
 mod hardware;
 mod limits;
 mod notation;
 mod partitioning;
+mod path;
 mod refusal;
 mod stage_shape;
 
 pub use grid::*;
+pub use h100::*;
 pub use hardware::*;
 pub use notation::*;
 pub use partitioning::*;
+pub use path::*;
 pub use refusal::*;
 pub use stage_shape::*;
 
@@ -20,8 +24,10 @@ pub use stage_shape::*;
 pub enum Instruction {
     /// Each unit, on its own registers.
     Fma,
-    /// Each plane, on matrix fragments.
+    /// Each plane, on matrix fragments whose layout only the driver knows.
     Matrix,
+    /// Each plane, with NVIDIA's `mma.sync`, which says what each unit holds.
+    Mma,
 }
 
 /// How operands reach the arithmetic.
@@ -31,6 +37,8 @@ pub enum Load {
     Direct,
     /// Through one or two stages of shared memory that the units fill.
     Staged(usize),
+    /// Through a ring of stages that the units fill with `cp.async`, which passes no register.
+    Async(usize),
     /// Through a ring of stages that the tensor memory accelerator fills.
     Tma(usize),
 }
@@ -39,7 +47,7 @@ impl Load {
     pub fn stages(self) -> usize {
         match self {
             Self::Direct => 0,
-            Self::Staged(stages) | Self::Tma(stages) => stages,
+            Self::Staged(stages) | Self::Async(stages) | Self::Tma(stages) => stages,
         }
     }
 }
@@ -88,7 +96,7 @@ impl Plan {
         let p = &self.partitioning;
         match self.instruction {
             Instruction::Fma => p.planes() * p.units_per_plane(),
-            Instruction::Matrix => p.planes() * hardware.plane,
+            Instruction::Matrix | Instruction::Mma => p.planes() * hardware.plane,
         }
     }
 }

@@ -6,6 +6,27 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Cut, Instruction, Load, Merge, Partitioning, Plan};
 
+impl Instruction {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fma => "fma",
+            Self::Matrix => "matrix",
+            Self::Mma => "mma",
+        }
+    }
+}
+
+impl Load {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Staged(_) => "staged",
+            Self::Async(_) => "async",
+            Self::Tma(_) => "tma",
+        }
+    }
+}
+
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let p = &self.partitioning;
@@ -13,14 +34,10 @@ impl fmt::Display for Plan {
             write!(f, "{axis}{}x{}x{} ", cut.planes, cut.units, cut.registers)?;
         }
         write!(f, "v{} ", p.width)?;
-        f.write_str(match self.instruction {
-            Instruction::Fma => "fma ",
-            Instruction::Matrix => "matrix ",
-        })?;
-        match self.load {
-            Load::Direct => write!(f, "direct "),
-            Load::Staged(stages) => write!(f, "staged:{stages} "),
-            Load::Tma(stages) => write!(f, "tma:{stages} "),
+        write!(f, "{} {}", self.instruction.name(), self.load.name())?;
+        match self.load.stages() {
+            0 => write!(f, " "),
+            stages => write!(f, ":{stages} "),
         }?;
         match self.merge {
             Merge::Whole => write!(f, "whole"),
@@ -71,13 +88,15 @@ impl FromStr for Plan {
             instruction: match instruction {
                 "fma" => Instruction::Fma,
                 "matrix" => Instruction::Matrix,
-                other => return Err(bad(other, "`fma` or `matrix`")),
+                "mma" => Instruction::Mma,
+                other => return Err(bad(other, "`fma`, `matrix` or `mma`")),
             },
             load: (load == "direct")
                 .then_some(Load::Direct)
                 .or(counted(load, "staged:").map(Load::Staged))
+                .or(counted(load, "async:").map(Load::Async))
                 .or(counted(load, "tma:").map(Load::Tma))
-                .ok_or_else(|| bad(load, "`direct`, `staged:N` or `tma:N`"))?,
+                .ok_or_else(|| bad(load, "`direct`, `staged:N`, `async:N` or `tma:N`"))?,
             merge: (merge == "whole")
                 .then_some(Merge::Whole)
                 .or(counted(merge, "atomic:").map(Merge::Atomic))

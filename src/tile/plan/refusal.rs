@@ -23,6 +23,15 @@ pub enum Refusal {
     /// The plan contradicts itself, on any device.
     #[error("{0}")]
     Malformed(&'static str),
+    /// An instruction or a loader of the plan gave wrong sums on this device, or did not run.
+    #[error("`{path}` failed its self-check: {cause}")]
+    #[non_exhaustive]
+    FailedCheck {
+        /// The instruction, the loader and the type, such as `mma async f16`.
+        path: String,
+        /// What happened.
+        cause: String,
+    },
     // The last two reach users only as text.
     #[doc(hidden)]
     #[error("the launch failed: {0}")]

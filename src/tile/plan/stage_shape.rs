@@ -1,53 +1,87 @@
-use super::{Cut, Instruction, Plan};
+use super::{Cut, Instruction, LINE_BYTES, Load, Plan};
 use crate::tile::layout::Element;
 
 /// Shared memory serves this many bytes at once, one word from each bank.
 pub const BANK_ROW_BYTES: usize = 128;
+/// TMA swizzles by address, in a pattern that repeats after eight such rows.
+pub const SWIZZLE_PERIOD_BYTES: usize = 8 * BANK_ROW_BYTES;
 
 /// One step of one operand in shared memory. It keeps the operand's own order, so that lines are
 /// stored as they were loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StageShape {
+    pub element: Element,
     /// Whether rows, and so lines, run along `k`.
     pub along_k: bool,
     /// Elements in a line.
     pub width: usize,
     pub rows: usize,
     pub columns: usize,
-    /// Elements from one row to the next.
+    /// Columns are stored in panels of this many, each with all the rows.
+    pub panel: usize,
+    /// Elements from one row of a panel to the next.
     pub pitch: usize,
-    /// A line's index has its low `swizzle_bits` flipped by the bits `swizzle_shift` above them.
-    pub swizzle_bits: u32,
-    pub swizzle_shift: u32,
+    /// An element's offset has the bits of `swizzle_mask` flipped by those `swizzle_shift` above them.
+    pub swizzle_mask: usize,
+    pub swizzle_shift: usize,
+    /// Whether its loader rounds f32 for a tf32 `mma.sync`. Asynchronous copies cannot.
+    pub is_rounded: bool,
+    /// Whether the kernel may move pointers, which only CUDA has and which bounds checks cannot follow.
+    pub has_pointers: bool,
 }
 
 impl StageShape {
     pub fn new(free: Cut, plan: &Plan, element: Element, along_k: bool, width: usize) -> Self {
         let p = &plan.partitioning;
         let (rows, columns) = if along_k { (free.tile(), p.k.tile()) } else { (p.k.tile(), free.tile()) };
-        let mut shape = Self { along_k, width, rows, columns, pitch: columns, swizzle_bits: 0, swizzle_shift: 0 };
-        match plan.instruction {
+        let chunk = LINE_BYTES / element.bytes();
+        let (panel, pitch, swizzle_mask, swizzle_shift) = match plan.instruction {
+            // The layouts of TMA's swizzle modes. `ldmatrix` finds one chunk of each of eight rows in different banks.
+            Instruction::Mma => {
+                let panel = columns.min(BANK_ROW_BYTES / element.bytes());
+                // Word by word, a plane reads two chunks of each of four rows.
+                let is_read_by_word = element == Element::F32 && !along_k && !matches!(plan.load, Load::Tma(_));
+                if is_read_by_word { (panel, panel, panel - 2 * chunk, 2) } else { (panel, panel, panel - chunk, 3) }
+            }
             // A fragment is loaded by address and stride, so its rows cannot be permuted; padding
             // them puts consecutive rows on different banks all the same.
-            Instruction::Matrix => shape.pitch += Self::skew(element),
+            Instruction::Matrix => (columns, columns + chunk, 0, 0),
             // Neighbouring units read the same column a run of rows apart, which is one bank.
             Instruction::Fma if along_k => {
-                shape.swizzle_shift = (columns / width * free.run(p.width)).trailing_zeros();
-                let lines_across_banks = BANK_ROW_BYTES / (width * element.bytes());
-                shape.swizzle_bits = lines_across_banks.ilog2().min(shape.swizzle_shift);
+                let shift = (columns / width * free.run(p.width)).trailing_zeros();
+                let bits = (BANK_ROW_BYTES / (width * element.bytes())).ilog2().min(shift);
+                (columns, columns, ((1 << bits) - 1) * width, shift as usize)
             }
-            Instruction::Fma => {}
+            Instruction::Fma => (columns, columns, 0, 0),
+        };
+        let is_rounded =
+            plan.instruction == Instruction::Mma && element == Element::F32 && matches!(plan.load, Load::Staged(_));
+        Self {
+            element,
+            along_k,
+            width,
+            rows,
+            columns,
+            panel,
+            pitch,
+            swizzle_mask,
+            swizzle_shift,
+            is_rounded,
+            has_pointers: false,
         }
-        shape
     }
 
-    /// Elements of padding after each row of a stage that feeds fragments.
-    pub fn skew(element: Element) -> usize {
-        16 / element.bytes()
+    /// `ldmatrix` transposes only halves, so units load their own words of an f32 whose rows do not run along `k`.
+    pub fn is_read_by_word(&self) -> bool {
+        self.element == Element::F32 && !self.along_k
     }
 
     pub fn elements(&self) -> usize {
-        self.rows * self.pitch
+        self.columns / self.panel * self.rows * self.pitch
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.element.bytes()
     }
 
     /// Lines that hold data.

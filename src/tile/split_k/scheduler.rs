@@ -14,9 +14,9 @@ impl Grid {
             Merge::Whole | Merge::StreamK(_) => 0,
         };
         let (tiles_m, tiles_n) = (space.m.div_ceil(p.m.tile()), space.n.div_ceil(p.n.tile()));
-        let (tiles, steps, full_steps) = (p.tiles(space), p.steps(space), space.k / p.k.tile());
+        let (tiles, steps) = (p.tiles(space), p.steps(space));
         let (Self { cubes, share, .. }, streamed) = (*self, matches!(self.merge, Merge::StreamK(_)));
-        ScheduleLaunch::new(cubes, share, short_splits, tiles, tiles_m, tiles_n, steps, full_steps, *p, streamed)
+        ScheduleLaunch::new(cubes, share, short_splits, tiles, tiles_m, tiles_n, steps, space.k, *p, streamed)
     }
 }
 
@@ -32,6 +32,9 @@ pub struct Job {
     pub end: usize,
     /// Steps from here on reach past the end of `k`. There is at most one.
     pub edge: usize,
+    /// The terms of those steps.
+    pub first_k: usize,
+    pub end_k: usize,
     /// The split, or under stream-K the slot that an unfinished sum is left in.
     pub part: usize,
     /// Whether these are all of the tile's steps.
@@ -49,7 +52,7 @@ pub struct Schedule {
     tiles_m: usize,
     tiles_n: usize,
     steps: usize,
-    full_steps: usize,
+    terms: usize,
     #[cube(comptime)]
     partitioning: Partitioning,
     #[cube(comptime)]
@@ -111,7 +114,9 @@ impl Schedule {
             n: within / rows * comptime![p.n.tile()],
             first,
             end,
-            edge: self.full_steps,
+            edge: self.terms / comptime![p.k.tile()],
+            first_k: first * comptime![p.k.tile()],
+            end_k: min(end * comptime![p.k.tile()], self.terms),
             part,
             whole: end - first == self.steps,
         }

@@ -6,10 +6,10 @@ use super::{Rival, Tuner};
 use crate::kernels::matmul::Product;
 use crate::report::Source;
 use crate::signature::Signature;
-use crate::testing::{client, integer_product, read};
-use crate::tile::{Element, Executor, Hardware, Plan, Refusal, Rows};
+use crate::testing::{as_h100, client, integer_product, read};
+use crate::tile::{CudaCompiler, Element, Executor, Hardware, Plan, Refusal, Rows};
 use crate::tune::{Family, Tunable};
-use crate::{Config, Reason};
+use crate::{Config, Determinism, Reason};
 
 impl Tuner {
     /// Gives each bucket so far another plan, whose failure then reaches whoever reads its result.
@@ -20,6 +20,11 @@ impl Tuner {
         for (bucket, entry) in sorted {
             (entry.choice, entry.confirmed) = (Ok((plan(&*entry.family, bucket), Source::Pinned)), true);
         }
+    }
+
+    /// For a device that runs nothing.
+    pub fn assume_checks_pass(&self) {
+        self.checks().assume_passed(self.hardware.paths());
     }
 
     pub fn assert_every_plan_ran(&self) {
@@ -95,4 +100,29 @@ fn a_failed_allocation_does_not_count_against_the_plan() {
     let (tried, outcome) = bench.call(Some(&rival), Fault::Allocation, 1);
     assert!(matches!(outcome, Err(Reason::Refused(Refusal::Memory(_)))));
     assert!(matches!(bench.call(Some(&rival), Fault::Allocation, 0), (plans, Ok(())) if plans == tried));
+}
+
+/// The planes of this device are too narrow for `mma.sync`, so its sums are really wrong.
+#[test]
+fn a_failed_self_check_bars_its_path_and_shows_in_the_report() {
+    let client = client();
+    let broken = Hardware {
+        name: "broken".into(),
+        plane: 16,
+        ..as_h100(&Hardware::of(client.properties()), CudaCompiler::Llvm)
+    };
+    let tuner = Tuner::new(Executor { hardware: broken, ..Executor::of(&client) });
+    let (product, expected) = integer_product(&client, [128, 128, 2048], "NN", 1);
+    for determinism in [Determinism::Off, Determinism::BatchInvariant] {
+        let config = Config::default().with_determinism(determinism);
+        let preferred = tuner.candidates(&product, &config)[0].plan;
+        assert!(preferred.to_string().contains("mma"), "{preferred}");
+        assert!(matches!(tuner.vet(&*product.family(), &preferred, Element::F32), Err(Refusal::FailedCheck { .. })));
+        tuner.memory().entries.clear();
+        let result = tuner.rows(128, 128, Element::F32);
+        tuner.run(&product, &config, None, |attempt| product.run(&tuner, attempt.plan, &result)).unwrap();
+        assert_eq!(read(&client, &result.buffer), expected);
+    }
+    let report = crate::report().to_string();
+    assert_eq!(report.matches("barred: `mma staged f32` failed its self-check").count(), 1, "{report}");
 }

@@ -26,7 +26,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     let math = match plan.instruction {
         Instruction::Fma => planes * 0.8 * (sums * p.k.registers) as f64,
         // Emulated, and taken as one lane at a time.
-        Instruction::Matrix => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
+        Instruction::Matrix | Instruction::Mma => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
     };
     // Sums past the vector registers go to the stack at each step.
     let overhead = 88.0 + 1.8 * excess(sums, 24) + 0.35 * excess(instructions, 600);
@@ -40,8 +40,10 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
         busy,
         alone: busy,
         spill,
+        in_flight: 0.0,
         fixed,
         resident: 1,
+        doubt: 1.0,
     })
 }
 

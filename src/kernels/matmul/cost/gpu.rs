@@ -1,35 +1,38 @@
-//! What a step costs on a GPU, from NVIDIA's published figures for an H100 SXM.
+//! What a step costs on a GPU, from NVIDIA's published figures for an H100 SXM and from counts of its machine code.
 
 use crate::signature::Signature;
-use crate::tile::{Cut, Element, Hardware, Instruction, Load, Plan};
+use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Space};
 use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
 
 /// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
+/// Half-precision multiply-adds of a cycle, at the rate of warp-level matrix instructions.
+const MATRIX_RATE: f64 = 1_400.0;
+const REGISTER_FILE: usize = 1 << 16;
+/// With two planes, a scheduler has one to issue while the other waits.
+const LEAST_MMA_PLANES: usize = 8;
+/// The assembler lets a unit wait for its first load after about three, however many its step has.
+const DIRECT_BYTES_IN_FLIGHT: usize = 3 * LINE_BYTES;
+/// The rates above are unmeasured, whereas instructions can be counted. So a loop that is not [lean](is_lean) has to
+/// lead by this factor.
+const DOUBT: f64 = 1.3;
 
-pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Option<Demand> {
-    /// Half-precision multiply-adds of a cycle, at the rate of warp-level matrix instructions.
-    const MATRIX_RATE: f64 = 1_400.0;
-    const REGISTER_FILE: usize = 1 << 16;
-
+pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &Hardware) -> Option<Demand> {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
     let (units, planes) = (plan.units(hardware), p.planes() as f64);
     let sides = [(p.m, bucket.along_k[0]), (p.n, bucket.along_k[1])];
     let step_bytes = (p.m.tile() + p.n.tile()) * p.k.tile() * bytes;
-    let sums = p.m.tile() * p.n.tile() * if plan.instruction == Instruction::Fma { p.k.workers() } else { 1 } / units;
-    let in_flight = match plan.load {
-        Load::Direct => (p.m.registers + p.n.registers) * p.k.registers * bytes / 4,
-        Load::Staged(_) => step_bytes / 4 / units + step_bytes / (p.width * bytes * units) * 2,
-        Load::Tma(_) => 0,
-    };
-    let held = match (plan.instruction, bucket.element) {
-        (Instruction::Fma, _) => p.k.run(p.width),
-        // The assembler loads tf32 fragments several deep.
-        (Instruction::Matrix, Element::F32) => 4 * (p.k.registers - 1).clamp(1, 3),
-        (Instruction::Matrix, _) => 4,
-    };
-    let operands = (p.m.registers + p.n.registers) * held;
-    let registers = 32 + sums + in_flight + operands;
+
+    let accesses = bucket.along_k.map(|along_k| Access { along_k, width: p.width, borders });
+    let registers = registers(plan, bucket.element, accesses, units)?;
+    let fits = [
+        2048 / units,
+        REGISTER_FILE / (registers.next_multiple_of(8) * units),
+        hardware.shared_bytes.max(96 << 10) / (plan.shared_bytes(bucket.element) + 512),
+        32,
+    ];
+    let least_planes = if plan.instruction == Instruction::Mma { LEAST_MMA_PLANES } else { 1 };
+    let resident = fits.into_iter().min().filter(|cubes| cubes * p.planes() >= least_planes)?;
 
     // A plane's load costs one turn of the port for each stretch of memory that it touches.
     let turns = |(free, along_k): (Cut, bool)| {
@@ -43,19 +46,22 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
         };
         (free.registers * p.k.registers / run) as f64 * each
     };
-    let (math, reads) = match plan.instruction {
-        Instruction::Fma => {
-            ((sums * p.k.registers) as f64 * planes / SCHEDULERS, planes * sides.map(turns).iter().sum::<f64>())
-        }
-        Instruction::Matrix => {
-            let read = (p.m.tile() * p.n.planes + p.n.tile() * p.m.planes) * p.k.tile() * bytes;
-            ((p.m.tile() * p.n.tile() * p.k.tile() * bytes / 2) as f64 / MATRIX_RATE, read as f64 / PORT_BYTES)
-        }
+    let multiplications = p.m.registers * p.n.registers * p.k.registers;
+    let (math, reads) = if plan.instruction == Instruction::Fma {
+        (multiplications as f64 * planes / SCHEDULERS, planes * sides.map(turns).iter().sum::<f64>())
+    } else {
+        let read = |(free, along_k): (Cut, bool)| {
+            // Read word by word, TMA's swizzle puts two rows on each bank.
+            let conflicts = bytes == 4 && !along_k && matches!(plan.load, Load::Tma(_));
+            (free.units * free.registers * p.k.tile() * bytes * (1 + usize::from(conflicts))) as f64 / PORT_BYTES
+        };
+        let math = (p.m.tile() * p.n.tile() * p.k.tile() * bytes / 2) as f64 / MATRIX_RATE;
+        (math, planes * sides.map(read).iter().sum::<f64>())
     };
     let (port, barriers) = match plan.load {
         Load::Direct => (reads, 0.0),
         Load::Staged(stages) => (reads + 2.0 * step_bytes as f64 / PORT_BYTES, 60.0 / stages as f64),
-        Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
+        Load::Async(_) | Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
     };
     // Memory comes in sectors of 32 bytes, and fastest in stretches of 128.
     let fetched = |(free, along_k): (Cut, bool), extent: usize| {
@@ -65,21 +71,120 @@ pub fn product_step(bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Opt
         (rows * if dense { row } else { row.max(32) + 16 * usize::from(row < 128) }) as f64
     };
     let l2 = (fetched(sides[0], bucket.space.m) + fetched(sides[1], bucket.space.n)) / L2_BYTES;
+    let instructions = instructions(plan, bucket.element, accesses, units) as f64;
+    let issue = instructions * planes / SCHEDULERS;
 
-    let busy = math.max(port).max(l2) + 0.15 * (math + port + l2) + barriers;
-    let serial = busy.max(math * SCHEDULERS / planes);
-    let alone = match plan.load {
-        Load::Direct => serial + GPU.latency,
-        Load::Staged(_) => serial.max(GPU.latency) + 2.0 * barriers,
-        Load::Tma(stages) => serial.max(GPU.latency / (stages - 1) as f64),
+    let busy = math.max(port).max(l2).max(issue) + 0.15 * (math + port + l2 + issue) + barriers;
+    let serial = busy.max(math.max(issue) * SCHEDULERS / planes);
+    let (alone, steps_ahead) = match plan.load {
+        Load::Direct => (serial + GPU.latency, 1),
+        Load::Staged(_) => (serial.max(GPU.latency) + 2.0 * barriers, 1),
+        Load::Async(stages) | Load::Tma(stages) => (serial.max(GPU.latency / (stages - 1) as f64), stages - 1),
     };
-    let fits = [
-        2048 / units,
-        REGISTER_FILE / (registers * units),
-        hardware.shared_bytes.max(96 << 10) / plan.shared_bytes(bucket.element),
-        32,
-    ];
-    let resident = fits.into_iter().min().filter(|cubes| *cubes > 0 && registers <= 232)?;
+    let in_flight =
+        steps_ahead * (p.m.tile().min(bucket.space.m) + p.n.tile().min(bucket.space.n)) * p.k.tile() * bytes;
+    let in_flight = if plan.load == Load::Direct { in_flight.min(units * DIRECT_BYTES_IN_FLIGHT) } else { in_flight };
+    let doubt = if is_lean(bucket, plan, instructions) { 1.0 } else { DOUBT };
+    let sums = p.m.registers * p.n.registers;
     let collecting = if plan.instruction == Instruction::Fma { (p.k.workers() - 1) * sums } else { 0 };
-    Some(Demand { busy, alone, spill: 0.0, fixed: 100.0 + 2.0 * collecting as f64, resident })
+    let fixed = 100.0 + 2.0 * collecting as f64;
+    Some(Demand { busy, alone, spill: 0.0, in_flight: in_flight as f64, fixed, resident, doubt })
+}
+
+/// How an operand is read, as far as a kernel's registers go.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub along_k: bool,
+    pub width: usize,
+    /// Those of a window, each of which takes a position for every line.
+    pub borders: usize,
+}
+
+/// The lines that a unit copies in a step, and how many addresses they take.
+fn copies(plan: &Plan, free: Cut, access: Access, element: Element, units: usize) -> (usize, usize) {
+    let depth = plan.partitioning.k.tile();
+    let lines = (free.tile() * depth / access.width).div_ceil(units);
+    let is_dense = access.along_k && access.borders == 0 && plan.instruction == Instruction::Mma;
+    (lines, lines.div_ceil(if is_dense { (depth * element.bytes()).div_ceil(BANK_ROW_BYTES) } else { 1 }))
+}
+
+/// Whether an `mma` plan keeps everything in registers.
+pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> bool {
+    registers(plan, element, accesses, plan.partitioning.planes() * LANES).is_some()
+}
+
+/// A unit's registers, unless it would spill.
+fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize) -> Option<usize> {
+    let (p, bytes) = (&plan.partitioning, element.bytes());
+    let for_loads = |nth: usize| {
+        let (free, access) = ([p.m, p.n][nth], accesses[nth]);
+        let (lines, addresses) = copies(plan, free, access, element, units);
+        match plan.load {
+            Load::Direct => (free.registers * p.k.registers * bytes).min(DIRECT_BYTES_IN_FLIGHT) / 4,
+            Load::Staged(_) => lines * (access.width * bytes).div_ceil(4) + addresses * (2 + access.borders),
+            Load::Async(_) => addresses * (1 + access.borders),
+            Load::Tma(_) => 0,
+        }
+    };
+    let (fragments, sides) = (p.m.registers * p.n.registers, p.m.registers + p.n.registers);
+    let (own, most) = match plan.instruction {
+        // One operand passes by a value at a time.
+        Instruction::Fma if plan.load == Load::Direct => {
+            (16 + fragments + sides + p.m.registers.min(p.n.registers) * p.k.run(p.width), 232)
+        }
+        Instruction::Fma => (32 + fragments + sides * p.k.run(p.width), 232),
+        // The driver's fragments may hold each value more than once.
+        Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * 8, 232),
+        Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), 255),
+    };
+    Some(own + for_loads(0) + for_loads(1)).filter(|count| *count <= most)
+}
+
+/// Whether a loop loads whole lines, and spends no more instructions than a good one does.
+fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
+    let (p, Space { m, n, .. }) = (&plan.partitioning, bucket.space);
+    // For each `mma.sync`. A narrow result reuses less of what it loads, and a vector nothing.
+    let budget = match (m.min(n), bucket.element) {
+        (..=1, _) if plan.load != Load::Direct => return false,
+        (128.., Element::F32) => 3.0,
+        (_, Element::F32) => f64::INFINITY,
+        (128.., _) => 2.25,
+        (17.., _) => 4.0,
+        _ => 6.0,
+    };
+    let sides = [(p.m, m, bucket.along_k[0]), (p.n, n, bucket.along_k[1])];
+    match plan.instruction {
+        Instruction::Fma => sides.into_iter().all(|(free, extent, along_k)| {
+            (if along_k { p.k } else { free }).run(p.width) == p.width || (!along_k && extent < p.width)
+        }),
+        Instruction::Matrix => true,
+        Instruction::Mma => {
+            let [down, across] = sides.map(|(free, extent, _)| free.tile().min(extent).div_ceil(free.units));
+            instructions * p.planes() as f64 <= budget * (down * across * p.k.registers) as f64
+        }
+    }
+}
+
+/// About how many instructions a plane issues in a step.
+fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usize) -> usize {
+    const LOOP: usize = 16;
+    let (p, bytes) = (&plan.partitioning, element.bytes());
+    let is_tf32 = plan.instruction != Instruction::Fma && element == Element::F32;
+    let side = |free: Cut, access @ Access { along_k, .. }: Access| {
+        let (copies, addresses) = copies(plan, free, access, element, units);
+        let panels = (if along_k { p.k } else { free }.tile() * bytes).div_ceil(BANK_ROW_BYTES);
+        let words = free.units * free.registers * p.k.tile() * bytes / (4 * LANES);
+        let reads = match plan.instruction {
+            Instruction::Fma => free.registers * p.k.registers / if along_k { p.k } else { free }.run(p.width),
+            _ if is_tf32 && !along_k => words * 8 / free.units,
+            _ => p.k.registers * (words / p.k.registers).div_ceil(LINE_BYTES / 4),
+        };
+        match plan.load {
+            Load::Direct => 3 * reads,
+            Load::Staged(_) => reads + 2 * addresses + copies * (2 + if is_tf32 { p.width } else { 0 }),
+            Load::Async(_) => reads + 2 * addresses + 2 * copies + 8 + if is_tf32 { words } else { 0 },
+            Load::Tma(_) => reads + 25 + 10 * panels + if is_tf32 { words } else { 0 },
+        }
+    };
+    LOOP + p.m.registers * p.n.registers * p.k.registers + side(p.m, accesses[0]) + side(p.n, accesses[1])
 }

@@ -43,7 +43,12 @@ fn list_reaches(axis: &AxisMap, words: &mut [u32]) {
         words[0] = axis.extent as u32;
     }
     if ABSOLUTE_POS < axis.extent {
-        let displacement = axis.displacement(ABSOLUTE_POS, 2usize);
+        // Coordinates below the step are divided into digits, and the others are reached by carrying.
+        let mut cursor = axis.cursor(ABSOLUTE_POS % 37, 37usize);
+        for _ in 0..ABSOLUTE_POS / 37 {
+            axis.advance(&mut cursor);
+        }
+        let displacement = axis.displacement_at(&cursor, 2usize);
         words[3 * ABSOLUTE_POS + 1] = displacement.offset as u32;
         words[3 * ABSOLUTE_POS + 2] = displacement.positions[0] as u32;
         words[3 * ABSOLUTE_POS + 3] = displacement.positions[1] as u32;

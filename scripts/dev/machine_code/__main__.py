@@ -1,0 +1,98 @@
+"""Compiles the launches of one problem for a GPU, under the plan that runs there untimed, and counts what they hold."""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from os import cpu_count
+from pathlib import Path
+
+from . import budgets, counts, cuda
+from .exporter import Job, export
+
+OPS = ["matmul", "matmul-bias-exp", "packed-matmul", "linear", "conv", "sum", "softmax", "layer-norm", "cross-entropy"]
+
+
+def extents(text: str) -> tuple[int, int, int]:
+    found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"`{text}` is not three positive numbers, like 4096x4096x4096")
+    return int(found[1]), int(found[2]), int(found[3])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="machine-code.sh", description=__doc__)
+    parser.add_argument("--compiler", choices=["cpp", "llvm", "radv"], default="cpp", help="for an H100, or for RDNA3")
+    parser.add_argument("--dtype", choices=["f16", "bf16", "f32"], default="f16")
+    parser.add_argument("--layout", choices=["NN", "NT", "TN", "TT"], type=str.upper, default="NN")
+    parser.add_argument(
+        "--op",
+        choices=OPS,
+        default="matmul",
+        help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms",
+    )
+    parser.add_argument("--plan", help="for one of the three matmuls, in place of the untimed pick")
+    parser.add_argument("--out", type=Path, help="a folder for each launch's code. The first tile kernel's is `main`")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("extents", metavar="MxNxK", type=extents, nargs="?")
+    what.add_argument("--check", action="store_true", help="hold the benchmark's GPU rows, and each op, to their budgets")
+    arguments = parser.parse_args()
+    if arguments.plan and "matmul" not in arguments.op:
+        parser.error(f"{arguments.op} takes no --plan")
+    if arguments.compiler == "radv" and arguments.dtype == "bf16":
+        parser.error("RADV has no bf16 on RDNA3")
+    return arguments
+
+
+def describe(compiler: str, job: Job, exported: Path, out: Path, listings: dict[str, str] | None) -> tuple[str, int]:
+    """The job's part of the report, and its faults. With `listings`, a kernel that came before is not compiled again."""
+    answer = json.loads((exported / "launches.json").read_text())
+    lines = [str(job), *(f"  {row['problem']}: {row['plan']}" for row in answer["rows"])]
+    main = next(nth for nth, it in enumerate(answer["launches"]) if it["kernel"].startswith("tile_"))
+    known, faults = {} if listings is None else listings, 0
+    out.mkdir(parents=True, exist_ok=True)
+    for nth, launch in enumerate(answer["launches"]):
+        name = re.sub(r"(?<=[a-z]{3})_[a-z]{1,2}_.*|_[0-9a-f]{8}.*", "", launch["kernel"])
+        stem, source = out / ("main" if nth == main else f"{nth}-{name}"), (exported / f"{nth}.source").read_text()
+        stem.with_suffix(".json").write_text(json.dumps(launch))
+        if compiler == "radv":
+            stem.with_suffix(".s").write_text(source)
+            found = counts.of_rdna(source)
+        else:
+            if listings is None or source not in known:
+                known[source] = cuda.assemble(source, compiler == "llvm", stem)
+            found = counts.of_sass(known[source], launch["cubes"], launch["threads"], launch["shared"])
+        lines.append(f"    {name}, {launch['cubes']} cubes of {launch['threads']}: {found.summary}")
+        for fault in budgets.faults(compiler, job, found, nth == main):
+            lines.append(f"    OVER BUDGET: {fault}")
+            faults += 1
+    return "\n".join(lines), faults
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    compiler = arguments.compiler
+    single = Job(arguments.op, arguments.dtype, arguments.extents, arguments.layout, arguments.plan)
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = {Path(scratch, str(nth)): job for nth, job in enumerate(budgets.jobs(compiler) if arguments.check else [single])}
+        for folder in jobs:
+            folder.mkdir()
+        export(compiler, jobs, Path(scratch))
+        listings: dict[str, str] | None = None if arguments.out else {}
+
+        def report(folder: Path) -> tuple[str, int]:
+            own = str(jobs[folder]).replace(" ", "-") if arguments.check else ""
+            return describe(compiler, jobs[folder], folder, arguments.out / own if arguments.out else folder, listings)
+
+        faults = 0
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            for text, own in pool.map(report, jobs):
+                print(text, flush=True)
+                faults += own
+    if arguments.check and faults:
+        sys.exit(f"error: {faults} figures are over their budgets")
+
+
+main()

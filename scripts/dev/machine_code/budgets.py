@@ -1,0 +1,59 @@
+"""The launches that `--check` compiles, and what their code must keep to."""
+
+import csv
+
+from .counts import Counts
+from .exporter import ROOT, Job
+
+# Each family besides the bare product, which must compile and not spill in its loop.
+OTHER_JOBS = [
+    Job("matmul-bias-exp", "f16", (16384, 3072, 768), "NN"),
+    Job("matmul-bias-exp", "f16", (64, 64, 262144), "TN"),
+    Job("packed-matmul", "f16", (16, 4096, 4096), "NN"),
+    Job("linear", "f16", (4096, 3072, 768), "NN"),
+    Job("conv", "f16", (32768, 128, 128), "NN"),
+    Job("cross-entropy", "f32", (2048, 1, 50257), "NN"),
+    Job("sum", "f32", (64, 1, 1 << 20), "NN"),
+    Job("softmax", "f32", (4096, 1, 1024), "NN"),
+    Job("layer-norm", "f16", (4096, 1, 768), "NN"),
+    # Its indices take 64 bits.
+    Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
+]
+
+
+def jobs(compiler: str) -> list[Job]:
+    with (ROOT / "benches/shapes.csv").open() as shapes:
+        rows = [row for row in csv.DictReader(shapes) if row["scale"] == "gpu"]
+    dtypes = ["f16", "f32"] if compiler == "radv" else ["f16", "bf16", "f32"]
+    extents = [((int(row["m"]), int(row["n"]), int(row["k"])), row["layout"]) for row in rows]
+    return [Job("matmul", dtype, *shape) for shape in extents for dtype in dtypes] + OTHER_JOBS
+
+
+def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
+    # Outside the loop, NVIDIA's assembler may park a value or two to fit one more cube.
+    rules = {"a spill in the loop": not counts.spills_in_loop}
+    side, is_half = min(job.extents[:2]), job.dtype != "f32"
+    if is_main and job.op == "matmul":
+        if side > 1 and (is_half or (side >= 128 and compiler != "radv")):
+            rules["no matrix instructions"] = counts.has_matrix_instructions
+        if compiler != "radv" and job not in OTHER_JOBS:
+            rules |= h100_rules(side, is_half, counts)
+    return [fault for fault, holds in rules.items() if not holds]
+
+
+def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:
+    """`side` is the smaller of M and N."""
+    if side == 1:
+        return {"loads under 16 B": counts.narrowest_load == 16, "under 32 KiB in flight": counts.in_flight >= 32 << 10}
+    if not is_half:
+        return {"over 3.0 instructions": counts.instructions <= 3.0, "a spill": counts.spilled == 0} if side >= 128 else {}
+    if side < 128:
+        most = 4.0 if side > 16 else 6.0
+        return {f"over {most} instructions": counts.instructions <= most}
+    return {
+        "over 2.5 instructions": counts.instructions <= 2.5,
+        "over 0.5 integer instructions": counts.integers <= 0.5,
+        "loads overlap under a quarter of the step": counts.overlap >= 0.25,
+        "a spill": counts.spilled == 0,
+        "under 8 warps": counts.warps >= 8,
+    }

@@ -1,0 +1,173 @@
+//! An H100's plans for value: on a device with `mma.sync`, or else on the stand-ins.
+
+use std::collections::HashSet;
+
+use fastrand::Rng;
+
+use super::self_check::self_check;
+use super::{Launch, Product, ProductFamily, Strided};
+use crate::Determinism;
+use crate::signature::Signature;
+use crate::testing::*;
+use crate::tile::CudaCompiler::{Cpp, Llvm};
+use crate::tile::{
+    Destination, Element, Executor, Hardware, Instruction, Load, Merge, Path, Plan, Producer, Refusal, Rows, Space,
+};
+use crate::tune::{Tunable, bucket, rank};
+
+fn h100() -> Executor {
+    let client = client();
+    guarded(&client, as_h100(&Hardware::of(client.properties()), Cpp))
+}
+
+/// The f32 sums of `plan`, on operands whose cells `values` gives by their side and their place in memory.
+fn sums(executor: &Executor, problem: &Signature, plan: Plan, values: impl Fn(usize, usize) -> f32) -> Vec<f32> {
+    let (Space { m, n, .. }, mut side) = (problem.space, 0..2);
+    let product = product(problem, |len| {
+        let side = side.next().unwrap();
+        upload(&executor.client, &(0..len).map(|at| values(side, at)).collect::<Vec<_>>(), problem.element)
+    });
+    assert!(product.exercises(&plan), "{problem}: {plan}");
+    let result = executor.rows(m, n, Element::F32);
+    Launch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
+    read_rows(&executor.client, &result, m * n)
+}
+
+/// Small integers, and NaN in the rows' padding.
+fn assert_exact(executor: &Executor, problem: &Signature, plan: Plan) {
+    let Space { m, n, k, .. } = problem.space;
+    let value = |side: usize, free: usize, term: usize| {
+        f32::from(Rng::with_seed(((free * k + term) * 2 + side) as u64).i8(-3..=3))
+    };
+    let stored = |side: usize, at: usize| {
+        let inner = if problem.along_k[side] { k } else { [m, n][side] };
+        let pitch = if inner == 1 { 1 } else { inner.next_multiple_of(16 / problem.element.bytes()) };
+        match (at / pitch, at % pitch) {
+            (_, column) if column >= inner => f32::NAN,
+            (row, column) if problem.along_k[side] => value(side, row, column),
+            (row, column) => value(side, column, row),
+        }
+    };
+    let [lhs, rhs] = [0, 1].map(|side| (0..[m, n][side] * k).map(|at| value(side, at / k, at % k)).collect::<Vec<_>>());
+    let actual = guards::watching(&executor.client, || sums(executor, problem, plan, stored));
+    for (cell, actual) in actual.into_iter().enumerate() {
+        let expected: f32 = (0..k).map(|term| lhs[cell / n * k + term] * rhs[cell % n * k + term]).sum();
+        assert_eq!(actual, expected, "{problem}, {plan}: row {}, column {}", cell / n, cell % n);
+    }
+}
+
+/// Each `mma` kernel that the benchmark's rows start on, at its own tile size. The problem is cut down to one ragged
+/// tile, and to a K that takes each of two splits round the ring. The half types take turns.
+#[test]
+fn the_untimed_picks_give_exact_sums() {
+    let (executor, mut seen) = (h100(), HashSet::new());
+    for (compiler, problem) in
+        [Cpp, Llvm].into_iter().flat_map(|it| gpu_problems().into_iter().map(move |row| (it, row)))
+    {
+        let ranked = rank(&ProductFamily::AnyLoad, &bucket(&problem), &Hardware::h100(compiler), Determinism::Off);
+        let pick = ranked.into_iter().find(|it| it.runs_untimed).unwrap().plan;
+        let plan = pick.with_merge(match pick.merge {
+            Merge::Atomic(_) => Merge::Atomic(2),
+            Merge::Workspace(_) => Merge::Workspace(2),
+            whole => whole,
+        });
+        let (p, Space { m, n, .. }) = (plan.partitioning, problem.space);
+        let k = (2 * plan.load.stages() + 1) * p.k.tile() + 5;
+        let space = Space {
+            batch: 1,
+            m: if p.m.tile() > 3 { m.min(p.m.tile() - 3) } else { m },
+            n: if p.n.tile() > 4 { n.min(p.n.tile() - 4) } else { n },
+            k,
+        };
+        let is_new = seen.insert((p, plan.load, problem.along_k, problem.element.bytes()));
+        if is_new
+            && plan.instruction == Instruction::Mma
+            && plan.check(&space, problem.element, &executor.hardware).is_ok()
+        {
+            let is_bf16 = problem.element == Element::F16 && seen.len() % 2 == 0;
+            let element = if is_bf16 { Element::Bf16 } else { problem.element };
+            assert_exact(&executor, &Signature { space, element, ..problem }, plan);
+        }
+    }
+    assert!(seen.len() > 20);
+}
+
+#[test]
+fn jobs_shorter_than_the_ring_and_every_width_of_result_are_exact() {
+    let executor = h100();
+    for (load, n) in [("staged:1", 24), ("staged:2", 23), ("async:4", 22), ("tma:4", 21)] {
+        let plan: Plan = format!("m2x16x1 n1x8x2 k1x16x1 v8 mma {load} whole").parse().unwrap();
+        if plan.check_tiles(Element::F16, &executor.hardware).is_ok() {
+            for k in [3, 16, 19, 32, 48, 53, 64, 69, 80, 147] {
+                assert_exact(&executor, &signature([37, n, k], "NN", Element::F16), plan);
+            }
+        }
+    }
+}
+
+#[test]
+fn tf32_rounds_alike_under_every_loader_and_without_bias() {
+    let (executor, problem) = (h100(), signature([32, 16, 256], "TT", Element::F32));
+    // The right operand is all ones, so each cell sums one row of the left.
+    let noise = |at: usize| Rng::with_seed(at as u64).f32().exp2();
+    let plans = ["staged:2", "async:3", "tma:3"]
+        .map(|load| format!("m2x16x1 n1x8x2 k1x8x4 v4 mma {load} whole").parse::<Plan>().unwrap());
+    let plans = plans.into_iter().filter(|it| it.check_tiles(Element::F32, &executor.hardware).is_ok());
+    let results: Vec<_> = plans.map(|it| sums(&executor, &problem, it, |side, at| [noise(at), 1.0][side])).collect();
+    assert!(results.iter().all(|it| *it == results[0]));
+
+    let exact = |row: usize| (0..256).map(|term| f64::from(noise(term * 32 + row))).sum::<f64>();
+    let errors: Vec<f64> = (0..32).map(|row| f64::from(results[0][row * 16]) / exact(row) - 1.0).collect();
+    // Dropping the low bits would leave each sum 3.5e-4 short, and f32 would be within 1e-6.
+    assert!((errors.iter().sum::<f64>() / 32.0).abs() < 2e-5 && errors.iter().any(|it| it.abs() > 5e-6), "{errors:?}");
+}
+
+#[test]
+fn tf32_keeps_infinities_and_every_kind_of_nan() {
+    let specials = [f32::INFINITY, f32::NEG_INFINITY, f32::from_bits(0x7fff_ffff), f32::from_bits(0x7f80_0001)];
+    let plan = "m1x16x1 n1x8x2 k1x8x1 v4 mma staged:2 whole".parse().unwrap();
+    let values = |side: usize, at: usize| if side == 0 && at.is_multiple_of(8) { specials[at / 8] } else { 1.0 };
+    let results = sums(&h100(), &signature([4, 4, 8], "NN", Element::F32), plan, values);
+    assert_eq!([results[0], results[4]], specials[..2]);
+    assert!(results[8..].iter().all(|it| it.is_nan()), "{results:?}");
+}
+
+#[test]
+fn narrow_lines_take_a_shorter_step_and_the_same_bits() {
+    let (executor @ Executor { client, .. }, [m, n, k]) = (&h100(), [20, 24, 300]);
+    let plan = "m2x16x4 n4x8x8 k1x16x2 v8 mma staged:2 workspace:3".parse().unwrap();
+    let result = |pitch: usize| {
+        let noise = |at: usize| Rng::with_seed((at / pitch * k + at % pitch) as u64).f32();
+        let buffer = upload(client, &(0..n * pitch).map(noise).collect::<Vec<_>>(), Element::F16);
+        let layouts = [burn_std::Metadata::new([m, k], [pitch, 1]), burn_std::Metadata::new([k, n], [1, pitch])];
+        let product =
+            Product::new(&Strided::new(&buffer, &layouts[0]), &Strided::new(&buffer, &layouts[1]), &[], Element::F16);
+        let (launch, rows): (_, Rows) =
+            (Launch::new(executor, &product, plan).unwrap(), executor.rows(m, n, Element::F32));
+        launch.store_rows(&rows, Destination::Replace).unwrap();
+        (launch.kernel.partitioning.k.tile(), read_rows(client, &rows, m * n))
+    };
+    let [aligned, odd] = [304, 301].map(result);
+    assert_eq!((aligned.0, odd.0), (32, 16));
+    assert_eq!(aligned.1, odd.1);
+}
+
+#[test]
+fn every_path_passes_its_self_check() {
+    let own = Executor::of(&client());
+    for (executor, is_own) in [(h100(), false), (own, true)] {
+        for path in executor.hardware.paths().into_iter().filter(|it| is_own || it.instruction == Instruction::Mma) {
+            assert_eq!(self_check(&executor, path), Ok(()), "{path}");
+        }
+    }
+}
+
+/// With half the units that its planes need, a cube leaves sums out.
+#[test]
+fn a_self_check_fails_on_wrong_sums() {
+    let mut executor = h100();
+    executor.hardware.plane /= 2;
+    let outcome =
+        self_check(&executor, Path { instruction: Instruction::Mma, load: Load::FALLBACK, element: Element::F16 });
+    assert!(matches!(&outcome, Err(Refusal::FailedCheck { cause, .. }) if cause.contains("sums wrong")), "{outcome:?}");
+}

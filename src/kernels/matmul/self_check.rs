@@ -1,0 +1,73 @@
+//! Whether a path gives exact sums on this device.
+
+use cubecl::prelude::*;
+use cubecl::zspace::metadata::Metadata;
+
+use super::{Launch, Product, Strided};
+use crate::tile::{
+    Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Refusal,
+};
+
+/// Ragged on every axis, with more than one tile a side, and with enough steps to go round a ring twice in each split.
+const EXTENTS: [usize; 3] = [139, 44, 451];
+
+/// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
+/// three swizzles, a store and an atomic add.
+pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
+    let ([m, n, k], Path { instruction, load, element }) = (EXTENTS, path);
+    let scramble = |free: usize, term: usize| ((free * k + term) as u32).wrapping_mul(0x9E37_79B1) >> 16;
+    // The widest integers that the type's matrix instruction takes exactly, times small ones.
+    let widest = if element == Element::Bf16 { 255 } else { 2047 };
+    let lhs = |row: usize, term: usize| (scramble(row, term) % (2 * widest + 1)) as f32 - widest as f32;
+    let rhs = |column: usize, term: usize| (scramble(m + column, term) % 7) as f32 - 3.0;
+    let sum = |cell: usize| (0..k).map(|term| lhs(cell / n, term) * rhs(cell % n, term)).sum();
+    let expected: Vec<f32> = (0..m * n).map(sum).collect();
+
+    let split = if executor.hardware.atomic_lanes > 0 { Merge::Atomic(2) } else { Merge::Workspace(2) };
+    for (along_k, merge) in [(true, Merge::Whole), (false, split)] {
+        let [(left, rows), (right, columns)] =
+            [upload(executor, m, along_k, element, lhs), upload(executor, n, along_k, element, rhs)];
+        let layouts = [Metadata::new([m, k], rows), Metadata::new([k, n], [columns[1], columns[0]])];
+        let product = Product::new(&Strided::new(&left, &layouts[0]), &Strided::new(&right, &layouts[1]), &[], element);
+        let plan = Plan { partitioning: tiles(executor, path), instruction, load, merge };
+        let result = executor.rows(m, n, Element::F32);
+        executor.fill(&result.buffer, f32::NAN.to_bits())?;
+        Launch::new(executor, &product, plan)?.store_rows(&result, Destination::Replace)?;
+        let bytes = executor.client.read_one(result.buffer).map_err(|error| Refusal::of_failure(&error))?;
+        let wrong = f32::from_bytes(&bytes).iter().zip(&expected).filter(|(actual, sum)| actual != sum).count();
+        if wrong > 0 {
+            let cause = format!("`{plan}` got {wrong} of {} sums wrong", m * n);
+            return Err(Refusal::FailedCheck { path: path.to_string(), cause });
+        }
+    }
+    Ok(())
+}
+
+fn tiles(executor: &Executor, Path { instruction, element, .. }: Path) -> Partitioning {
+    let width = executor.hardware.line_for(instruction, element);
+    let [m, n, k] = match executor.hardware.fragment(instruction, element) {
+        Some([m, n, k]) if instruction == Instruction::Mma => [(4, m, 2), (1, n, 2), (1, k, 2)],
+        Some([m, n, k]) => [(2, m, 1), (1, n, 2), (1, k, 2)],
+        None => [(2, 4, 2), (1, 2, 4), (1, 1, 8)],
+    }
+    .map(|(planes, units, registers)| Cut::new(planes, units, registers));
+    Partitioning { m, n, k, width }
+}
+
+/// An operand whose rows are padded to whole lines with NaN, and its strides on the free axis and on K.
+fn upload(
+    executor: &Executor,
+    free: usize,
+    along_k: bool,
+    element: Element,
+    value: impl Fn(usize, usize) -> f32,
+) -> (cubecl::server::Handle, [usize; 2]) {
+    let (rows, columns) = if along_k { (free, EXTENTS[2]) } else { (EXTENTS[2], free) };
+    let pitch = columns.next_multiple_of(LINE_BYTES);
+    let values = (0..rows * pitch).map(|at| match (at / pitch, at % pitch) {
+        (_, column) if column >= columns => f32::NAN,
+        (row, column) if along_k => value(row, column),
+        (row, column) => value(column, row),
+    });
+    (executor.client.create_from_slice(&element.encode(values)), if along_k { [pitch, 1] } else { [1, pitch] })
+}

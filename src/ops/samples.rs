@@ -1,0 +1,70 @@
+//! Ops on a bare tuner, with no queue and no autodiff around them.
+
+use burn::backend::DType;
+use burn_cubecl::tensor::CubeTensor;
+
+use super::convolution::Convolve;
+use super::dispatch::{Op, Saved, Spec};
+use super::linear::Linear;
+use super::loss::CrossEntropy;
+use super::norm::Normalise;
+use super::softmax::Softmax;
+use crate::kernels::activation::Activation;
+use crate::kernels::convolution::Geometry;
+use crate::tune::Tuner;
+
+/// The op's first `count` results, and then every gradient. `upstream` gives each result's own.
+pub(super) fn forward_and_backward(
+    op: &dyn Op,
+    tuner: &Tuner,
+    inputs: Vec<CubeTensor>,
+    count: usize,
+    upstream: impl FnMut(&CubeTensor) -> CubeTensor,
+) -> Vec<CubeTensor> {
+    let mut results = op.forward(tuner, inputs.clone(), true).unwrap();
+    let all = |tensors: &[CubeTensor]| tensors.iter().cloned().map(Some).collect();
+    let saved = Saved {
+        specs: inputs.iter().map(Spec::of).collect(),
+        wanted: inputs.iter().map(|it| it.dtype.is_float()).collect(),
+        inputs: all(&inputs),
+        intermediates: all(&results.split_off(count)),
+        results: all(&results),
+        upstream: results.iter().map(upstream).map(Some).collect(),
+    };
+    results.extend(op.gradients(tuner, saved).unwrap().into_iter().flatten());
+    results
+}
+
+/// Runs the op of this name, forward and backward, on tensors that `empty` makes.
+pub fn run_named(
+    name: &str,
+    [m, n, k]: [usize; 3],
+    dtype: DType,
+    tuner: &Tuner,
+    empty: impl Fn(&[usize], DType) -> CubeTensor,
+) {
+    let floats = |shapes: &[&[usize]]| shapes.iter().map(|shape| empty(shape, dtype)).collect::<Vec<_>>();
+    let channels_last = |[outer, channels, side]: [usize; 3]| {
+        burn_cubecl::ops::permute_nhwc_to_nchw(empty(&[outer, side, side, channels], dtype))
+    };
+    let (op, inputs): (Box<dyn Op>, _) = match name {
+        "linear" => (Box::new(Linear { activation: Activation::Gelu }), floats(&[&[m, k], &[k, n], &[n]])),
+        "softmax" => (Box::new(Softmax { dim: 1, log: false }), floats(&[&[m, k]])),
+        "layer-norm" => {
+            (Box::new(Normalise { centred: true, adds: false, epsilon: 1e-5 }), floats(&[&[m, k], &[k], &[k]]))
+        }
+        "cross-entropy" => {
+            let op = CrossEntropy { smoothing: 0.0, ignores: false };
+            (Box::new(op), vec![empty(&[m, k], dtype), empty(&[m], DType::I32)])
+        }
+        "conv" => {
+            let op = Convolve { rank: 4, geometry: Geometry::new([1, 1], [(1, 1); 2], [1, 1], 1) };
+            (
+                Box::new(op),
+                vec![channels_last([m.div_ceil(32 * 32), k, 32]), channels_last([n, k, 3]), empty(&[n], dtype)],
+            )
+        }
+        other => panic!("no op is named {other}"),
+    };
+    forward_and_backward(&*op, tuner, inputs, 1, CubeTensor::clone);
+}

@@ -1,0 +1,222 @@
+//! A plane's sums under `mma.sync`, where each unit knows which cells it holds.
+//!
+//! Under stand-ins the loops stay rolled, since an emulated instruction is too long to compile a hundred times.
+
+use cubecl::prelude::*;
+
+use super::Mma;
+use crate::tile::epilogue::{Line, Sink};
+use crate::tile::layout::Element;
+use crate::tile::pipeline::{Stage, moved, place};
+use crate::tile::plan::{Partitioning, StageShape, digit};
+use crate::tile::ptx::{Address, Addresses, LANES, OfA, OfB, Registers, Sums, TF32_ROUNDING, lane, mma_sync};
+use crate::tile::split_k::{Job, Output};
+
+/// A *slice* is the stretch of a step that one instruction takes. Each is multiplied while the next is read, also
+/// across the barrier between two steps.
+#[derive(CubeType)]
+pub struct MmaTile {
+    /// Each fragment's, in row-major order.
+    sums: Array<Sums>,
+    /// The slice that has been read and not yet multiplied.
+    rows: Registers<OfA>,
+    columns: Registers<OfB>,
+    /// The plane's first coordinates in its cube's tile.
+    m: usize,
+    n: usize,
+    #[cube(comptime)]
+    partitioning: Partitioning,
+    #[cube(comptime)]
+    element: Element,
+    /// Whether a lane's two rows of a fragment stand for neighbours, so that one load takes both.
+    #[cube(comptime)]
+    pairs_rows: bool,
+    #[cube(comptime)]
+    is_native: bool,
+}
+
+#[cube]
+impl MmaTile {
+    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] lhs: StageShape, #[comptime] stand_in: bool) -> MmaTile {
+        let count = comptime![p.m.registers * p.n.registers];
+        let mut sums = Array::<Sums>::new(count);
+        #[unroll(!stand_in)]
+        for fragment in 0..count {
+            sums[fragment] = Sums::new(0.0f32);
+        }
+        let mut rows = Registers::new(comptime![p.m.registers], stand_in);
+        let mut columns = Registers::new(comptime![p.n.registers], stand_in);
+        rows.clear();
+        columns.clear();
+        let unit = UNIT_POS as usize;
+        MmaTile {
+            sums,
+            rows,
+            columns,
+            m: digit(unit, comptime![LANES * p.n.planes], p.m.planes) * comptime![p.m.units * p.m.registers],
+            n: digit(unit, LANES, p.n.planes) * comptime![p.n.units * p.n.registers],
+            partitioning: p,
+            element: comptime![lhs.element],
+            pairs_rows: comptime![lhs.is_read_by_word()],
+            is_native: comptime![!stand_in],
+        }
+    }
+
+    fn multiply(&mut self) {
+        let (p, is_native) = (comptime![self.partitioning], comptime![self.is_native]);
+        #[unroll(is_native)]
+        for nth in 0..comptime![p.m.registers * p.n.registers] {
+            let (i, j) = (nth / p.n.registers, nth % p.n.registers);
+            self.sums[nth] = mma_sync(self.sums[nth], &self.rows, i, &self.columns, j, comptime![self.element]);
+        }
+    }
+
+    /// Writes the top row of fragments and moves the others up, again and again. That keeps the loop rolled, so that a
+    /// fused epilogue is compiled for one row only.
+    pub fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
+        let (p, is_native) = (comptime![self.partitioning], comptime![self.is_native]);
+        self.multiply();
+        for nth in 0..p.m.registers {
+            self.write_top_row::<K>(output, job, self.m + nth * p.m.units);
+            #[unroll(is_native)]
+            for fragment in 0..comptime![(p.m.registers - 1) * p.n.registers] {
+                self.sums[fragment] = self.sums[fragment + p.n.registers];
+            }
+        }
+    }
+
+    /// A lane holds pairs of neighbouring sums. For other lines it trades with a neighbour, so that each write by the
+    /// plane still fills whole sectors.
+    fn write_top_row<K: Sink>(&self, output: &mut Output<K>, job: &Job, top: usize) {
+        let (width, is_native) = (comptime![output.format.width], comptime![self.is_native]);
+        let (g, t) = (lane() / 4, lane() % 4);
+        let apart = comptime![if self.pairs_rows { (2usize, 1usize) } else { (1usize, 8usize) }];
+        let at_once = comptime![if width == 4 { 2usize } else { 1usize }];
+        #[unroll(is_native)]
+        for nth in 0..comptime![self.partitioning.n.registers / at_once] {
+            let (sums, left) = (self.sums[nth * at_once], self.n + nth * at_once * 8);
+            #[unroll]
+            for half in 0..2usize {
+                let (row, mut line) = (top + apart.0 * g + apart.1 * half, Line::empty());
+                let pair = (sums.extract(comptime![2 * half]), sums.extract(comptime![2 * half + 1]));
+                if comptime![width == 4] {
+                    let next = self.sums[2 * nth + 1];
+                    let even = trade(pair.0, next.extract(comptime![2 * half]), 1usize);
+                    let odd = trade(pair.1, next.extract(comptime![2 * half + 1]), 1usize);
+                    line.insert(0usize, even.0);
+                    line.insert(1usize, odd.0);
+                    line.insert(2usize, even.1);
+                    line.insert(3usize, odd.1);
+                    output.write(job, row, left + t % 2 * 8 + t / 2 * 4, line);
+                } else if comptime![width == 2] {
+                    line.insert(0usize, pair.0);
+                    line.insert(1usize, pair.1);
+                    output.write(job, row, left + 2 * t, line);
+                } else {
+                    let rows = trade(pair.0, pair.1, 4usize);
+                    let (upper, column) = (row - g % 2 * apart.0, left + 2 * t + g % 2);
+                    output.write(job, upper, column, Line::new(rows.0));
+                    output.write(job, upper + apart.0, column, Line::new(rows.1));
+                }
+            }
+        }
+    }
+}
+
+/// Of two lanes that differ in `bit`, the lower gets both their `first`, and the upper both their `second`.
+#[cube]
+fn trade(first: f32, second: f32, #[comptime] bit: usize) -> (f32, f32) {
+    let is_upper = lane() & bit != 0;
+    // The shuffle takes only the lanes that are together now, and the last write may have parted them.
+    sync_plane();
+    let received = plane_shuffle_xor(select(is_upper, first, second), comptime![bit as u32]);
+    (select(is_upper, received, first), select(is_upper, second, received))
+}
+
+#[cube]
+impl Mma for MmaTile {
+    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
+        let (p, is_native) = (comptime![tile.partitioning], comptime![tile.is_native]);
+        #[unroll(is_native)]
+        for slice in 0..p.k.registers {
+            let k = slice * p.k.units;
+            let rows = read::<S, L, OfA>(lhs, (tile.m, k), comptime![p.m.registers]);
+            let columns = read::<S, R, OfB>(rhs, (tile.n, k), comptime![p.n.registers]);
+            tile.multiply();
+            tile.rows.replace(&rows);
+            tile.columns.replace(&columns);
+        }
+    }
+}
+
+/// `count` fragments of the slice from `corner` on.
+#[cube]
+fn read<S: Numeric, V: Size, N: Size>(
+    stage: &Stage<S, V>,
+    corner: (usize, usize),
+    #[comptime] count: usize,
+) -> Registers<N> {
+    let (by_word, each) = (comptime![stage.shape.is_read_by_word()], N::value().comptime());
+    let shape = comptime![StageShape { width: if by_word { each / 2 } else { 1 }, ..stage.shape }];
+    let is_native = comptime![!stage.memory.is_stand_in];
+    let at_once = comptime![if by_word { 1 } else { count.min(4 / each) }];
+    let mut registers = Registers::<N>::new(count, comptime![!is_native]);
+    #[unroll(is_native)]
+    for nth in 0..comptime![count / at_once] {
+        let (slot_bytes, first) = (stage.reading(), nth * at_once);
+        let matrices = comptime![if by_word { 0 } else { at_once * each }];
+        let at = Blocks { slot_bytes, free: corner.0, k: corner.1, first, each, matrices, shape };
+        if by_word {
+            let size!(W) = comptime![shape.width];
+            registers.load_words::<S, V, W, Blocks>(first, &stage.memory, &at);
+        } else {
+            registers.load_matrices::<S, V, Blocks>(first, &stage.memory, &at, at_once, comptime![!shape.along_k]);
+        }
+    }
+    if comptime![shape.element == Element::F32 && !shape.is_rounded] {
+        registers.scale(TF32_ROUNDING);
+    }
+    registers
+}
+
+/// Where loads find the fragments from the `first` on. Across the plane, a register is a block of eight free
+/// coordinates by half a slice.
+#[derive(CubeType)]
+struct Blocks {
+    slot_bytes: usize,
+    /// The corner of fragment 0.
+    free: usize,
+    k: usize,
+    first: usize,
+    /// Registers in a fragment.
+    #[cube(comptime)]
+    each: usize,
+    /// Registers that one `ldmatrix` fills. With none, each lane loads its own words.
+    #[cube(comptime)]
+    matrices: usize,
+    #[cube(comptime)]
+    shape: StageShape,
+}
+
+#[cube]
+impl Blocks {
+    fn corner(&self, register: usize) -> (usize, usize) {
+        let (strips, half) = (comptime![self.each / 2], comptime![16 / self.shape.element.bytes()]);
+        (8 * (register / self.each * strips + register % strips), register / strips % 2 * half)
+    }
+}
+
+#[cube]
+impl Addresses for Blocks {
+    fn of_lane(blocks: &Self, lane: usize, #[comptime] register: usize) -> Address {
+        let shape = comptime![blocks.shape];
+        let (free, k) = if comptime![blocks.matrices == 0] {
+            (lane / 4 * shape.width, lane % 4)
+        } else {
+            let own = blocks.corner(lane / 8 % blocks.matrices);
+            if shape.along_k { (own.0 + lane % 8, own.1) } else { (own.0, own.1 + lane % 8) }
+        };
+        let block = blocks.corner(blocks.first * blocks.each + register);
+        moved(place(blocks.free + free, k, shape), block.0, blocks.k + block.1, shape).in_slot(blocks.slot_bytes)
+    }
+}

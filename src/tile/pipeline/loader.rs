@@ -1,0 +1,50 @@
+use cubecl::prelude::*;
+
+use super::{Input, Stage};
+use crate::tile::plan::Load;
+
+/// What all loaders of one mainloop have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ring {
+    pub load: Load,
+    /// Units in the cube.
+    pub units: usize,
+    /// Terms in a step.
+    pub depth: usize,
+    pub operands: usize,
+}
+
+/// Where a job starts in an operand.
+#[derive(CubeType)]
+pub struct Start {
+    pub batch: usize,
+    pub free: usize,
+    pub k: usize,
+}
+
+/// The step of K that starts at `k`.
+#[derive(CubeType)]
+pub struct Step {
+    pub k: usize,
+    /// Whether it may pass the end of K.
+    #[cube(comptime)]
+    pub edge: bool,
+}
+
+/// Moves one operand's steps from global memory, where it is stored as `E`, into a stage. Every unit makes each call.
+#[cube]
+pub trait Loader<E: Numeric, S: Numeric, V: Size>: CubeType + Sized {
+    /// The cube meets afterwards.
+    fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self;
+
+    /// Starts to load the job's next step into the slot that is being written, while older ones are still being read.
+    /// If the ring has more than one slot, nobody reads this one now.
+    fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step);
+
+    /// Ends what [`Self::issue`] started. Nobody reads the slot now.
+    fn commit(loader: &mut Self, stage: &mut Stage<S, V>);
+
+    /// Returns once this unit's part of the oldest step has landed. At least `followers` steps have been committed
+    /// after that one. The cube meets afterwards.
+    fn wait(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] followers: usize);
+}

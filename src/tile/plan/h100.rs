@@ -1,0 +1,49 @@
+//! An H100, for planning where there is none.
+
+use super::{Class, Hardware};
+use crate::tile::layout::Element;
+
+/// CubeCL's two compilers for CUDA. Only the C++ one has asynchronous copies and vector atomics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CudaCompiler {
+    Llvm,
+    Cpp,
+}
+
+impl Hardware {
+    /// An H100 SXM as CubeCL's CUDA runtime reports it.
+    pub fn h100(compiler: CudaCompiler) -> Self {
+        let is_cpp = compiler == CudaCompiler::Cpp;
+        Self {
+            name: "NVIDIA H100".into(),
+            class: Class::Gpu,
+            processors: 132,
+            plane: 32,
+            max_units: 1024,
+            shared_bytes: 227 << 10,
+            max_grid: [i32::MAX as usize, 65_535, 65_535],
+            max_buffer_bytes: 20 << 30,
+            max_vector: usize::MAX,
+            narrow_range: i32::MAX as usize,
+            wide_addresses: true,
+            atomic_lanes: if is_cpp { 4 } else { 1 },
+            device_scope: true,
+            copy_async: is_cpp,
+            tma: is_cpp,
+            elements: Element::ALL.to_vec(),
+            fragments: vec![(Element::F32, [16, 16, 8]), (Element::F16, [16, 16, 16]), (Element::Bf16, [16, 16, 16])],
+            mma: Element::ALL.to_vec(),
+            fixed_plane: true,
+            plane_sync: true,
+            stand_ins: false,
+        }
+    }
+
+    /// This device, planned for as an H100, whose instructions and shared memory it emulates. Buffers, vectors,
+    /// atomics and the grid stay its own.
+    pub fn emulating_h100(self, compiler: CudaCompiler) -> Self {
+        let Self { class, processors, plane, shared_bytes, copy_async, tma, mma, .. } = Self::h100(compiler);
+        let name = format!("an H100 emulated on {}", self.name);
+        Self { name, class, processors, plane, shared_bytes, copy_async, tma, mma, stand_ins: true, ..self }
+    }
+}

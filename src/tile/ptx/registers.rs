@@ -1,0 +1,279 @@
+//! `ldmatrix` and `mma.sync`.
+//!
+//! The manual places lane `4 g + t` of 32 like this. A word holds two halves that are neighbours along K, or one tf32,
+//! so a row of A and a column of B are eight words long.
+//!
+//! | | its registers |
+//! | --- | --- |
+//! | A | word `t` of rows `g` and `g + 8`, then word `t + 4` of both |
+//! | B | words `t` and `t + 4` of column `g` |
+//! | sums | columns `2 t` and `2 t + 1` of row `g`, then of row `g + 8` |
+//!
+//! A stand-in cannot see another lane's registers without a barrier. So each lane also loads those of the lanes that
+//! its own sums depend on: its *peers*.
+
+use cubecl::cmma::{MatrixIdent, MmaDefinition};
+use cubecl::prelude::*;
+use half::{bf16, f16};
+
+use super::{Address, CubeMemory};
+use crate::tile::layout::Element;
+use crate::tile::plan::mma_shape;
+
+/// Units in a plane that has these instructions.
+pub const LANES: usize = 32;
+
+/// Before `mma.sync` drops the last 13 bits of an f32, this factor adds half of what they hold, on average over a
+/// binade. The error is then unbiased and under 0.72 of a last place, a tf32 stays as it is, and so do NaN and
+/// infinities. A conversion would take three instructions.
+pub const TF32_ROUNDING: f32 = 1.0 + 0.72 / 2048.0;
+
+/// Where each lane points a load: in its own vectors, or for `ldmatrix` in elements.
+#[cube]
+pub trait Addresses: CubeType {
+    /// For the load whose first register is the `register`-th of its fragment.
+    fn of_lane(addresses: &Self, lane: usize, #[comptime] register: usize) -> Address;
+}
+
+/// A lane's `N` registers of each of several fragments of one operand.
+#[derive(CubeType)]
+pub struct Registers<N: Size> {
+    /// For each fragment, for each peer.
+    fragments: Array<Vector<u32, N>>,
+    #[cube(comptime)]
+    count: usize,
+    /// 1 on the hardware.
+    #[cube(comptime)]
+    peers: usize,
+}
+
+pub type OfA = Const<4>;
+pub type OfB = Const<2>;
+pub type Sums = Vector<f32, Const<4>>;
+
+#[cube]
+pub fn lane() -> usize {
+    UNIT_POS as usize % LANES
+}
+
+#[cube]
+impl<N: Size> Registers<N> {
+    pub fn new(#[comptime] count: usize, #[comptime] stand_in: bool) -> Self {
+        let each = N::value().comptime();
+        let peers = comptime![if stand_in { 16 / each } else { 1 }];
+        Registers::<N> { fragments: Array::new(comptime![count * peers]), count, peers }
+    }
+
+    pub fn clear(&mut self) {
+        let is_native = comptime![self.peers == 1];
+        #[unroll(is_native)]
+        for nth in 0..comptime![self.count * self.peers] {
+            self.fragments[nth] = Vector::new(0u32);
+        }
+    }
+
+    pub fn replace(&mut self, other: &Registers<N>) {
+        let is_native = comptime![self.peers == 1];
+        #[unroll(is_native)]
+        for nth in 0..comptime![self.count * self.peers] {
+            self.fragments[nth] = other.fragments[nth];
+        }
+    }
+
+    /// Takes each register as an f32, and multiplies it.
+    pub fn scale(&mut self, #[comptime] factor: f32) {
+        let is_native = comptime![self.peers == 1];
+        #[unroll(is_native)]
+        for nth in 0..comptime![self.count * self.peers] {
+            let scaled = Vector::<f32, N>::reinterpret(self.fragments[nth]) * Vector::new(factor);
+            self.fragments[nth] = Vector::reinterpret(scaled);
+        }
+    }
+
+    /// Fills a fragment of f32 with ordinary loads, each of `W` neighbouring registers.
+    pub fn load_words<S: Numeric, V: Size, W: Size, A: Addresses>(
+        &mut self,
+        fragment: usize,
+        memory: &CubeMemory<S, V>,
+        at: &A,
+    ) {
+        let (is_native, each, width) = (comptime![self.peers == 1], N::value().comptime(), W::value().comptime());
+        #[unroll(is_native)]
+        for peer in 0..self.peers {
+            let mut words = Vector::<u32, N>::empty();
+            #[unroll]
+            for load in 0..comptime![each / width] {
+                let loaded = memory.vector::<W>(A::of_lane(at, self.lane_of(peer), comptime![load * width]));
+                #[unroll]
+                for nth in 0..width {
+                    words.insert(comptime![load * width + nth], u32::reinterpret(loaded.extract(nth)));
+                }
+            }
+            self.fragments[fragment * self.peers + peer] = words;
+        }
+    }
+
+    /// `ldmatrix`: fills `count` fragments from `first` on, each register from eight rows of 16 bytes. Lane `8 i + r`
+    /// gives the address of row `r` for register `i`. Lane `4 g + t` gets word `t` of row `g`, or if `transposed`, half
+    /// `g` of rows `2 t` and `2 t + 1`.
+    pub fn load_matrices<S: Numeric, V: Size, A: Addresses>(
+        &mut self,
+        first: usize,
+        memory: &CubeMemory<S, V>,
+        rows: &A,
+        #[comptime] count: usize,
+        #[comptime] transposed: bool,
+    ) {
+        let (each, bytes) = (N::value().comptime(), S::size().comptime());
+        if comptime![self.peers == 1] {
+            let size!(Fragment) = comptime![4 * each / bytes];
+            let loaded =
+                ldmatrix::<S, Fragment>(memory.elements_from(A::of_lane(rows, lane(), 0usize)), count, transposed);
+            #[unroll]
+            for nth in 0..count {
+                self.fragments[first + nth] = Vector::reinterpret(loaded[nth]);
+            }
+        } else {
+            for nth in 0..comptime![count * self.peers] {
+                let (fragment, lane) = (nth / self.peers, self.lane_of(nth % self.peers));
+                let mut words = Vector::<u32, N>::empty();
+                #[unroll]
+                for register in 0..each {
+                    let first_row = 8 * (fragment * each + register);
+                    words.insert(register, matrix_word::<S, V, A>(memory, rows, first_row, lane, transposed));
+                }
+                self.fragments[first * self.peers + nth] = words;
+            }
+        }
+    }
+
+    /// Lane `4 g + t` needs the lanes that hold rows `g` and `g + 8`, and those that hold columns `2 t` and `2 t + 1`.
+    fn lane_of(&self, peer: usize) -> usize {
+        if comptime![self.peers == 1] {
+            lane()
+        } else if comptime![self.peers == 4] {
+            lane() / 4 * 4 + peer
+        } else {
+            lane() % 4 * 8 + peer
+        }
+    }
+}
+
+/// CubeCL's `load_matrix` gives a vector for each register. This gives `count` of any size, which its C++ compiler
+/// need not take apart and put together again.
+#[cube]
+fn ldmatrix<S: Numeric, N: Size>(
+    row: &[Vector<S, Const<1>>],
+    #[comptime] count: usize,
+    #[comptime] transposed: bool,
+) -> Array<Vector<S, N>> {
+    let (width, bytes) = (N::value().comptime(), S::size().comptime());
+    let mut loaded = Array::<Vector<S, N>>::new(count);
+    let any = MmaDefinition::<f16, f16, f32>::new(16usize, 8usize, 16usize);
+    let registers = comptime![count * width * bytes / 4];
+    any.load_matrix_inplace::<S, N>(row.downcast::<S>(), &mut loaded, MatrixIdent::A, registers, transposed);
+    loaded
+}
+
+#[cube]
+fn matrix_word<S: Numeric, V: Size, A: Addresses>(
+    memory: &CubeMemory<S, V>,
+    rows: &A,
+    first_row: usize,
+    lane: usize,
+    #[comptime] transposed: bool,
+) -> u32 {
+    let (g, t, bytes) = (lane / 4, lane % 4, S::size().comptime());
+    if comptime![bytes == 4] {
+        u32::reinterpret(memory.element(A::of_lane(rows, first_row + g, 0usize), t))
+    } else {
+        let mut word = 0u32;
+        #[unroll]
+        for half in 0..2usize {
+            let (row, column) = if transposed { (2 * t + half, g) } else { (g, 2 * t + half) };
+            let bits = u32::cast_from(memory.element(A::of_lane(rows, first_row + row, 0usize), column));
+            word |= bits << comptime![16 * half as u32];
+        }
+        word
+    }
+}
+
+/// `sums` plus the product of fragment `i` of `a` and fragment `j` of `b`.
+#[cube]
+pub fn mma_sync(
+    sums: Sums,
+    a: &Registers<OfA>,
+    i: usize,
+    b: &Registers<OfB>,
+    j: usize,
+    #[comptime] element: Element,
+) -> Sums {
+    if comptime![a.peers > 1] {
+        mma_stand_in(sums, a, i, b, j, element)
+    } else if comptime![element == Element::F32] {
+        mma_native::<tf32, Const<4>, Const<2>>(sums, a.fragments[i], b.fragments[j], element)
+    } else if comptime![element == Element::F16] {
+        mma_native::<f16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
+    } else {
+        mma_native::<bf16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
+    }
+}
+
+#[cube]
+fn mma_native<F: Scalar, A: Size, B: Size>(
+    sums: Sums,
+    a: Vector<u32, OfA>,
+    b: Vector<u32, OfB>,
+    #[comptime] element: Element,
+) -> Sums {
+    let mut left = Array::<Vector<F, A>>::new(1usize);
+    let mut right = Array::<Vector<F, B>>::new(1usize);
+    let mut own = Array::<Sums>::new(1usize);
+    left[0] = Vector::reinterpret(a);
+    right[0] = Vector::reinterpret(b);
+    own[0] = sums;
+    let instruction = MmaDefinition::<F, F, f32>::new(16usize, 8usize, comptime![mma_shape(element)[2]]);
+    instruction.execute_inplace(&left, &right, &mut own);
+    own[0]
+}
+
+#[cube]
+fn mma_stand_in(
+    sums: Sums,
+    a: &Registers<OfA>,
+    i: usize,
+    b: &Registers<OfB>,
+    j: usize,
+    #[comptime] element: Element,
+) -> Sums {
+    let mut own = sums;
+    for t in 0..4usize {
+        let rows = a.fragments[4 * i + t];
+        #[unroll]
+        for column in 0..2usize {
+            let words = b.fragments[8 * j + 4 * column + t];
+            #[unroll]
+            for register in 0..4usize {
+                let cell = comptime![register % 2 * 2 + column];
+                let (left, right) = (rows.extract(register), words.extract(comptime![register / 2]));
+                #[unroll]
+                for nth in 0..comptime![4 / element.bytes()] {
+                    own.insert(cell, own.extract(cell) + decode(left, nth, element) * decode(right, nth, element));
+                }
+            }
+        }
+    }
+    own
+}
+
+/// The `nth` value in a register.
+#[cube]
+fn decode(word: u32, #[comptime] nth: usize, #[comptime] element: Element) -> f32 {
+    if comptime![element == Element::F32] {
+        f32::reinterpret(word & 0xffff_e000u32)
+    } else if comptime![element == Element::F16] {
+        f32::cast_from(Vector::<f16, Const<2>>::reinterpret(word).extract(nth))
+    } else {
+        f32::reinterpret(word >> comptime![16 * nth as u32] << 16)
+    }
+}

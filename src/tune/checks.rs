@@ -1,0 +1,87 @@
+//! Which instructions and loaders have shown on this device that they give exact sums.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Family;
+use super::store::Choices;
+use crate::report::{Route, SELF_CHECK, Subject, record};
+use crate::tile::{Executor, Path, Refusal};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Passed,
+    /// It is not stored, since another driver may pass.
+    Failed(Refusal),
+    /// The check cannot run now: a graph is being captured, or memory is short.
+    Open,
+}
+
+pub struct Checks {
+    verdicts: HashMap<Path, Verdict>,
+    passes: Choices,
+    is_settled: bool,
+}
+
+impl Checks {
+    pub fn new(executor: &Executor) -> Self {
+        Self { verdicts: HashMap::new(), passes: Choices::open(executor), is_settled: false }
+    }
+
+    /// The first use of a path takes its stored pass, or else runs its check.
+    pub fn verdict(&mut self, executor: &Executor, family: &dyn Family, path: Path) -> Verdict {
+        if let Some(verdict) = self.verdicts.get(&path) {
+            return verdict.clone();
+        }
+        let verdict = if self.passes.has_passed(path) { Verdict::Passed } else { self.run(executor, family, path) };
+        if verdict != Verdict::Open {
+            self.verdicts.insert(path, verdict.clone());
+        }
+        verdict
+    }
+
+    /// Checks every path now, once and for all, so that neither the store nor a later capture has a say in a plan.
+    pub fn settle(&mut self, executor: &Executor, family: &dyn Family) {
+        if std::mem::replace(&mut self.is_settled, true) {
+            return;
+        }
+        for path in executor.hardware.paths() {
+            let verdict = match self.run(executor, family, path) {
+                Verdict::Open => barred(executor, path, "it could not run when the device was opened".into()),
+                verdict => verdict,
+            };
+            self.verdicts.insert(path, verdict);
+        }
+    }
+
+    fn run(&mut self, executor: &Executor, family: &dyn Family, path: Path) -> Verdict {
+        if executor.client.is_capturing() || cubecl::dry_run::dry_run() {
+            return Verdict::Open;
+        }
+        match family.self_check(executor, path) {
+            Ok(()) => {
+                log::info!("`{path}` passed its self-check");
+                self.passes.keep_pass(path);
+                Verdict::Passed
+            }
+            Err(Refusal::Memory(_)) => Verdict::Open,
+            Err(Refusal::FailedCheck { cause, .. }) => {
+                self.passes.forget_pass(path);
+                barred(executor, path, cause)
+            }
+            Err(refusal) => barred(executor, path, refusal.to_string()),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn assume_passed(&mut self, paths: Vec<Path>) {
+        self.verdicts.extend(paths.into_iter().map(|path| (path, Verdict::Passed)));
+    }
+}
+
+fn barred(executor: &Executor, path: Path, cause: String) -> Verdict {
+    let (device, refusal) = (&executor.hardware.name, Refusal::FailedCheck { path: path.to_string(), cause });
+    log::warn!("{device}: {refusal}; no plan will use it");
+    record(&Arc::from(device.as_str()), Subject::Described(SELF_CHECK.into()), Route::Burn(refusal.clone().into()));
+    Verdict::Failed(refusal)
+}
