@@ -100,6 +100,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let remote: Vec<bool> = arguments.device.iter().map(|name| name.starts_with("ws://")).collect();
     let can_compare = is_plain && !remote.contains(&true);
     ensure!(can_compare || !arguments.trainer.compares(), "--compare takes one local device, and no --learner");
+    ensure!(can_compare || !arguments.trainer.profiles(), "--profile takes one local device, and no --learner");
     let fused = arguments.fused && !arguments.trainer.is_baseline();
     let devices: Vec<Device> = devices::open(&arguments.device)?.into_iter().map(Device::autodiff).collect();
     for (device, _) in devices.iter().zip(remote).filter(|(_, is_remote)| fused && *is_remote) {

@@ -8,7 +8,7 @@ use crate::tile::CudaCompiler;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// `auto`: tile kernels, except where Burn's own is known to be faster.
+    /// `auto`: tile kernels, except where Burn's own has been timed, and is faster.
     #[default]
     Auto,
     /// `force`: a tile kernel wherever one can serve, which starts on atomic split-K where K is long.
@@ -21,7 +21,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tune {
-    /// `lazy`: once a problem has used enough time to repay it.
+    /// `lazy`: a step at a time, once a problem has used two seconds of the device.
     #[default]
     Lazy,
     /// `full`: at first sight.

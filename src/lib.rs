@@ -2,7 +2,8 @@
 //!
 //! [`install`] runs an unmodified model's products, reductions and convolutions on tile kernels, forward
 //! and backward, fused with the element-wise operations around them. [`ops`] has these kernels and
-//! fused ones as differentiable functions, [`nn`] has modules on them, and [`report()`] tells what ran where.
+//! fused ones as differentiable functions, [`nn`] has modules on them, [`report()`] tells what ran where, and
+//! [`profile()`] how long each launch took.
 //!
 //! ```
 //! use burn::prelude::*;
@@ -21,9 +22,11 @@
 
 mod bridge;
 mod config;
+mod diagnosis;
 mod error;
 mod fusion;
 mod kernels;
+mod lock;
 #[cfg(test)]
 mod machine_code;
 pub mod nn;
@@ -34,7 +37,9 @@ mod signature;
 #[cfg(test)]
 mod testing;
 pub mod tile;
+mod timing;
 mod tune;
+mod warm_up;
 
 /// The snippets of the README and the user docs run as doctests.
 #[cfg(doctest)]
@@ -45,8 +50,11 @@ mod tune;
 struct Docs;
 
 pub use config::{Config, Determinism, Mode, Tune};
+pub use diagnosis::{Diagnosis, diagnose};
 pub use error::Error;
 pub use fusion::{install, install_with};
 pub use reason::Reason;
 pub use report::{Report, Row, Source, report};
 pub use tile::{Merge, ParsePlanError, Plan, Refusal};
+pub use timing::{Launch, Profile, profile};
+pub use warm_up::warm_up;

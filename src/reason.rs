@@ -38,10 +38,8 @@ pub enum Reason {
     TimedFaster,
     #[error("the best plan has not had its self-check, and none runs during graph capture")]
     Unchecked,
-    #[error("on a GPU, this pass has to win a timing first")]
+    #[error("on this kind of device, tile kernels have to win a timing first")]
     Untimed,
-    #[error("so few channels do not repay gathering the windows")]
-    FewChannels,
     #[error("Burn fuses it into a longer chain")]
     LongerChain,
     #[error("Burn's fusion search passed it over")]

@@ -22,6 +22,34 @@ pub struct Signature {
     pub space: Space,
     /// For each operand, whether memory runs along `k`.
     pub along_k: [bool; 2],
+    /// For each operand, how many of its coordinates fall on one element of memory, as those of windows do. It is a
+    /// power of two, and no part of the text.
+    pub overlap: [usize; 2],
+}
+
+impl Signature {
+    /// The largest problem that shares a plan with this one. Planning sees only that one, so a
+    /// choice does not depend on which problem came first, and a plan that fits it fits them all.
+    pub fn bucket(&self) -> Self {
+        let Space { batch, m, n, k } = self.space;
+        Self { space: Space { batch: round_up(batch), m: round_up(m), n: round_up(n), k: round_up(k) }, ..*self }
+    }
+
+    /// Its terms. Within a bucket, time is taken to follow them.
+    pub fn work(&self) -> f64 {
+        self.space.cells() as f64 * self.space.k as f64
+    }
+
+    /// The elements that one batch entry's operands take in memory, for each step along `k`.
+    pub fn footprint(&self) -> [f64; 2] {
+        [self.space.m as f64 / self.overlap[0] as f64, self.space.n as f64 / self.overlap[1] as f64]
+    }
+}
+
+/// To two significant bits: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+pub fn round_up(extent: usize) -> usize {
+    let extent = extent.max(1);
+    extent.next_multiple_of(1 << extent.ilog2().saturating_sub(1))
 }
 
 impl fmt::Display for Signature {

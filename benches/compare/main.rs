@@ -1,6 +1,8 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
+#[path = "../../examples/common/cells.rs"]
+mod cells;
 #[path = "../../examples/common/cnn.rs"]
 mod cnn;
 mod determinism;
@@ -64,8 +66,8 @@ enum Benchmark {
     Gpt2(gpt2::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
-    /// Twelve new sequence lengths from empty caches
-    Startup,
+    /// First calls, from empty caches and after a restart
+    Startup(startup::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
     /// Host time of a warm call, and memory over 10,000 shapes
@@ -96,7 +98,7 @@ fn main() -> Result<()> {
         Benchmark::Operations(options) => operations::run(&options, table),
         Benchmark::Packing(options) => packing::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
-        Benchmark::Startup => startup::run(table),
+        Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),
         Benchmark::Determinism => determinism::run(&problems, table),

@@ -20,8 +20,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result<()> {
-    let mut worker =
-        Worker::cold(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full"), ("MESA_SHADER_CACHE_DISABLE", "false")])?;
+    let mut worker = Worker::cold(&[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "full")])?;
     let device = worker.identity()?;
     let columns = [
         ("problem", 20),

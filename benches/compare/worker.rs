@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
+use crate::cells::allowed_error;
 use crate::measure::product::{Case, Prepared};
 use crate::measure::{Identity, Request};
-use crate::shapes::Precision;
 use crate::table::median;
 
 /// Timed batches of each contender. They take turns, so that a drifting clock favours none.
@@ -18,7 +18,18 @@ const ROUNDS: usize = 15;
 pub struct Worker {
     child: Child,
     answers: BufReader<ChildStdout>,
-    _cache: Option<TempDir>,
+    _caches: Option<Caches>,
+}
+
+/// A folder for CubeCL's store and the driver's compiled kernels, which starts empty.
+pub struct Caches(TempDir);
+
+impl Caches {
+    pub fn new() -> Result<Self> {
+        let folder = TempDir::new()?;
+        std::fs::write(folder.path().join("cubecl.toml"), "[environment]\npath = \"local\"\n")?;
+        Ok(Self(folder))
+    }
 }
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
@@ -31,22 +42,26 @@ impl Worker {
 
     /// Starts with no tuned choices and no compiled kernels, in CubeCL or in the driver.
     pub fn cold(variables: Variables<'_>) -> Result<Self> {
-        let cache = TempDir::new()?;
-        std::fs::write(cache.path().join("cubecl.toml"), "[environment]\npath = \"local\"\n")?;
-        Self::spawn(variables, Some(cache))
+        let caches = Caches::new()?;
+        let mut worker = Self::with(&caches, variables)?;
+        worker._caches = Some(caches);
+        Ok(worker)
     }
 
-    fn spawn(variables: Variables<'_>, cache: Option<TempDir>) -> Result<Self> {
+    pub fn with(caches: &Caches, variables: Variables<'_>) -> Result<Self> {
+        Self::spawn(variables, Some(caches))
+    }
+
+    fn spawn(variables: Variables<'_>, caches: Option<&Caches>) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("worker").stdin(Stdio::piped()).stdout(Stdio::piped());
-        if let Some(cache) = &cache {
-            let no_driver_cache =
-                [("MESA_SHADER_CACHE_DISABLE", "true"), ("CUDA_CACHE_DISABLE", "1"), ("__GL_SHADER_DISK_CACHE", "0")];
-            command.current_dir(cache).envs(no_driver_cache);
+        if let Some(Caches(folder)) = caches {
+            let drivers = ["MESA_SHADER_CACHE_DIR", "CUDA_CACHE_PATH", "__GL_SHADER_DISK_CACHE_PATH"];
+            command.current_dir(folder).envs(drivers.map(|variable| (variable, folder.path())));
         }
         let mut child = command.envs(variables.iter().copied()).spawn()?;
         let answers = BufReader::new(child.stdout.take().context("the worker has no output")?);
-        Ok(Self { child, answers, _cache: cache })
+        Ok(Self { child, answers, _caches: None })
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
@@ -60,11 +75,10 @@ impl Worker {
         self.ask(&Request::Identify)
     }
 
-    /// Fails on wrong values, so that no wrong kernel is ever timed. The bound admits tf32 and one
-    /// rounding of each step of the epilogue.
+    /// Fails on wrong values, so that no wrong kernel is ever timed.
     pub fn prepare(&mut self, case: &Case) -> Result<Prepared> {
         let prepared: Prepared = self.ask(&Request::Prepare(case.clone()))?;
-        let allowed = if case.precision == Precision::Bf16 { 0.1 } else { 0.015 };
+        let allowed = allowed_error(case.precision.dtype());
         ensure!(prepared.error <= allowed, "{} is wrong by {}", case.problem, prepared.error);
         Ok(prepared)
     }

@@ -17,7 +17,7 @@ PATH = re.compile(r"\b(crate|super)((?:::\w+)*)(?:::\{([^;]*)\};)?")
 def sources(folder: Path) -> Iterator[tuple[Module, str]]:
     for file in folder.rglob("*.rs"):
         parts = file.relative_to(folder).with_suffix("").parts
-        if not {"tests", "testing", "machine_code", "h100_tests", "sample", "samples"}.intersection(parts):
+        if not parts[-1].endswith("tests") and not {"testing", "machine_code", "sample", "samples"}.intersection(parts):
             code = re.sub(r"//.*", "", file.read_text().split("#[cfg(test)]\nmod tests {")[0])
             yield (parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts), code
 

@@ -10,7 +10,6 @@ use cubecl::server::Handle;
 
 use super::{checked_element, element, record_unplanned, strided};
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
-use crate::report::Source;
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
 use crate::tune::{Attempt, Tunable, Tuner};
 use crate::{Config, Reason};
@@ -123,7 +122,7 @@ impl<'a> Matmul<'a> {
                 // The caller has checked the plan, so a failure is the device's, and reaches whoever reads the result.
                 let result = attempt(&mut Attempt { plan, client: &tuner.client, confirms: false });
                 let result = result.unwrap_or_else(|refusal| panic!("the pinned plan `{plan}` did not run: {refusal}"));
-                tuner.note(self.product.signature(), plan, Source::Pinned);
+                tuner.note_pinned(self.product.signature(), plan);
                 Ok(result)
             }
         }

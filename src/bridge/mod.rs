@@ -53,10 +53,9 @@ pub fn checked_element(tensor: &CubeTensor) -> Element {
 }
 
 /// Reports an operation that never reached planning.
-pub fn record_unplanned(device: &Arc<str>, operation: &str, dtype: DType, shapes: &[&[usize]], reason: Reason) {
-    let shapes: Vec<String> = shapes.iter().map(|shape| format!("{shape:?}")).collect();
-    let problem = format!("{operation} {} {}", dtype.name(), shapes.join(" @ "));
-    record(device, Subject::Described(problem.into()), Route::Burn(reason));
+pub fn record_unplanned(device: &Arc<str>, operation: &'static str, dtype: DType, shapes: &[&[usize]], reason: Reason) {
+    let subject = Subject::Unplanned(operation, dtype.name(), shapes.iter().map(|shape| shape.to_vec()).collect());
+    record(device, subject, Route::Burn(reason));
 }
 
 pub fn strided(tensor: &CubeTensor) -> Strided<'_> {

@@ -10,7 +10,7 @@ use super::checked_element;
 use crate::kernels::reduce::{RowFamily, Work};
 use crate::signature::Signature;
 use crate::tile::{
-    Combiner, Element, Executor, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
+    Class, Combiner, Element, Executor, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
 };
 use crate::tune::{Attempt, Family, Rival, Tunable, Tuner};
 use crate::{Config, Reason};
@@ -72,7 +72,11 @@ type Body<'a, R> = &'a (dyn Fn(&ReductionLaunch<'_>, &Rows) -> Result<R, Refusal
 impl<'a> Task<'a> {
     /// A row reduction whose result has a cell for each row.
     pub fn reducing(tuner: &'a Tuner, name: &'static str, reduction: RowReduction, operands: &[&Operand]) -> Self {
-        let reduction = reduction.reading(operands.iter().copied());
+        let mut reduction = reduction.reading(operands.iter().copied());
+        // On a CPU, half a line does not repay the compile of its own kernel.
+        if tuner.hardware.class == Class::Cpu && reduction.width < tuner.hardware.line(reduction.element) {
+            reduction.width = 1;
+        }
         let inputs = operands.iter().map(|it| it.buffer.clone()).collect();
         let (result, result_element) = ([1, reduction.space().n], reduction.element);
         let (combiner, adds) = (reduction.combiner, matches!(reduction.combiner, Combiner::Sums(_)));

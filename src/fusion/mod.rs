@@ -4,6 +4,7 @@ mod builtin;
 mod chains;
 mod context;
 mod convolution;
+mod defaults;
 mod epilogue;
 mod product;
 mod reduction;
@@ -16,13 +17,13 @@ mod trace;
 mod unfused;
 mod watch;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Mutex;
 
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
-use burn_std::config::{BurnConfig, RuntimeConfig};
 
 #[cfg(test)]
 pub use self::epilogue::sample::with_bias_and_exp;
+use crate::lock::locked;
 use crate::{Config, Error, Mode};
 
 /// Runs every model in this process on tile kernels, as the environment configures.
@@ -44,7 +45,7 @@ pub fn install() -> Result<(), Error> {
 /// this crate is installed.
 pub fn install_with(config: Config) -> Result<(), Error> {
     static INSTALLED: Mutex<bool> = Mutex::new(false);
-    let mut installed = INSTALLED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut installed = locked(&INSTALLED);
     if !*installed {
         // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
         remove("").map_err(refused)?;
@@ -52,7 +53,8 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             register(search::Provider).map_err(refused)?;
             // The search runs these itself.
             BUILTIN_NAMES.into_iter().try_for_each(remove).map_err(refused)?;
-            keep_queue_order();
+            defaults::keep_queue_order();
+            defaults::cache_compiled_kernels();
             watch::start();
         }
         *installed = true;
@@ -62,16 +64,6 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
     }
     Ok(())
-}
-
-/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
-/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
-/// product behind other work ends the search, and is the head of the next.
-fn keep_queue_order() {
-    // The fields are private, so the change goes through the serialised form.
-    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
-    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
-    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
 }
 
 fn refused(error: RegistryError) -> Error {

@@ -17,8 +17,8 @@ use super::reduction::ReductionFuser;
 use super::segment::{Context, Fallback, Segment};
 use super::unfused::Unfused;
 use super::{streams, watch};
+use crate::bridge;
 use crate::tune::Tuner;
-use crate::{Config, bridge};
 
 /// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
 const WINNING_SCORE: u64 = 1 << 40;
@@ -74,14 +74,9 @@ impl Search {
 
     /// With its score, and how many operations it takes.
     fn winner(&self) -> (Winner, u64, usize) {
-        // Burn runs a chain of reductions along the last axis, such as a softmax, as one kernel.
-        let is_outdone = |len: usize| {
-            let burns = &self.builtins[Builtin::ReduceChain as usize];
-            Config::active().is_ok_and(Config::admits_burn) && burns.len() > len && burns.score() > 0
-        };
         let ours = (self.chain.map(|chain| (Winner::Chain(chain), chain.len())))
             .or_else(|| Some((Winner::Product, self.product.len()?)))
-            .or_else(|| Some((Winner::Reduction, self.reduction.len().filter(|len| !is_outdone(*len))?)))
+            .or_else(|| Some((Winner::Reduction, self.reduction.len()?)))
             .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)));
         if let Some((winner, len)) = ours {
             return (winner, WINNING_SCORE + len as u64, len);

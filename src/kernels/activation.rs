@@ -5,7 +5,9 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::tile::{Dense, Line, PartialState, Pass, ReadOnlyLines, Sink, Source, Spot, Stored, Terms, View, Width};
+use crate::tile::{
+    Dense, Line, Optional, PartialState, Pass, ReadOnlyLines, Sink, Source, Spot, Stored, Terms, View, Width,
+};
 
 /// The slope of both GELUs' inner functions at zero, √(2/π).
 const SLOPE: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -60,8 +62,8 @@ fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> V
 #[derive(CubeType, CubeLaunch)]
 pub struct Activate {
     output: Box<[Vector<Stored, Width>]>,
-    before: ComptimeOption<Box<[Vector<Stored, Width>]>>,
-    bias: ComptimeOption<ReadOnlyLines<Stored>>,
+    before: Optional<Box<[Vector<Stored, Width>]>>,
+    bias: Optional<ReadOnlyLines<Stored>>,
     lines_in_row: usize,
     #[cube(comptime)]
     activation: Activation,
@@ -72,11 +74,11 @@ impl Sink for Activate {
     fn write(sink: &mut Self, index: usize, line: Line) {
         let mut sum = line;
         #[comptime]
-        if let ComptimeOption::Some(bias) = &sink.bias {
+        if let ComptimeOption::Some(bias) = &sink.bias.value {
             sum += Line::cast_from(bias.inner[index % sink.lines_in_row]);
         }
         #[comptime]
-        if let ComptimeOption::Some(before) = &mut sink.before {
+        if let ComptimeOption::Some(before) = &mut sink.before.value {
             before[index] = Vector::cast_from(sum);
         }
         sink.output[index] = Vector::cast_from(activate::<Width>(sum, comptime![sink.activation]));

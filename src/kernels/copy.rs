@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::tile::{Axis, AxisMap, Executor, FLAT_UNITS, Refusal, launch};
+use crate::tile::{Axis, AxisMap, Executor, Refusal, flat_index, launch};
 
 /// The two axes have one extent, and each lies within its buffer.
 pub fn copy_elements(
@@ -12,13 +12,13 @@ pub fn copy_elements(
     element: ElemType,
 ) -> Result<(), Refusal> {
     let [read, written] = [source, target].map(|it| it.size_in_used() as usize / element.size());
-    let (cubes, address) = (from.extent().div_ceil(FLAT_UNITS), executor.hardware.address_type(read.max(written))?);
-    if cubes > 0 {
+    let address = executor.hardware.address_type(read.max(written))?;
+    if from.extent() > 0 {
         // SAFETY: the lengths are the buffers' own, and the kernel stops at the axes' extent.
         unsafe {
             let (source, target) =
                 (BufferArg::from_raw_parts(source.clone(), read), BufferArg::from_raw_parts(target.clone(), written));
-            let on = (executor, cubes, FLAT_UNITS);
+            let on = executor.flat(from.extent());
             launch!(on, copy_along(address, source, from.argument(), target, to.argument(), element));
         }
     }
@@ -27,7 +27,7 @@ pub fn copy_elements(
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn copy_along<E: Numeric>(source: &[E], from: &AxisMap, target: &mut [E], to: &AxisMap, #[define(E)] _type: ElemType) {
-    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    let index = flat_index();
     if index < from.extent {
         target[to.offset(index)] = source[from.offset(index)];
     }

@@ -10,8 +10,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Combiner, Dense, Finish, Held, Lanes, Line, PartialState, Pass, ReadOnly, ReadOnlyLines, Sink, Spot, Stored, Terms,
-    View, Width,
+    Combiner, Dense, Finish, Held, Lanes, Line, Optional, PartialState, Pass, ReadOnly, ReadOnlyLines, Sink, Spot,
+    Stored, Terms, View, Width,
 };
 
 /// The label of a token that does not count. Any other outside the vocabulary makes the loss NaN.
@@ -29,7 +29,7 @@ pub struct Targets {
     /// The class of this chunk's first logit.
     first: usize,
     /// Every class's share, and what the label's has on top.
-    floor: ComptimeOption<f32>,
+    floor: Optional<f32>,
     peak: f32,
 }
 
@@ -41,7 +41,7 @@ impl Targets {
         let is_label = classes.equal(&Vector::new(label as u32 - self.first as u32));
         let mut weighed = select_many(is_label, values * Vector::new(self.peak), Vector::new(0.0f32));
         #[comptime]
-        if let ComptimeOption::Some(floor) = &self.floor {
+        if let ComptimeOption::Some(floor) = &self.floor.value {
             weighed += values * Vector::new(*floor);
         }
         weighed
@@ -201,8 +201,8 @@ impl Pass for LogitGradient {
 #[derive(CubeType, CubeLaunch)]
 pub struct Chunk {
     output: Box<[Vector<Stored, Width>]>,
-    bias: ComptimeOption<ReadOnlyLines<f32>>,
-    statistics: ComptimeOption<ReadOnly<Box<[f32]>>>,
+    bias: Optional<ReadOnlyLines<f32>>,
+    statistics: Optional<ReadOnly<Box<[f32]>>>,
     targets: Targets,
     lines_in_row: usize,
 }
@@ -213,11 +213,11 @@ impl Sink for Chunk {
         let (token, column) = (index / sink.lines_in_row, index % sink.lines_in_row);
         let mut values = line;
         #[comptime]
-        if let ComptimeOption::Some(bias) = &sink.bias {
+        if let ComptimeOption::Some(bias) = &sink.bias.value {
             values += bias.inner[sink.targets.first / line.vector_size() + column];
         }
         #[comptime]
-        if let ComptimeOption::Some(statistics) = &sink.statistics {
+        if let ComptimeOption::Some(statistics) = &sink.statistics.value {
             let classes = crate::tile::count_from::<Width>(column * line.vector_size());
             values = sink.targets.gradient::<Width>(&statistics.inner, token, classes, values) * Line::new(HEADROOM);
         }

@@ -5,7 +5,9 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Combiner, Dense, Element, Finish, PartialState, Pass, ReadOnly, Spot, Terms, View, rounded};
+use crate::tile::{
+    Combiner, Dense, Element, Finish, Optional, PartialState, Pass, ReadOnly, Spot, Terms, View, rounded,
+};
 
 pub const STATISTICS: usize = 3;
 
@@ -32,7 +34,7 @@ impl Statistics {
 #[derive(CubeType, CubeLaunch)]
 pub struct Summed {
     input: View,
-    residual: ComptimeOption<View>,
+    residual: Optional<View>,
     #[cube(comptime)]
     element: Element,
 }
@@ -45,7 +47,7 @@ impl Summed {
         for nth in 0..spots.len() {
             let mut value = self.input.at(spots[nth]);
             #[comptime]
-            if let ComptimeOption::Some(residual) = &self.residual {
+            if let ComptimeOption::Some(residual) = &self.residual.value {
                 value = rounded(value + residual.at(spots[nth]), comptime![self.element]);
             }
             values.push(value);
@@ -123,9 +125,9 @@ impl Finish for KeepStatistics {
 pub struct Normalise {
     input: Summed,
     gamma: View,
-    beta: ComptimeOption<View>,
+    beta: Optional<View>,
     output: Dense,
-    sum: ComptimeOption<Dense>,
+    sum: Optional<Dense>,
     spread: Spread,
 }
 
@@ -139,12 +141,12 @@ impl Pass for Normalise {
             let spot = spots[nth];
             let mut output = token.normalise(values[nth]) * pass.gamma.at(spot);
             #[comptime]
-            if let ComptimeOption::Some(beta) = &pass.beta {
+            if let ComptimeOption::Some(beta) = &pass.beta.value {
                 output += beta.at(spot);
             }
             pass.output.write(spot, output);
             #[comptime]
-            if let ComptimeOption::Some(sum) = &mut pass.sum {
+            if let ComptimeOption::Some(sum) = &mut pass.sum.value {
                 sum.write(spot, values[nth]);
             }
         }
@@ -196,7 +198,7 @@ pub struct InputGradient {
     saved: Saved,
     gamma: View,
     /// The gradient that the sum of the input and the residual got directly.
-    of_sum: ComptimeOption<View>,
+    of_sum: Optional<View>,
     result: Dense,
     features: f32,
 }
@@ -217,7 +219,7 @@ impl Pass for InputGradient {
             }
             result *= Terms::new(token.inverse);
             #[comptime]
-            if let ComptimeOption::Some(of_sum) = &pass.of_sum {
+            if let ComptimeOption::Some(of_sum) = &pass.of_sum.value {
                 result += of_sum.at(spots[nth]);
             }
             pass.result.write(spots[nth], result);

@@ -115,7 +115,7 @@ impl Server for Mock {
     }
 
     fn start_profile(&mut self, _: StreamId) -> Result<ProfilingToken, ServerError> {
-        panic!("the mock has no clock")
+        Err(ServerError::Generic { reason: "the mock has no clock".into(), backtrace: Default::default() })
     }
 
     fn end_profile(&mut self, _: StreamId, _: ProfilingToken) -> Result<ProfileDuration, ProfileError> {

@@ -62,7 +62,8 @@ pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
 }
 
 /// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
-/// is planned like a GPU, or has a grid so small that cubes fill all three dimensions, or indexes in 64 bits, or emulates an H100.
+/// is planned like a GPU or like CubeCL's CPU runtime, or has a grid so small that cubes fill all three dimensions, or
+/// indexes in 64 bits, or emulates an H100.
 pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
@@ -70,6 +71,7 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) 
     let devices = [
         own.clone(),
         Hardware { class: Class::Gpu, ..own.clone() },
+        Hardware { class: Class::Threads, processors: 1, plane: 1, max_units: 6, fragments: Vec::new(), ..own.clone() },
         Hardware { max_grid: [3, 2, 65_535], ..own.clone() },
         Hardware { narrow_range, ..own.clone() },
         as_h100(&own, CudaCompiler::Llvm),
@@ -161,6 +163,7 @@ pub fn signature([m, n, k]: [usize; 3], layout: &str, element: Element) -> Signa
         element,
         space: Space { batch: 1, m, n, k },
         along_k,
+        overlap: [1; 2],
     }
 }
 

@@ -6,9 +6,6 @@ use cubecl::server::Handle;
 use crate::tile::layout::{Element, Rows};
 use crate::tile::plan::{Hardware, Refusal};
 
-/// Units in a cube of the kernels that treat each line alike. Every device allows this many.
-pub const FLAT_UNITS: usize = 256;
-
 /// Runs a kernel on `(executor, cubes, units in a cube)`, with bounds checks only if `cubecl.toml` asks for them.
 macro_rules! launch {
     ($grid:expr, $kernel:ident $(::<$($generic:ty),+>)? ($($argument:expr),+ $(,)?)) => {{
@@ -56,6 +53,11 @@ impl Executor {
         CubeCount::Static(cubes.div_ceil(y * z) as u32, y as u32, z as u32)
     }
 
+    /// A grid with a unit for each of `count` things, which [`flat_index`] numbers.
+    pub fn flat(&self, count: usize) -> (&Self, usize, usize) {
+        (self, count.div_ceil(self.hardware.flat_units()), self.hardware.flat_units())
+    }
+
     /// Sets every 32-bit word of a buffer.
     pub fn fill(&self, buffer: &Handle, word: u32) -> Result<(), Refusal> {
         let words = buffer.size_in_used() as usize / size_of::<u32>();
@@ -64,16 +66,20 @@ impl Executor {
         // SAFETY: the length is the buffer's own, and the kernel writes no line past the count it is given.
         unsafe {
             let buffer = BufferArg::from_raw_parts(buffer.clone(), words);
-            let on = (self, lines.div_ceil(FLAT_UNITS), FLAT_UNITS);
-            launch!(on, fill_words(address, width, buffer, lines, word));
+            launch!(self.flat(lines), fill_words(address, width, buffer, lines, word));
         }
         Ok(())
     }
 }
 
+#[cube]
+pub fn flat_index() -> usize {
+    CUBE_POS * CUBE_DIM as usize + UNIT_POS as usize
+}
+
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn fill_words<V: Size>(lines: &mut [Vector<u32, V>], count: usize, word: u32) {
-    let index = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    let index = flat_index();
     if index < count {
         lines[index] = Vector::new(word);
     }

@@ -82,6 +82,6 @@ impl Checks {
 fn barred(executor: &Executor, path: Path, cause: String) -> Verdict {
     let (device, refusal) = (&executor.hardware.name, Refusal::FailedCheck { path: path.to_string(), cause });
     log::warn!("{device}: {refusal}; no plan will use it");
-    record(&Arc::from(device.as_str()), Subject::Described(SELF_CHECK.into()), Route::Burn(refusal.clone().into()));
+    record(&Arc::from(device.as_str()), Subject::Described(SELF_CHECK), Route::Burn(refusal.clone().into()));
     Verdict::Failed(refusal)
 }

@@ -1,5 +1,7 @@
 //! The cost model: a plan's time from the problem and the device's properties alone.
 
+use std::time::Duration;
+
 use crate::signature::Signature;
 use crate::tile::{Class, Element, Grid, Hardware, Merge, Plan};
 
@@ -49,8 +51,29 @@ pub struct Demand {
     pub doubt: f64,
 }
 
+impl Demand {
+    /// Where a cube's planes run side by side.
+    pub fn shared_among(self, planes: usize) -> Self {
+        let share = |cycles: f64| cycles / planes as f64;
+        Self { busy: share(self.busy), alone: share(self.alone), spill: share(self.spill), ..self }
+    }
+}
+
+/// Writing this much pushes everything else out of the last-level cache.
+pub fn eviction_bytes(hardware: &Hardware) -> usize {
+    hardware.max_buffer_bytes.min(if hardware.class == Class::Gpu { 128 << 20 } else { 32 << 20 })
+}
+
+pub fn launch(hardware: &Hardware) -> Duration {
+    Duration::from_secs_f64(rates(hardware).launch / rates(hardware).hertz)
+}
+
+fn rates(hardware: &Hardware) -> &'static Rates {
+    if hardware.class == Class::Gpu { &GPU } else { &CPU }
+}
+
 pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hardware) -> f64 {
-    let rates = if hardware.class == Class::Gpu { &GPU } else { &CPU };
+    let rates = rates(hardware);
     let (space, p) = (&bucket.space, &plan.partitioning);
     let grid = Grid::new(space, plan);
     let (share, cells, bytes) = (grid.share as f64, space.cells() as f64, bucket.element.bytes() as f64);
@@ -61,12 +84,16 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
         _ => (1.0, share),
     };
     let write = tile_cells * if matches!(grid.merge, Merge::Atomic(_)) { rates.atomic } else { rates.store };
-    let walked = (space.m + space.n) as f64 * (grid.share * p.k.tile()).min(space.k) as f64 * bytes;
+    let footprint: f64 = bucket.footprint().iter().sum();
+    let walked = footprint * (grid.share * p.k.tile()).min(space.k) as f64 * bytes;
     let busy = demand.busy + demand.spill * walked / (walked + rates.cache);
 
+    // A unit's ordered atomics take a trip to memory each, one after another.
+    let is_ordered = hardware.ordered_atomics && matches!(grid.merge, Merge::Atomic(_));
+    let trips = 1.0 + if is_ordered { (tile_cells / plan.units(hardware) as f64).ceil() } else { 0.0 };
     // The busiest processor runs its cubes in waves of as many as are resident.
     let wave = |cubes: usize| {
-        let ends = jobs * (cubes as f64 * (write + demand.fixed) + rates.latency);
+        let ends = jobs * (cubes as f64 * (write + demand.fixed) + trips * rates.latency);
         steps * demand.alone.max(cubes as f64 * busy) + ends
     };
     let mine = grid.cubes.div_ceil(hardware.processors);
@@ -74,7 +101,7 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
     let compute = (mine / demand.resident) as f64 * wave(demand.resident) + if last > 0 { wave(last) } else { 0.0 };
 
     let all = hardware.processors as f64;
-    let operands = space.batch as f64 * (space.m + space.n) as f64 * space.k as f64;
+    let operands = space.batch as f64 * footprint * space.k as f64;
     let at_once = demand.in_flight * (grid.cubes as f64 / all).min(demand.resident as f64);
     let saturation = if hardware.class == Class::Gpu { (at_once / SATURATING_BYTES).min(1.0) } else { 1.0 };
     let memory = (operands + cells) * bytes / (rates.memory_bytes * all * saturation);

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Element, Executor, FLAT_UNITS, Instruction, Plan, Refusal, Rows, launch};
+use crate::tile::{Element, Executor, Instruction, Plan, Refusal, Rows, flat_index, launch};
 
 /// A prime, so that no tile or row length sends a fault's cells to the same few bins.
 const BINS: usize = 16_381;
@@ -14,7 +14,7 @@ impl Digest {
     pub fn of(executor: &Executor, result: &Rows, cells: usize) -> Result<Self, Refusal> {
         let (bins, address) = (cells.min(BINS), executor.hardware.address_type(cells)?);
         let (sums, element) = (executor.rows(bins, 2, Element::F32), result.element.stored());
-        let on = (executor, bins.div_ceil(FLAT_UNITS), FLAT_UNITS);
+        let on = executor.flat(bins);
         // SAFETY: the result has this many cells, and `sums` two words for each bin.
         unsafe { launch!(on, digest_cells(address, result.argument(), sums.argument(), cells, bins, element)) };
         let bytes = executor.client.read_one(sums.buffer).map_err(|error| Refusal::of_failure(&error))?;
@@ -53,7 +53,7 @@ pub fn tolerance(element: Element, k: usize, plans: [&Plan; 2]) -> f64 {
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn digest_cells<E: Numeric>(result: &[E], sums: &mut [f32], cells: usize, bins: usize, #[define(E)] _type: ElemType) {
-    let bin = CUBE_POS * FLAT_UNITS + UNIT_POS as usize;
+    let bin = flat_index();
     if bin < bins {
         let mut signed = 0.0f32;
         let mut squares = 0.0f32;

@@ -1,31 +1,42 @@
 //! From a problem to a plan, for any family of kernels: ranking, timing, and a stored choice.
 
 mod attempt;
-mod bucket;
+mod bench;
+mod challengers;
 mod checks;
 pub mod cost;
+#[cfg(test)]
+mod device_tests;
 mod digest;
+mod duel;
+mod entry;
 mod pick;
+mod probe;
 mod rank;
 mod recovery;
+mod search;
 mod store;
 #[cfg(test)]
 mod tests;
 mod trial;
 mod tuner;
+mod usage;
 
 use std::sync::Arc;
 
 pub use attempt::{Attempt, confirm};
 pub use rank::Candidate;
-pub use tuner::{Rival, Tuner};
 #[cfg(test)]
-pub use {bucket::bucket, rank::check_merge, rank::rank};
+pub use rank::{check_merge, rank};
+pub use recovery::recover_store;
+pub use tuner::Tuner;
 
 use self::cost::Demand;
-use crate::Reason;
 use crate::signature::Signature;
 use crate::tile::{Element, Executor, Hardware, Path, Plan, Refusal, Rows};
+
+/// Runs Burn's own kernel into a result.
+pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
 
 /// The plans of a kernel, and what they cost. The rest of this module knows kernels only through it.
 pub trait Family: Send + Sync {
@@ -63,9 +74,9 @@ pub trait Tunable: Sync {
         true
     }
 
-    /// Why Burn's kernel is taken to be the faster until the two have been timed, if it is.
-    fn defers(&self, _hardware: &Hardware) -> Option<Reason> {
-        None
+    /// Whether programs usually run it on an operand that has left the caches since the last call.
+    fn has_cold_operand(&self) -> bool {
+        false
     }
 
     /// Replaces `result` with the bare result, and touches nothing else.

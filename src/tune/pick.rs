@@ -2,20 +2,23 @@
 
 use std::mem::discriminant;
 
+use super::cost;
 use super::rank::Candidate;
 use crate::signature::Signature;
-use crate::tile::{Merge, Plan};
+use crate::tile::{Hardware, Merge, Plan};
 use crate::{Config, Determinism, Mode, Tune};
 
 /// K is long from this multiple of the batch times the longer side of the result.
 const LONG_K: usize = 32;
-/// The model errs by about this much, so a smaller lead is not worth a compile.
+/// The model errs by about this much, so a smaller lead is not worth a compile. Neither is one of a few launches.
 const WORTHWHILE_LEAD: f64 = 1.1;
+const WORTHWHILE_LAUNCHES: u32 = 2;
 
 /// `failed` did not run for this bucket, and `compiled` have run for those that [may drift to](may_drift_to) it.
 pub fn untimed(
     ranked: &[Candidate],
     bucket: &Signature,
+    hardware: &Hardware,
     config: &Config,
     failed: &[Plan],
     compiled: &[Plan],
@@ -35,7 +38,8 @@ pub fn untimed(
     let best = ranked.first()?;
     // History must not choose the order of a sum, nor a plan that no timing will replace.
     let may_reuse = config.determinism == Determinism::Off && config.tune == Tune::Lazy;
-    let mut close = ranked.iter().take_while(|it| may_reuse && it.estimate <= best.estimate.mul_f64(WORTHWHILE_LEAD));
+    let slowest = best.estimate.mul_f64(WORTHWHILE_LEAD) + WORTHWHILE_LAUNCHES * cost::launch(hardware);
+    let mut close = ranked.iter().take_while(|it| may_reuse && it.estimate <= slowest);
     Some(*close.find(|it| compiled.iter().any(|other| share_kernels(&it.plan, other))).unwrap_or(best))
 }
 

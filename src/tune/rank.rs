@@ -5,7 +5,7 @@ use super::Family;
 use super::cost::{self, Demand};
 use crate::Determinism;
 use crate::signature::Signature;
-use crate::tile::{Class, Hardware, Merge, Partitioning, Plan, Refusal};
+use crate::tile::{Class, Grid, Hardware, Instruction, Merge, Partitioning, Plan, Refusal};
 
 /// A plan that a device can run, with the cost model's guess at its time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +27,9 @@ pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determ
         let is_ordered = determinism == Determinism::Off || !matches!(plan.merge, Merge::Atomic(_));
         if is_ordered && check_merge(family, &plan, bucket, hardware).is_ok() {
             let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, demand, hardware).min(1e9));
-            ranked.push(Candidate { plan, estimate, runs_untimed: family.runs_untimed(&plan) });
+            // Batch invariance gives up splitting, which is its price.
+            let is_spread = determinism == Determinism::BatchInvariant || !leaves_device_idle(&plan, bucket, hardware);
+            ranked.push(Candidate { plan, estimate, runs_untimed: is_spread && family.runs_untimed(&plan) });
         }
     };
     if determinism == Determinism::BatchInvariant {
@@ -41,6 +43,16 @@ pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determ
     }
     ranked.sort_by_key(|candidate| candidate.estimate);
     ranked
+}
+
+/// Whether each unit walks a long sum while half of the device or more has nothing to do. Such a plan is far off if the
+/// cost model errs at all.
+fn leaves_device_idle(plan: &Plan, bucket: &Signature, hardware: &Hardware) -> bool {
+    // A shorter one is over in about the time of the launch that would merge its parts.
+    let long = if hardware.class == Class::Gpu { 1 << 12 } else { 1 << 17 };
+    let (grid, k) = (Grid::new(&bucket.space, plan), plan.partitioning.k);
+    let workers = if plan.instruction == Instruction::Fma { k.workers() } else { 1 };
+    2 * grid.cubes <= hardware.processors && grid.share * k.tile() / workers > long
 }
 
 /// Whether a bucket can take a plan whose tiles are known to fit the device.

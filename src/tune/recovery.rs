@@ -2,11 +2,13 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::sync::Mutex;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io, panic};
 
 use cubecl::future::block_on;
+
+use crate::lock::locked;
 
 /// The database, its write-ahead log and the log's index.
 const SUFFIXES: [&str; 3] = ["", "-wal", "-tshm"];
@@ -21,15 +23,16 @@ enum Health {
 
 /// Call it before anything opens the store, since CubeCL keeps the file that it opened.
 pub fn recover_store() {
-    static CHECKED: Once = Once::new();
-    CHECKED.call_once(|| {
-        let store = cubecl::environment::path();
+    static CHECKED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    let (store, mut checked) = (cubecl::environment::path(), locked(&CHECKED));
+    if !checked.contains(&store) {
         let health = if store.is_file() { examine(&store) } else { Health::Sound };
         if health != Health::Sound {
             let moved = set_aside(&store, health);
             moved.unwrap_or_else(|error| log::warn!("{} cannot be opened: {error}", store.display()));
         }
-    });
+        checked.push(store);
+    }
 }
 
 /// A copy settles a doubt, since it shares no lock and no permission.

@@ -1,12 +1,15 @@
 //! Choices that outlive the process, in CubeCL's store and so in its bundles.
 
+use std::num::NonZeroU16;
+
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 
 use super::Family;
 use super::rank::check_merge;
 use super::recovery::recover_store;
+use super::search::Progress;
 use crate::signature::Signature;
-use crate::tile::{Executor, Hardware, Path, Plan};
+use crate::tile::{Executor, Hardware, ParsePlanError, Path, Plan};
 
 /// The first word of each value. Raise it when a change to the kernels makes earlier timings or passes misleading. A
 /// value without one is of revision 1.
@@ -15,13 +18,30 @@ const KERNEL_REVISION: &str = "r2";
 const BURN_WON: &str = "burn";
 const TILE_WON: &str = "tile";
 const PASSED: &str = "passed";
+const PROCESSORS: &str = "processors";
 
 /// A stored value.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kept<T> {
+enum Kept<T> {
     Current(T),
     /// From other kernels than these.
     Stale(T),
+}
+
+impl<T> Kept<T> {
+    fn current(self) -> Option<T> {
+        if let Self::Current(value) = self { Some(value) } else { None }
+    }
+}
+
+/// What earlier runs found out about a bucket.
+#[derive(Default)]
+pub struct Record {
+    pub progress: Option<Progress>,
+    /// The winner among other kernels than these.
+    pub earlier: Option<Plan>,
+    /// Seconds on the device.
+    pub used: f64,
 }
 
 /// Keys and values are the text that the report prints. Nothing read here is trusted: an entry that
@@ -40,48 +60,79 @@ impl Choices {
         Self(Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy)))
     }
 
-    pub fn plan(&mut self, family: &dyn Family, bucket: &Signature, hardware: &Hardware) -> Option<Kept<Plan>> {
-        let key = bucket.to_string();
-        let kept = self.read(&key)?;
-        let (Kept::Current(text) | Kept::Stale(text)) = &kept;
-        let checked = text.parse::<Plan>().map_err(|error| error.to_string()).and_then(|plan| {
+    pub fn record(&mut self, family: &dyn Family, bucket: &Signature, hardware: &Hardware) -> Record {
+        let fitting = |text: &str| {
+            let plan: Plan = text.parse().map_err(|error: ParsePlanError| error.to_string())?;
             let fits =
                 plan.check_tiles(bucket.element, hardware).and_then(|()| check_merge(family, &plan, bucket, hardware));
-            fits.map_err(|refusal| refusal.to_string())?;
-            Ok(if matches!(kept, Kept::Current(_)) { Kept::Current(plan) } else { Kept::Stale(plan) })
-        });
-        checked
-            .inspect_err(|cause| {
-                log::warn!("dropping the stored plan `{text}` for {bucket}: {cause}");
-                self.0.purge_key(&key);
-            })
-            .ok()
+            fits.map(|()| plan).map_err(|refusal| refusal.to_string())
+        };
+        let [plan_key, search_key, rival_key, used_key] = keys(bucket);
+        let used = self.parsed("time", &used_key, seconds).and_then(Kept::current).unwrap_or(0.0);
+        let search = |text: &str| {
+            let parts: Vec<&str> = text.split("; ").collect();
+            let [debt, champion, tried @ ..] = &parts[..] else { return Err("it names no plan".into()) };
+            let tried = tried.iter().map(|it| fitting(it)).collect::<Result<_, _>>()?;
+            Ok(Progress { debt: seconds(debt)?, tried, ..Progress::new(fitting(champion)?) })
+        };
+        let progress = self.parsed("search", &search_key, search).and_then(Kept::current);
+        match self.parsed("plan", &plan_key, fitting) {
+            Some(Kept::Current(champion)) => {
+                let burn_wins = self.parsed("winner", &rival_key, winner).and_then(Kept::current);
+                let progress = Progress {
+                    is_over: true,
+                    burn_wins,
+                    debt: progress.map_or(0.0, |it| it.debt),
+                    ..Progress::new(champion)
+                };
+                Record { progress: Some(progress), earlier: None, used }
+            }
+            Some(Kept::Stale(plan)) => Record { progress, earlier: Some(plan), used },
+            None => Record { progress, earlier: None, used },
+        }
     }
 
-    pub fn burn_wins(&mut self, bucket: &Signature) -> Option<bool> {
-        let key = rival_key(bucket);
-        let Kept::Current(winner) = self.read(&key)? else { return None };
-        match winner.as_str() {
-            BURN_WON => Some(true),
-            TILE_WON => Some(false),
-            other => {
-                log::warn!("dropping the stored winner `{other}` for {bucket}");
-                self.0.purge_key(&key);
-                None
-            }
+    pub fn keep(&mut self, bucket: &Signature, Progress { champion, tried, debt, is_over, burn_wins }: &Progress) {
+        let [plan_key, search_key, rival_key, _] = keys(bucket);
+        match burn_wins {
+            Some(wins) => self.write(rival_key, if *wins { BURN_WON } else { TILE_WON }),
+            // It would be about another plan.
+            None => drop(self.0.purge_key(&rival_key)),
         }
+        // Once the search is over, only its cost is still of use.
+        let plans: Vec<String> =
+            [champion].into_iter().chain(tried.iter().filter(|_| !is_over)).map(Plan::to_string).collect();
+        self.write(search_key, &format!("{debt:.3}; {}", plans.join("; ")));
+        if *is_over {
+            self.write(plan_key, &champion.to_string());
+        }
+    }
+
+    /// Forgets all that was timed, but not the time used, so that the bucket is soon tuned again.
+    pub fn forget(&mut self, bucket: &Signature) {
+        let [timed @ .., _used] = keys(bucket);
+        timed.iter().for_each(|key| drop(self.0.purge_key(key)));
+    }
+
+    /// Other processes may have added to it meanwhile.
+    pub fn add_used(&mut self, bucket: &Signature, more: f64) {
+        let [.., key] = keys(bucket);
+        let so_far = self.parsed("time", &key, seconds).and_then(Kept::current).unwrap_or(0.0);
+        self.write(key, &format!("{:.3}", so_far + more));
+    }
+
+    pub fn processors(&mut self) -> Option<usize> {
+        let count =
+            |text: &str| text.parse::<NonZeroU16>().map(|it| it.get().into()).map_err(|error| error.to_string());
+        self.parsed("count", &PROCESSORS.into(), count).and_then(Kept::current)
+    }
+
+    pub fn keep_processors(&mut self, count: usize) {
+        self.write(PROCESSORS.into(), &count.to_string());
     }
 
     pub fn has_passed(&mut self, path: Path) -> bool {
         self.read(&check_key(path)) == Some(Kept::Current(PASSED.into()))
-    }
-
-    pub fn keep_plan(&mut self, bucket: &Signature, plan: Plan) {
-        self.write(bucket.to_string(), &plan.to_string());
-    }
-
-    pub fn keep_burn_wins(&mut self, bucket: &Signature, wins: bool) {
-        self.write(rival_key(bucket), if wins { BURN_WON } else { TILE_WON });
     }
 
     pub fn keep_pass(&mut self, path: Path) {
@@ -90,6 +141,18 @@ impl Choices {
 
     pub fn forget_pass(&mut self, path: Path) {
         self.0.purge_key(&check_key(path));
+    }
+
+    fn parsed<T>(&mut self, what: &str, key: &String, parse: impl Fn(&str) -> Result<T, String>) -> Option<Kept<T>> {
+        let (text, kept): (String, fn(T) -> Kept<T>) = match self.read(key)? {
+            Kept::Current(text) => (text, Kept::Current),
+            Kept::Stale(text) => (text, Kept::Stale),
+        };
+        let dropped = |cause: &String| {
+            log::warn!("dropping the stored {what} `{text}` for {key}: {cause}");
+            self.0.purge_key(key);
+        };
+        parse(&text).inspect_err(dropped).ok().map(kept)
     }
 
     fn read(&mut self, key: &String) -> Option<Kept<String>> {
@@ -119,6 +182,15 @@ fn check_key(path: Path) -> String {
     format!("self-check {path}")
 }
 
-fn rival_key(bucket: &Signature) -> String {
-    format!("{bucket} against Burn")
+/// Those of its plan, its unfinished search, its winner and its time used.
+fn keys(bucket: &Signature) -> [String; 4] {
+    ["", " search", " against Burn", " used"].map(|suffix| format!("{bucket}{suffix}"))
+}
+
+fn seconds(text: &str) -> Result<f64, String> {
+    text.parse().ok().filter(|it| (0.0..1e12).contains(it)).ok_or_else(|| "it is no number of seconds".into())
+}
+
+fn winner(text: &str) -> Result<bool, String> {
+    [TILE_WON, BURN_WON].contains(&text).then_some(text == BURN_WON).ok_or_else(|| "it names neither side".into())
 }

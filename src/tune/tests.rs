@@ -1,17 +1,15 @@
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::trial::{Trial, race};
-use super::{Candidate, Family, Tunable, bucket, pick, rank};
-use crate::kernels::matmul::{Product, ProductFamily};
+use super::{Candidate, Family, Tunable, pick, rank};
+use crate::kernels::matmul::ProductFamily;
 use crate::signature::Signature;
 use crate::testing::{client, gpu_problems, integer_product, signature};
 use crate::tile::CudaCompiler::{Cpp, Llvm};
-use crate::tile::{Axis, Element, Executor, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, Rows};
+use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan};
 use crate::{Config, Determinism, Tune};
 
 fn ranked(problem: &Signature, hardware: &Hardware) -> Vec<Plan> {
-    rank(&ProductFamily::AnyLoad, &bucket(problem), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
+    rank(&ProductFamily::AnyLoad, &problem.bucket(), hardware, Determinism::Off).iter().map(|it| it.plan).collect()
 }
 
 /// In each type, an H100's untimed pick under each compiler.
@@ -106,69 +104,6 @@ fn operands_that_no_tensor_map_describes_do_not_vouch_for_tma() {
     assert!(!product.exercises(&plan));
 }
 
-/// A product that one plan gets wrong, the faster for it.
-struct Faulty {
-    right: Product,
-    plan: Plan,
-    /// What that plan computes instead, if anything.
-    wrong: Option<Product>,
-}
-
-impl Tunable for Faulty {
-    fn signature(&self) -> Signature {
-        self.right.signature()
-    }
-
-    fn family(&self) -> Arc<dyn Family> {
-        self.right.family()
-    }
-
-    fn result(&self) -> ([usize; 2], Element) {
-        self.right.result()
-    }
-
-    fn exercises(&self, plan: &Plan) -> bool {
-        self.right.exercises(plan)
-    }
-
-    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        let product = if plan == self.plan { self.wrong.as_ref() } else { Some(&self.right) };
-        product.map_or(Ok(()), |it| it.run(executor, plan, result))
-    }
-}
-
-#[test]
-fn a_wrong_candidate_does_not_win() {
-    let client = client();
-    let executor = Executor::of(&client);
-    let (right, _) = integer_product(&client, [32, 32, 4096], "NN", 1);
-    let slow: Plan = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap();
-    let fast: Plan = "m1x1x8 n1x8x1 k1x1x4 v4 fma direct whole".parse().unwrap();
-    let winner = |wrong: Option<Product>| {
-        let problem = Faulty { right: right.clone(), plan: fast, wrong };
-        Trial::new(&executor, &problem).best(
-            slow,
-            None,
-            &[Candidate { plan: fast, estimate: Default::default(), runs_untimed: true }],
-            |_| true,
-        )
-    };
-    let mut short = right.clone();
-    short.space.k -= 4;
-    assert_eq!(winner(Some(short)), Some(slow), "the last step is missing");
-    assert_eq!(winner(None), Some(slow), "nothing is written");
-
-    let trial = Trial::new(&executor, &right);
-    assert!(trial.is_right(&fast, &slow, &trial.digest(slow).unwrap()));
-}
-
-#[test]
-fn one_lucky_run_or_a_drifting_clock_does_not_decide_a_race() {
-    let mut times = [[100, 120], [300, 360], [200, 40], [500, 600], [50, 60]].into_iter().flatten();
-    let lags = race(2, 5, |_| Duration::from_secs(times.next().unwrap()));
-    assert_eq!(lags, [1.0, 1.2]);
-}
-
 #[test]
 fn a_compiled_kernel_is_picked_only_if_it_is_close_and_timing_can_replace_it() {
     let plan = |rows, merge| format!("m1x8x{rows} n1x1x8 k1x1x4 v4 fma direct {merge}").parse::<Plan>().unwrap();
@@ -179,7 +114,9 @@ fn a_compiled_kernel_is_picked_only_if_it_is_close_and_timing_can_replace_it() {
         runs_untimed: true,
     });
     let problem = signature([64; 3], "NN", Element::F32);
-    let pick = |config: Config, compiled| pick::untimed(&ranked, &problem, &config, &[], &[compiled]).unwrap().plan;
+    let pick = |config: Config, compiled| {
+        pick::untimed(&ranked, &problem, &Hardware::h100(Llvm), &config, &[], &[compiled]).unwrap().plan
+    };
 
     assert_eq!(pick(Config::default(), plan(3, "workspace:16")), close);
     assert_eq!(pick(Config::default(), plan(3, "atomic:2")), best);

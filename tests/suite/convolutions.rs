@@ -237,10 +237,10 @@ fn what_is_not_served_runs_on_burn_and_says_why() {
 }
 
 #[test]
-fn auto_takes_a_depthwise_weight_gradient_and_leaves_its_forward_pass() {
+fn auto_sets_off_no_tuning_of_burns_for_a_depthwise_layer() {
     installed(&[("BURN_TILE_TUNE", "off")], || {
         Layer::new([1, 4, 5, 5], [4, 1, 3, 3], [1, 1, 1]).assert_right(STOCK, DType::F32);
-        assert_eq!((plans_of(PARTS[0]).len(), calls_on_tiles(PARTS[2])), (0, 1), "{}", burn_tile::report());
+        assert_eq!(PARTS.map(calls_on_tiles), [1; 3]);
     });
 }
 

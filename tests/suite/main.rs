@@ -16,6 +16,9 @@ mod determinism;
 #[allow(dead_code, reason = "the tests have no command line")]
 mod devices;
 mod docs;
+#[path = "../../examples/doctor.rs"]
+#[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
+mod doctor;
 mod drop_in;
 #[path = "../../examples/gpt2/engine/mod.rs"]
 #[allow(dead_code, reason = "the tests print no text")]
@@ -26,6 +29,7 @@ mod faults;
 #[path = "../../examples/gpt2/finetune.rs"]
 mod finetune;
 mod finetune_runs;
+mod first_calls;
 #[path = "../../examples/common/flags.rs"]
 mod flags;
 #[path = "../../examples/common/footprint/mod.rs"]
@@ -67,6 +71,7 @@ mod server_tokens;
 mod shape_lists;
 #[path = "../../examples/common/shapes/mod.rs"]
 mod shapes;
+mod showing;
 mod support;
 #[path = "../../examples/common/text.rs"]
 mod text;

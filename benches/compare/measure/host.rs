@@ -1,4 +1,4 @@
-//! What the host spends: on first calls, on warm ones, and in memory.
+//! What the host spends: on a warm call, and in memory.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
@@ -6,23 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
-use burn::nn::LinearConfig;
 use burn::prelude::*;
-use burn::tensor::activation::gelu;
 use cubecl::dry_run::DryRun;
-
-/// A linear layer and its activation, once for each length.
-pub fn time_lengths(lengths: &[usize], device: &Device) -> Result<f64> {
-    const WIDTH: usize = 128;
-    let layer = LinearConfig::new(WIDTH, 2 * WIDTH).init(device);
-    let inputs: Vec<Tensor<2>> = lengths.iter().map(|length| Tensor::ones([*length, WIDTH], device)).collect();
-    device.sync()?;
-    let start = Instant::now();
-    for input in inputs {
-        gelu(layer.forward(input)).try_into_data()?;
-    }
-    Ok(start.elapsed().as_secs_f64())
-}
 
 /// A dry run does all of the host's work and drops each launch, which leaves the device out of it.
 pub fn time_tiny_products(calls: usize, device: &Device) -> Result<f64> {

@@ -3,9 +3,11 @@
 pub mod accuracy;
 pub mod call;
 pub mod convolution;
+pub mod first_calls;
 pub mod gpt2;
 mod host;
 pub mod linear;
+mod llama;
 mod memory;
 pub mod product;
 pub mod roofline;
@@ -43,8 +45,8 @@ pub enum Request {
     Accuracy(accuracy::Case, Option<Merge>),
     /// The prepared case's plans, in the model's order, each with whether it may run untimed.
     Plans,
-    /// The seconds that a layer takes over these sequence lengths.
-    Lengths(Vec<usize>),
+    /// Answered by `first_calls::Calls`.
+    FirstCalls(first_calls::Program),
     /// The seconds of host time for each of this many tiny products.
     Dispatch(usize),
     /// Runs the shapes of this range of a fixed random list. Answered by the bytes on the heap.
@@ -108,7 +110,7 @@ pub fn serve() -> Result<()> {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| (it.plan, it.runs_untimed)).collect::<Vec<_>>())
             }
-            Request::Lengths(lengths) => json!(host::time_lengths(&lengths, &device)?),
+            Request::FirstCalls(program) => json!(program.run(&device)?),
             Request::Dispatch(calls) => json!(host::time_tiny_products(calls, &device)?),
             Request::Shapes(range) => json!(host::heap_after_shapes(range, &device)?),
         };

@@ -4,12 +4,13 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::gelu;
 use burn::tensor::{DType, Distribution};
-use burn_tile::{Plan, ops};
+use burn_tile::{Plan, Row, ops};
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 
 use super::call::time_batch;
 use super::memory::peak_bytes;
+use crate::cells;
 use crate::shapes::{Precision, Problem};
 
 /// Copies of the operands take turns until they pass any GPU's last-level cache.
@@ -73,35 +74,24 @@ impl Bench {
         let before = burn_tile::report();
         let (_result, peak) = peak_bytes(client, &self.device, || self.call(0, None))?;
         let extra_bytes = peak.saturating_sub(self.result_bytes() as u64);
-        let plan = burn_tile::report().rows().iter().find(|row| !before.rows().contains(row)).and_then(|row| row.plan);
+        let is_unchanged = |row: &Row| {
+            before.rows().iter().any(|it| (&it.problem, it.plan, it.calls) == (&row.problem, row.plan, row.calls))
+        };
+        let plan = burn_tile::report().rows().iter().find(|row| !is_unchanged(row)).and_then(|row| row.plan);
         Ok(Prepared { error, extra_bytes, plan })
     }
 
-    /// Checks a grid of cells that takes in all four edges against f64 on the host.
     fn worst_error(&self, result: Tensor<2>) -> f64 {
-        const SAMPLES: usize = 6;
-        let [m, n, k] = self.case.problem.extents();
-        let spread = |extent: usize| {
-            let positions: [i32; SAMPLES] = std::array::from_fn(|nth| (nth * (extent - 1) / (SAMPLES - 1)) as i32);
-            Tensor::<1, Int>::from_data(positions, &self.device)
-        };
-        let host = |tensor: Tensor<2>| tensor.cast(DType::F32).into_data().iter::<f64>().collect::<Vec<_>>();
         let (lhs, rhs) = self.operands[0].clone();
-        let (rows, columns) = (host(lhs.select(0, spread(m))), host(rhs.select(1, spread(n)).transpose()));
-        let sums = rows.chunks(k).flat_map(|row| {
-            columns.chunks(k).map(move |column| row.iter().zip(column).map(|(a, b)| a * b).sum::<f64>())
-        });
-        let mut expected: Vec<f64> = sums.collect();
+        let mut expected = cells::expected(lhs, rhs);
         if self.case.epilogue {
-            let bias = host(self.bias.clone().select(1, spread(n)));
+            let bias = cells::on_host(cells::sampled(self.bias.clone(), 1));
             let biased: Vec<f64> = expected.iter().zip(bias.iter().cycle()).map(|(sum, bias)| sum + bias).collect();
             let biased =
-                Tensor::<2>::from_data(TensorData::new(biased, [SAMPLES, SAMPLES]), (&Device::flex(), DType::F64));
+                Tensor::<2>::from_data(TensorData::new(biased, [cells::SAMPLES; 2]), (&Device::flex(), DType::F64));
             expected = gelu(biased).into_data().iter().collect();
         }
-        let actual = host(result.select(0, spread(m)).select(1, spread(n)));
-        let errors = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
-        errors.map(|error| if error.is_finite() { error } else { f64::MAX }).fold(0.0, f64::max)
+        cells::worst_error(result, &expected)
     }
 
     pub fn time(&self, plan: Option<Plan>) -> Result<f64> {

@@ -1,15 +1,15 @@
-//! What the training examples share: the loop with its progress bar, and `--compare`.
+//! What the training examples share: the loop with its progress bar, `--compare` and `--profile`.
 
 mod plot;
 mod plot_file;
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::tensor::Device;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,10 @@ pub struct Trainer {
     /// Train on stock Burn and then on the plugin, from one seed, and draw loss and step time
     #[arg(long, value_name = "SVG", num_args = 0..=1, default_missing_value = "compare.svg")]
     compare: Option<PathBuf>,
+    /// Time each launch of the last step, print where the time went, and write a trace that Perfetto opens
+    #[arg(long, value_name = "JSON", num_args = 0..=1, default_missing_value = "profile.json")]
+    #[arg(conflicts_with = "compare")]
+    profile: Option<PathBuf>,
     /// Marks one side of a comparison, which leaves its curve here.
     #[arg(long, hide = true)]
     curve: Option<PathBuf>,
@@ -47,6 +51,11 @@ impl Trainer {
         self.compare.is_some()
     }
 
+    #[allow(dead_code, reason = "only an example with a Learner asks")]
+    pub fn profiles(&self) -> bool {
+        self.profile.is_some()
+    }
+
     /// Whether this is the stock side of a comparison.
     #[allow(dead_code, reason = "only an example with fused modules asks")]
     pub fn is_baseline(&self) -> bool {
@@ -64,12 +73,24 @@ impl Trainer {
     ) -> Result<M> {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let progress = ProgressBar::new(steps as u64).with_style(style);
-        let device = device.identity().map(|it| it.name).unwrap_or_default();
-        let mut curve = Curve { device, losses: Vec::new(), seconds: Vec::new() };
+        let mut trace = self.profile.as_deref().map(open_trace).transpose()?;
+        let mut curve = Curve {
+            device: device.identity().map(|it| it.name).unwrap_or_default(),
+            losses: Vec::new(),
+            seconds: Vec::new(),
+        };
         for step in 1..=steps {
             let start = Instant::now();
             let loss;
-            (model, loss) = learn(model, step);
+            (model, loss) = match trace.take_if(|_| step == steps) {
+                Some(mut file) => {
+                    let (learnt, profile) = burn_tile::profile(device, || learn(model, step));
+                    progress.suspend(|| println!("{profile}"));
+                    file.set_len(0).and_then(|()| file.write_all(profile.trace().as_bytes()))?;
+                    learnt
+                }
+                None => learn(model, step),
+            };
             let seconds = start.elapsed().as_secs_f64();
             ensure!(loss.is_finite(), "the loss is {loss} at step {step}; try a lower --learning-rate");
             curve.losses.push(loss.into());
@@ -88,6 +109,16 @@ impl Trainer {
         }
         Ok(model)
     }
+}
+
+/// Only an earlier trace is replaced, and not before the new one is there.
+fn open_trace(path: &Path) -> Result<fs::File> {
+    let file = fs::File::options().read(true).append(true).create(true).open(path);
+    let file = file.with_context(|| format!("--profile: cannot write {}", path.display()))?;
+    let (expected, mut opening) = (br#"{"traceEvents":"#, Vec::new());
+    (&file).take(expected.len() as u64).read_to_end(&mut opening)?;
+    ensure!(opening.is_empty() || opening == expected, "--profile: {} exists and is not a trace", path.display());
+    Ok(file)
 }
 
 const STOCK: &str = "stock Burn";

@@ -37,7 +37,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="a folder for each launch's code. The first tile kernel's is `main`")
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("extents", metavar="MxNxK", type=extents, nargs="?")
-    what.add_argument("--check", action="store_true", help="hold the benchmark's GPU rows, and each op, to their budgets")
+    what.add_argument(
+        "--check", action="store_true", help="hold the benchmark's GPU rows, and each op, to their budgets"
+    )
     arguments = parser.parse_args()
     if arguments.plan and "matmul" not in arguments.op:
         parser.error(f"{arguments.op} takes no --plan")
@@ -76,7 +78,10 @@ def main() -> None:
     compiler = arguments.compiler
     single = Job(arguments.op, arguments.dtype, arguments.extents, arguments.layout, arguments.plan)
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {Path(scratch, str(nth)): job for nth, job in enumerate(budgets.jobs(compiler) if arguments.check else [single])}
+        jobs = {
+            Path(scratch, str(nth)): job
+            for nth, job in enumerate(budgets.jobs(compiler) if arguments.check else [single])
+        }
         for folder in jobs:
             folder.mkdir()
         export(compiler, jobs, Path(scratch))

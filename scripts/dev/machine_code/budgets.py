@@ -46,7 +46,9 @@ def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:
     if side == 1:
         return {"loads under 16 B": counts.narrowest_load == 16, "under 32 KiB in flight": counts.in_flight >= 32 << 10}
     if not is_half:
-        return {"over 3.0 instructions": counts.instructions <= 3.0, "a spill": counts.spilled == 0} if side >= 128 else {}
+        return (
+            {"over 3.0 instructions": counts.instructions <= 3.0, "a spill": counts.spilled == 0} if side >= 128 else {}
+        )
     if side < 128:
         most = 4.0 if side > 16 else 6.0
         return {f"over {most} instructions": counts.instructions <= most}

@@ -88,7 +88,9 @@ def until_first_wait(loop: list[Instruction]) -> list[Instruction]:
 
 def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
     registers, stack = (int(re.findall(rf"{label}:(\d+)", listing)[0]) for label in ("REG", "STACK"))
-    code = [Instruction(int(at, 16), name, rest, int(upper, 16)) for at, name, rest, upper in INSTRUCTION.findall(listing)]
+    code = [
+        Instruction(int(at, 16), name, rest, int(upper, 16)) for at, name, rest, upper in INSTRUCTION.findall(listing)
+    ]
     # Each of four schedulers has 512 registers a lane, given out in eights. The driver keeps 1 KiB for each cube.
     planes = -(-threads // 32)
     resident = min(min(64, 4 * (512 // (-(-registers // 8) * 8))) // planes, (228 << 10) // (shared + 1024), 32)
@@ -106,12 +108,30 @@ def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
         summary += f"; {each:.2f} instructions for each of {matrix} matrix ones, {integers:.2f} integer"
         summary += "; asynchronous loads" if copies else f"; loads overlap {overlap:.0%}"
     elif loop:
-        summary += f"; {len(loop)} instructions a step; loads of {min(loads)} B, {in_flight / 1024:.0f} KiB in flight an SM"
-    return Counts(stack, any(it.is_a("LDL", "STL") for it in loop), matrix > 0, summary, resident * planes, each, integers, overlap, min(loads, default=16), in_flight)
+        summary += (
+            f"; {len(loop)} instructions a step; loads of {min(loads)} B, {in_flight / 1024:.0f} KiB in flight an SM"
+        )
+    return Counts(
+        stack,
+        any(it.is_a("LDL", "STL") for it in loop),
+        matrix > 0,
+        summary,
+        resident * planes,
+        each,
+        integers,
+        overlap,
+        min(loads, default=16),
+        in_flight,
+    )
 
 
 def of_rdna(listing: str) -> Counts:
     statistics = {name: int(value) for name, value in re.findall(r"^([\w -]+): (\d+)$", listing, re.MULTILINE)}
     spilled = statistics["Spilled VGPRs"] + statistics["Scratch size"]
     matrix = listing.count("v_wmma")
-    return Counts(spilled, spilled > 0, matrix > 0, f"{statistics['VGPRs']} registers, {spilled} spilled, {matrix} matrix instructions")
+    return Counts(
+        spilled,
+        spilled > 0,
+        matrix > 0,
+        f"{statistics['VGPRs']} registers, {spilled} spilled, {matrix} matrix instructions",
+    )

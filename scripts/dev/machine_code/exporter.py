@@ -58,7 +58,9 @@ def with_llvm(artifacts: list[Any]) -> list[Any]:
     nodes = {it["id"]: it for it in metadata["resolve"]["nodes"]}
     # A crate that build scripts use too is built twice, and theirs is not optimised.
     by_optimisation = sorted(artifacts, key=lambda it: str(it["profile"]["opt_level"]))
-    libraries = {it["package_id"]: it["filenames"][0] for it in by_optimisation if it["target"]["kind"] != ["custom-build"]}
+    libraries = {
+        it["package_id"]: it["filenames"][0] for it in by_optimisation if it["target"]["kind"] != ["custom-build"]
+    }
     dependencies = executable(artifacts).parent
     folder = dependencies.parent / "cubecl-llvm"
     search = ["-L", f"dependency={dependencies}", "-L", str(folder)]
@@ -71,7 +73,9 @@ def with_llvm(artifacts: list[Any]) -> list[Any]:
             print(f"building {name}", file=sys.stderr)
             source = Path(package["manifest_path"]).parent / "src/lib.rs"
             command = ["rustc", str(source), "--crate-type=rlib", f"--crate-name={crate}", f"--edition={edition}"]
-            command += [f'--cfg=feature="{it}"' for it in features] + [f"--extern={it}={at}" for it, at in needed.items()]
+            command += [f'--cfg=feature="{it}"' for it in features] + [
+                f"--extern={it}={at}" for it, at in needed.items()
+            ]
             subprocess.run([*command, *search, "--cap-lints=allow", f"--out-dir={folder}"], check=True)
     links = [str(llvm), f"-Wl,-rpath,{llvm.parent}"]
     externs = ["--extern=cubecl_llvm", "--extern=llvm_sys", "-L", str(folder)]

@@ -8,10 +8,11 @@ use cubecl::prelude::*;
 
 use crate::kernels::matmul::Product;
 use crate::tile::{
-    Axis, AxisMap, Cut, Executor, Input, Instruction, Load, Merge, Partitioning, Plan, Refusal, Rows, launch,
+    Axis, AxisMap, Cut, Executor, Input, Instruction, Load, Merge, Optional, Partitioning, Plan, Refusal, Rows,
+    is_finite, is_nan, launch,
 };
 
-const UNITS: u32 = 32;
+const UNITS: usize = 32;
 const ONE: Cut = Cut::new(1, 1, 1);
 const TERM_BY_TERM: Plan = Plan {
     partitioning: Partitioning { m: ONE, n: ONE, k: ONE, width: 1 },
@@ -40,7 +41,7 @@ pub fn leave_out_padding(
     let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1, &executor.hardware));
     let cells = CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k);
     let (bias, element) = (bias.map(Rows::argument).into(), result.element.stored());
-    let on = (executor, space.batch * across, UNITS);
+    let on = (executor, space.batch * across, UNITS.min(executor.hardware.max_units));
     // SAFETY: every coordinate is within the product's space, whose operands and cells lie within their buffers.
     unsafe { launch!(on, sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, element)) };
     Ok(())
@@ -73,7 +74,7 @@ fn sum_without_padding<E: Numeric, V: Size>(
     result: &mut [E],
     windows: &Input<E, E, V>,
     plain: &Input<E, E, V>,
-    bias: &ComptimeOption<Box<[E]>>,
+    bias: &Optional<Box<[E]>>,
     cells: &Cells,
     #[define(E)] _type: ElemType,
 ) {
@@ -87,18 +88,18 @@ fn sum_without_padding<E: Numeric, V: Size>(
     }
     sync_cube();
     let mut window = UNIT_POS as usize;
-    if (first[0].is_nan() || first[0].is_inf()) && window < cells.windows {
+    if !is_finite(first[0]) && window < cells.windows {
         loop {
             let cell = cells.offset(group, window, across);
-            if f32::cast_from(result[cell]).is_nan() {
+            if is_nan(f32::cast_from(result[cell])) {
                 let mut sum = sum_inside::<E, V>(windows, plain, (group, window, across), cells.terms);
                 #[comptime]
-                if let ComptimeOption::Some(bias) = bias {
+                if let ComptimeOption::Some(bias) = &bias.value {
                     sum += f32::cast_from(bias[CUBE_POS]);
                 }
                 result[cell] = E::cast_from(sum);
             }
-            window += UNITS as usize;
+            window += CUBE_DIM as usize;
             if window >= cells.windows {
                 break;
             }
@@ -124,7 +125,7 @@ fn sum_inside<E: Numeric, V: Size>(
         let term = f32::cast_from(windows.line(&left, &depth).extract(0usize)) * factor;
         sum += select(windows.is_inside(&left, &depth), term, 0.0f32);
         k += 1;
-        if k == terms || sum.is_nan() {
+        if k == terms || is_nan(sum) {
             break;
         }
     }

@@ -6,13 +6,12 @@ use super::geometry::Motion;
 use super::padding::leave_out_padding;
 use super::window::Frame;
 use super::{Geometry, Image};
-use crate::Reason;
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
 use crate::kernels::matmul::{Launch, Product};
 use crate::signature::Signature;
 use crate::tile::{
-    Axis, Carrier, Class, Destination, Element, Executor, Hardware, Operand, Plan, Producer, Projection, Refusal, Rows,
-    Scatter, ScatterLaunch,
+    Axis, Carrier, Destination, Element, Executor, Operand, Plan, Producer, Projection, Refusal, Rows, Scatter,
+    ScatterLaunch,
 };
 use crate::tune::{Family, Tunable};
 
@@ -41,7 +40,6 @@ struct Piece {
 }
 
 pub struct Convolution {
-    pub part: Part,
     pieces: Vec<Piece>,
     /// Of the result, which is dense.
     pub shape: [usize; 4],
@@ -57,7 +55,7 @@ impl Convolution {
         let weights = weight.operand(Projection::new(groups, Axis::new([filters]), patch));
         let product = product(Part::Output, input, input.operand(windows), weights);
         let placed = lattice(shape, geometry.groups, [2, 3].map(|dim| (0, shape[dim], 1)));
-        Self { part: Part::Output, pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
+        Self { pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
     }
 
     /// Output channels by a patch, summed over every pixel of the batch. `shape` is the weight's.
@@ -68,7 +66,7 @@ impl Convolution {
         let windows = input.window(frames(geometry, gradient.shape, shape), geometry.groups).transposed();
         let product = product(Part::WeightGradient, input, gradients, input.operand(windows));
         let pieces = vec![Piece { product, placed: None }];
-        Self { part: Part::WeightGradient, pieces, shape, channels_last: input.has_channels_last() }
+        Self { pieces, shape, channels_last: input.has_channels_last() }
     }
 
     /// Under a stride, each remainder of a pixel's position meets only some taps. So each is a product of
@@ -92,7 +90,7 @@ impl Convolution {
             Piece { product, placed: Some(lattice(shape, geometry.groups, runs)) }
         };
         let pieces = rows.iter().flat_map(|row| columns.iter().map(|column| piece([row, column]))).collect();
-        Self { part: Part::InputGradient, pieces, shape, channels_last: true }
+        Self { pieces, shape, channels_last: true }
     }
 
     /// The product that decides the plan of all.
@@ -158,19 +156,6 @@ impl Tunable for Convolution {
 
     fn exercises(&self, plan: &Plan) -> bool {
         self.longest().exercises(plan)
-    }
-
-    fn defers(&self, hardware: &Hardware) -> Option<Reason> {
-        /// The sums that each element of a window must feed to repay its load.
-        const LEAST_REUSE: usize = 4;
-        let space = self.longest().space;
-        match self.part {
-            Part::WeightGradient => None,
-            _ if hardware.class == Class::Gpu => Some(Reason::Untimed),
-            // Burn's own gradient of a grouped input is slower still.
-            Part::InputGradient if space.batch > 1 => None,
-            _ => (space.n < LEAST_REUSE).then_some(Reason::FewChannels),
-        }
     }
 
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {

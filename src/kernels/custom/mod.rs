@@ -29,7 +29,7 @@ impl<U: Kernel> Tunable for Contraction<U> {
             operands.find(|(_, role)| **role == wanted).is_none_or(|(it, _)| it.projection.runs_along_k())
         });
         let (operation, element) = (self.name, self.operands[0].element);
-        Signature { operation, notation: Notation::Matrices, element, space: self.space, along_k }
+        Signature { operation, notation: Notation::Matrices, element, space: self.space, along_k, overlap: [1; 2] }
     }
 
     fn family(&self) -> Arc<dyn Family> {

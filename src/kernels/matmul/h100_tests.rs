@@ -13,7 +13,7 @@ use crate::tile::CudaCompiler::{Cpp, Llvm};
 use crate::tile::{
     Destination, Element, Executor, Hardware, Instruction, Load, Merge, Path, Plan, Producer, Refusal, Rows, Space,
 };
-use crate::tune::{Tunable, bucket, rank};
+use crate::tune::{Tunable, rank};
 
 fn h100() -> Executor {
     let client = client();
@@ -64,7 +64,7 @@ fn the_untimed_picks_give_exact_sums() {
     for (compiler, problem) in
         [Cpp, Llvm].into_iter().flat_map(|it| gpu_problems().into_iter().map(move |row| (it, row)))
     {
-        let ranked = rank(&ProductFamily::AnyLoad, &bucket(&problem), &Hardware::h100(compiler), Determinism::Off);
+        let ranked = rank(&ProductFamily::AnyLoad, &problem.bucket(), &Hardware::h100(compiler), Determinism::Off);
         let pick = ranked.into_iter().find(|it| it.runs_untimed).unwrap().plan;
         let plan = pick.with_merge(match pick.merge {
             Merge::Atomic(_) => Merge::Atomic(2),

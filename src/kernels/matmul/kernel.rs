@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    AsyncLoader, Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Output, Partitioning, Planes,
-    RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, TmaLoader, direct_mainloop,
+    AsyncLoader, Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
+    Planes, RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, TmaLoader, direct_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -18,7 +18,7 @@ pub struct Blueprint {
 pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
     factors: &Factors<A, B, S, L, R>,
-    scratch: &mut ComptimeOption<Scratch<S>>,
+    scratch: &mut Optional<Scratch<S>>,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
     #[define(A, B, S)] _types: [ElemType; 3],
@@ -31,21 +31,32 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
         if comptime![blueprint.instruction == Instruction::Mma] {
-            let mut tile = MmaTile::zeroed(p, comptime![factors.lhs.shape], comptime![scratch.is_some()]);
+            let mut tile = MmaTile::zeroed(p, comptime![factors.lhs.shape], comptime![scratch.is_some]);
             if comptime![matches!(ring.load, Load::Tma(_))] {
-                factors.staged_mainloop::<MmaTile, TmaLoader, TmaLoader>(&mut tile, &job, scratch, ring);
+                factors.staged_mainloop::<MmaTile, TmaLoader, TmaLoader>(&mut tile, &job, &mut scratch.value, ring);
             } else if comptime![matches!(ring.load, Load::Async(_))] {
-                factors
-                    .staged_mainloop::<MmaTile, AsyncLoader<S, L>, AsyncLoader<S, R>>(&mut tile, &job, scratch, ring);
+                factors.staged_mainloop::<MmaTile, AsyncLoader<S, L>, AsyncLoader<S, R>>(
+                    &mut tile,
+                    &job,
+                    &mut scratch.value,
+                    ring,
+                );
             } else {
-                factors
-                    .staged_mainloop::<MmaTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &job, scratch, ring);
+                factors.staged_mainloop::<MmaTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                    &mut tile,
+                    &job,
+                    &mut scratch.value,
+                    ring,
+                );
             }
             tile.store::<K>(output, &job);
         } else if comptime![blueprint.instruction == Instruction::Matrix] {
             let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
             factors.staged_mainloop::<FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                &mut tile, &job, scratch, ring,
+                &mut tile,
+                &job,
+                &mut scratch.value,
+                ring,
             );
             tile.store::<K>(output, &job);
         } else {
@@ -54,7 +65,10 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
                 direct_mainloop::<Factors<A, B, S, L, R>, MultiplyAdd>(&mut tile, factors, &job);
             } else {
                 factors.staged_mainloop::<RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                    &mut tile, &job, scratch, ring,
+                    &mut tile,
+                    &job,
+                    &mut scratch.value,
+                    ring,
                 );
             }
             tile.store::<K>(output, &job);

@@ -5,8 +5,8 @@ use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product};
 use super::problem::Product;
 use crate::tile::{
-    Element, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer, Refusal, Ring,
-    ScratchLaunch, Sink, launch,
+    Class, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer,
+    Refusal, Ring, ScratchLaunch, Sink, launch,
 };
 
 /// A product, with a plan that its device can run.
@@ -16,6 +16,8 @@ pub struct Launch<'a> {
     /// The plan as these operands can take it. Its step may be a fraction of the grid's, so that splits end at the same
     /// terms, and the bits are the same, however the operands are aligned.
     pub(super) kernel: Plan,
+    /// Elements in a line of each operand, and at most in one of the result.
+    widths: [usize; 3],
 }
 
 impl<'a> Launch<'a> {
@@ -33,7 +35,8 @@ impl<'a> Launch<'a> {
         {
             kernel.partitioning.k.registers /= 2;
         }
-        Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product, kernel })
+        let widths = product.compiled_widths(&kernel, executor.hardware.class);
+        Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product, kernel, widths })
     }
 
     /// The types that the operands are stored and staged as.
@@ -44,8 +47,10 @@ impl<'a> Launch<'a> {
             Instruction::Mma if self.launcher.executor.hardware.stand_ins && element != Element::F32 => {
                 [ElemType::UInt(UIntKind::U16); 3]
             }
-            Instruction::Matrix => [element.stored(), element.stored(), element.in_fragments()],
-            Instruction::Fma | Instruction::Mma => [element.stored(); 3],
+            Instruction::Matrix if self.launcher.executor.hardware.tf32 => {
+                [element.stored(), element.stored(), element.in_fragments()]
+            }
+            _ => [element.stored(); 3],
         }
     }
 
@@ -83,6 +88,23 @@ impl Product {
         })
     }
 
+    /// Each mix of widths is a kernel of its own. A CPU gains little from any, and takes seconds to compile it. So
+    /// there all lines are single elements if an operand's are not whole, and the result's if its own are not.
+    fn compiled_widths(&self, plan: &Plan, class: Class) -> [usize; 3] {
+        let (p, [left, right]) = (&plan.partitioning, self.widths(plan));
+        let result = match plan.instruction {
+            Instruction::Fma => p.n.run(p.width),
+            Instruction::Matrix => p.n.units.min(p.width),
+            Instruction::Mma => (2 * p.n.registers).min(4).min(p.width),
+        };
+        match class {
+            Class::Gpu | Class::Threads => [left, right, result],
+            _ if plan.instruction != Instruction::Fma || self.operation != Self::PLAIN => [left, right, result],
+            _ if left < self.lhs.owned(p.m, plan) || right < self.rhs.owned(p.n, plan) => [1; 3],
+            _ => [left, right, if self.space.n.is_multiple_of(result) { result } else { 1 }],
+        }
+    }
+
     /// Elements in a line of each operand.
     fn widths(&self, plan: &Plan) -> [usize; 2] {
         [self.lhs.width(plan.partitioning.m, plan), self.rhs.width(plan.partitioning.n, plan)]
@@ -95,12 +117,7 @@ impl Producer for Launch<'_> {
     }
 
     fn width(&self) -> usize {
-        let p = &self.launcher.plan.partitioning;
-        match self.launcher.plan.instruction {
-            Instruction::Fma => p.n.run(p.width),
-            Instruction::Matrix => p.n.units.min(p.width),
-            Instruction::Mma => (2 * p.n.registers).min(4).min(p.width),
-        }
+        self.widths[2]
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
@@ -110,7 +127,7 @@ impl Producer for Launch<'_> {
         let planes = Planes { fixed: hardware.fixed_plane, sync: hardware.plane_sync };
         let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
         let address = hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
-        let ([left, right], types) = (self.product.widths(plan), self.types());
+        let ([left, right, _], types) = (self.widths, self.types());
         let factors =
             FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware));
         let (on, scratch) = ((executor, grid.cubes, ring.units), self.scratch()?.into());

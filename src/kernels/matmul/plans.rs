@@ -64,10 +64,14 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
         }
     };
     let staged = [Load::Staged(1), Load::Staged(2)];
-    let on_cpu = hardware.class == Class::Cpu;
+    let on_cpu = hardware.class != Class::Gpu;
 
     let direct = Levels {
-        planes: if on_cpu { vec![[1, 1, 1]] } else { vec![[1, 1, 1], [4, 1, 1], [1, 4, 1], [1, 1, 4], [1, 1, 8]] },
+        planes: match hardware.class {
+            Class::Gpu => vec![[1, 1, 1], [4, 1, 1], [1, 4, 1], [1, 1, 4], [1, 1, 8]],
+            Class::Cpu => vec![[1, 1, 1]],
+            Class::Threads => factorings(hardware.max_units),
+        },
         units: factorings(hardware.plane),
         kept_registers: if on_cpu { &[1, 2, 3, 4, 6, 8, 12, 16, 24, 32] } else { &[1, 2, 4, 8, 16] },
         k_registers: if on_cpu { &[1, 2, 4, 8, 16] } else { &[4, 8, 16] },

@@ -4,13 +4,22 @@ use std::sync::Arc;
 
 use super::{Launch, Product, ProductFamily};
 use crate::signature::{Notation, Signature};
-use crate::tile::{Destination, Element, Executor, Plan, Producer, Refusal, Rows};
+use crate::tile::{Destination, Element, Executor, Plan, Producer, Refusal, Rows, Space};
 use crate::tune::{Family, Tunable};
 
 impl Tunable for Product {
     fn signature(&self) -> Signature {
         let (element, along_k) = (self.element(), [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()));
-        Signature { operation: self.operation, notation: Notation::Matrices, element, space: self.space, along_k }
+        let overlap =
+            [&self.lhs, &self.rhs].map(|it| if self.operation == Self::PLAIN { 1 } else { it.projection.overlap() });
+        Signature {
+            operation: self.operation,
+            notation: Notation::Matrices,
+            element,
+            space: self.space,
+            along_k,
+            overlap,
+        }
     }
 
     fn family(&self) -> Arc<dyn Family> {
@@ -23,6 +32,12 @@ impl Tunable for Product {
 
     fn exercises(&self, plan: &Plan) -> bool {
         self.suits_loader(plan)
+    }
+
+    /// A layer that takes few rows is bound by reading its weight, which other layers have since pushed out.
+    fn has_cold_operand(&self) -> bool {
+        let Space { m, n, k, .. } = self.space;
+        m.min(n) <= 16 && m.max(n).saturating_mul(k * self.element().bytes()) >= 1 << 20
     }
 
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {

@@ -10,7 +10,7 @@ pub fn step(family: &RowFamily, bucket: &Signature, plan: &Plan, hardware: &Hard
     let trips = if family.sweeps { 3.0 } else { 1.0 };
     match hardware.class {
         Class::Gpu => on_gpu(bucket, plan, trips),
-        Class::Cpu => on_cpu(family, bucket, plan, trips),
+        Class::Cpu | Class::Threads => on_cpu(family, bucket, plan, trips),
     }
 }
 

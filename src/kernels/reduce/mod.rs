@@ -27,7 +27,7 @@ impl RowFamily {
             Work::Read | Work::Computed => "",
         });
         let (element, along_k) = (reduction.element, [reduction.along_k; 2]);
-        Signature { operation, notation, element, space: reduction.space(), along_k }
+        Signature { operation, notation, element, space: reduction.space(), along_k, overlap: [1; 2] }
     }
 }
 

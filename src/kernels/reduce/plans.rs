@@ -12,6 +12,7 @@ impl Family for RowFamily {
         // Units in a cube, and the lines that each may take in a step.
         let sizes: &[(usize, &[usize])] = match (hardware.class, self.work) {
             (Class::Gpu, _) => &[(128, &[1, 2, 4]), (256, &[1, 2, 4])],
+            (Class::Threads, _) => &[(hardware.flat_units(), &[2, 4, 8])],
             (_, Work::Read | Work::LightlyTraced) => &[(plane, &[1, 2, 4, 8]), (1, &[4, 8, 16])],
             _ => &[(plane, &[1, 2, 4])],
         };
@@ -32,7 +33,11 @@ impl Family for RowFamily {
         const LINES: usize = 8;
         const STEPS_IN_SPLIT: usize = 64;
         const MAX_SPLITS: usize = 256;
-        let units = if hardware.class == Class::Cpu { hardware.plane } else { 256 };
+        let units = match hardware.class {
+            Class::Gpu => 256,
+            Class::Cpu => hardware.plane,
+            Class::Threads => hardware.flat_units(),
+        };
         let workers = (bucket.space.k / (4 * LINES)).next_power_of_two().min(hardware.plane);
         let splits = (bucket.space.k / (workers * LINES * STEPS_IN_SPLIT)).min(MAX_SPLITS);
         let kernel = plan(bucket, hardware, [units / workers, workers], LINES, 1);

@@ -45,6 +45,13 @@ impl Projection {
         [&self.batch, &self.free, &self.k].map(Axis::last_offset).into_iter().fold(0, usize::saturating_add)
     }
 
+    /// The power of two nearest below the number of coordinates that fall on one element.
+    pub fn overlap(&self) -> usize {
+        let coordinates =
+            [&self.batch, &self.free, &self.k].map(Axis::extent).into_iter().fold(1, usize::saturating_mul);
+        1 << (coordinates / self.span().saturating_add(1)).max(1).ilog2()
+    }
+
     /// Whether memory runs along `k` rather than along the free axis.
     pub fn runs_along_k(&self) -> bool {
         self.k.pace() <= self.free.pace()

@@ -1,19 +1,23 @@
 use cubecl::prelude::*;
 
-use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, checks_bounds};
+use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds};
 use crate::tile::plan::{Cut, Hardware, Instruction, Load, Plan, StageShape};
 use crate::tile::ptx::{BoxMap, first_elements, skip};
 
 impl Operand {
     /// Elements in each load, when `free` is the cut of this operand's kept axis.
     pub fn width(&self, free: Cut, plan: &Plan) -> usize {
+        self.projection.line_width(self.owned(free, plan).min(self.aligned_bytes() / self.element.bytes()), self.len())
+    }
+
+    /// The neighbouring elements that one unit loads, which is the width of an aligned operand.
+    pub fn owned(&self, free: Cut, plan: &Plan) -> usize {
         let p = &plan.partitioning;
         let inner = if self.projection.runs_along_k() { p.k } else { free };
-        let owned = match plan.instruction {
+        match plan.instruction {
             Instruction::Fma => inner.run(p.width),
             Instruction::Matrix | Instruction::Mma => inner.units.min(p.width),
-        };
-        self.projection.line_width(owned.min(self.aligned_bytes() / self.element.bytes()), self.len())
+        }
     }
 
     /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
@@ -89,9 +93,9 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     batch: AxisMap,
     free: AxisMap,
     pub(super) k: AxisMap,
-    shift: ComptimeOption<Shift>,
+    shift: Optional<Shift>,
     borders: Sequence<Ends>,
-    pub(super) map: ComptimeOption<BoxMap<S>>,
+    pub(super) map: Optional<BoxMap<S>>,
     #[cube(comptime)]
     pub shape: StageShape,
     #[cube(comptime)]
@@ -111,7 +115,7 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         let displacement = self.free.displacement(min(free, last), comptime![self.borders.len()]);
         let mut offset = (self.batch.offset(batch) + displacement.offset) / shape.width;
         #[comptime]
-        if let ComptimeOption::Some(shift) = &self.shift {
+        if let ComptimeOption::Some(shift) = &self.shift.value {
             offset = offset + shift.ahead - shift.behind;
         }
         let mut positions = Sequence::new();

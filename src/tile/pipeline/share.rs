@@ -106,7 +106,7 @@ impl Share {
     }
 }
 
-/// The free coordinate and the `k` of a step's `line`-th line, counting through `across` columns of every row at a time.
+/// The free coordinate and the `k` of a step's `line`-th line, counting through `across` columns of each row in turn.
 #[cube]
 fn coordinates(line: usize, #[comptime] across: usize, #[comptime] shape: StageShape) -> (usize, usize) {
     let (row, column) = (line * shape.width / across, line * shape.width % across);

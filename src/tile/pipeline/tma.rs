@@ -22,7 +22,13 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
         let (slots, parity) = (comptime![ring.load.stages()], RuntimeCell::<u32>::new(0u32));
         let barriers = CopyBarriers::new(slots, panels, comptime![stage.memory.is_stand_in]);
         // A tensor map cannot broadcast with a stride, so a broadcast operand has one slab.
-        TmaLoader { barriers, slab: start.batch % input.map.as_ref().unwrap().slabs, free: start.free, parity, slots }
+        TmaLoader {
+            barriers,
+            slab: start.batch % input.map.value.as_ref().unwrap().slabs,
+            free: start.free,
+            parity,
+            slots,
+        }
     }
 
     fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step) {
@@ -35,7 +41,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
             for panel in 0..comptime![shape.columns / shape.panel] {
                 let corner = Corner { slab: loader.slab, row, column: column + panel * shape.panel };
                 let to = slot * comptime![shape.lines()] + comptime![panel * shape.rows * shape.panel / shape.width];
-                loader.barriers.copy::<S, V>(slot, input.map.as_ref().unwrap(), &corner, &mut stage.memory, to);
+                loader.barriers.copy::<S, V>(slot, input.map.value.as_ref().unwrap(), &corner, &mut stage.memory, to);
             }
         }
     }
@@ -43,7 +49,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
     fn commit(_loader: &mut Self, _stage: &mut Stage<S, V>) {}
 
     fn wait(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] _followers: usize) {
-        let map = input.map.as_ref().unwrap();
+        let map = input.map.value.as_ref().unwrap();
         let (slot, parity) = (stage.reading() / comptime![stage.shape.bytes()], loader.parity.read());
         loader.parity.store(parity ^ u32::cast_from(slot == loader.slots - 1));
         loader.barriers.wait::<S, V>(slot, parity, map, input.as_staged(), &mut stage.memory);

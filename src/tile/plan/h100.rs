@@ -1,5 +1,6 @@
 //! An H100, for planning where there is none.
 
+use super::hardware::{MATRIX_RATE, REGISTERS};
 use super::{Class, Hardware};
 use crate::tile::layout::Element;
 
@@ -18,6 +19,9 @@ impl Hardware {
             name: "NVIDIA H100".into(),
             class: Class::Gpu,
             processors: 132,
+            counts_processors: true,
+            registers: REGISTERS,
+            matrix_rate: MATRIX_RATE,
             plane: 32,
             max_units: 1024,
             shared_bytes: 227 << 10,
@@ -27,11 +31,13 @@ impl Hardware {
             narrow_range: i32::MAX as usize,
             wide_addresses: true,
             atomic_lanes: if is_cpp { 4 } else { 1 },
+            ordered_atomics: false,
             device_scope: true,
             copy_async: is_cpp,
             tma: is_cpp,
             elements: Element::ALL.to_vec(),
             fragments: vec![(Element::F32, [16, 16, 8]), (Element::F16, [16, 16, 16]), (Element::Bf16, [16, 16, 16])],
+            tf32: true,
             mma: Element::ALL.to_vec(),
             fixed_plane: true,
             plane_sync: true,
@@ -42,8 +48,23 @@ impl Hardware {
     /// This device, planned for as an H100, whose instructions and shared memory it emulates. Buffers, vectors,
     /// atomics and the grid stay its own.
     pub fn emulating_h100(self, compiler: CudaCompiler) -> Self {
-        let Self { class, processors, plane, shared_bytes, copy_async, tma, mma, .. } = Self::h100(compiler);
-        let name = format!("an H100 emulated on {}", self.name);
-        Self { name, class, processors, plane, shared_bytes, copy_async, tma, mma, stand_ins: true, ..self }
+        let Self { name, max_units, max_grid, max_buffer_bytes, max_vector, wide_addresses, .. } = self;
+        let Self { atomic_lanes, device_scope, elements, fragments, fixed_plane, plane_sync, .. } = self;
+        Self {
+            name: format!("an H100 emulated on {name}"),
+            max_units,
+            max_grid,
+            max_buffer_bytes,
+            max_vector,
+            wide_addresses,
+            atomic_lanes,
+            device_scope,
+            elements,
+            fragments,
+            fixed_plane,
+            plane_sync,
+            stand_ins: true,
+            ..Self::h100(compiler)
+        }
     }
 }

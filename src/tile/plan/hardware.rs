@@ -6,9 +6,16 @@ use crate::tile::layout::Element;
 
 /// Bytes in the widest load that devices issue.
 pub const LINE_BYTES: usize = 16;
-/// Stands in where an API reports no multiprocessor count. Too many costs a few spare splits,
+/// Stands in where an API reports no multiprocessor count and no probe may run. Too many costs a few spare splits,
 /// whereas too few would leave a large card idle.
 const ASSUMED_MULTIPROCESSORS: usize = 96;
+
+/// Of 256, and of Apple's 128. The compiler takes the rest for addresses.
+pub(super) const REGISTERS: usize = 232;
+const APPLE_REGISTERS: usize = 112;
+/// An H100's, by `mma.sync`. Apple's matrix instructions run on its ordinary arithmetic.
+pub(super) const MATRIX_RATE: usize = 1_400;
+const APPLE_MATRIX_RATE: usize = 256;
 
 /// What executes a plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,11 +23,17 @@ pub enum Class {
     Gpu,
     /// The SIMD lanes of a host core, as under software Vulkan.
     Cpu,
+    /// A host thread, as in CubeCL's CPU runtime, where cubes run one after another. No cost model describes it.
+    Threads,
 }
 
 impl Class {
     pub fn of(properties: &DeviceProperties) -> Self {
-        if properties.identity.physical.is_none() && !cfg!(target_family = "wasm") { Self::Cpu } else { Self::Gpu }
+        match (properties.hardware.num_cpu_cores, &properties.identity.physical) {
+            (Some(_), _) => Self::Threads,
+            (_, None) if !cfg!(target_family = "wasm") => Self::Cpu,
+            _ => Self::Gpu,
+        }
     }
 }
 
@@ -30,6 +43,12 @@ pub struct Hardware {
     pub name: String,
     pub class: Class,
     pub processors: usize,
+    /// Otherwise that number is assumed, and a probe can do better.
+    pub counts_processors: bool,
+    /// The registers that a unit's sums and loads may take without a spill.
+    pub registers: usize,
+    /// A processor's half-precision multiply-adds in a cycle, by matrix instructions.
+    pub matrix_rate: usize,
     /// Units in the widest plane.
     pub plane: usize,
     pub max_units: usize,
@@ -42,12 +61,16 @@ pub struct Hardware {
     pub wide_addresses: bool,
     /// The most f32 lanes that one atomic add takes; 0 without float atomics.
     pub atomic_lanes: usize,
+    /// Whether each atomic also orders memory, and so waits for the one before it.
+    pub ordered_atomics: bool,
     pub device_scope: bool,
     pub copy_async: bool,
     pub tma: bool,
     pub elements: Vec<Element>,
     /// The `[m, n, k]` of each type's opaque fragments with f32 sums.
     pub fragments: Vec<(Element, [usize; 3])>,
+    /// Whether fragments take f32 as tf32, and not as it is.
+    pub tf32: bool,
     /// The types that `mma.sync` takes, in the shape of [`mma_shape`].
     pub mma: Vec<Element>,
     /// Otherwise the driver chooses each kernel's plane width.
@@ -74,8 +97,11 @@ impl Hardware {
             features.atomic_type_usage(atomic).contains(AtomicUsage::Add)
         };
         let stores = |element: &Element| features.type_usage(element.stored()).contains(TypeUsage::Buffer);
+        let tf32 = features.matmul.cmma.iter().all(|it| it.a_type != Element::F32.stored());
+        // Its planes are 32 units wide, whatever range wgpu reports.
+        let is_apple = name.starts_with("Apple");
         let fragment = |element: Element| {
-            let input = element.in_fragments();
+            let input = if tf32 { element.in_fragments() } else { element.stored() };
             (features.matmul.cmma.iter())
                 .filter(|it| it.a_type == input && it.b_type == input && it.cd_type == Element::F32.stored())
                 .max_by_key(|it| (it.m.min(it.n), it.k))
@@ -90,12 +116,16 @@ impl Hardware {
         Self {
             name,
             class,
-            processors: match hardware.num_streaming_multiprocessors {
-                Some(count) => count as usize,
-                None if class == Class::Cpu => cores(),
-                None => ASSUMED_MULTIPROCESSORS,
+            processors: match (hardware.num_streaming_multiprocessors, class) {
+                (Some(count), _) => count as usize,
+                (None, Class::Gpu) => ASSUMED_MULTIPROCESSORS,
+                (None, Class::Cpu) => cores(),
+                (None, Class::Threads) => 1,
             },
-            plane: hardware.plane_size_max.clamp(1, 64) as usize,
+            counts_processors: hardware.num_streaming_multiprocessors.is_some() || class != Class::Gpu,
+            registers: if is_apple { APPLE_REGISTERS } else { REGISTERS },
+            matrix_rate: if is_apple { APPLE_MATRIX_RATE } else { MATRIX_RATE },
+            plane: if is_apple { 32 } else { hardware.plane_size_max.clamp(1, 64) as usize },
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             max_grid: [x, y, z].map(|side| side as usize),
@@ -104,16 +134,24 @@ impl Hardware {
             narrow_range: i32::MAX as usize,
             wide_addresses: features.supports_address(AddressType::U64),
             atomic_lanes: [4, 2, 1].into_iter().find(adds).unwrap_or(0),
+            // wgpu's fingerprint names SPIR-V under every compiler.
+            ordered_atomics: properties.identity.fingerprint.starts_with("spirv") && !is_apple,
             device_scope: features.device_memory_scope,
             copy_async: features.copy_async,
             tma: features.tma.contains(Tma::Base),
             elements: Element::ALL.into_iter().filter(stores).collect(),
             fragments: Element::ALL.into_iter().filter_map(fragment).collect(),
+            tf32,
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
-            fixed_plane: hardware.plane_size_min == hardware.plane_size_max,
+            fixed_plane: hardware.plane_size_min == hardware.plane_size_max || is_apple,
             plane_sync: features.plane.contains(Plane::Sync),
             stand_ins: false,
         }
+    }
+
+    /// Units in a cube of the kernels that treat each line alike.
+    pub fn flat_units(&self) -> usize {
+        1 << self.max_units.min(256).ilog2()
     }
 
     /// The most elements in one load.

@@ -44,8 +44,9 @@ impl StageShape {
                 if is_read_by_word { (panel, panel, panel - 2 * chunk, 2) } else { (panel, panel, panel - chunk, 3) }
             }
             // A fragment is loaded by address and stride, so its rows cannot be permuted; padding
-            // them puts consecutive rows on different banks all the same.
-            Instruction::Matrix => (columns, columns + chunk, 0, 0),
+            // them puts consecutive rows on different banks all the same. NVIDIA's fragments, which are 16 rows tall,
+            // need a stride that is a multiple of 32 bytes.
+            Instruction::Matrix => (columns, columns + if p.m.units < 16 { chunk } else { 2 * chunk }, 0, 0),
             // Neighbouring units read the same column a run of rows apart, which is one bank.
             Instruction::Fma if along_k => {
                 let shift = (columns / width * free.run(p.width)).trailing_zeros();

@@ -4,13 +4,13 @@ use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 
 use super::{Address, CubeMemory, first_elements};
-use crate::tile::layout::Operand;
+use crate::tile::layout::{Operand, Optional};
 
 /// A tensor map of three dimensions, whose box is one deep in the first.
 #[derive(CubeType, CubeLaunch)]
 pub struct BoxMap<S: Numeric> {
-    map: ComptimeOption<TensorMap<S, Tiled>>,
-    stand_in: ComptimeOption<Description>,
+    map: Optional<TensorMap<S, Tiled>>,
+    stand_in: Optional<Description>,
     /// The extent of the first dimension.
     pub slabs: usize,
 }
@@ -104,11 +104,17 @@ impl CopyBarriers {
         to: usize,
     ) {
         if comptime![memory.is_stand_in] {
-            self.stand_in.as_mut().unwrap().start::<S, V>(barrier, map.stand_in.as_ref().unwrap(), corner, memory, to);
+            self.stand_in.as_mut().unwrap().start::<S, V>(
+                barrier,
+                map.stand_in.value.as_ref().unwrap(),
+                corner,
+                memory,
+                to,
+            );
         } else {
             let (slab, row, column) = (corner.slab as i32, corner.row as i32, corner.column as i32);
             let (barriers, target) = (self.barriers.as_ref().unwrap(), memory.lines_from(Address::of(to)));
-            barriers[barrier].tma_load_3d(map.map.as_ref().unwrap(), target, slab, row, column);
+            barriers[barrier].tma_load_3d(map.map.value.as_ref().unwrap(), target, slab, row, column);
         }
     }
 
@@ -127,7 +133,7 @@ impl CopyBarriers {
             self.barriers.as_ref().unwrap()[barrier].wait_parity(parity);
         } else {
             if UNIT_POS == 0 {
-                let description = map.stand_in.as_ref().unwrap();
+                let description = map.stand_in.value.as_ref().unwrap();
                 self.stand_in.as_mut().unwrap().land::<S, V>(barrier, parity, description, source, memory);
             }
         }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::PartialState;
 use crate::tile::epilogue::{Line, LineFormat, Sink};
-use crate::tile::layout::{Format, ReadOnly};
+use crate::tile::layout::{Format, Optional, ReadOnly};
 
 define_scalar!(pub Index);
 define_size!(pub Single);
@@ -28,8 +28,8 @@ pub struct ToSink<K: Sink> {
     sink: K,
     /// Cells from a row's first value to its second.
     value_step: usize,
-    divisor: ComptimeOption<f32>,
-    marks: ComptimeOption<Marks>,
+    divisor: Optional<f32>,
+    marks: Optional<Marks>,
 }
 
 #[cube]
@@ -46,14 +46,14 @@ impl<K: Sink> Finish for ToSink<K> {
                     line.insert(lane, state.field(value).extract(comptime![nth * width + lane]));
                 }
                 #[comptime]
-                if let ComptimeOption::Some(divisor) = &to.divisor {
+                if let ComptimeOption::Some(divisor) = &to.divisor.value {
                     line /= Line::new(*divisor);
                 }
                 K::write(&mut to.sink, (value * to.value_step + row) / width + nth, line);
             }
         }
         #[comptime]
-        if let ComptimeOption::Some(marks) = &mut to.marks {
+        if let ComptimeOption::Some(marks) = &mut to.marks.value {
             #[unroll]
             for lane in 0..cells {
                 marks.cells[row + lane] = Index::cast_from(state.mark.extract(lane));

@@ -1,7 +1,7 @@
 use cubecl::prelude::*;
 
 use super::{Combiner, Finish, PartialState, Parts, Spot, TermFormat};
-use crate::tile::layout::AxisMap;
+use crate::tile::layout::{AxisMap, Optional};
 use crate::tile::plan::{Partitioning, Place};
 use crate::tile::split_k::{Job, Schedule};
 
@@ -59,7 +59,7 @@ pub fn tile_reduce<T: Pass, F: Finish, S: Pass>(
     finish: &mut F,
     terms: &mut T,
     sweep: &mut S,
-    parts: &mut ComptimeOption<Parts>,
+    parts: &mut Optional<Parts>,
     layout: &Layout,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
@@ -77,7 +77,7 @@ pub fn tile_reduce<T: Pass, F: Finish, S: Pass>(
     if comptime![blueprint.combiner.words() > 0] {
         if inside {
             #[comptime]
-            match parts {
+            match &mut parts.value {
                 ComptimeOption::Some(parts) => {
                     parts.gather(&mut state, row, place.sharer, comptime![p.k.workers()].runtime(), cells);
                 }

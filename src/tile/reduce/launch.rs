@@ -10,7 +10,7 @@ use super::{
 };
 use crate::tile::epilogue::{Accumulator, Sink, SinkArg};
 use crate::tile::executor::{Executor, launch};
-use crate::tile::layout::{Element, Operand, Projection, Rows};
+use crate::tile::layout::{Element, Operand, OptionalLaunch, Projection, Rows};
 use crate::tile::plan::{Cut, Grid, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
 use crate::tile::split_k::{Destination, Launcher, Partials, Split};
 
@@ -145,7 +145,7 @@ impl<'a> ReductionLaunch<'a> {
         let (address, format) =
             (executor.hardware.address_type(index_range)?.max(address), (element.stored(), plan.partitioning.width));
         let (layout, parts) =
-            (LayoutLaunch::new(layout.free.argument(), layout.k.argument()), ComptimeOptionArgs::<Parts>::from(parts));
+            (LayoutLaunch::new(layout.free.argument(), layout.k.argument()), OptionalLaunch::<Parts>::from(parts));
         let on = (executor, grid.cubes, blueprint.units());
         // SAFETY: the mainloop visits only spots within the space, each operand's projection maps those into its
         // buffer in lines that `RowReduction::reading` checked, and the address type reaches every buffer. All else is

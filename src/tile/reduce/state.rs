@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Lanes, Terms};
+use crate::tile::layout::are_nan;
 
 /// What the fields of a [`PartialState`] mean. Every row reduction is associative and commutative up to rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,10 +114,10 @@ impl PartialState {
             Combiner::Product => self.a *= other.a,
             Combiner::Extreme { greatest, marked } => {
                 let beyond = if greatest { other.a.greater_than(&self.a) } else { other.a.less_than(&self.a) };
-                let mut wins = beyond.or(other.a.is_nan());
+                let mut wins = beyond.or(are_nan(other.a));
                 if marked {
-                    let lost = self.a.is_nan();
-                    let ties = select_many(lost, other.a.is_nan(), other.a.equal(&self.a));
+                    let lost = are_nan(self.a);
+                    let ties = select_many(lost, are_nan(other.a), other.a.equal(&self.a));
                     wins = select_many(ties, other.mark.less_than(&self.mark), wins);
                     self.mark = select_many(wins, other.mark, self.mark);
                 }

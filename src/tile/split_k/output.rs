@@ -2,6 +2,7 @@ use cubecl::prelude::*;
 
 use super::{Fixup, FixupLaunch, Job, Schedule};
 use crate::tile::epilogue::{Line, LineFormat, Sink, SinkArg};
+use crate::tile::layout::Optional;
 use crate::tile::plan::{Grid, Merge, Partitioning, Space};
 
 /// A kernel's result: a sink, seen as tiles.
@@ -16,7 +17,7 @@ pub struct Output<K: Sink> {
     pitch: usize,
     /// Rows from one split's sums to the next; 0 where all go to the same cells.
     part_rows: usize,
-    fixup: ComptimeOption<Fixup>,
+    fixup: Optional<Fixup>,
     #[cube(comptime)]
     partitioning: Partitioning,
     #[cube(comptime)]
@@ -42,7 +43,7 @@ impl<K: Sink> Output<K> {
                     self.emit(job, row, column, line);
                 } else {
                     let index = (row * comptime![self.partitioning.n.tile()] + column) / comptime![self.format.width];
-                    self.fixup.as_mut().unwrap().leave(job.part, index, line);
+                    self.fixup.value.as_mut().unwrap().leave(job.part, index, line);
                 }
             } else {
                 self.emit(job, row, column, line);
@@ -55,7 +56,7 @@ impl<K: Sink> Output<K> {
     pub fn close(&mut self, schedule: &Schedule, job: &Job) {
         if comptime![self.streamed] {
             if !job.whole {
-                if self.fixup.as_ref().unwrap().arrive(schedule, job.tile) {
+                if self.fixup.value.as_ref().unwrap().arrive(schedule, job.tile) {
                     self.emit_totals(schedule, job);
                 }
             }
@@ -69,7 +70,7 @@ impl<K: Sink> Output<K> {
         for index in range_stepped(UNIT_POS as usize, lines, CUBE_DIM as usize) {
             let (row, column) = (index * width / columns, index * width % columns);
             if self.holds(job, row, column) {
-                let line = self.fixup.as_ref().unwrap().total(schedule, job.tile, index);
+                let line = self.fixup.value.as_ref().unwrap().total(schedule, job.tile, index);
                 self.emit(job, row, column, line);
             }
         }

@@ -4,8 +4,8 @@ use cubecl::prelude::*;
 
 use super::{Destination, Fixup, Launcher, OutputLaunch, Partials, Split};
 use crate::tile::epilogue::{Accumulator, Line, LineFormat, Sink, SinkArg};
-use crate::tile::executor::{FLAT_UNITS, launch};
-use crate::tile::layout::Rows;
+use crate::tile::executor::launch;
+use crate::tile::layout::{Optional, Rows};
 use crate::tile::plan::{Class, Hardware, Merge, Refusal};
 
 /// A kernel that computes the jobs of a grid and writes them to any sink.
@@ -51,21 +51,22 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
         let [lines, row, pitch] = [grid.space.cells(), words.columns, sink.pitch].map(|it| it / sink.width);
         let format = (sink.stored, sink.width);
         let sharers = merge_sharers(lines, *parts, &executor.hardware);
-        let on = (executor, lines.div_ceil(FLAT_UNITS / sharers), FLAT_UNITS);
+        let units = executor.hardware.flat_units();
+        let on = (executor, lines.div_ceil(units / sharers), units);
         let workspace = WorkspaceLaunch::new(words.argument(), *parts, lines, (sharers > 1).then_some(sharers).into());
         // SAFETY: `words` holds `parts` dense copies of the result, the sink holds its rows at its own pitch, in a
         // width that divides both, and the kernel stops at `lines`.
-        unsafe { launch!(on, add_parts::<K>(address, format, sink.sink, workspace, row, pitch)) };
+        unsafe { launch!(on, add_parts::<K>(address, format, sink.sink, workspace, row, pitch, units)) };
         Ok(())
     }
 }
 
 /// How many units share the parts of one line, so that a small result still fills a GPU.
 fn merge_sharers(lines: usize, parts: usize, hardware: &Hardware) -> usize {
-    /// A cube then still reads eight neighbouring lines of each part.
-    const MOST: usize = FLAT_UNITS / 8;
-    let to_fill = (2 * hardware.processors * FLAT_UNITS).div_ceil(lines).next_power_of_two();
-    if hardware.class == Class::Gpu { to_fill.min(1 << (parts / 2).max(1).ilog2()).min(MOST) } else { 1 }
+    // A cube then still reads eight neighbouring lines of each part.
+    let most = hardware.flat_units() / 8;
+    let to_fill = (2 * hardware.processors * hardware.flat_units()).div_ceil(lines).next_power_of_two();
+    if hardware.class == Class::Gpu { to_fill.min(1 << (parts / 2).max(1).ilog2()).min(most) } else { 1 }
 }
 
 /// All counts are in lines.
@@ -74,14 +75,21 @@ struct Workspace {
     sums: Box<[Line]>,
     parts: usize,
     lines: usize,
-    sharers: ComptimeOption<usize>,
+    sharers: Optional<usize>,
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn add_parts<K: Sink>(_format: &LineFormat, sink: &mut K, workspace: &Workspace, row: usize, pitch: usize) {
-    let (unit, sharers) = (UNIT_POS as usize, workspace.sharers.unwrap_or(1usize.runtime()));
-    let owners = FLAT_UNITS / sharers;
-    let sharer = if comptime![workspace.sharers.is_some()] { unit / owners } else { 0usize.runtime() };
+fn add_parts<K: Sink>(
+    _format: &LineFormat,
+    sink: &mut K,
+    workspace: &Workspace,
+    row: usize,
+    pitch: usize,
+    #[comptime] units: usize,
+) {
+    let (unit, sharers) = (UNIT_POS as usize, workspace.sharers.value.unwrap_or(1usize.runtime()));
+    let owners = units / sharers;
+    let sharer = if comptime![workspace.sharers.is_some] { unit / owners } else { 0usize.runtime() };
     let index = CUBE_POS * owners + unit - sharer * owners;
     let mut sum = Line::new(0.0f32);
     if index < workspace.lines {
@@ -90,8 +98,8 @@ fn add_parts<K: Sink>(_format: &LineFormat, sink: &mut K, workspace: &Workspace,
             sum += workspace.sums[part * workspace.lines + index];
         }
     }
-    if comptime![workspace.sharers.is_some()] {
-        let mut shares = Shared::<[Line]>::new_slice(FLAT_UNITS);
+    if comptime![workspace.sharers.is_some] {
+        let mut shares = Shared::<[Line]>::new_slice(units);
         shares[unit] = sum;
         sync_cube();
         if sharer == 0 {

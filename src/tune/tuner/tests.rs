@@ -2,35 +2,47 @@
 
 use cubecl::client::Client;
 
-use super::{Rival, Tuner};
+use super::Tuner;
 use crate::kernels::matmul::Product;
+use crate::lock::locked;
 use crate::report::Source;
 use crate::signature::Signature;
 use crate::testing::{as_h100, client, integer_product, read};
 use crate::tile::{CudaCompiler, Element, Executor, Hardware, Plan, Refusal, Rows};
-use crate::tune::{Family, Tunable};
-use crate::{Config, Determinism, Reason};
+use crate::tune::search::Progress;
+use crate::tune::{Family, Rival, Tunable};
+use crate::{Config, Determinism, Reason, Tune};
 
 impl Tuner {
     /// Gives each bucket so far another plan, whose failure then reaches whoever reads its result.
     pub fn replace_plans(&self, mut plan: impl FnMut(&dyn Family, &Signature) -> Plan) {
-        let entries = &mut self.memory().entries;
-        let mut sorted: Vec<_> = entries.iter_mut().collect();
-        sorted.sort_by_key(|(_, entry)| entry.last_used);
-        for (bucket, entry) in sorted {
-            (entry.choice, entry.confirmed) = (Ok((plan(&*entry.family, bucket), Source::Pinned)), true);
+        let mut sorted: Vec<_> = locked(&self.memory).entries.values().cloned().collect();
+        sorted.sort_by_key(|(_, last_used)| *last_used);
+        for (entry, _) in sorted {
+            let state = &mut *locked(&entry.state);
+            (state.choice, state.confirmed) = (Ok((plan(&*entry.family, &entry.bucket), Source::Pinned)), true);
         }
     }
 
     /// For a device that runs nothing.
     pub fn assume_checks_pass(&self) {
-        self.checks().assume_passed(self.hardware.paths());
+        locked(&self.checks).assume_passed(self.hardware.paths());
+        self.probed.set(self.hardware.clone()).unwrap();
     }
 
     pub fn assert_every_plan_ran(&self) {
-        let entries = &self.memory().entries;
-        assert!(!entries.is_empty() && entries.values().all(|it| it.confirmed && it.failed.is_empty()));
+        let entries = &locked(&self.memory).entries;
+        assert!(
+            !entries.is_empty()
+                && entries.values().map(|(it, _)| locked(&it.state)).all(|it| it.confirmed && it.failed.is_empty())
+        );
     }
+}
+
+/// A tuner whose store no other test or run has used.
+pub fn fresh_tuner(hardware: Hardware) -> Tuner {
+    let name = format!("test {}", fastrand::u64(..));
+    Tuner::new(Executor { hardware: Hardware { name, ..hardware }, ..Executor::of(&client()) })
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +64,7 @@ impl Bench {
     fn new() -> Self {
         let client = client();
         let (product, expected) = integer_product(&client, [4, 4, 16], "NN", 1);
-        Self { tuner: Tuner::new(Executor::of(&client)), client, product, expected }
+        Self { tuner: fresh_tuner(Hardware::of(client.properties())), client, product, expected }
     }
 
     /// The plans that were tried, of which the first `faults` fail. The last must give the right result.
@@ -102,6 +114,22 @@ fn a_failed_allocation_does_not_count_against_the_plan() {
     assert!(matches!(bench.call(Some(&rival), Fault::Allocation, 0), (plans, Ok(())) if plans == tried));
 }
 
+#[test]
+fn a_stored_plan_that_fails_is_replaced_for_good() {
+    let (bench, full) = (Bench::new(), Config::default().with_tune(Tune::Full));
+    let (bucket, stored) =
+        (bench.product.signature().bucket(), "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap());
+    locked(&bench.tuner.choices)
+        .keep(&bucket, &Progress { is_over: true, burn_wins: Some(false), ..Progress::new(stored) });
+    let record =
+        || locked(&bench.tuner.choices).record(&*bench.product.family(), &bucket, &bench.tuner.hardware).progress;
+
+    let (tried, outcome) = bench.call(None, Fault::Compile, 1);
+    assert!(outcome.is_ok() && tried[0] == stored && record().is_none());
+    bench.tuner.run(&bench.product, &full, None, |_| Ok(())).unwrap();
+    assert!(record().is_some_and(|it| it.is_over && it.champion != stored && it.burn_wins.is_none()));
+}
+
 /// The planes of this device are too narrow for `mma.sync`, so its sums are really wrong.
 #[test]
 fn a_failed_self_check_bars_its_path_and_shows_in_the_report() {
@@ -118,7 +146,7 @@ fn a_failed_self_check_bars_its_path_and_shows_in_the_report() {
         let preferred = tuner.candidates(&product, &config)[0].plan;
         assert!(preferred.to_string().contains("mma"), "{preferred}");
         assert!(matches!(tuner.vet(&*product.family(), &preferred, Element::F32), Err(Refusal::FailedCheck { .. })));
-        tuner.memory().entries.clear();
+        locked(&tuner.memory).entries.clear();
         let result = tuner.rows(128, 128, Element::F32);
         tuner.run(&product, &config, None, |attempt| product.run(&tuner, attempt.plan, &result)).unwrap();
         assert_eq!(read(&client, &result.buffer), expected);

@@ -2,7 +2,7 @@
 //! to timings under lavapipe.
 
 use crate::signature::Signature;
-use crate::tile::{Cut, Instruction, Load, Plan};
+use crate::tile::{Instruction, Load, Plan};
 use crate::tune::cost::Demand;
 
 /// A longer step takes seconds to compile, and is rarely the faster.
@@ -18,23 +18,22 @@ struct Loads {
 
 pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     let (p, space) = (&plan.partitioning, &bucket.space);
-    let (lhs, rhs) =
-        (loads(bucket, plan, p.m, bucket.along_k[0], space.m), loads(bucket, plan, p.n, bucket.along_k[1], space.n));
+    let (lhs, rhs) = (loads(bucket, plan, 0), loads(bucket, plan, 1));
     let sums = p.m.registers * p.n.registers;
     let instructions = sums * p.k.registers + lhs.instructions + rhs.instructions;
     let planes = p.planes() as f64;
     let math = match plan.instruction {
-        Instruction::Fma => planes * 0.8 * (sums * p.k.registers) as f64,
+        Instruction::Fma => planes * (sums * p.k.registers) as f64,
         // Emulated, and taken as one lane at a time.
         Instruction::Matrix | Instruction::Mma => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
     };
     // Sums past the vector registers go to the stack at each step.
-    let overhead = 88.0 + 1.8 * excess(sums, 24) + 0.35 * excess(instructions, 600);
+    let overhead = 30.0 + 0.8 * excess(sums, 24) + 1.2 * excess(instructions, 600);
     let busy = math + planes * (overhead + lhs.cycles + rhs.cycles);
 
     let scattered = if p.m.units > 1 { p.m.tile().min(space.m) * p.n.tile().min(space.n) } else { 0 };
-    let store = 1.7 * (p.m.registers * sums) as f64 + 11.0 * (sums * (p.k.workers() - 1)) as f64;
-    let fixed = 1100.0 + store + 2.8 * scattered as f64;
+    let store = (p.m.registers * sums) as f64 + 10.0 * (sums * (p.k.workers() - 1)) as f64;
+    let fixed = 900.0 + store + 2.0 * scattered as f64;
     let spill = planes * (lhs.spill + rhs.spill);
     (sums <= MAX_SUMS && instructions <= MAX_INSTRUCTIONS).then_some(Demand {
         busy,
@@ -47,24 +46,27 @@ pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
     })
 }
 
-fn loads(bucket: &Signature, plan: &Plan, free: Cut, along_k: bool, extent: usize) -> Loads {
-    let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
+fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
+    let (p, bytes, along_k) = (&plan.partitioning, bucket.element.bytes(), bucket.along_k[nth]);
+    let (free, extent) = [(p.m, bucket.space.m), (p.n, bucket.space.n)][nth];
     let elements = free.registers * p.k.registers;
     // A load that all lanes share is nearly free. Any other is a gather, which waits out each
     // cache miss, and so costs more the larger its operand.
     let (issue, instructions) = if free.workers() * p.k.workers() == 1 && plan.load == Load::Direct {
-        (excess(elements, 128), 4 * elements / if along_k { p.k } else { free }.run(p.width))
+        // A value that feeds several sums is kept in a register, where a lone one is part of its multiply-add.
+        let kept = if [p.n, p.m][nth].registers > 1 { elements as f64 } else { 0.0 };
+        (0.6 * (excess(elements, 128) + kept), 4 * elements / if along_k { p.k } else { free }.run(p.width))
     } else {
-        let operand = extent as f64 * (bucket.space.k * bytes) as f64;
-        (elements as f64 * (9.0 + 37.0 * operand / (operand + 2e6)), 8 * elements)
+        let operand = bucket.footprint()[nth] * (bucket.space.k * bytes) as f64;
+        (elements as f64 * (9.0 + 10.0 * operand / (operand + 2e6)), 8 * elements)
     };
     // Rows that lie a kilobyte apart compete for cache sets and for the prefetcher.
     let (rivals, pitch, spill) = if along_k {
-        (4.0 * free.tile().min(extent) as f64, bucket.space.k, 5.0 * (free.tile() * p.k.tile() * bytes) as f64 / 64.0)
+        (2.0 * free.tile().min(extent) as f64, bucket.space.k, 4.0 * (free.tile() * p.k.tile() * bytes) as f64 / 64.0)
     } else {
         let lines = (free.tile() * bytes).div_ceil(64) as f64;
         let sparse = ((extent * bytes) as f64 / 256.0).min(1.0);
-        (23.0 * lines * excess(p.k.tile(), 4), extent, 20.0 * lines * sparse * p.k.tile() as f64)
+        (12.0 * lines * excess(p.k.tile(), 4), extent, 8.0 * lines * sparse * p.k.tile() as f64)
     };
     Loads { cycles: issue + if pitch * bytes >= 1024 { rivals } else { 0.0 }, spill, instructions }
 }

@@ -6,8 +6,8 @@ use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
 
 /// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
-/// Half-precision multiply-adds of a cycle, at the rate of warp-level matrix instructions.
-const MATRIX_RATE: f64 = 1_400.0;
+/// The count for `mma` plans takes in their addresses, so they may have all of a unit's.
+const MMA_REGISTERS: usize = 255;
 const REGISTER_FILE: usize = 1 << 16;
 /// With two planes, a scheduler has one to issue while the other waits.
 const LEAST_MMA_PLANES: usize = 8;
@@ -24,7 +24,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let step_bytes = (p.m.tile() + p.n.tile()) * p.k.tile() * bytes;
 
     let accesses = bucket.along_k.map(|along_k| Access { along_k, width: p.width, borders });
-    let registers = registers(plan, bucket.element, accesses, units)?;
+    let registers = registers(plan, bucket.element, accesses, units, hardware.registers)?;
     let fits = [
         2048 / units,
         REGISTER_FILE / (registers.next_multiple_of(8) * units),
@@ -55,7 +55,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
             let conflicts = bytes == 4 && !along_k && matches!(plan.load, Load::Tma(_));
             (free.units * free.registers * p.k.tile() * bytes * (1 + usize::from(conflicts))) as f64 / PORT_BYTES
         };
-        let math = (p.m.tile() * p.n.tile() * p.k.tile() * bytes / 2) as f64 / MATRIX_RATE;
+        let math = (p.m.tile() * p.n.tile() * p.k.tile() * bytes / 2) as f64 / hardware.matrix_rate as f64;
         (math, planes * sides.map(read).iter().sum::<f64>())
     };
     let (port, barriers) = match plan.load {
@@ -110,11 +110,11 @@ fn copies(plan: &Plan, free: Cut, access: Access, element: Element, units: usize
 
 /// Whether an `mma` plan keeps everything in registers.
 pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> bool {
-    registers(plan, element, accesses, plan.partitioning.planes() * LANES).is_some()
+    registers(plan, element, accesses, plan.partitioning.planes() * LANES, MMA_REGISTERS).is_some()
 }
 
 /// A unit's registers, unless it would spill.
-fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize) -> Option<usize> {
+fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize, budget: usize) -> Option<usize> {
     let (p, bytes) = (&plan.partitioning, element.bytes());
     let for_loads = |nth: usize| {
         let (free, access) = ([p.m, p.n][nth], accesses[nth]);
@@ -130,12 +130,12 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize)
     let (own, most) = match plan.instruction {
         // One operand passes by a value at a time.
         Instruction::Fma if plan.load == Load::Direct => {
-            (16 + fragments + sides + p.m.registers.min(p.n.registers) * p.k.run(p.width), 232)
+            (16 + fragments + sides + p.m.registers.min(p.n.registers) * p.k.run(p.width), budget)
         }
-        Instruction::Fma => (32 + fragments + sides * p.k.run(p.width), 232),
+        Instruction::Fma => (32 + fragments + sides * p.k.run(p.width), budget),
         // The driver's fragments may hold each value more than once.
-        Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * 8, 232),
-        Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), 255),
+        Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * p.m.units / 2, budget),
+        Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MMA_REGISTERS),
     };
     Some(own + for_loads(0) + for_loads(1)).filter(|count| *count <= most)
 }
@@ -169,7 +169,7 @@ fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
 fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usize) -> usize {
     const LOOP: usize = 16;
     let (p, bytes) = (&plan.partitioning, element.bytes());
-    let is_tf32 = plan.instruction != Instruction::Fma && element == Element::F32;
+    let is_tf32 = plan.instruction == Instruction::Mma && element == Element::F32;
     let side = |free: Cut, access @ Access { along_k, .. }: Access| {
         let (copies, addresses) = copies(plan, free, access, element, units);
         let panels = (if along_k { p.k } else { free }.tile() * bytes).div_ceil(BANK_ROW_BYTES);

@@ -14,6 +14,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     match hardware.class {
         Class::Gpu => gpu::product_step(bucket, plan, borders, hardware),
         Class::Cpu => cpu::product_step(bucket, plan),
+        Class::Threads => Some(cpu::product_step(bucket, plan)?.shared_among(plan.partitioning.planes())),
     }
 }
 

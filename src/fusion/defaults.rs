@@ -1,0 +1,85 @@
+//! The settings of Burn and CubeCL that `install` changes.
+
+use std::fs;
+use std::sync::Arc;
+
+use burn_std::config::{BurnConfig, RuntimeConfig};
+use cubecl::config::CubeClRuntimeConfig;
+use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
+use cubecl_environment::sync::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::tune::recover_store;
+
+const MOST_KERNEL_BYTES: u64 = 128 << 20;
+
+/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
+/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
+/// product behind other work ends the search, and is the head of the next.
+pub fn keep_queue_order() {
+    // The fields are private, so the change goes through the serialised form.
+    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
+    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
+    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
+}
+
+/// Keeps compiled kernels between runs, unless the user has decided that in a file or in code. CubeCL tells builds
+/// apart by their id, so without one it would give this program the kernels of another.
+pub fn cache_compiled_kernels() {
+    let is_ours = buildid::build_id().is_some() && Written::get().compilation.cache.is_none() && {
+        let mut settings = CubeClRuntimeConfig::from_current_dir().override_from_env();
+        settings.compilation.cache = true;
+        CubeClRuntimeConfig::try_set(settings)
+    };
+    // Loading the settings tells where the store is, and a device opens it before any tuner exists.
+    CubeClRuntimeConfig::get();
+    recover_store();
+    if is_ours {
+        trim_kernels();
+    }
+}
+
+/// Each rebuild of a program leaves its kernels behind, and CubeCL never removes any.
+fn trim_kernels() {
+    const COMPILERS: [&str; 4] = ["cuda", "hip", "metal", "vulkan"];
+    if fs::metadata(cubecl::environment::path()).is_ok_and(|file| file.len() > MOST_KERNEL_BYTES) {
+        let mut kernels = cubecl::environment::namespaces();
+        kernels.retain(|it| it.namespace.split(['/', '-']).next().is_some_and(|name| COMPILERS.contains(&name)));
+        if kernels.iter().map(|it| it.bytes).sum::<u64>() > MOST_KERNEL_BYTES {
+            log::info!("emptying the cache of compiled kernels, which has passed {} MiB", MOST_KERNEL_BYTES >> 20);
+            let open = |name: String| {
+                Store::<String, String>::new(
+                    StoreOptions::new().storage(Namespace::from(name)).cache(CacheOption::Lazy),
+                )
+            };
+            kernels.into_iter().for_each(|it| open(it.namespace).purge());
+        }
+    }
+}
+
+/// CubeCL's file as it is written, where its own type cannot tell `false` from silence.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Written {
+    #[serde(default)]
+    compilation: Compilation,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Compilation {
+    cache: Option<bool>,
+}
+
+impl RuntimeConfig for Written {
+    fn storage() -> &'static Mutex<Option<Arc<Self>>> {
+        static STORAGE: Mutex<Option<Arc<Written>>> = Mutex::new(None);
+        &STORAGE
+    }
+
+    fn file_names() -> &'static [&'static str] {
+        CubeClRuntimeConfig::file_names()
+    }
+
+    fn section_file_names() -> &'static [(&'static str, &'static str)] {
+        CubeClRuntimeConfig::section_file_names()
+    }
+}

@@ -1,0 +1,9 @@
+//! Device time, measured while the program runs on.
+
+mod profile;
+mod rate;
+mod recording;
+
+pub use profile::{Launch, Profile};
+pub use rate::{Rate, seconds};
+pub use recording::{is_profiling, labelled, profile};

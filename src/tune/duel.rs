@@ -1,0 +1,69 @@
+//! Which of two contenders is the faster, from as few runs as the gap between them allows.
+
+use super::bench::{Bench, Contender, Setback};
+use crate::tile::{Plan, Space};
+
+/// A challenger has to be this much faster.
+const WINNING_RATIO: f64 = 0.98;
+const MOST_PAIRS: usize = 21;
+/// What is left in a cache says little about a run that takes this long.
+const LONG_RUN: f64 = 5e-3;
+const MOST_WAITING: usize = 4;
+
+pub struct Duel {
+    pub challenger: Contender,
+    /// The champion's time on each problem whose next call will time the challenger.
+    waiting: Vec<(Space, f64)>,
+    /// The challenger's time over the champion's, in rising order. Pairs cancel a clock or a load that drifts.
+    ratios: Vec<f64>,
+}
+
+impl Duel {
+    pub fn new(challenger: Contender) -> Self {
+        Self { challenger, waiting: Vec::new(), ratios: Vec::new() }
+    }
+
+    /// Makes up to three runs, and tells whether the challenger has won once that is clear.
+    ///
+    /// Where it can it makes one, which then finds the caches as the program left them.
+    pub fn step(&mut self, champion: Plan, bench: &mut impl Bench) -> Result<Option<bool>, Setback> {
+        let space = bench.space();
+        let to_beat = match self.waiting.iter().position(|(other, _)| *other == space) {
+            Some(nth) => self.waiting.swap_remove(nth).1,
+            None => {
+                // The champion's failure must not count against the challenger.
+                let mut time = || bench.time(Contender::Plan(champion)).map_err(|_| Setback::Inconclusive);
+                match time()? {
+                    long @ LONG_RUN.. => long,
+                    // Problems do not come back, so both contenders are timed warm.
+                    _ if self.waiting.len() == MOST_WAITING => time()?,
+                    short => {
+                        self.waiting.push((space, short));
+                        return Ok(None);
+                    }
+                }
+            }
+        };
+        self.ratios.push(bench.time(self.challenger)? / to_beat);
+        self.ratios.sort_by(f64::total_cmp);
+        Ok(self.verdict())
+    }
+
+    pub fn median(&self) -> f64 {
+        self.ratios[self.ratios.len() / 2]
+    }
+
+    /// The middle half of the ratios must lie on one side, and by a margin while they are few.
+    fn verdict(&self) -> Option<bool> {
+        let pairs = self.ratios.len();
+        let margin = match pairs {
+            ..=1 => return None,
+            2 => 1.5,
+            3..7 => 1.15,
+            7..MOST_PAIRS => 1.0,
+            _ => return Some(self.median() < WINNING_RATIO),
+        };
+        let (low, high) = (self.ratios[pairs / 4], self.ratios[pairs - 1 - pairs / 4]);
+        (high * margin < WINNING_RATIO || low / margin > WINNING_RATIO).then_some(high < WINNING_RATIO)
+    }
+}
