@@ -12,7 +12,7 @@ use crate::twin::evaluate;
 fn repeatable_gives_the_same_bits_in_every_call_and_process() {
     as_child(|role| {
         burn_tile::install().unwrap();
-        let [lhs, rhs] = [1, 2].map(|seed| Host::noise([100_000, 16], DType::F32, seed).upload());
+        let [lhs, rhs] = [1, 2].map(|seed| Host::noise([1 << 20, 1], DType::F32, seed).upload());
         let results: Vec<_> = (0..10).map(|_| Host::read(lhs.clone().transpose().matmul(rhs.clone())).values).collect();
         assert_on_tiles(10);
         if role == "repeatable" {

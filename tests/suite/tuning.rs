@@ -35,7 +35,7 @@ fn product_in_child() {
     });
 }
 
-fn our_namespace() -> String {
+pub fn our_namespace() -> String {
     cubecl::environment::namespaces()
         .into_iter()
         .map(|it| it.namespace)
@@ -104,7 +104,8 @@ fn a_released_bundle_opens_whole_and_its_plans_are_timed_again() {
         String::new()
     });
     let log = Cache::new().run("", &[TUNED[0], TUNED[1], ("RUST_LOG", "burn_tile=debug")]).log;
-    assert!(PLANS.iter().all(|(_, plan)| log.contains(&format!("`{plan}` took"))) && !log.contains("WARN"), "{log}");
+    let was_timed = |plan: &str| log.lines().any(|line| line.contains("times as long as") && line.contains(plan));
+    assert!(PLANS.iter().all(|(_, plan)| was_timed(plan)) && !log.contains("WARN"), "{log}");
 }
 
 #[test]

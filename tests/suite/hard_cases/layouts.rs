@@ -1,5 +1,7 @@
 //! Every operand of every operation, in every layout that Burn's views make, against Burn's CPU backend.
 
+use std::collections::HashMap;
+
 use burn::backend::DispatchTensor;
 use burn::backend::tensor::FloatTensor;
 use burn::prelude::*;
@@ -12,11 +14,14 @@ use burn_autodiff::ops::{Backward, Ops};
 use burn_cubecl::Cube;
 use burn_std::Metadata;
 use burn_tile::ops::{self, Activation, LossOptions};
+use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
 
 use crate::custom_kernel::WeightedGram;
-use crate::process::{FORCED, installed, isolated};
+use crate::process::{Cache, FORCED, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::reinterpret;
+use crate::support::{STAGED, plan};
+use crate::tuning::our_namespace;
 use crate::twin::assert_close;
 
 #[derive(Clone, Copy, Debug)]
@@ -308,14 +313,33 @@ fn under_force() {
     });
 }
 
+/// The second run finds in the store that Burn's convolutions were the faster.
 #[test]
 fn under_auto() {
-    installed(&[], || {
-        assert_right_on_tiles(CUSTOM_OPS);
-        DROP_IN.iter().chain(BURNS_KERNELS).for_each(Door::assert_right_in_every_layout);
-        let is_burns_convolution = |row: &burn_tile::Row| row.problem.starts_with("conv ") && row.reason.is_some();
-        assert!(burn_tile::report().rows().iter().any(is_burns_convolution), "{}", burn_tile::report());
+    as_child(|role| {
+        burn_tile::install().unwrap();
+        if role == "first" {
+            assert_right_on_tiles(CUSTOM_OPS);
+            BURNS_KERNELS.iter().for_each(Door::assert_right_in_every_layout);
+        }
+        DROP_IN.iter().for_each(Door::assert_right_in_every_layout);
+        let report = burn_tile::report();
+        let convolutions = || report.rows().iter().filter(|row| row.problem.starts_with("conv "));
+        if role == "first" {
+            // A self-check's pass is the first thing in our namespace.
+            let x = Host::integers([2, 2], 1).upload::<2>();
+            ops::matmul_with(x.clone(), x, plan(STAGED, "whole")).unwrap();
+            let mut store = Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(our_namespace())));
+            let plans: HashMap<_, _> = convolutions().filter_map(|row| Some((&row.bucket, row.plan?))).collect();
+            for (bucket, plan) in plans {
+                store.insert(bucket.clone(), format!("r2 {plan}")).unwrap();
+                store.insert(format!("{bucket} against Burn"), "r2 burn".into()).unwrap();
+            }
+        }
+        convolutions().any(|row| row.reason == Some(burn_tile::Reason::TimedFaster)).to_string()
     });
+    let cache = Cache::new();
+    assert_eq!(["first", "second"].map(|role| cache.run(role, &[]).answer), ["false", "true"]);
 }
 
 /// No fuser mends windows where they are made, so the ops meet them as they are.

@@ -137,7 +137,13 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * p.m.units / 2, budget),
         Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MMA_REGISTERS),
     };
-    Some(own + for_loads(0) + for_loads(1)).filter(|count| *count <= most)
+    // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
+    let kept = |free: Cut, access: Access| match plan.load {
+        Load::Async(_) if access.borders == 0 => 2 * copies(plan, free, access, element, units).1,
+        _ => 0,
+    };
+    Some(own + for_loads(0) + for_loads(1))
+        .filter(|count| count + kept(p.m, accesses[0]) + kept(p.n, accesses[1]) <= most)
 }
 
 /// Whether a loop loads whole lines, and spends no more instructions than a good one does.
