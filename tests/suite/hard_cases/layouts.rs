@@ -327,7 +327,7 @@ fn under_auto() {
         let convolutions = || report.rows().iter().filter(|row| row.problem.starts_with("conv "));
         if role == "first" {
             // A self-check's pass is the first thing in our namespace.
-            let x = Host::integers([2, 2], 1).upload::<2>();
+            let x = Host::integers([2, 2], 1).upload();
             ops::matmul_with(x.clone(), x, plan(STAGED, "whole")).unwrap();
             let mut store = Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(our_namespace())));
             let plans: HashMap<_, _> = convolutions().filter_map(|row| Some((&row.bucket, row.plan?))).collect();

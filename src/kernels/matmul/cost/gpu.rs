@@ -139,7 +139,7 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
     let kept = |free: Cut, access: Access| match plan.load {
-        Load::Async(_) if access.borders == 0 => 2 * copies(plan, free, access, element, units).1,
+        Load::Async(_) => 2 * copies(plan, free, access, element, units).1,
         _ => 0,
     };
     Some(own + for_loads(0) + for_loads(1))
