@@ -139,7 +139,7 @@ pub fn compile(target: Target, kernel: KernelDefinition) -> (String, usize) {
                 ..Default::default()
             };
             let entry = kernel.settings.kernel_name.clone();
-            let module = cubecl_spirv::SpirvCompiler::default().compile(kernel, &options).unwrap();
+            let module = cubecl_spirv::SpirvCompiler.compile(kernel, &options).unwrap();
             (radv::listing(&module.assembled_module, &entry).unwrap(), module.shared_size)
         }
     }

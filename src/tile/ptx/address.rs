@@ -37,6 +37,7 @@ impl Address {
 /// Only CUDA has such pointers.
 #[cube]
 #[allow(unused_variables, reason = "the body exists only when the kernel expands")]
+#[allow(clippy::extra_unused_type_parameters, reason = "only its expansion uses `Unit`")]
 pub fn skip<T: CubePrimitive, Unit: CubePrimitive>(slice: &[T], count: usize) -> &[T] {
     intrinsic!(|scope| {
         let cast = |pointer, kind| scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), kind, pointer));

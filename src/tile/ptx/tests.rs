@@ -109,6 +109,7 @@ fn an_asynchronous_copy_is_nan_until_its_group_is_waited_for() {
     assert_eq!(format!("{:?}", read(client, &seen.buffer)), format!("{:?}", expected.as_flattened()));
 }
 
+#[allow(clippy::needless_range_loop, reason = "kernels have no iterators")]
 #[cube(launch)]
 fn copy_a_box(
     source: &[Vector<f32, Four>],

@@ -37,6 +37,7 @@ fn random_carriers(random: &mut fastrand::Rng) -> Vec<Carrier> {
     carriers
 }
 
+#[allow(clippy::reversed_empty_ranges, reason = "the position is a constant only on the host")]
 #[cube(launch, address_type = "dynamic")]
 fn list_reaches(axis: &AxisMap, words: &mut [u32]) {
     if ABSOLUTE_POS == 0 {
