@@ -5,9 +5,8 @@ use std::fmt;
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 
-use crate::kernels::matmul::ProductFamily;
+use crate::kernels::CHECKED;
 use crate::tile::{Class, Element, Hardware};
-use crate::tune::Family;
 use crate::{Config, Error, Reason, Refusal, bridge};
 
 /// A device as the planner sees it, and the outcome of each path's self-check. See [`diagnose`].
@@ -37,11 +36,8 @@ pub fn diagnose(device: &Device) -> Result<Diagnosis, Error> {
         return Err(Error::NotServed(Reason::OtherBackend.to_string()));
     };
     let tuner = bridge::open(&device.client());
-    let checks = tuner
-        .hardware
-        .paths()
-        .into_iter()
-        .map(|path| (path.to_string(), ProductFamily::AnyLoad.self_check(&tuner, path)));
+    let paths = CHECKED.iter().flat_map(|family| family.paths(&tuner.hardware).into_iter().map(move |it| (family, it)));
+    let checks = paths.map(|(family, path)| (path.to_string(), family.self_check(&tuner, path)));
     Ok(Diagnosis {
         runtime: tuner.client.name(),
         hardware: tuner.planned_for(config).clone(),

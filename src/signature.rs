@@ -11,6 +11,8 @@ pub enum Notation {
     Matrices,
     /// Rows by terms, the layout of one operand, and then these words.
     Rows(&'static str),
+    /// Rows that are held by rows that are streamed, the features of each, and then these words.
+    Heads(&'static str),
 }
 
 /// What decides an operation's plan.
@@ -42,6 +44,9 @@ impl Signature {
 
     /// The elements that one batch entry's operands take in memory, for each step along `k`.
     pub fn footprint(&self) -> [f64; 2] {
+        if let Notation::Heads(_) = self.notation {
+            return [self.space.n as f64; 2];
+        }
         [self.space.m as f64 / self.overlap[0] as f64, self.space.n as f64 / self.overlap[1] as f64]
     }
 }
@@ -56,11 +61,13 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
-        if let Notation::Rows(words) = self.notation {
-            return write!(f, "{} {} {n}x{k} {lhs}{words}", self.operation, self.element);
-        }
         let rhs = if self.along_k[1] { 'T' } else { 'N' };
-        write!(f, "{} {} {m}x{n}x{k} {lhs}{rhs}", self.operation, self.element)?;
+        write!(f, "{} {} ", self.operation, self.element)?;
+        match self.notation {
+            Notation::Matrices => write!(f, "{m}x{n}x{k} {lhs}{rhs}"),
+            Notation::Rows(words) => write!(f, "{n}x{k} {lhs}{words}"),
+            Notation::Heads(words) => write!(f, "{m}x{k} of {n}{words}"),
+        }?;
         if batch != 1 {
             write!(f, " batch {batch}")?;
         }

@@ -19,7 +19,8 @@ use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
 pub use reduce::{Reduce, bias_gradient};
 
-use crate::kernels::matmul::{ProductFamily, Strided};
+use crate::kernels::CHECKED;
+use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
 use crate::tile::{Element, Plan, Refusal, Rows};
 use crate::tune::{Rival, Tunable, Tuner};
@@ -29,7 +30,7 @@ use crate::{Config, Reason};
 pub fn open(client: &Client) -> Arc<Tuner> {
     let tuner = Tuner::of(client);
     if let Ok(config) = Config::active() {
-        tuner.settle_checks(&ProductFamily::AnyLoad, config);
+        tuner.settle_checks(&CHECKED, config);
     }
     tuner
 }

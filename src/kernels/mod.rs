@@ -2,6 +2,7 @@
 //! are passes of a row reduction.
 
 pub mod activation;
+pub mod attention;
 pub mod convolution;
 pub mod copy;
 pub mod custom;
@@ -10,3 +11,8 @@ pub mod matmul;
 pub mod norm;
 pub mod reduce;
 pub mod softmax;
+
+use crate::tune::Family;
+
+/// The families whose instructions and loaders have self-checks.
+pub const CHECKED: [&dyn Family; 2] = [&matmul::ProductFamily::AnyLoad, &attention::AttentionFamily::ANY];

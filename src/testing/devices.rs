@@ -26,6 +26,7 @@ impl Hardware {
             fragments: Vec::new(),
             mma: Vec::new(),
             fixed_plane: false,
+            shuffle_width: 1,
             ..Self::h100(CudaCompiler::Llvm)
         }
     }

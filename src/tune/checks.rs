@@ -41,11 +41,11 @@ impl Checks {
     }
 
     /// Checks every path now, once and for all, so that neither the store nor a later capture has a say in a plan.
-    pub fn settle(&mut self, executor: &Executor, family: &dyn Family) {
+    pub fn settle(&mut self, executor: &Executor, families: &[&dyn Family]) {
         if std::mem::replace(&mut self.is_settled, true) {
             return;
         }
-        for path in executor.hardware.paths() {
+        for (family, path) in families.iter().flat_map(|it| it.paths(&executor.hardware).into_iter().map(|path| (*it, path))) {
             let verdict = match self.run(executor, family, path) {
                 Verdict::Open => barred(executor, path, "it could not run when the device was opened".into()),
                 verdict => verdict,

@@ -53,6 +53,16 @@ pub trait Family: Send + Sync {
     /// timing first.
     fn runs_untimed(&self, plan: &Plan) -> bool;
 
+    /// The [name](Path::kernel) of its self-checks, if the product's do not vouch for it.
+    fn checked_as(&self) -> &'static str {
+        ""
+    }
+
+    /// All that its picks may take on this device.
+    fn paths(&self, hardware: &Hardware) -> Vec<Path> {
+        hardware.paths()
+    }
+
     /// Runs `path` on a small problem whose exact result the host knows.
     fn self_check(&self, _executor: &Executor, path: Path) -> Result<(), Refusal> {
         Err(Refusal::Missing(format!("self-check for `{path}`")))
@@ -72,6 +82,11 @@ pub trait Tunable: Sync {
     /// Whether these operands take `plan`'s own path, so that running it says something of the plan.
     fn exercises(&self, _plan: &Plan) -> bool {
         true
+    }
+
+    /// How many additions lie behind one cell, whose order two plans may take differently.
+    fn additions(&self) -> usize {
+        self.signature().space.k
     }
 
     /// Whether programs usually run it on an operand that has left the caches since the last call.

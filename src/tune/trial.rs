@@ -116,7 +116,7 @@ impl Bench for Trial<'_> {
             return Err(Setback::Inconclusive);
         }
         let (digest, signature) = (self.digest(plan)?, self.problem.signature());
-        let allowed = |other| tolerance(signature.element, signature.space.k, [&plan, other]);
+        let allowed = |other| tolerance(signature.element, self.problem.additions(), [&plan, other]);
         Ok(trusted
             .iter()
             .zip(others)

@@ -75,10 +75,10 @@ impl Tuner {
         Self { name, executor, memory: Mutex::default(), choices, checks, probed: OnceLock::new() }
     }
 
-    /// Under a determinism mode, runs the self-checks of all of `family`'s paths, unless that has been done.
-    pub fn settle_checks(&self, family: &dyn Family, config: &Config) {
+    /// Under a determinism mode, runs the self-checks of all paths of these `families`, unless that has been done.
+    pub fn settle_checks(&self, families: &[&dyn Family], config: &Config) {
         if config.determinism != Determinism::Off {
-            locked(&self.checks).settle(self, family);
+            locked(&self.checks).settle(self, families);
         }
     }
 
@@ -176,7 +176,7 @@ impl Tuner {
     }
 
     fn first_unproven(&self, family: &dyn Family, plan: &Plan, element: Element) -> Option<(Path, Verdict)> {
-        let mut verdicts = plan.paths(element).map(|path| (path, locked(&self.checks).verdict(self, family, path)));
+        let mut verdicts = plan.paths(family.checked_as(), element).map(|path| (path, locked(&self.checks).verdict(self, family, path)));
         verdicts.find(|(_, verdict)| *verdict != Verdict::Passed)
     }
 

@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    AsyncLoader, Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
-    Planes, RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, TmaLoader, direct_mainloop,
+    Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
+    Planes, RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, Stretch, direct_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -30,31 +30,14 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
 
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
+        let stretch = Stretch::of(&job);
         if comptime![blueprint.instruction == Instruction::Mma] {
             let mut tile = MmaTile::zeroed(p, comptime![factors.lhs.shape], comptime![scratch.is_some]);
-            if comptime![matches!(ring.load, Load::Tma(_))] {
-                factors.staged_mainloop::<MmaTile, TmaLoader, TmaLoader>(&mut tile, &job, &mut scratch.value, ring);
-            } else if comptime![matches!(ring.load, Load::Async(_))] {
-                factors.staged_mainloop::<MmaTile, AsyncLoader<S, L>, AsyncLoader<S, R>>(
-                    &mut tile,
-                    &job,
-                    &mut scratch.value,
-                    ring,
-                );
-            } else {
-                factors.staged_mainloop::<MmaTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                    &mut tile,
-                    &job,
-                    &mut scratch.value,
-                    ring,
-                );
-            }
+            factors.mainloop::<(), MmaTile>(&mut tile, &mut (), &stretch, &mut scratch.value, ring);
             tile.store::<K>(output, &job);
         } else if comptime![blueprint.instruction == Instruction::Matrix] {
             let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
-            factors.staged_mainloop::<FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                &mut tile,
-                &job,
+            factors.staged_mainloop::<(), FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &mut (), &stretch,
                 &mut scratch.value,
                 ring,
             );
@@ -64,9 +47,7 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
             if comptime![ring.load == Load::Direct] {
                 direct_mainloop::<Factors<A, B, S, L, R>, MultiplyAdd>(&mut tile, factors, &job);
             } else {
-                factors.staged_mainloop::<RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(
-                    &mut tile,
-                    &job,
+                factors.staged_mainloop::<(), RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &mut (), &stretch,
                     &mut scratch.value,
                     ring,
                 );

@@ -1,12 +1,11 @@
-use cubecl::ir::UIntKind;
 use cubecl::prelude::*;
 
 use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer,
-    Refusal, Ring, ScratchLaunch, Sink, launch,
+    Class, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer,
+    Refusal, Ring, Sink, launch,
 };
 
 /// A product, with a plan that its device can run.
@@ -41,40 +40,20 @@ impl<'a> Launch<'a> {
 
     /// The types that the operands are stored and staged as.
     fn types(&self) -> [ElemType; 3] {
-        let element = self.product.element();
+        let (element, hardware) = (self.product.element(), &self.launcher.executor.hardware);
         match self.kernel.instruction {
-            // Stand-ins carry halves as bits, since their device may have no bf16.
-            Instruction::Mma if self.launcher.executor.hardware.stand_ins && element != Element::F32 => {
-                [ElemType::UInt(UIntKind::U16); 3]
-            }
-            Instruction::Matrix if self.launcher.executor.hardware.tf32 => {
-                [element.stored(), element.stored(), element.in_fragments()]
-            }
-            _ => [element.stored(); 3],
+            Instruction::Matrix if hardware.tf32 => [element.stored(), element.stored(), element.in_fragments()],
+            _ => [self.kernel.carrier(element, hardware); 3],
         }
-    }
-
-    fn scratch<S: Numeric>(&self) -> Result<Option<ScratchLaunch<S>>, Refusal> {
-        let (Launcher { executor, grid, .. }, element) = (&self.launcher, self.product.element());
-        if !executor.hardware.stand_ins || self.kernel.load == Load::Direct {
-            return Ok(None);
-        }
-        let bytes = self.kernel.shared_bytes(element);
-        let most = executor.hardware.max_buffer_bytes.min(i32::MAX as usize);
-        Refusal::unless_within("bytes of emulated shared memory", grid.cubes.saturating_mul(bytes), most)?;
-        let cells = executor.rows(grid.cubes, bytes / element.bytes(), element);
-        Ok(Some(ScratchLaunch::new(cells.argument(), cells.columns)))
     }
 }
 
 impl Product {
     pub(super) fn suits_loader(&self, plan: &Plan) -> bool {
-        /// `cp.async` moves at least a word.
-        const WORD_BYTES: usize = 4;
         match plan.load {
             Load::Direct | Load::Staged(_) => true,
             _ if plan.instruction != Instruction::Mma => false,
-            Load::Async(_) => self.widths(plan).iter().all(|width| width * self.element().bytes() >= WORD_BYTES),
+            Load::Async(_) => self.widths(plan).iter().all(|width| plan.load.copies_lines_of(width * self.element().bytes())),
             Load::Tma(_) => [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some()),
         }
     }
@@ -124,13 +103,14 @@ impl Producer for Launch<'_> {
         let (Launcher { executor, grid, .. }, Product { lhs, rhs, space, .. }) = (&self.launcher, self.product);
         let (plan @ Plan { partitioning: p, instruction, load, .. }, hardware) = (&self.kernel, &executor.hardware);
         let ring = Ring { load: *load, units: plan.units(hardware), depth: p.k.tile(), operands: 2 };
-        let planes = Planes { fixed: hardware.fixed_plane, sync: hardware.plane_sync };
+        let planes = Planes::of(hardware);
         let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
         let address = hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
         let factors =
             FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware));
-        let (on, scratch) = ((executor, grid.cubes, ring.units), self.scratch()?.into());
+        let (on, element) = ((executor, grid.cubes, ring.units), self.product.element());
+        let scratch = executor.stand_in_memory(*load != Load::Direct, grid.cubes, plan.shared_bytes(element), element)?.into();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {

@@ -14,7 +14,7 @@ const EXTENTS: [usize; 3] = [139, 44, 451];
 /// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
 /// three swizzles, a store and an atomic add.
 pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
-    let ([m, n, k], Path { instruction, load, element }) = (EXTENTS, path);
+    let ([m, n, k], Path { instruction, load, element, .. }) = (EXTENTS, path);
     let scramble = |free: usize, term: usize| ((free * k + term) as u32).wrapping_mul(0x9E37_79B1) >> 16;
     // The widest integers that the type's matrix instruction takes exactly, times small ones.
     let widest = if element == Element::Bf16 { 255 } else { 2047 };

@@ -3,8 +3,8 @@ use cubecl::prelude::*;
 
 use super::{Mma, write_patch};
 use crate::tile::epilogue::{Line, Sink};
-use crate::tile::pipeline::Stage;
-use crate::tile::plan::{Partitioning, digit};
+use crate::tile::pipeline::{Stage, Step};
+use crate::tile::plan::{Hardware, Partitioning, digit};
 use crate::tile::split_k::{Job, Output};
 
 /// A plane's sums, as f32 matrix fragments in row-major order.
@@ -26,6 +26,12 @@ pub struct Planes {
     /// Otherwise the cube is sized for the widest, and if the driver takes narrower ones, the spare ones only load.
     pub fixed: bool,
     pub sync: bool,
+}
+
+impl Planes {
+    pub fn of(hardware: &Hardware) -> Self {
+        Self { fixed: hardware.fixed_plane, sync: hardware.plane_sync }
+    }
 }
 
 #[cube]
@@ -89,8 +95,8 @@ impl FragmentTile {
 }
 
 #[cube]
-impl Mma for FragmentTile {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
+impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for FragmentTile {
+    fn add_step(tile: &mut Self, _context: &mut (), lhs: &Stage<S, L>, rhs: &Stage<S, R>, _step: &Step) {
         let p = comptime![tile.partitioning];
         if tile.has_sums() {
             #[unroll]
@@ -99,11 +105,11 @@ impl Mma for FragmentTile {
                 let mut columns = Sequence::<Matrix<S>>::new();
                 #[unroll]
                 for j in 0..p.n.registers {
-                    columns.push(fragment(rhs, tile.n + j * p.n.units, k, MatrixIdent::B, p));
+                    columns.push(fragment(rhs, tile.n + j * p.n.units, k, MatrixIdent::B, false, p));
                 }
                 #[unroll]
                 for i in 0..p.m.registers {
-                    let row = fragment(lhs, tile.m + i * p.m.units, k, MatrixIdent::A, p);
+                    let row = fragment(lhs, tile.m + i * p.m.units, k, MatrixIdent::A, false, p);
                     #[unroll]
                     for j in 0..p.n.registers {
                         let sum = tile.sums.index(comptime![i * p.n.registers + j]);
@@ -115,22 +121,25 @@ impl Mma for FragmentTile {
     }
 }
 
+/// If `transposed`, the stage's free axis is the one that is contracted.
 #[cube]
-fn fragment<S: Numeric, V: Size>(
+pub(super) fn fragment<S: Numeric, V: Size>(
     stage: &Stage<S, V>,
     free: usize,
     k: usize,
     #[comptime] side: MatrixIdent,
+    #[comptime] transposed: bool,
     #[comptime] p: Partitioning,
 ) -> Matrix<S> {
     let shape = comptime![stage.shape];
-    let layout = comptime![if shape.along_k == (side == MatrixIdent::A) {
+    let layout = comptime![if (shape.along_k != transposed) == (side == MatrixIdent::A) {
         MatrixLayout::RowMajor
     } else {
         MatrixLayout::ColMajor
     }];
     // SAFETY: the load below sets every element.
     let mut matrix = unsafe { Matrix::<S>::uninitialized(side, p.m.units, p.n.units, p.k.units, layout) };
-    cmma::load(&mut matrix, stage.tail(free, k), comptime![shape.pitch as u32]);
+    let corner = if transposed { (k, free) } else { (free, k) };
+    cmma::load(&mut matrix, stage.tail(corner.0, corner.1), comptime![shape.pitch as u32]);
     matrix
 }

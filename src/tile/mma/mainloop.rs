@@ -3,27 +3,69 @@
 use cubecl::prelude::*;
 
 use super::Mma;
-use crate::tile::pipeline::{Input, Loader, Ring, Stage, Start, Step};
+use crate::tile::pipeline::{AsyncLoader, Input, Loader, Ring, Stage, StagedLoader, Start, Step, TmaLoader};
+use crate::tile::plan::Load;
 use crate::tile::ptx::Scratch;
 use crate::tile::split_k::Job;
+
+/// The terms that one cube walks.
+#[derive(CubeType)]
+pub struct Stretch {
+    pub batch: usize,
+    /// Where its tile starts on each operand's free axis.
+    pub lhs_free: usize,
+    pub rhs_free: usize,
+    /// The start of a step.
+    pub first: usize,
+    /// A step that passes this term is taken as an [edge](Step::edge).
+    pub plain_end: usize,
+    pub end: usize,
+}
+
+#[cube]
+impl Stretch {
+    pub fn of(job: &Job) -> Stretch {
+        let end = job.end_k;
+        Stretch { batch: job.batch, lhs_free: job.m, rhs_free: job.n, first: job.first_k, plain_end: end, end }
+    }
+}
 
 /// The two operands of a product, stored as `A` and `B`, staged as `S`, and read in lines of `L` and `R`.
 #[derive(CubeType, CubeLaunch)]
 pub struct Factors<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> {
     pub lhs: Input<A, S, L>,
-    pub(super) rhs: Input<B, S, R>,
+    pub rhs: Input<B, S, R>,
 }
 
 #[cube]
 impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R> {
-    /// The cube loads each step once, while it multiplies an earlier one. A job has at least one term.
+    /// [`Self::staged_mainloop`] with the loaders that `ring` names. Only `mma.sync` takes asynchronous ones.
+    pub fn mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>>(
+        &self,
+        tile: &mut T,
+        context: &mut C,
+        stretch: &Stretch,
+        scratch: &mut ComptimeOption<Scratch<S>>,
+        #[comptime] ring: Ring,
+    ) {
+        if comptime![matches!(ring.load, Load::Tma(_))] {
+            self.staged_mainloop::<C, T, TmaLoader, TmaLoader>(tile, context, stretch, scratch, ring);
+        } else if comptime![matches!(ring.load, Load::Async(_))] {
+            self.staged_mainloop::<C, T, AsyncLoader<S, L>, AsyncLoader<S, R>>(tile, context, stretch, scratch, ring);
+        } else {
+            self.staged_mainloop::<C, T, StagedLoader<A, L>, StagedLoader<B, R>>(tile, context, stretch, scratch, ring);
+        }
+    }
+
+    /// The cube loads each step once, while it multiplies an earlier one. A stretch has at least one term.
     ///
     /// The steady loop has one barrier, and neither a mask nor a branch. The loops that load test last, for the reason
     /// that [`direct_mainloop`](super::direct_mainloop) gives.
-    pub fn staged_mainloop<T: Mma, Left: Loader<A, S, L>, Right: Loader<B, S, R>>(
+    pub fn staged_mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>, Left: Loader<A, S, L>, Right: Loader<B, S, R>>(
         &self,
         tile: &mut T,
-        job: &Job,
+        context: &mut C,
+        stretch: &Stretch,
         scratch: &mut ComptimeOption<Scratch<S>>,
         #[comptime] ring: Ring,
     ) {
@@ -32,19 +74,20 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
         let mut left = Stage::<S, L>::new(scratch, 0usize, comptime![self.lhs.shape], comptime![ring.load]);
         let taken = comptime![self.lhs.shape.elements()];
         let mut right = Stage::<S, R>::new(scratch, taken, comptime![self.rhs.shape], comptime![ring.load]);
-        let mut to_left = Left::new(&self.lhs, &left, &Start { batch: job.batch, free: job.m, k: job.first_k }, ring);
+        let mut to_left = Left::new(&self.lhs, &left, &Start { batch: stretch.batch, free: stretch.lhs_free, k: stretch.first }, ring);
         let mut to_right =
-            Right::new(&self.rhs, &right, &Start { batch: job.batch, free: job.n, k: job.first_k }, ring);
+            Right::new(&self.rhs, &right, &Start { batch: stretch.batch, free: stretch.rhs_free, k: stretch.first }, ring);
         left.memory.sync();
 
         // `k` is where the next step to load starts, and `held` counts the steps in the ring.
-        let edge_k = job.end_k / depth * depth;
-        let mut k = job.first_k;
+        let end = stretch.end;
+        let edge_k = min(end, stretch.plain_end + ahead * depth) / depth * depth;
+        let mut k = stretch.first;
         let mut held = 0usize;
         if k < edge_k {
             loop {
-                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, edge: false });
-                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, edge: false });
+                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, end, edge: false });
+                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, end, edge: false });
                 Left::commit(&mut to_left, &mut left);
                 Right::commit(&mut to_right, &mut right);
                 left.fill();
@@ -62,9 +105,9 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
                 Left::wait(&mut to_left, &self.lhs, &mut left, comptime![ahead - 1]);
                 Right::wait(&mut to_right, &self.rhs, &mut right, comptime![ahead - 1]);
                 left.memory.sync();
-                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, edge: false });
-                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, edge: false });
-                T::add_step::<S, L, R>(tile, &left, &right);
+                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, end, edge: false });
+                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, end, edge: false });
+                T::add_step(tile, context, &left, &right, &Step { k: k - ahead * depth, end, edge: false });
                 if comptime![slots == 1] {
                     left.memory.sync();
                 }
@@ -79,25 +122,27 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
             }
         }
 
-        // The ring empties, and takes the step that passes the end of K as soon as it has room.
+        // The ring empties, and takes each step that is left as soon as it has room.
         loop {
-            if k < job.end_k && held < slots {
+            if k < end && held < slots {
                 left.memory.sync();
-                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, edge: true });
-                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, edge: true });
+                Left::issue(&mut to_left, &self.lhs, &mut left, &Step { k, end, edge: true });
+                Right::issue(&mut to_right, &self.rhs, &mut right, &Step { k, end, edge: true });
                 Left::commit(&mut to_left, &mut left);
                 Right::commit(&mut to_right, &mut right);
+                left.fill();
+                right.fill();
                 k += depth;
                 held += 1;
             }
             Left::wait(&mut to_left, &self.lhs, &mut left, 0usize);
             Right::wait(&mut to_right, &self.rhs, &mut right, 0usize);
             left.memory.sync();
-            T::add_step::<S, L, R>(tile, &left, &right);
-            left.rotate();
-            right.rotate();
+            T::add_step(tile, context, &left, &right, &Step { k: k - held * depth, end, edge: true });
+            left.release();
+            right.release();
             held -= 1;
-            if held == 0 && k >= job.end_k {
+            if held == 0 && k >= end {
                 break;
             }
         }

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::Mma;
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::layout::Element;
-use crate::tile::pipeline::{Stage, moved, place};
+use crate::tile::pipeline::{Stage, Step, moved, place};
 use crate::tile::plan::{Partitioning, StageShape, digit};
 use crate::tile::ptx::{Address, Addresses, LANES, OfA, OfB, Registers, Sums, TF32_ROUNDING, lane, mma_sync};
 use crate::tile::split_k::{Job, Output};
@@ -134,14 +134,14 @@ fn trade(first: f32, second: f32, #[comptime] bit: usize) -> (f32, f32) {
 }
 
 #[cube]
-impl Mma for MmaTile {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
+impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for MmaTile {
+    fn add_step(tile: &mut Self, _context: &mut (), lhs: &Stage<S, L>, rhs: &Stage<S, R>, _step: &Step) {
         let (p, is_native) = (comptime![tile.partitioning], comptime![tile.is_native]);
         #[unroll(is_native)]
         for slice in 0..p.k.registers {
             let k = slice * p.k.units;
-            let rows = read::<S, L, OfA>(lhs, (tile.m, k), comptime![p.m.registers]);
-            let columns = read::<S, R, OfB>(rhs, (tile.n, k), comptime![p.n.registers]);
+            let rows = read::<S, L, OfA>(lhs, (tile.m, k), comptime![p.m.registers], false);
+            let columns = read::<S, R, OfB>(rhs, (tile.n, k), comptime![p.n.registers], false);
             tile.multiply();
             tile.rows.replace(&rows);
             tile.columns.replace(&columns);
@@ -150,14 +150,20 @@ impl Mma for MmaTile {
 }
 
 /// `count` fragments of the slice from `corner` on.
+///
+/// If `transposed`, the stage's free axis is the one that is contracted. Under tf32 a fragment's columns are then
+/// interleaved, so that each lane gets the sums that it holds as the left of a further product.
 #[cube]
-fn read<S: Numeric, V: Size, N: Size>(
+pub(super) fn read<S: Numeric, V: Size, N: Size>(
     stage: &Stage<S, V>,
     corner: (usize, usize),
     #[comptime] count: usize,
+    #[comptime] transposed: bool,
 ) -> Registers<N> {
-    let (by_word, each) = (comptime![stage.shape.is_read_by_word()], N::value().comptime());
-    let shape = comptime![StageShape { width: if by_word { each / 2 } else { 1 }, ..stage.shape }];
+    let seen = comptime![StageShape { along_k: stage.shape.along_k != transposed, ..stage.shape }];
+    let interleaves = comptime![transposed && seen.element == Element::F32];
+    let (by_word, each) = (comptime![seen.is_read_by_word()], N::value().comptime());
+    let shape = comptime![StageShape { width: if by_word { each / 2 } else { 1 }, ..seen }];
     let is_native = comptime![!stage.memory.is_stand_in];
     let at_once = comptime![if by_word { 1 } else { count.min(4 / each) }];
     let mut registers = Registers::<N>::new(count, comptime![!is_native]);
@@ -165,7 +171,7 @@ fn read<S: Numeric, V: Size, N: Size>(
     for nth in 0..comptime![count / at_once] {
         let (slot_bytes, first) = (stage.reading(), nth * at_once);
         let matrices = comptime![if by_word { 0 } else { at_once * each }];
-        let at = Blocks { slot_bytes, free: corner.0, k: corner.1, first, each, matrices, shape };
+        let at = Blocks { slot_bytes, free: corner.0, k: corner.1, first, each, matrices, interleaves, shape };
         if by_word {
             let size!(W) = comptime![shape.width];
             registers.load_words::<S, V, W, Blocks>(first, &stage.memory, &at);
@@ -195,6 +201,8 @@ struct Blocks {
     #[cube(comptime)]
     matrices: usize,
     #[cube(comptime)]
+    interleaves: bool,
+    #[cube(comptime)]
     shape: StageShape,
 }
 
@@ -214,7 +222,8 @@ impl Addresses for Blocks {
             (lane / 4 * shape.width, lane % 4)
         } else {
             let own = blocks.corner(lane / 8 % blocks.matrices);
-            if shape.along_k { (own.0 + lane % 8, own.1) } else { (own.0, own.1 + lane % 8) }
+            let row = if comptime![blocks.interleaves] { lane % 8 / 2 + lane % 2 * 4 } else { lane % 8 };
+            if shape.along_k { (own.0 + row, own.1) } else { (own.0, own.1 + row) }
         };
         let block = blocks.corner(blocks.first * blocks.each + register);
         moved(place(blocks.free + free, k, shape), block.0, blocks.k + block.1, shape).in_slot(blocks.slot_bytes)

@@ -1,5 +1,6 @@
 //! Sums in registers and in matrix fragments, and the mainloop that feeds them.
 
+mod chained;
 mod custom;
 mod direct;
 mod fragments;
@@ -8,6 +9,7 @@ mod mma_sync;
 mod plane_writer;
 mod registers;
 
+pub use chained::*;
 pub use custom::*;
 pub use direct::*;
 pub use fragments::*;
@@ -18,11 +20,11 @@ pub use registers::*;
 
 use cubecl::prelude::*;
 
-use crate::tile::pipeline::Stage;
+use crate::tile::pipeline::Step;
 
-/// Sums that multiply and accumulate the steps that stages hold.
+/// Sums that multiply and accumulate the steps that an `A` and a `B` hold, given whatever else they need in a `C`.
 #[cube]
-pub trait Mma: CubeType + Sized {
+pub trait Mma<C: CubeType, A: CubeType, B: CubeType>: CubeType + Sized {
     /// Reads all of the step that is due. Some of its arithmetic may be left for the next call, or for the epilogue.
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>);
+    fn add_step(tile: &mut Self, context: &mut C, lhs: &A, rhs: &B, step: &Step);
 }

@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 
 use super::Mma;
 use crate::tile::epilogue::{Line, Sink};
-use crate::tile::pipeline::{Block, Run, Stage};
+use crate::tile::pipeline::{Block, Run, Stage, Step};
 use crate::tile::plan::{Partitioning, Place};
 use crate::tile::split_k::{Job, Output};
 
@@ -135,8 +135,8 @@ impl RegisterTile {
 }
 
 #[cube]
-impl Mma for RegisterTile {
-    fn add_step<S: Numeric, L: Size, R: Size>(tile: &mut Self, lhs: &Stage<S, L>, rhs: &Stage<S, R>) {
+impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for RegisterTile {
+    fn add_step(tile: &mut Self, _context: &mut (), lhs: &Stage<S, L>, rhs: &Stage<S, R>, _step: &Step) {
         let p = comptime![tile.partitioning];
         let place = tile.place;
         // Unrolled, AMD's compiler reads the whole step before it multiplies, and spills.

@@ -29,7 +29,18 @@ impl Operand {
         width: usize,
         hardware: &Hardware,
     ) -> InputLaunch<E, S, V> {
-        let along_k = self.projection.runs_along_k();
+        self.argument_along(self.projection.runs_along_k(), free, plan, width, hardware)
+    }
+
+    /// The same with lines along `k` or across it, whichever way memory runs.
+    pub fn argument_along<E: Numeric, S: Numeric, V: Size>(
+        &self,
+        along_k: bool,
+        free: Cut,
+        plan: &Plan,
+        width: usize,
+        hardware: &Hardware,
+    ) -> InputLaunch<E, S, V> {
         let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
         let stage = StageShape { has_pointers, ..StageShape::new(free, plan, self.element, along_k, width) };
         let map = matches!(plan.load, Load::Tma(_)).then(|| {
@@ -78,6 +89,7 @@ pub struct Ends {
 #[derive(CubeType)]
 pub struct Depth {
     pub(super) k: usize,
+    pub(super) end: usize,
     pub(super) displacement: Displacement,
     /// Further lines, which are known when the kernel compiles.
     pub(super) constant: usize,
@@ -127,12 +139,12 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     }
 
     pub fn depth(&self, k: usize, #[comptime] edge: bool) -> Depth {
-        Depth { k, displacement: self.k.displacement(k, comptime![self.borders.len()]), constant: 0usize, edge }
+        Depth { k, end: self.k.extent, displacement: self.k.displacement(k, comptime![self.borders.len()]), constant: 0usize, edge }
     }
 
     /// The depth of `k`, which `cursor` has reached.
-    pub fn depth_at(&self, cursor: &Cursor, k: usize, #[comptime] edge: bool) -> Depth {
-        Depth { k, displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]), constant: 0usize, edge }
+    pub fn depth_at(&self, cursor: &Cursor, k: usize, end: usize, #[comptime] edge: bool) -> Depth {
+        Depth { k, end, displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]), constant: 0usize, edge }
     }
 
     /// Whether a line lies within every border, and so is no padding.
@@ -155,7 +167,7 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     pub fn count(&self, origin: &Displacement, depth: &Depth) -> usize {
         let shape = comptime![self.shape];
         let is_cut = comptime![depth.edge && shape.along_k];
-        let count = if is_cut { min(self.k.extent - depth.k, shape.width) } else { shape.width.runtime() };
+        let count = if is_cut { min(depth.end - depth.k, shape.width) } else { shape.width.runtime() };
         select(self.exists(origin, depth), count, 0usize)
     }
 
@@ -184,6 +196,16 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         }
     }
 
+    /// The first line at a coordinate of `k`, where lines run along the free axis.
+    pub fn row_start(&self, batch: usize, k: usize) -> usize {
+        (self.batch.offset(batch) + self.k.offset(k)) / comptime![self.shape.width]
+    }
+
+    /// The lines from one of such a row to the next.
+    pub fn line_stride(&self) -> usize {
+        if comptime![self.shape.width > 1] { 1usize.runtime() } else { self.free.offset(1usize) }
+    }
+
     /// The buffer, for a loader that cannot convert.
     pub fn as_staged(&self) -> &[Vector<S, V>] {
         self.lines.downcast::<Vector<S, V>>()
@@ -191,6 +213,6 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
 
     fn exists(&self, origin: &Displacement, depth: &Depth) -> bool {
         let is_inside = self.is_inside(origin, depth);
-        if comptime![depth.edge] { is_inside && depth.k < self.k.extent } else { is_inside }
+        if comptime![depth.edge] { is_inside && depth.k < depth.end } else { is_inside }
     }
 }

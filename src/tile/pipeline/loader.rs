@@ -26,7 +26,9 @@ pub struct Start {
 #[derive(CubeType)]
 pub struct Step {
     pub k: usize,
-    /// Whether it may pass the end of K.
+    /// Terms from here on read as zero.
+    pub end: usize,
+    /// Whether it may pass that end.
     #[cube(comptime)]
     pub edge: bool,
 }

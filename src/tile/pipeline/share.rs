@@ -91,9 +91,9 @@ impl Share {
         let (k, edge) = (step.k + self.ks[copy], comptime![step.edge]);
         if comptime![input.stepping != Stepping::Uneven] {
             let displacement = Displacement { offset: self.walked.read(), positions: Sequence::new() };
-            Depth { k, displacement, constant: self.constants[copy], edge }
+            Depth { k, end: step.end, displacement, constant: self.constants[copy], edge }
         } else {
-            input.depth_at(self.cursors.index(comptime![copy % self.cursors.len()]), k, edge)
+            input.depth_at(self.cursors.index(comptime![copy % self.cursors.len()]), k, step.end, edge)
         }
     }
 

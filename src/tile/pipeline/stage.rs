@@ -41,15 +41,20 @@ impl<S: Numeric, V: Size> Stage<S, V> {
         self.write.read()
     }
 
-    /// After a step has been loaded and none read.
+    /// After a step has been loaded.
     pub fn fill(&self) {
         self.write.store(self.after(self.writing()));
     }
 
-    /// After a step has been read. If one was loaded meanwhile, the slot that has come free is the next to fill.
+    /// After a step has been read.
+    pub fn release(&self) {
+        self.read.store(self.after(self.reading()));
+    }
+
+    /// Both, in a full ring, where the slot that has come free is the next to fill.
     pub fn rotate(&self) {
         self.write.store(self.reading());
-        self.read.store(self.after(self.reading()));
+        self.release();
     }
 
     fn after(&self, slot: usize) -> usize {

@@ -41,6 +41,7 @@ impl Hardware {
             mma: Element::ALL.to_vec(),
             fixed_plane: true,
             plane_sync: true,
+            shuffle_width: 32,
             stand_ins: false,
         }
     }
@@ -49,7 +50,7 @@ impl Hardware {
     /// atomics and the grid stay its own.
     pub fn emulating_h100(self, compiler: CudaCompiler) -> Self {
         let Self { name, max_units, max_grid, max_buffer_bytes, max_vector, wide_addresses, .. } = self;
-        let Self { atomic_lanes, device_scope, elements, fragments, fixed_plane, plane_sync, .. } = self;
+        let Self { atomic_lanes, device_scope, elements, fragments, fixed_plane, plane_sync, shuffle_width, .. } = self;
         Self {
             name: format!("an H100 emulated on {name}"),
             max_units,
@@ -63,6 +64,7 @@ impl Hardware {
             fragments,
             fixed_plane,
             plane_sync,
+            shuffle_width,
             stand_ins: true,
             ..Self::h100(compiler)
         }

@@ -77,6 +77,8 @@ pub struct Hardware {
     pub fixed_plane: bool,
     /// Whether a plane can meet without the rest of its cube.
     pub plane_sync: bool,
+    /// This many neighbouring units are sure to share a plane, and so can trade values by shuffles.
+    pub shuffle_width: usize,
     /// Whether `mma.sync`, `ldmatrix`, `cp.async`, TMA and the stages' memory are emulated.
     pub stand_ins: bool,
 }
@@ -145,8 +147,19 @@ impl Hardware {
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
             fixed_plane: hardware.plane_size_min == hardware.plane_size_max || is_apple,
             plane_sync: features.plane.contains(Plane::Sync),
+            // CubeCL names no plane operations for a CPU's Vulkan driver, though the driver has them.
+            shuffle_width: match features.plane.contains(Plane::Ops) || features.plane.contains(Plane::Sync) {
+                true if is_apple => 32,
+                true => hardware.plane_size_min.clamp(1, 32) as usize,
+                false => 1,
+            },
             stand_ins: false,
         }
+    }
+
+    /// Whether kernels may hold PTX as text, which only the compiler with asynchronous copies takes.
+    pub fn has_inline_ptx(&self) -> bool {
+        self.copy_async && !self.stand_ins
     }
 
     /// Units in a cube of the kernels that treat each line alike.

@@ -10,6 +10,7 @@ mod path;
 mod refusal;
 mod stage_shape;
 
+use cubecl::ir::{ElemType, UIntKind};
 pub use grid::*;
 pub use h100::*;
 pub use hardware::*;
@@ -18,6 +19,8 @@ pub use partitioning::*;
 pub use path::*;
 pub use refusal::*;
 pub use stage_shape::*;
+
+use crate::tile::layout::Element;
 
 /// What does the arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +47,11 @@ pub enum Load {
 }
 
 impl Load {
+    /// `cp.async` moves at least a word.
+    pub fn copies_lines_of(self, bytes: usize) -> bool {
+        bytes >= 4 || !matches!(self, Self::Async(_))
+    }
+
     pub fn stages(self) -> usize {
         match self {
             Self::Direct => 0,
@@ -90,6 +98,12 @@ impl Plan {
     #[must_use]
     pub fn with_merge(self, merge: Merge) -> Self {
         Self { merge, ..self }
+    }
+
+    /// The type that its kernel moves `element` as. Stand-ins carry halves as bits, since their device may have no bf16.
+    pub(crate) fn carrier(&self, element: Element, hardware: &Hardware) -> ElemType {
+        let as_bits = self.instruction == Instruction::Mma && hardware.stand_ins && element != Element::F32;
+        if as_bits { ElemType::UInt(UIntKind::U16) } else { element.stored() }
     }
 
     pub(crate) fn units(&self, hardware: &Hardware) -> usize {

@@ -65,13 +65,13 @@ impl FromStr for Plan {
         let &[m, n, k, width, instruction, load, merge] = words.as_slice() else {
             return Err(bad(text, "seven words, like `m1x1x8 n1x8x4 k1x1x4 v4 fma direct whole`"));
         };
-        // The bound keeps the product of all nine counts within 64 bits.
-        let small = |digits: &str| digits.parse().ok().filter(|count| (1..=128).contains(count));
+        // The bound keeps the units of a cube within 64 bits.
+        let small = |digits: &str| digits.parse().ok().filter(|count| (1..=256).contains(count));
         let cut = |word: &str, axis: char| {
             let counts: Option<Vec<usize>> = word.strip_prefix(axis).and_then(|it| it.split('x').map(small).collect());
             match counts.as_deref() {
                 Some(&[planes, units, registers]) => Ok(Cut::new(planes, units, registers)),
-                _ => Err(bad(word, "the axis, then planes x units x registers, each 1 to 128")),
+                _ => Err(bad(word, "the axis, then planes x units x registers, each 1 to 256")),
             }
         };
         let counted = |word: &str, name: &str| {

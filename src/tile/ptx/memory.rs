@@ -1,12 +1,34 @@
 use cubecl::prelude::*;
 
 use super::{Address, skip};
+use crate::tile::executor::Executor;
+use crate::tile::layout::Element;
+use crate::tile::plan::Refusal;
 
 /// What stands in for shared memory, of which an H100 has more than most devices: `each` elements for each cube.
 #[derive(CubeType, CubeLaunch)]
 pub struct Scratch<S: Numeric> {
     cells: Box<[S]>,
     each: usize,
+}
+
+impl Executor {
+    /// Room for the stages of `cubes`, if a kernel `has_stages` and the device emulates their memory.
+    pub fn stand_in_memory<S: Numeric>(
+        &self,
+        has_stages: bool,
+        cubes: usize,
+        bytes: usize,
+        element: Element,
+    ) -> Result<Option<ScratchLaunch<S>>, Refusal> {
+        if !self.hardware.stand_ins || !has_stages {
+            return Ok(None);
+        }
+        let most = self.hardware.max_buffer_bytes.min(i32::MAX as usize);
+        Refusal::unless_within("bytes of emulated shared memory", cubes.saturating_mul(bytes), most)?;
+        let cells = self.rows(cubes, bytes / element.bytes(), element);
+        Ok(Some(ScratchLaunch::new(cells.argument(), cells.columns)))
+    }
 }
 
 /// Lines that a cube shares.

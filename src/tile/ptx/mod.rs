@@ -5,6 +5,7 @@
 
 mod address;
 mod async_copy;
+mod exponential;
 mod memory;
 mod registers;
 mod tensor_copy;
@@ -13,6 +14,7 @@ mod tests;
 
 pub use address::*;
 pub use async_copy::*;
+pub use exponential::*;
 pub use memory::*;
 pub use registers::*;
 pub use tensor_copy::*;

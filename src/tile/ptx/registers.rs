@@ -80,6 +80,16 @@ impl<N: Size> Registers<N> {
         }
     }
 
+    /// Gives a fragment of A this lane's own `words`. A stand-in fetches its peers' by shuffles.
+    pub fn set(&mut self, #[comptime] fragment: usize, words: Vector<u32, N>) {
+        #[unroll]
+        for peer in 0..self.peers {
+            let holder = UNIT_POS_PLANE / 4 * 4 + peer as u32;
+            let held = if comptime![self.peers == 1] { words } else { plane_shuffle(words, holder) };
+            self.fragments[comptime![fragment * self.peers + peer]] = held;
+        }
+    }
+
     /// Takes each register as an f32, and multiplies it.
     pub fn scale(&mut self, #[comptime] factor: f32) {
         let is_native = comptime![self.peers == 1];

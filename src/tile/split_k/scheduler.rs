@@ -90,6 +90,12 @@ impl Schedule {
         }
     }
 
+    /// This cube's job with the tiles taken from the last, for work that grows with the row.
+    pub fn job_from_the_end(&self) -> Job {
+        let job = self.job(0);
+        self.locate(self.tiles - 1 - job.tile, job.first, job.end, job.part)
+    }
+
     /// Under stream-K, the first and last cube with steps of `tile`.
     pub fn sharers(&self, tile: usize) -> (usize, usize) {
         (tile * self.steps / self.share, ((tile + 1) * self.steps - 1) / self.share)

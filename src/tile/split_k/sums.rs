@@ -62,7 +62,7 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
 }
 
 /// How many units share the parts of one line, so that a small result still fills a GPU.
-fn merge_sharers(lines: usize, parts: usize, hardware: &Hardware) -> usize {
+pub fn merge_sharers(lines: usize, parts: usize, hardware: &Hardware) -> usize {
     // A cube then still reads eight neighbouring lines of each part.
     let most = hardware.flat_units() / 8;
     let to_fill = (2 * hardware.processors * hardware.flat_units()).div_ceil(lines).next_power_of_two();

@@ -90,7 +90,7 @@ impl Tuner {
                     return Some(pick);
                 };
                 is_provisional |= verdict == Verdict::Open;
-                ranked.retain(|it| it.plan.paths(bucket.element).all(|other| other != path));
+                ranked.retain(|it| it.plan.paths(path.kernel, bucket.element).all(|other| other != path));
             }
         };
         // A batch-invariant product keeps to one instruction, so it has no plan left if that one is barred.

@@ -1,0 +1,298 @@
+use cubecl::prelude::*;
+
+use super::results::to_heads;
+use super::scoring::{matrices, places};
+use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
+use crate::tile::{
+    Accumulator, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Merge, Operand,
+    OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
+    SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
+};
+use crate::tune::Family;
+
+/// What is compiled into a kernel. Lengths, strides and split counts are not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blueprint {
+    pub chain: Chain,
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+/// What both backward passes start from.
+pub struct Upstream {
+    gradient: Heads,
+    terms: Rows,
+}
+
+/// An f32 tensor for the gradient of a bias, with the strides that give it a cell for each score.
+pub struct BiasGradient {
+    pub cells: Heads,
+    /// Whether several scores have one cell.
+    pub is_shared: bool,
+}
+
+impl Upstream {
+    /// `statistics` are those that the forward pass left beside `output`.
+    pub fn new(
+        executor: &Executor,
+        problem: &Attention,
+        [output, statistics]: [&Heads; 2],
+        gradient: Heads,
+    ) -> Result<Self, Refusal> {
+        let (extents, space) = (&problem.extents, problem.extents.space(Pass::Forward));
+        let terms = executor.rows(space.batch * space.m, 4, Element::F32);
+        let address = executor.hardware.address_type(terms.len().max(output.len()).max(gradient.len()))?;
+        let [output, upstream] = [output, &gradient].map(|it| matrices(it, &extents.by_query(it.strides, space.n)));
+        if space.cells() > 0 {
+            let on = executor.flat(space.batch * space.m);
+            // SAFETY: each buffer has a row for each of these, and the kernel stops at the last.
+            unsafe {
+                use backward::attention_row_terms;
+                launch!(on, attention_row_terms(address, terms.argument(), statistics.argument(), output, upstream, space.batch, space.m, space.n));
+            }
+        }
+        Ok(Self { gradient, terms })
+    }
+}
+
+impl Attention {
+    /// The two operands that a pass streams. The keys' gradients need an `upstream`.
+    fn streams(&self, pass: Pass, upstream: Option<&Upstream>) -> [Operand; 2] {
+        let Extents { key_size, value_size, .. } = self.extents;
+        match upstream.filter(|_| pass == Pass::KeyGradients) {
+            Some(upstream) => [self.by_query(&self.query, key_size), self.by_query(&upstream.gradient, value_size)],
+            None => self.by_key(),
+        }
+    }
+
+    /// Whether these operands take `plan`'s own loader.
+    pub fn suits_loader(&self, pass: Pass, upstream: Option<&Upstream>, plan: &Plan) -> bool {
+        plan.load.copies_lines_of(line_width(&self.streams(pass, upstream), plan) * self.element.bytes())
+    }
+}
+
+/// The widest line that tiles the features of both.
+fn line_width(streams: &[Operand; 2], plan: &Plan) -> usize {
+    streams.iter().fold(plan.partitioning.width, |most, operand| {
+        let strides = operand.projection.batch.carriers().fold(0, |all, it| all | it.stride);
+        1 << (operand.whole_lines(false, most) | strides).trailing_zeros()
+    })
+}
+
+/// One pass of an attention, with a plan that its device can run.
+pub struct Launch<'a> {
+    launcher: Launcher<'a>,
+    problem: &'a Attention,
+    pass: Pass,
+    upstream: Option<&'a Upstream>,
+    streams: [Operand; 2],
+    /// The plan as these operands can take it.
+    kernel: Plan,
+}
+
+impl<'a> Launch<'a> {
+    /// A backward pass needs an `upstream`.
+    pub fn new(
+        executor: &'a Executor,
+        problem: &'a Attention,
+        (pass, upstream): (Pass, Option<&'a Upstream>),
+        plan: Plan,
+    ) -> Result<Self, Refusal> {
+        let hardware = &executor.hardware;
+        plan.check(&problem.signature(pass).space, problem.element, hardware)?;
+        AttentionFamily::of(&problem.signature(pass), pass).check(&plan, hardware)?;
+        let load = if problem.suits_loader(pass, upstream, &plan) { plan.load } else { Load::FALLBACK };
+        // A cube has all the features of its rows.
+        let (p, space) = (plan.partitioning, problem.extents.space(pass));
+        let n = Cut { registers: space.n.max(1), ..p.n };
+        let launcher = Launcher::new(executor, &space, Plan { partitioning: Partitioning { n, ..p }, ..plan });
+        Ok(Self { launcher, problem, pass, upstream, streams: problem.streams(pass, upstream), kernel: Plan { load, ..plan } })
+    }
+
+    /// `output` lies as [`result_strides`] says, and `statistics` takes two f32 for each of its rows.
+    pub fn forward(&self, output: &Rows, statistics: &Rows) -> Result<(), Refusal> {
+        let parts = self.launcher.executor.rows(self.parts() * self.rows() * usize::from(self.parts() > 1), 2, Element::F32);
+        self.launcher.split(&Forward { launch: self, parts }, (), [output, statistics], None)
+    }
+
+    /// The `gradients` are the queries', or the keys' and the values', and lie as [`result_strides`] says.
+    pub fn backward(&self, gradients: &[&Rows], bias: Option<&BiasGradient>) -> Result<(), Refusal> {
+        let executor = self.launcher.executor;
+        bias.iter().try_for_each(|it| executor.fill(&it.cells.buffer, 0))?;
+        Backward { launch: self, bias }.store(to_heads(gradients, &self.layout(), self.result_width(), &executor.hardware)?)
+    }
+
+    fn rows(&self) -> usize {
+        self.launcher.grid.space.batch * self.launcher.grid.space.m
+    }
+
+    fn parts(&self) -> usize {
+        match self.launcher.grid.merge {
+            Merge::Atomic(parts) | Merge::Workspace(parts) => parts,
+            Merge::Whole | Merge::StreamK(_) => 1,
+        }
+    }
+
+    /// Where the rows of a result lie.
+    fn layout(&self) -> Projection {
+        let extents @ Extents { batch, key_heads, group, queries, keys, .. } = self.problem.extents;
+        match self.pass {
+            Pass::KeyGradients => extents.by_key(result_strides([batch, key_heads, keys, 1]), 1),
+            _ => extents.by_query(result_strides([batch, key_heads * group, queries, 1]), 1),
+        }
+    }
+
+    fn result_width(&self) -> usize {
+        let Extents { key_size, value_size, .. } = self.problem.extents;
+        1 << (self.blueprint().chain.run() | key_size | value_size).trailing_zeros()
+    }
+
+    fn blueprint(&self) -> Blueprint {
+        let Extents { key_size, value_size, .. } = self.problem.extents;
+        let chain = Chain::new(&self.kernel, self.problem.element, &self.launcher.executor.hardware);
+        Blueprint { chain, key_size, value_size }
+    }
+
+    fn common(&self, address: AddressType) -> Result<Common, Refusal> {
+        let (Launcher { executor, grid, .. }, plan, element) = (&self.launcher, &self.kernel, self.problem.element);
+        let (hardware, width, chain) = (&executor.hardware, line_width(&self.streams, plan), self.blueprint().chain);
+        let [lhs, rhs] = self.streams.each_ref().map(|operand| {
+            operand.argument_along(false, Chain::stage_cut(operand.projection.free.extent()), plan, width, hardware)
+        });
+        let tensors = self.problem.tensors().chain(self.upstream.map(|it| &it.gradient));
+        let Extents { keys, key_size, value_size, .. } = self.problem.extents;
+        let range = tensors.map(Heads::len).fold(4 * self.parts() * self.rows() + keys + grid.space.k, usize::max);
+        let bytes = chain.shared_bytes(plan, [key_size, value_size]);
+        Ok(Common {
+            address: hardware.address_type(range)?.max(address),
+            format: (plan.carrier(element, hardware), width),
+            streams: FactorsLaunch::new(lhs, rhs),
+            scratch: executor.stand_in_memory(plan.instruction == Instruction::Mma, grid.cubes, bytes, element)?.into(),
+        })
+    }
+}
+
+/// The arguments that every pass's kernel takes.
+struct Common {
+    address: AddressType,
+    format: (ElemType, usize),
+    streams: FactorsLaunch<Streamed, Streamed, Streamed, StreamWidth, StreamWidth>,
+    scratch: OptionalLaunch<Scratch<Streamed>>,
+}
+
+struct Forward<'a> {
+    launch: &'a Launch<'a>,
+    /// The statistics of each part of a split.
+    parts: Rows,
+}
+
+impl Forward<'_> {
+    fn run<K: Sink>(&self, sink: SinkArg<K>, statistics: &Rows, empty_row: f32) -> Result<(), Refusal> {
+        let Launch { launcher: Launcher { executor, grid, .. }, problem, .. } = self.launch;
+        let (Common { address, format, streams, scratch }, blueprint) = (self.launch.common(sink.address)?, self.launch.blueprint());
+        let context = forward::ContextLaunch::new(
+            problem.scoring(executor.hardware.has_inline_ptx()),
+            matrices(&problem.query, &problem.extents.by_query(problem.query.strides, blueprint.key_size)),
+            statistics.argument(),
+            grid.space.batch,
+            self.launch.parts(),
+            empty_row,
+            problem.scores.is_quiet,
+        );
+        let (on, output) = ((executor, grid.cubes, blueprint.chain.ring.units), sink.into_output(grid, None));
+        // SAFETY: rows, keys and features are clamped or masked to projections that lie within their buffers, results
+        // past an edge are dropped, and the address type reaches every buffer.
+        unsafe {
+            use forward::tile_attention;
+            launch!(on, tile_attention::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint));
+        }
+        Ok(())
+    }
+}
+
+impl Split<(), [&Rows; 2]> for Forward<'_> {
+    /// Besides the statistics, which a whole row shares.
+    fn state_words(&self) -> usize {
+        1
+    }
+
+    fn run_whole(&self, (): (), [output, statistics]: [&Rows; 2]) -> Result<(), Refusal> {
+        let (launch, hardware) = (self.launch, &self.launch.launcher.executor.hardware);
+        let sink = to_heads(&[output], &launch.layout(), launch.result_width(), hardware)?;
+        self.run(sink, statistics, launch.problem.scores.empty_row)
+    }
+
+    fn add_partials(&self, (): (), _: Accumulator) -> Result<(), Refusal> {
+        Err(Refusal::Malformed("only a plain sum is merged atomically"))
+    }
+
+    fn store_partials(&self, (): (), partials: &Partials) -> Result<(), Refusal> {
+        let hardware = &self.launch.launcher.executor.hardware;
+        self.run(partials.words.store(false, self.launch.result_width(), hardware)?, &self.parts, 0.0)
+    }
+
+    fn merge_partials(&self, Partials { words, parts }: &Partials, [output, statistics]: [&Rows; 2]) -> Result<(), Refusal> {
+        let (executor, problem, rows) = (self.launch.launcher.executor, self.launch.problem, self.launch.rows());
+        let hardware = &executor.hardware;
+        let sink = to_heads(&[output], &self.launch.layout(), hardware.line(Element::F32), hardware)?;
+        let (lines, units) = (words.columns / sink.width, hardware.flat_units());
+        let sharers = merge_sharers(rows * lines, *parts, hardware);
+        let parts = merge::PartsLaunch::new(words.argument(), self.parts.argument(), *parts, rows, lines, sharers, problem.scores.late_scale());
+        let address = hardware.address_type(words.len().max(self.parts.len()))?.max(sink.address);
+        let (on, format) = ((executor, (rows * lines).div_ceil(units / sharers), units), (sink.stored, sink.width));
+        // SAFETY: the parts are dense copies of the results, and the kernel stops at the last line.
+        unsafe {
+            use merge::merge_attention;
+            launch!(on, merge_attention(address, format, sink.sink, statistics.argument(), parts, problem.scores.empty_row, units));
+        }
+        Ok(())
+    }
+}
+
+struct Backward<'a> {
+    launch: &'a Launch<'a>,
+    bias: Option<&'a BiasGradient>,
+}
+
+impl Producer for Backward<'_> {
+    fn launcher(&self) -> &Launcher<'_> {
+        &self.launch.launcher
+    }
+
+    fn width(&self) -> usize {
+        self.launch.result_width()
+    }
+
+    fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
+        let Launch { launcher: Launcher { executor, grid, .. }, problem, pass, upstream, .. } = self.launch;
+        let Upstream { gradient, terms } = upstream.expect("a backward pass has an upstream gradient");
+        let (extents, blueprint, holds_keys) = (&problem.extents, self.launch.blueprint(), *pass == Pass::KeyGradients);
+        let address = executor.hardware.address_type(self.bias.map_or(0, |it| it.cells.len()))?.max(address);
+        let Common { address, format, streams, scratch } = self.launch.common(address)?;
+        let held = |tensor: &Heads, size| match holds_keys {
+            true => matrices(tensor, &extents.by_key(tensor.strides, size)),
+            false => matrices(tensor, &extents.by_query(tensor.strides, size)),
+        };
+        let [first, second] = if holds_keys { [&problem.key, &problem.value] } else { [&problem.query, gradient] };
+        let to_bias = self.bias.map(|BiasGradient { cells, is_shared }| {
+            let (own, shared) = ((!is_shared).then(|| cells.argument()), is_shared.then(|| cells.argument()));
+            backward::ToBiasLaunch::new(own.into(), shared.into(), places(&extents.by_query(cells.strides, extents.keys)))
+        });
+        let context = backward::ContextLaunch::new(
+            problem.scoring(executor.hardware.has_inline_ptx()),
+            held(first, extents.key_size),
+            held(second, extents.value_size),
+            terms.argument(),
+            to_bias.into(),
+            self.launch.parts(),
+            holds_keys,
+        );
+        let on = (executor, grid.cubes, blueprint.chain.ring.units);
+        // SAFETY: as for the forward pass. A bias's gradient is written only where a query sees a key.
+        unsafe {
+            use backward::tile_attention_backward;
+            launch!(on, tile_attention_backward::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint));
+        }
+        Ok(())
+    }
+}

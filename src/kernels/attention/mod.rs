@@ -1,0 +1,22 @@
+//! Flash attention: `softmax(scores) @ values` as a chain of two products, with no buffer of queries by keys.
+//!
+//! The queries of all heads that share a key head are the rows of one problem, so each key is read once for the group.
+//! The forward pass and the queries' gradient hold queries and stream keys. The keys' and values' gradients hold keys
+//! and stream queries. So every result has one owner, and none needs an atomic.
+
+mod backward;
+mod cost;
+mod forward;
+mod launch;
+mod merge;
+mod plans;
+mod problem;
+mod results;
+mod scoring;
+mod self_check;
+#[cfg(test)]
+mod tests;
+
+pub use launch::{BiasGradient, Launch, Upstream};
+pub use plans::AttentionFamily;
+pub use problem::*;

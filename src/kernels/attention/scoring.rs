@@ -1,0 +1,285 @@
+//! From the product of a query and a key to its score, alike in every pass.
+
+use cubecl::prelude::*;
+
+use super::{Attention, Heads};
+use crate::tile::{Axis, AxisMap, Cells, Chain, Format, Optional, Projection, Single, scaled_exp};
+
+define_scalar!(pub Plain);
+define_scalar!(pub Flag);
+
+/// A matrix for each key head, read element by element.
+#[derive(CubeType, CubeLaunch)]
+pub struct Matrices<E: Numeric> {
+    _format: Format<E, Single>,
+    cells: Box<[E]>,
+    places: Places,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Places {
+    batch: AxisMap,
+    rows: AxisMap,
+    pub stride: usize,
+}
+
+pub fn places(Projection { batch, free, k, .. }: &Projection) -> PlacesLaunch {
+    PlacesLaunch::new(batch.argument(), k.argument(), free.stride().expect("one dimension carries it"))
+}
+
+pub fn matrices<E: Numeric>(tensor: &Heads, projection: &Projection) -> MatricesLaunch<E> {
+    MatricesLaunch::new((tensor.stored, 1), tensor.argument(), places(projection))
+}
+
+#[cube]
+impl Places {
+    /// A row past the last repeats it.
+    pub fn row_start(&self, batch: usize, row: usize) -> usize {
+        self.batch.offset(batch) + self.rows.offset(min(row, self.rows.extent - 1))
+    }
+}
+
+#[cube]
+impl<E: Numeric> Matrices<E> {
+    pub fn row_start(&self, batch: usize, row: usize) -> usize {
+        self.places.row_start(batch, row)
+    }
+
+    pub fn at(&self, row_start: usize, column: usize) -> E {
+        self.cells[row_start + column * self.places.stride]
+    }
+
+    /// A unit's features of its rows, in the tile from `top` on, with zeros past `size`.
+    pub fn held(&self, cells: &Cells, batch: usize, top: usize, #[comptime] size: usize) -> Array<f32> {
+        let chain = comptime![cells.chain];
+        let features = comptime![chain.features(size)];
+        let mut values = Array::<f32>::new(comptime![chain.rows() * features]);
+        #[unroll]
+        for i in 0..comptime![chain.rows()] {
+            let start = self.row_start(batch, top + cells.row + comptime![chain.row_offset(i)]);
+            #[unroll]
+            for nth in 0..features {
+                let feature = cells.contracted(nth);
+                values[comptime![i * features + nth]] = if comptime![fills_units(&chain, size)] {
+                    f32::cast_from(self.at(start, feature))
+                } else {
+                    select(feature < size, f32::cast_from(self.at(start, min(feature, size - 1))), 0.0f32)
+                };
+            }
+        }
+        values
+    }
+}
+
+fn fills_units(chain: &Chain, size: usize) -> bool {
+    chain.feature_offset(chain.features(size)) == size && chain.features(size).is_multiple_of(chain.run())
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Mask {
+    flags: Matrices<Flag>,
+    fill: f32,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Dropout {
+    seed: Box<[u32]>,
+    /// A weight is kept if its hash reaches this.
+    threshold: u32,
+    gain: f32,
+}
+
+/// [`Scores`](super::Scores) on the device.
+#[derive(CubeType, CubeLaunch)]
+pub struct Scoring {
+    pub scale: f32,
+    softcap: Optional<f32>,
+    bias: Optional<Matrices<Plain>>,
+    masks: Sequence<Mask>,
+    spans: Optional<Box<[u32]>>,
+    dropout: Optional<Dropout>,
+    /// From a row to its query's position.
+    positions: AxisMap,
+    pub group: usize,
+    queries: usize,
+    keys: usize,
+    key_heads: usize,
+    #[cube(comptime)]
+    pub is_causal: bool,
+    #[cube(comptime)]
+    scales_late: bool,
+    #[cube(comptime)]
+    inline_ptx: bool,
+}
+
+impl Attention {
+    pub(super) fn scoring(&self, inline_ptx: bool) -> ScoringLaunch {
+        let (scores, extents) = (&self.scores, &self.extents);
+        let by_score = |tensor: &Heads| extents.by_query(tensor.strides, extents.keys);
+        // SAFETY: the length is the buffer's own.
+        let words = |it: &cubecl::server::Handle| unsafe { BufferArg::from_raw_parts(it.clone(), it.size_in_used() as usize / 4) };
+        let dropout = scores.dropout.as_ref().map(|(probability, seed)| {
+            let threshold = (f64::from(*probability) * 2f64.powi(32)) as u32;
+            DropoutLaunch::new(words(seed), threshold, 1.0 / (1.0 - probability))
+        });
+        ScoringLaunch::new(
+            scores.scale,
+            scores.softcap.into(),
+            scores.bias.as_ref().map(|bias| matrices(bias, &by_score(bias))).into(),
+            scores.masks.iter().map(|(mask, fill)| MaskLaunch::new(matrices(mask, &by_score(mask)), *fill)).collect(),
+            scores.spans.as_ref().map(words).into(),
+            dropout.into(),
+            Axis::new([(extents.queries, 1), (extents.group, 0)]).argument(),
+            extents.group,
+            extents.queries,
+            extents.keys,
+            extents.key_heads,
+            scores.is_causal,
+            scores.scales_late(),
+            inline_ptx,
+        )
+    }
+}
+
+/// One key head of one sequence.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Span {
+    pub batch: usize,
+    pub keys: usize,
+    /// The keys that the last query would see under a causal mask.
+    pub diagonal: usize,
+}
+
+/// What the scores of one row have in common.
+#[derive(CubeType)]
+pub struct Query {
+    /// It sees no key from here on.
+    pub end: usize,
+    bias: usize,
+    masks: Sequence<usize>,
+    salt: u32,
+}
+
+#[derive(CubeType)]
+pub struct Score {
+    pub value: f32,
+    /// Whether it depends on the product and the bias.
+    pub is_live: bool,
+    /// Its derivative by the scaled product, if it is live.
+    pub slope: f32,
+    /// What dropout multiplies its weight by.
+    pub kept: f32,
+}
+
+#[cube]
+impl Scoring {
+    pub fn rows(&self) -> usize {
+        self.positions.extent
+    }
+
+    /// Whatever the spans hold, no key outside the tensor is seen.
+    pub fn span(&self, batch: usize) -> Span {
+        if comptime![self.spans.is_some] {
+            let (spans, at) = (self.spans.value.as_ref().unwrap(), batch / self.key_heads * 2);
+            let diagonal = min(spans[at + 1] as usize, self.keys + self.queries);
+            Span { batch, keys: min(spans[at] as usize, self.keys), diagonal }
+        } else {
+            Span { batch, keys: self.keys, diagonal: self.keys }
+        }
+    }
+
+    /// How many keys a row sees. One past the last row repeats it.
+    pub fn keys_seen(&self, span: &Span, row: usize) -> usize {
+        if comptime![self.is_causal] {
+            let later = self.queries - 1 - self.positions.offset(min(row, self.rows() - 1));
+            min(max(span.diagonal, later) - later, span.keys)
+        } else {
+            span.keys
+        }
+    }
+
+    /// No earlier row sees `key`.
+    pub fn first_row_seeing(&self, span: &Span, key: usize) -> usize {
+        let position = if comptime![self.is_causal] {
+            min(max(key + self.queries, span.diagonal) - span.diagonal, self.queries)
+        } else {
+            0usize.runtime()
+        };
+        select(key < span.keys, position, self.queries) * self.group
+    }
+
+    pub fn query(&self, span: &Span, row: usize) -> Query {
+        let mut masks = Sequence::new();
+        #[unroll]
+        for nth in 0..self.masks.len() {
+            masks.push(self.masks.index(nth).flags.row_start(span.batch, row));
+        }
+        let mut bias = 0usize;
+        #[comptime]
+        if let ComptimeOption::Some(matrices) = &self.bias.value {
+            bias = matrices.row_start(span.batch, row);
+        }
+        let mut salt = 0u32;
+        #[comptime]
+        if let ComptimeOption::Some(dropout) = &self.dropout.value {
+            salt = scramble(scramble((span.batch * self.rows() + row) as u32) ^ dropout.seed[0]);
+        }
+        Query { end: select(row < self.rows(), self.keys_seen(span, row), 0usize), bias, masks, salt }
+    }
+
+    /// Unless the key `may_be_hidden`, the query is known to see it.
+    pub fn score(&self, product: f32, query: &Query, key: usize, #[comptime] may_be_hidden: bool) -> Score {
+        let column = if may_be_hidden { min(key, self.keys - 1) } else { key };
+        let mut value = if comptime![self.scales_late] { product } else { product * self.scale };
+        let mut slope = 1.0f32;
+        let mut is_live = true;
+        let mut kept = 1.0f32;
+        #[comptime]
+        if let ComptimeOption::Some(cap) = &self.softcap.value {
+            let bounded = bounded_tanh(value / *cap);
+            value = bounded * *cap;
+            slope = 1.0f32 - bounded * bounded;
+        }
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &self.bias.value {
+            value += f32::cast_from(bias.at(query.bias, column));
+        }
+        #[unroll]
+        for nth in 0..self.masks.len() {
+            let mask = self.masks.index(nth);
+            let is_shown = mask.flags.at(query.masks[nth], column) == Flag::from_int(0);
+            value = select(is_shown, value, mask.fill);
+            is_live &= is_shown;
+        }
+        if may_be_hidden {
+            // WGSL has no literal for infinity.
+            value = select(key < query.end, value, f32::reinterpret(comptime![f32::NEG_INFINITY.to_bits()].runtime()));
+            is_live &= key < query.end;
+        }
+        #[comptime]
+        if let ComptimeOption::Some(dropout) = &self.dropout.value {
+            kept = select(scramble(query.salt + key as u32 * 0x9E37_79B9u32) >= dropout.threshold, dropout.gain, 0.0f32);
+        }
+        Score { value, is_live, slope, kept }
+    }
+
+    /// The weight of a score that lies `gap` from another, relative to that one's.
+    pub fn weight(&self, gap: f32) -> f32 {
+        scaled_exp(gap, if comptime![self.scales_late] { self.scale } else { 1.0f32.runtime() }, self.inline_ptx)
+    }
+}
+
+/// Some drivers work `tanh` out from an exponential, which overflows to NaN where the result has long been 1.
+#[cube]
+fn bounded_tanh(value: f32) -> f32 {
+    select(value.abs() > 10.0f32, select(value > 0.0f32, 1.0f32, -1.0f32), value.tanh())
+}
+
+/// Each bit of the result depends on every bit of `word`.
+#[cube]
+fn scramble(word: u32) -> u32 {
+    let once = (word ^ (word >> 16)) * 0x85EB_CA6Bu32;
+    let twice = (once ^ (once >> 13)) * 0xC2B2_AE35u32;
+    twice ^ (twice >> 16)
+}

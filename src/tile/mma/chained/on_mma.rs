@@ -1,0 +1,132 @@
+//! A chain on `mma.sync`. A lane holds the same cells of a result as of a left operand, so none moves in between.
+
+use cubecl::prelude::*;
+use half::{bf16, f16};
+
+use super::{Chain, Engine, StreamWidth, Streamed, Streams, zeros};
+use crate::tile::epilogue::rounded;
+use crate::tile::layout::Element;
+use crate::tile::mma::mma_sync::read;
+use crate::tile::mma::{Mma, Stretch};
+use crate::tile::pipeline::Stage;
+use crate::tile::ptx::{OfA, OfB, Registers, Scratch, Sums, TF32_ROUNDING, mma_sync};
+
+#[derive(CubeType)]
+pub struct OnMma {
+    #[cube(comptime)]
+    chain: Chain,
+}
+
+#[cube]
+impl OnMma {
+    /// Adds `left`, which is `depth` deep, times the stage to `count` sums of each row.
+    fn multiply(
+        &self,
+        sums: &mut Array<f32>,
+        left: &Registers<OfA>,
+        stage: &Stage<Streamed, StreamWidth>,
+        #[comptime] extents: (usize, usize),
+        #[comptime] transposed: bool,
+    ) {
+        let (p, is_native) = (comptime![self.chain.partitioning], comptime![!self.chain.stand_ins]);
+        let (count, slices) = (comptime![extents.0], comptime![extents.1 / p.k.units]);
+        #[unroll(is_native)]
+        for slice in 0..slices {
+            let corner = (0usize.runtime(), slice * p.k.units);
+            let right = read::<Streamed, StreamWidth, OfB>(stage, corner, comptime![count / 2], transposed);
+            #[unroll(is_native)]
+            for nth in 0..comptime![p.m.registers * count / 2] {
+                let (i, j) = (nth % p.m.registers, nth / p.m.registers);
+                let mut own = Sums::empty();
+                #[unroll]
+                for cell in 0..4usize {
+                    own.insert(cell, sums[(2 * i + cell / 2) * count + 2 * j + cell % 2]);
+                }
+                let added = mma_sync(own, left, i * slices + slice, &right, j, comptime![self.chain.element]);
+                #[unroll]
+                for cell in 0..4usize {
+                    sums[(2 * i + cell / 2) * count + 2 * j + cell % 2] = added.extract(cell);
+                }
+            }
+        }
+    }
+
+    /// The register that holds the value `at`, and in a half type the next one too.
+    fn word(&self, values: &Array<f32>, #[comptime] at: usize) -> u32 {
+        if comptime![self.chain.element == Element::F32] {
+            u32::reinterpret(values[at] * TF32_ROUNDING)
+        } else {
+            let mut pair = Vector::<f32, Const<2>>::new(values[at]);
+            pair.insert(1usize, values[comptime![at + 1]]);
+            if comptime![self.chain.element == Element::F16] {
+                u32::reinterpret(Vector::<f16, Const<2>>::cast_from(pair))
+            } else if comptime![self.chain.stand_ins] {
+                let bits = Vector::<u32, Const<2>>::reinterpret(rounded::<Const<2>>(pair, Element::Bf16));
+                bits.extract(0usize) >> 16 | bits.extract(1usize) >> 16 << 16
+            } else {
+                u32::reinterpret(Vector::<bf16, Const<2>>::cast_from(pair))
+            }
+        }
+    }
+}
+
+#[cube]
+impl Engine for OnMma {
+    type Left = Registers<OfA>;
+    type Stream = Stage<Streamed, StreamWidth>;
+
+    fn new(#[comptime] chain: Chain) -> Self {
+        OnMma { chain }
+    }
+
+    fn left(engine: &mut Self, values: &Array<f32>, #[comptime] count: usize) -> Registers<OfA> {
+        let (p, in_word) = (comptime![engine.chain.partitioning], comptime![4 / engine.chain.element.bytes()]);
+        let slices = comptime![count / (2 * in_word)];
+        let mut registers = Registers::<OfA>::new(comptime![p.m.registers * slices], engine.chain.stand_ins);
+        #[unroll]
+        for fragment in 0..comptime![p.m.registers * slices] {
+            let mut words = Vector::<u32, OfA>::empty();
+            #[unroll]
+            for register in 0..4usize {
+                let row = comptime![fragment / slices * 2 + register % 2];
+                let at = comptime![row * count + (fragment % slices * 2 + register / 2) * in_word];
+                words.insert(register, engine.word(values, at));
+            }
+            registers.set(fragment, words);
+        }
+        registers
+    }
+
+    fn scores(
+        engine: &mut Self,
+        rows: &Registers<OfA>,
+        stream: &Stage<Streamed, StreamWidth>,
+        #[comptime] size: usize,
+    ) -> Array<f32> {
+        let columns = comptime![engine.chain.columns(false)];
+        let mut scores = zeros(comptime![engine.chain.rows() * columns]);
+        engine.multiply(&mut scores, rows, stream, comptime![(columns, Chain::padded(size))], true);
+        scores
+    }
+
+    fn accumulate(
+        engine: &mut Self,
+        sums: &mut Array<f32>,
+        weights: &Registers<OfA>,
+        stream: &Stage<Streamed, StreamWidth>,
+        #[comptime] size: usize,
+    ) {
+        engine.multiply(sums, weights, stream, comptime![(engine.chain.features(size), engine.chain.ring.depth)], false);
+    }
+
+    fn mainloop<C: CubeType, T: Mma<C, Stage<Streamed, StreamWidth>, Stage<Streamed, StreamWidth>>>(
+        tile: &mut T,
+        context: &mut C,
+        streams: &Streams,
+        stretch: &Stretch,
+        scratch: &mut ComptimeOption<Scratch<Streamed>>,
+        #[comptime] chain: Chain,
+    ) {
+        streams.mainloop::<C, T>(tile, context, stretch, scratch, chain.ring);
+    }
+}
