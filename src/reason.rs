@@ -32,6 +32,10 @@ pub enum Reason {
     OtherConvolution,
     #[error("the loss has class weights, or takes probabilities")]
     OtherLoss,
+    #[error("tile kernels attend over heads of 1 to 256 features")]
+    HeadSize,
+    #[error("its queries broadcast, or its scale or softcap is not a usual number")]
+    OtherAttention,
     #[error("no plan fits the device's limits")]
     NoPlan,
     #[error("it was timed, and is faster")]

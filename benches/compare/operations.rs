@@ -1,10 +1,11 @@
-//! Reductions, fused ops, convolutions and whole training steps, beside stock Burn.
+//! Reductions, fused ops, attention, convolutions and whole training steps, beside stock Burn.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
 use crate::measure::Request;
+use crate::measure::attention::Problem;
 use crate::measure::call::Loaded;
 use crate::measure::convolution::{Layer, Pass};
 use crate::measure::roofline::Ceilings;
@@ -31,7 +32,7 @@ struct Suite {
 }
 
 /// A GPU gets `scale` times the rows.
-fn suites(scale: usize) -> [Suite; 12] {
+fn suites(scale: usize) -> [Suite; 15] {
     use Reduction::*;
     let reduce = |reduction, rows: usize, columns, dim| Workload::Reduce(reduction, [scale * rows, columns], dim);
     let tall = vec![
@@ -69,6 +70,8 @@ fn suites(scale: usize) -> [Suite; 12] {
     let passes = |layers: &[Layer], passes: &[Pass]| {
         passes.iter().flat_map(|pass| layers.iter().map(|layer| Workload::Convolve(*layer, *pass))).collect()
     };
+    let attending =
+        |problems: fn(bool) -> Vec<Problem>| problems(scale > 1).into_iter().map(Workload::Attend).collect();
     let suite = |name, fused, workloads| Suite { name, fused, workloads };
     [
         suite("tall", false, tall),
@@ -76,6 +79,9 @@ fn suites(scale: usize) -> [Suite; 12] {
         suite("rows-drop-in", false, rows.clone()),
         suite("rows-fused", true, rows),
         suite("head", true, heads.into()),
+        suite("attn-decode", false, attending(Problem::decoding)),
+        suite("attn-prompt", false, attending(Problem::prompts)),
+        suite("attn-train", true, attending(Problem::training)),
         suite("step-drop-in", false, vec![Workload::GptStep]),
         suite("step-fused", true, vec![Workload::GptStep]),
         suite("conv-weight", false, passes(&resnet, &[Pass::WeightGradient])),

@@ -32,7 +32,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     let squares = host(Tensor::cat(squares.collect(), 0))?;
 
     let (model, device) = (model.valid().packed(), device.without_autodiff());
-    let hidden = model.hidden(tokens([&text[..]].into_iter(), &device), 0, given, |_, memory| memory);
+    let hidden = model.hidden(tokens([&text[..]].into_iter(), &device), &mut [])?;
     let mut decoder = Decoder::new(&model, total, &device);
     let (mut next, mut added) = (text.clone(), Vec::<u32>::new());
     for _ in 0..options.tokens {

@@ -1,5 +1,6 @@
 //! Burn's tensors as the kernels' problems: what the two doors share.
 
+pub mod attention;
 pub mod convolution;
 pub mod layout;
 pub mod linear;

@@ -1,11 +1,14 @@
 //! The drop-in door: fusers that take over Burn's own operations.
 
+mod attention;
+mod bids;
 mod builtin;
 mod chains;
 mod context;
 mod convolution;
 mod defaults;
 mod epilogue;
+mod parts;
 mod product;
 mod reduction;
 mod replay;

@@ -1,27 +1,18 @@
-//! The one fuser that Burn sees. It gives each operation to the others, and chooses whose segment runs.
+//! The one fuser that Burn sees. It finds what runs next: an attention, or else the best of the [bids](Bids).
 //!
 //! It bids for every operation, since Burn would run one that nobody wants unfused, along with the next.
-
-use std::ops::Range;
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFuser, CubeOptimization, FusedOperation, OptimizationProvider};
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::OperationIr;
 
-use super::builtin::{self, Builtin};
-use super::chains::{self, Chain};
-use super::convolution::{self, Convolution};
-use super::product::ProductFuser;
-use super::reduction::ReductionFuser;
-use super::segment::{Context, Fallback, Segment};
-use super::unfused::Unfused;
+use super::attention::{self, Pattern};
+use super::bids::{Bids, WINNING_SCORE};
+use super::parts::Parts;
+use super::segment::{Context, Fallback, Runs, Segment};
 use super::{streams, watch};
 use crate::bridge;
-use crate::tune::Tuner;
-
-/// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
-const WINNING_SCORE: u64 = 1 << 40;
 
 pub struct Provider;
 
@@ -35,85 +26,53 @@ impl OptimizationProvider for Provider {
     }
 }
 
-/// Who takes the head of the queue.
-#[derive(Clone, Copy)]
-enum Winner {
-    Chain(Chain),
-    Product,
-    Reduction,
-    Convolution,
-    /// One of Burn's fusers, by its position.
-    Builtin(usize),
-    Nobody,
-}
-
 #[derive(Clone)]
 struct Search {
     device: CubeDevice,
     operations: Vec<OperationIr>,
-    product: ProductFuser,
-    reduction: ReductionFuser,
-    builtins: [builtin::Fuser; 5],
-    /// The longest chain that the queue begins with.
-    chain: Option<Chain>,
+    bids: Bids,
+    /// Those that have begun and not failed, in the order of their starts.
+    patterns: Vec<Pattern>,
     open: bool,
 }
 
 impl Search {
     fn new(device: CubeDevice) -> Self {
-        let (product, reduction) = (ProductFuser::new(device.clone()), ReductionFuser::new(device.clone()));
-        let builtins = Builtin::ALL.map(|it| it.on(&device));
-        Self { device, operations: Vec::new(), product, reduction, builtins, chain: None, open: true }
+        Self { bids: Bids::new(device.clone()), device, operations: Vec::new(), patterns: Vec::new(), open: true }
     }
 
-    fn over(device: &CubeDevice, operations: &[OperationIr]) -> Self {
-        let mut search = Self::new(device.clone());
-        operations.iter().for_each(|operation| search.fuse(operation));
-        search
+    /// The attention that the queue begins with.
+    fn attention(&self) -> Option<&Pattern> {
+        self.patterns.first().filter(|it| it.start == 0 && it.is_whole())
     }
 
-    /// With its score, and how many operations it takes.
-    fn winner(&self) -> (Winner, u64, usize) {
-        let ours = (self.chain.map(|chain| (Winner::Chain(chain), chain.len())))
-            .or_else(|| Some((Winner::Product, self.product.len()?)))
-            .or_else(|| Some((Winner::Reduction, self.reduction.len()?)))
-            .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)));
-        if let Some((winner, len)) = ours {
-            return (winner, WINNING_SCORE + len as u64, len);
-        }
-        let bids = self.builtins.iter().enumerate().map(|(nth, it)| (Winner::Builtin(nth), it.score(), it.len()));
-        // The first of equals wins, as in Burn.
-        bids.rev().filter(|bid| bid.1 > 0).max_by_key(|bid| bid.1).unwrap_or((Winner::Nobody, 1, 1))
+    /// How many operations run next.
+    fn taken(&self) -> usize {
+        self.attention().map_or_else(|| self.bids.len(), Pattern::len)
     }
 
-    fn head(&mut self) -> (Box<dyn Segment>, Runs) {
-        let tuner = Tuner::of(&self.device.client());
-        match self.winner().0 {
-            Winner::Chain(chain) => (Box::new(chain.segment(&self.device, &self.operations)), Runs::OnTiles),
-            Winner::Product => (Box::new(self.product.segment()), Runs::OnTiles),
-            Winner::Reduction => (Box::new(self.reduction.segment()), Runs::OnTiles),
-            Winner::Convolution => {
-                (Box::new(convolution::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles)
-            }
-            Winner::Builtin(nth) => (Box::new(self.builtins[nth].segment()), Runs::OnBurn),
-            Winner::Nobody => (Box::new(Unfused(self.operations[0].clone())), Runs::OnBurn),
-        }
+    /// Those operations as parts. `positions` are the queue's in `block`.
+    fn head(&mut self, block: &[OperationIr], positions: &[usize]) -> Parts {
+        let Some(pattern) = self.attention() else { return Parts::of(block, positions, self.bids.head()) };
+        let [before, own, after] =
+            pattern.order().map(|it| it.into_iter().map(|nth| positions[nth]).collect::<Vec<_>>());
+        let operations = own.iter().map(|&nth| block[nth].clone()).collect();
+        let segment = Box::new(attention::Segment::new(self.device.clone(), pattern.found(), operations));
+        let [before, after] = [before, after].map(|it| cover(&self.device, block, &it));
+        before.then(Parts::of(block, &own, (segment, Runs::OnTiles))).then(after)
     }
+}
 
-    /// Segments from the head on, until they cover `count` operations.
-    fn block(&mut self, count: usize) -> Block {
-        let (mut parts, mut end) = (Vec::new(), 0);
-        while end < count {
-            let (segment, runs) = match end {
-                0 => self.head(),
-                _ => Self::over(&self.device, &self.operations[end..]).head(),
-            };
-            let positions = end..end + segment.len();
-            end = positions.end;
-            parts.push(Part { positions, segment, runs });
-        }
-        Block { operations: self.operations[..end].to_vec(), parts }
+/// Searches `positions` of `block` again and again, until all are taken.
+fn cover(device: &CubeDevice, block: &[OperationIr], mut positions: &[usize]) -> Parts {
+    let mut parts = Parts::default();
+    while !positions.is_empty() {
+        let mut search = Search::new(device.clone());
+        positions.iter().for_each(|&nth| search.fuse(&block[nth]));
+        parts = parts.then(search.head(block, positions));
+        positions = &positions[search.taken()..];
     }
+    parts
 }
 
 impl OperationFuser<CubeOptimization> for Search {
@@ -121,35 +80,28 @@ impl OperationFuser<CubeOptimization> for Search {
         if !self.open {
             return;
         }
+        self.patterns.extend(Pattern::starting(self.operations.len(), operation));
+        self.patterns.retain_mut(|it| it.take(operation));
         self.operations.push(operation.clone());
-        self.product.fuse(operation);
-        self.reduction.fuse(operation);
-        self.builtins.iter_mut().for_each(|it| it.fuse(operation));
-
-        let (whole, begun) = chains::at_the_end(&self.operations);
-        self.open = match (whole, self.chain) {
-            (Some((0, chain)), _) => {
-                self.chain = Some(chain);
-                begun == Some(0)
-            }
-            (_, Some(_)) => begun == Some(0),
-            // Nobody may take part of a chain, so the queue is searched as if it ended there.
-            (Some((start, _)), None) => {
-                *self = Self::over(&self.device, &self.operations[..start]);
+        self.bids.fuse(operation);
+        self.open = match self.patterns.first() {
+            Some(whole) if whole.is_whole() => {
+                // Nobody may take part of it, so the queue is searched as if it ended there.
+                if (1..self.bids.len()).contains(&whole.start) {
+                    self.bids = Bids::over(&self.device, &self.operations[..whole.start]);
+                }
                 false
             }
-            (None, None) => {
-                self.product.is_open()
-                    || self.reduction.is_open()
-                    || self.builtins.iter().any(builtin::Fuser::is_open)
-                    || begun.is_some_and(|start| start < self.winner().2)
-            }
+            begun => self.bids.is_open() || begun.is_some_and(|it| it.start < self.bids.len()),
         };
     }
 
     /// Only a sync ends a search that is still open, and Burn would then run unfused whatever is left.
     fn finish(&mut self) -> CubeOptimization {
-        CubeOptimization::new(self.block(if self.open { self.operations.len() } else { 1 }))
+        let (operations, taken) = (self.operations[..OperationFuser::len(self)].to_vec(), self.taken());
+        let positions: Vec<usize> = (0..operations.len()).collect();
+        let parts = self.head(&operations, &positions).then(cover(&self.device, &operations, &positions[taken..]));
+        CubeOptimization::new(Block { operations, parts })
     }
 
     fn reset(&mut self) {
@@ -161,11 +113,12 @@ impl OperationFuser<CubeOptimization> for Search {
     }
 
     fn properties(&self) -> FuserProperties {
-        FuserProperties { score: self.winner().1, ready: !self.operations.is_empty() }
+        let score = self.attention().map_or_else(|| self.bids.score(), |_| WINNING_SCORE);
+        FuserProperties { score, ready: !self.operations.is_empty() }
     }
 
     fn len(&self) -> usize {
-        if self.open { self.operations.len() } else { self.winner().2 }
+        if self.open { self.operations.len() } else { self.taken() }
     }
 
     fn clone_dyn(&self) -> Box<dyn OperationFuser<CubeOptimization>> {
@@ -173,23 +126,10 @@ impl OperationFuser<CubeOptimization> for Search {
     }
 }
 
-#[derive(PartialEq)]
-enum Runs {
-    /// Or else says in the report why not.
-    OnTiles,
-    OnBurn,
-}
-
-struct Part {
-    positions: Range<usize>,
-    segment: Box<dyn Segment>,
-    runs: Runs,
-}
-
-/// What Burn caches and runs: one segment, or at a sync all that are left.
+/// What Burn caches and runs: one segment, an attention with what lies among it, or at a sync all that is left.
 pub struct Block {
     operations: Vec<OperationIr>,
-    parts: Vec<Part>,
+    parts: Parts,
 }
 
 impl FusedOperation for Block {
@@ -203,20 +143,12 @@ impl FusedOperation for Block {
     }
 
     fn max_relative_shape_id(&self) -> Option<usize> {
-        self.parts.iter().filter_map(|it| it.segment.max_relative_shape_id()).max()
+        self.parts.max_relative_shape_id()
     }
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         watch::claim();
-        for Part { positions, segment, runs } in &mut self.parts {
-            let operations = &self.operations[positions.clone()];
-            streams::in_order(operations, context, |context| {
-                segment.run(context, &|position| fallback(positions.start + position));
-            });
-            if *runs == Runs::OnBurn {
-                watch::report_on_burn(operations, context);
-            }
-        }
+        self.parts.run(context, fallback);
     }
 
     fn to_state(&self) -> Self::State {
@@ -224,8 +156,6 @@ impl FusedOperation for Block {
     }
 
     fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
-        let mut search = Search::over(device, &operations);
-        search.operations = operations;
-        search.block(search.operations.len())
+        Self { parts: cover(device, &operations, &(0..operations.len()).collect::<Vec<_>>()), operations }
     }
 }

@@ -6,7 +6,14 @@ pub type Context = burn_fusion::stream::Context<CubeFusionHandle>;
 /// Gives the operation at a position of the segment, to run by itself on Burn's kernel.
 pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
-/// Consecutive operations that run together. Burn caches it, and runs it again at other sizes.
+#[derive(PartialEq)]
+pub enum Runs {
+    /// Or else says in the report why not.
+    OnTiles,
+    OnBurn,
+}
+
+/// Operations that run together. Burn caches it, and runs it again at other sizes.
 pub trait Segment: Send {
     /// How many operations it runs.
     fn len(&self) -> usize;

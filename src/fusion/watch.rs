@@ -63,7 +63,7 @@ impl FusionObserver for Watch {
     }
 }
 
-/// A product, reduction or convolution that Burn runs.
+/// A product, reduction, convolution or attention that Burn runs.
 struct OnBurn {
     operation: &'static str,
     operands: Vec<TensorIr>,
@@ -86,6 +86,7 @@ impl OnBurn {
                 (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
                     ("conv-transpose", Reason::OtherConvolution, 2)
                 }
+                (None, Attention(_)) => ("attention", Reason::PassedOver, 2),
                 (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => {
                     ("deform-conv", Reason::OtherConvolution, 2)
                 }

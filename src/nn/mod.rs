@@ -12,11 +12,13 @@
 //! assert_eq!(fused.forward(Tensor::<2>::ones([2, 4], &device)).dims(), [2, 3]);
 //! ```
 
+mod attention;
 mod head;
 mod linear;
 mod norm;
 mod packed;
 
+pub use attention::{MhaInput, MultiHeadAttention};
 pub use head::LossHead;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};

@@ -4,6 +4,8 @@
 //! follows. Where no tile kernel can run, they are Burn's own operations, and
 //! [`report`](crate::report()) says why.
 
+mod attention;
+mod cache;
 mod convolution;
 mod custom;
 mod dispatch;
@@ -20,6 +22,9 @@ mod softmax;
 #[cfg(all(test, feature = "wgpu"))]
 mod tests;
 
+pub(crate) use attention::{Attend, Extras};
+pub use attention::{attention, try_attention};
+pub use cache::KvCache;
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub(crate) use dispatch::{leave_to_burn, or_panic};

@@ -32,7 +32,7 @@ use serde::Deserialize;
 
 pub use super::dispatch::remote::attach;
 use super::dispatch::{Op, server};
-use super::{convolution, linear, loss, matmul, norm, packed, softmax};
+use super::{attention, cache, convolution, linear, loss, matmul, norm, packed, softmax};
 
 /// The server's side of the custom ops, for `RemoteServer::with_custom_ops`. Register any of your own in it.
 ///
@@ -62,6 +62,8 @@ macro_rules! known {
 }
 
 known![
+    attention::Attend,
+    cache::Append,
     convolution::Convolve,
     linear::Linear,
     loss::CrossEntropy,

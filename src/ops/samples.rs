@@ -1,8 +1,10 @@
 //! Ops on a bare tuner, with no queue and no autodiff around them.
 
 use burn::backend::DType;
+use burn::backend::ops::AttentionModuleOptions;
 use burn_cubecl::tensor::CubeTensor;
 
+use super::attention::Attend;
 use super::convolution::Convolve;
 use super::dispatch::{Op, Saved, Spec};
 use super::linear::Linear;
@@ -56,6 +58,16 @@ pub fn run_named(
         "cross-entropy" => {
             let op = CrossEntropy { smoothing: 0.0, ignores: false };
             (Box::new(op), vec![empty(&[m, k], dtype), empty(&[m], DType::I32)])
+        }
+        "attention" | "attention-causal" | "attention-decoding" => {
+            let options = AttentionModuleOptions { is_causal: name == "attention-causal", ..Default::default() };
+            let (batch, group) = if name == "attention-decoding" { (1, 4) } else { (4, 1) };
+            let op = Attend { options, ..Attend::default() };
+            let inputs = floats(&[&[batch, 8 * group, m, n], &[batch, 8, k, n], &[batch, 8, k, n]]);
+            if name == "attention-decoding" {
+                return drop(op.forward(tuner, inputs, false).unwrap());
+            }
+            (Box::new(op), inputs)
         }
         "conv" => {
             let op = Convolve { rank: 4, geometry: Geometry::new([1, 1], [(1, 1); 2], [1, 1], 1) };

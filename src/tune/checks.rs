@@ -45,7 +45,9 @@ impl Checks {
         if std::mem::replace(&mut self.is_settled, true) {
             return;
         }
-        for (family, path) in families.iter().flat_map(|it| it.paths(&executor.hardware).into_iter().map(|path| (*it, path))) {
+        for (family, path) in
+            families.iter().flat_map(|it| it.paths(&executor.hardware).into_iter().map(|path| (*it, path)))
+        {
             let verdict = match self.run(executor, family, path) {
                 Verdict::Open => barred(executor, path, "it could not run when the device was opened".into()),
                 verdict => verdict,

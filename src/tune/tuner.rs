@@ -176,7 +176,9 @@ impl Tuner {
     }
 
     fn first_unproven(&self, family: &dyn Family, plan: &Plan, element: Element) -> Option<(Path, Verdict)> {
-        let mut verdicts = plan.paths(family.checked_as(), element).map(|path| (path, locked(&self.checks).verdict(self, family, path)));
+        let mut verdicts = plan
+            .paths(family.checked_as(), element)
+            .map(|path| (path, locked(&self.checks).verdict(self, family, path)));
         verdicts.find(|(_, verdict)| *verdict != Verdict::Passed)
     }
 

@@ -1,7 +1,7 @@
 //! One function of a `[rows, terms]` matrix for each family of kernels, so that a test can try an input on all.
 
 use burn::prelude::*;
-use burn::tensor::activation::{log_softmax, relu};
+use burn::tensor::activation::{log_softmax, relu, softmax};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, module};
 use burn_tile::ops::{self, Activation};
@@ -56,7 +56,7 @@ pub const SUMS: [Family; 6] = [
 ];
 
 /// Each row of the result comes from one row of terms, which is not empty.
-pub const ROWS: [Family; 6] = [
+pub const ROWS: [Family; 7] = [
     drop_in("mean", |x| x.mean_dim(1)),
     drop_in("max", |x| x.max_dim(1)),
     custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
@@ -66,6 +66,18 @@ pub const ROWS: [Family; 6] = [
         |x| rms_norm(x.clone() - x.mean_dim(1)),
     ),
     custom("rms-norm", |x| ops::rms_norm(x.clone(), like(&x, [x.dims()[1]]), 1e-5), rms_norm),
+    // A row's terms are both the bias and the values of its one query.
+    custom(
+        "attention",
+        |x| {
+            let ([rows, terms], values) = (x.dims(), x.clone().unsqueeze_dims::<4>(&[1, 3]));
+            let (query, bias) = (like(&x, [rows, 1, 1, 1]) * 0.0, (x.clone() / 64.0).unsqueeze_dims(&[1, 2]));
+            let output =
+                ops::attention(query, like(&x, [rows, 1, terms, 1]), values, None, Some(bias), Default::default());
+            output.flatten(1, 3)
+        },
+        |x| (softmax(x.clone() / 64.0, 1) * x).sum_dim(1),
+    ),
     // Every other term meets no tap, so the input's gradient takes two launches, of which one reads nothing.
     drop_in("conv", |x| {
         let ([rows, terms], options) = (x.dims(), ConvOptions::new([2], [0], [1], 1));

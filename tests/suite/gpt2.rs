@@ -106,7 +106,7 @@ fn cached_decoding_gives_the_logits_of_a_whole_pass() {
         assert_eq!(text, [0, 16, 17, 49]);
         for fed in [0, 4, 5, 6, 7] {
             let actual = decoder.feed(&text[fed..]).unwrap();
-            let hidden = reference.hidden(tokens([&text[..]].into_iter(), &host), 0, text.len(), |_, it| it);
+            let hidden = reference.hidden(tokens([&text[..]].into_iter(), &host), &mut []).unwrap();
             let expected: Vec<f32> = reference.logits(hidden.flatten(0, 1)).into_data().iter().collect();
             assert_same_curve(&actual, &expected[expected.len() - VOCABULARY..]);
             text.push(greedy(&actual));

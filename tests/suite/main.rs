@@ -1,5 +1,6 @@
 //! Everything that a program can see, on a real device. One binary, since each is a long link.
 
+mod attention;
 mod bad_requests;
 #[path = "../../examples/common/cnn.rs"]
 mod cnn;

@@ -71,9 +71,11 @@ fn stock_and_fused_models_train_on_the_servers_tile_kernels() {
             ([&x, &w].map(|it| it.upload_as(burn::tensor::DType::F32, &device)), x.matmul(&w));
         let packed = ops::packed_linear(left.clone(), &ops::pack(right.clone()), None, Activation::Identity).unwrap();
         product.map(|_, it| 2.0 * it).assert_is(ops::matmul_accumulate(packed, left, right).unwrap());
+        crate::attention::cache::assert_decodes_ragged_prompts(&device);
     };
     on_loopback(true, client, || {
-        assert!(calls_on_tiles("matmul") > 2 * STEPS * 9 * 3);
+        assert!(calls_on_tiles("matmul") > 2 * STEPS * 7 * 3);
+        assert_eq!(calls_on_tiles("attention-key-gradients"), STEPS);
         assert_eq!(["layer-norm", "cross-entropy-mean", "packed-matmul"].map(calls_on_tiles), [3 * STEPS, STEPS, 1]);
     });
 }

@@ -1,6 +1,7 @@
 //! The worker's side: it holds the device, and answers one request a line.
 
 pub mod accuracy;
+pub mod attention;
 pub mod call;
 pub mod convolution;
 pub mod first_calls;

@@ -11,7 +11,7 @@ use burn_tile::{nn, ops};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, noise};
-use super::{convolution, linear};
+use super::{attention, convolution, linear};
 use crate::cnn::Cnn;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
@@ -51,6 +51,7 @@ pub enum Workload {
     /// One step of the vision example's model, at its default batch and size.
     CnnStep,
     Linear(linear::Layer),
+    Attend(attention::Problem),
 }
 
 impl Workload {
@@ -94,6 +95,7 @@ impl Workload {
             Self::Convolve(layer, pass) => layer.prepare(pass, device),
             Self::CnnStep => cnn_steps(tracked),
             Self::Linear(layer) => layer.prepare(fused, device),
+            Self::Attend(problem) => problem.prepare(fused, device),
         }
     }
 
@@ -103,6 +105,7 @@ impl Workload {
             Self::Reduce(_, [rows, columns], _) => Some(4 * rows * columns),
             Self::Rows(RowOp::CrossEntropy, [rows, columns]) => Some(3 * 4 * rows * columns),
             Self::Rows(_, [rows, columns]) => Some(5 * 4 * rows * columns),
+            Self::Attend(problem) => problem.bytes(),
             _ => None,
         }
     }
@@ -122,6 +125,7 @@ impl fmt::Display for Workload {
             Self::Convolve(layer, pass) => write!(f, "{pass:?} {layer}"),
             Self::CnnStep => write!(f, "CNN step"),
             Self::Linear(layer) => write!(f, "{layer:?}"),
+            Self::Attend(problem) => problem.fmt(f),
         }
     }
 }

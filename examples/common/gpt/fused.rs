@@ -1,11 +1,12 @@
 //! The same GPT on `burn-tile`'s fused modules. Fields are named as in Burn's transformer, so a
 //! checkpoint of either model loads into the other.
 
+use burn::nn::attention::MultiHeadAttentionConfig;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Embedding, EmbeddingConfig, LayerNormConfig, LinearConfig};
 use burn::prelude::*;
-use burn_tile::nn::{LayerNorm, Linear, LossHead};
-use burn_tile::ops::{self, Activation};
+use burn_tile::nn::{LayerNorm, Linear, LossHead, MhaInput, MultiHeadAttention};
+use burn_tile::ops::Activation;
 
 use super::{GptConfig, LanguageModel, VOCABULARY};
 
@@ -25,21 +26,12 @@ struct Blocks {
 
 #[derive(Module, Debug)]
 struct Block {
-    mha: Attention,
+    mha: MultiHeadAttention,
     pwff: FeedForward,
     /// Before the feed-forward network.
     norm_1: LayerNorm,
     /// Before attention.
     norm_2: LayerNorm,
-}
-
-#[derive(Module, Debug)]
-struct Attention {
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    output: Linear,
-    heads: usize,
 }
 
 #[derive(Module, Debug)]
@@ -53,10 +45,10 @@ impl FusedGpt {
         let linear = |inputs, outputs| Linear::new(&LinearConfig::new(inputs, outputs), device);
         let norm = || LayerNorm::new(&LayerNormConfig::new(width), device);
         let block = |_| {
-            let [query, key, value, output] = [width; 4].map(|width| linear(width, width));
+            let mha = MultiHeadAttention::new(&MultiHeadAttentionConfig::new(width, heads).with_dropout(0.0), device);
             let linear_inner = linear(width, 4 * width).with_activation(Activation::Gelu);
             let pwff = FeedForward { linear_inner, linear_outer: linear(4 * width, width) };
-            Block { mha: Attention { query, key, value, output, heads }, pwff, norm_1: norm(), norm_2: norm() }
+            Block { mha, pwff, norm_1: norm(), norm_2: norm() }
         };
         Self {
             bytes: EmbeddingConfig::new(VOCABULARY, width).init(device),
@@ -71,27 +63,14 @@ impl FusedGpt {
     fn hidden(&self, bytes: Tensor<2, Int>) -> Tensor<3> {
         let (device, [_, length]) = (bytes.device(), bytes.dims());
         let positions = self.positions.forward(Tensor::arange(0..length as i64, &device).unsqueeze());
-        let future = Tensor::<2, Bool>::tril_mask([length, length], 0, &device).unsqueeze();
         let mut stream = self.bytes.forward(bytes);
         let mut branch = positions.expand(stream.dims());
         for Block { mha, pwff, norm_1, norm_2 } in &self.blocks.layers {
             let (normed, sum) = norm_2.forward_residual(branch, stream);
-            let (normed, sum) = norm_1.forward_residual(mha.forward(normed, &future), sum);
+            let (normed, sum) = norm_1.forward_residual(mha.forward(MhaInput::self_attn(normed).causal()), sum);
             (branch, stream) = (pwff.linear_outer.forward(pwff.linear_inner.forward(normed)), sum);
         }
         self.norm.forward_residual(branch, stream).0
-    }
-}
-
-impl Attention {
-    fn forward(&self, input: Tensor<3>, future: &Tensor<4, Bool>) -> Tensor<3> {
-        let [batch, length, width] = input.dims();
-        let [query, key, value] = [&self.query, &self.key, &self.value].map(|it| {
-            it.forward(input.clone()).reshape([batch, length, self.heads, width / self.heads]).swap_dims(1, 2)
-        });
-        let scores = query.matmul(key.transpose()) / ((width / self.heads) as f32).sqrt();
-        let weights = ops::softmax(scores.mask_fill(future.clone(), f32::NEG_INFINITY), 3);
-        self.output.forward(weights.matmul(value).swap_dims(1, 2).reshape([batch, length, width]))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use burn::nn::{Embedding, EmbeddingConfig, LayerNormConfig, LinearConfig};
 use burn::prelude::*;
+use burn::tensor::ops::AttentionModuleOptions;
 use burn_tile::nn::{LayerNorm, Linear, PackedLinear};
-use burn_tile::ops::{self, Activation, LossOptions};
+use burn_tile::ops::{self, Activation, KvCache, LossOptions};
 use serde::Deserialize;
 
 /// The largest buffer that WebGPU grants and software Vulkan has. The embedding is cut to it on every device, so
@@ -89,9 +90,6 @@ impl Layer for PackedLinear {
     }
 }
 
-/// Keys and values, each `[batch, heads, positions, features of a head]`.
-pub type Memory = [Tensor<4>; 2];
-
 impl Gpt2Config {
     pub fn end_tokens(&self) -> &[u32] {
         match &self.eos_token_id {
@@ -141,7 +139,7 @@ impl Gpt2 {
     pub fn loss(&self, windows: &[&[u32]], device: &Device) -> Result<Tensor<1>, burn_tile::Error> {
         let length = windows[0].len() - 1;
         let shifted = |by: usize| tokens(windows.iter().map(|window| &window[by..][..length]), device);
-        let hidden = self.hidden(shifted(0), 0, length, |_, memory| memory).flatten(0, 1);
+        let hidden = self.hidden(shifted(0), &mut [])?.flatten(0, 1);
         ops::sharded_linear_cross_entropy(hidden, &self.head(), shifted(1).flatten(0, 1), &LossOptions::default())
     }
 
@@ -159,29 +157,21 @@ impl Gpt2 {
 }
 
 impl<L: Layer> Gpt2<L> {
-    /// The last norm's output for `tokens` at the positions from `start` on. `remember` takes a layer's number and
-    /// its new keys and values, and gives those of all `span` positions, of which the later ones are masked.
-    pub fn hidden(
-        &self,
-        tokens: Tensor<2, Int>,
-        start: usize,
-        span: usize,
-        mut remember: impl FnMut(usize, Memory) -> Memory,
-    ) -> Tensor<3> {
-        let (device, [_, length]) = (tokens.device(), tokens.dims());
-        let positions = Tensor::<1, Int>::arange(start as i64..(start + length) as i64, &device);
-        let seen = Tensor::<1, Int>::arange(0..span as i64, &device).reshape([1, 1, 1, span]);
-        let future = seen.greater(positions.clone().reshape([1, 1, length, 1]));
+    /// The last norm's output for `tokens`. They follow those that the `caches` hold, of which there is one for each
+    /// layer, or none.
+    pub fn hidden(&self, tokens: Tensor<2, Int>, caches: &mut [KvCache]) -> Result<Tensor<3>, burn_tile::Error> {
+        let start = caches.first().and_then(|it| it.lengths().first().copied()).unwrap_or(0);
+        let positions = Tensor::<1, Int>::arange(start as i64..(start + tokens.dims()[1]) as i64, &tokens.device());
         let mut stream = self.embed(tokens);
         let mut branch = self.wpe.forward(positions.unsqueeze()).expand(stream.dims());
         // Each norm also adds the branch before it to the residual stream.
         for (layer, Block { ln_1, attn, ln_2, mlp }) in self.h.iter().enumerate() {
             let (normed, sum) = ln_1.forward_residual(branch, stream);
-            let attended = attn.forward(normed, self.heads, &future, |memory| remember(layer, memory));
+            let attended = attn.forward(normed, self.heads, caches.get_mut(layer))?;
             let (normed, sum) = ln_2.forward_residual(attended, sum);
             (branch, stream) = (mlp.c_proj.apply(mlp.c_fc.apply(normed)), sum);
         }
-        self.ln_f.forward_residual(branch, stream).0
+        Ok(self.ln_f.forward_residual(branch, stream).0)
     }
 
     /// `[tokens, features]` to `[tokens, vocabulary]`.
@@ -210,16 +200,17 @@ impl<L: Layer> Attention<L> {
         &self,
         input: Tensor<3>,
         heads: usize,
-        future: &Tensor<4, Bool>,
-        remember: impl FnOnce(Memory) -> Memory,
-    ) -> Tensor<3> {
+        cache: Option<&mut KvCache>,
+    ) -> Result<Tensor<3>, burn_tile::Error> {
         let [batch, length, width] = input.dims();
         let all = self.c_attn.apply(input).reshape([batch, length, 3 * heads, width / heads]);
         let [query, key, value] = [0, 1, 2].map(|nth| all.clone().narrow(2, nth * heads, heads).swap_dims(1, 2));
-        let [key, value] = remember([key, value]);
-        let scores = query.matmul(key.transpose()) / ((width / heads) as f32).sqrt();
-        let weights = ops::softmax(scores.mask_fill(future.clone(), f32::NEG_INFINITY), 3);
-        self.c_proj.apply(weights.matmul(value).swap_dims(1, 2).reshape([batch, length, width]))
+        let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
+        let context = match cache {
+            Some(cache) => cache.append(key, value).and_then(|()| cache.attend(query, causal))?,
+            None => ops::try_attention(query, key, value, None, None, causal)?,
+        };
+        Ok(self.c_proj.apply(context.swap_dims(1, 2).reshape([batch, length, width])))
     }
 }
 

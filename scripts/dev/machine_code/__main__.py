@@ -13,6 +13,7 @@ from . import budgets, counts, cuda
 from .exporter import Job, export
 
 OPS = ["matmul", "matmul-bias-exp", "packed-matmul", "linear", "conv", "sum", "softmax", "layer-norm", "cross-entropy"]
+OPS += ["attention", "attention-causal", "attention-decoding"]
 
 
 def extents(text: str) -> tuple[int, int, int]:
@@ -31,7 +32,8 @@ def parse_arguments() -> argparse.Namespace:
         "--op",
         choices=OPS,
         default="matmul",
-        help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms",
+        help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms; "
+        "an attention has M queries, heads of N and K keys",
     )
     parser.add_argument("--plan", help="for one of the three matmuls, in place of the untimed pick")
     parser.add_argument("--out", type=Path, help="a folder for each launch's code. The first tile kernel's is `main`")

@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 
 use super::forward::{Statistics, keys_of_job, share};
 use super::launch::Blueprint;
-use super::scoring::{Matrices, Places, Plain, Query, Scoring, Span};
+use super::matrices::{Held, HeldWidth, Places};
+use super::scoring::{Query, Scoring, Span};
 use crate::tile::{
     Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
     Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, flat_index, zeros,
@@ -21,23 +22,27 @@ pub type RowTerms = Vector<f32, Const<4>>;
 pub fn attention_row_terms(
     terms: &mut [RowTerms],
     statistics: &[Statistics],
-    output: &Matrices<Plain>,
-    upstream: &Matrices<Plain>,
+    output: &Held,
+    upstream: &Held,
     heads: usize,
     rows: usize,
-    size: usize,
+    lines: usize,
 ) {
     let index = flat_index();
     if index < heads * rows {
         let starts = (output.row_start(index / rows, index % rows), upstream.row_start(index / rows, index % rows));
         let mut product = 0.0f32;
         // The loop tests last, since lavapipe runs the rest of a body after its exit.
-        let mut feature = 0usize;
+        let mut nth = 0usize;
         loop {
-            let factors = (output.at(starts.0, feature), upstream.at(starts.1, feature));
-            product = fma(f32::cast_from(factors.0), f32::cast_from(factors.1), product);
-            feature += 1;
-            if feature == size {
+            let terms = Vector::<f32, HeldWidth>::cast_from(output.line(starts.0, nth));
+            let factors = Vector::<f32, HeldWidth>::cast_from(upstream.line(starts.1, nth));
+            #[unroll]
+            for lane in 0..terms.vector_size() {
+                product = fma(terms.extract(lane), factors.extract(lane), product);
+            }
+            nth += 1;
+            if nth == lines {
                 break;
             }
         }
@@ -61,8 +66,8 @@ pub struct ToBias {
 pub struct Context {
     scoring: ReadOnly<Scoring>,
     /// The queries and the upstream gradient, or the keys and the values. The other two are streamed.
-    first: ReadOnly<Matrices<Plain>>,
-    second: ReadOnly<Matrices<Plain>>,
+    first: ReadOnly<Held>,
+    second: ReadOnly<Held>,
     terms: ReadOnly<Box<[RowTerms]>>,
     to_bias: Optional<ToBias>,
     parts: usize,
@@ -172,7 +177,8 @@ impl<E: Engine> Tile<E> {
             rows.push(Row::of(context, &span, top + comptime![chain.row_offset(i)]));
         }
         let sums = zeros(comptime![chain.rows() * chain.features(key_size)]);
-        let value_sums = zeros(comptime![if context.holds_keys { chain.rows() * chain.features(value_size) } else { 1 }]);
+        let value_sums =
+            zeros(comptime![if context.holds_keys { chain.rows() * chain.features(value_size) } else { 1 }]);
         Tile::<E> { engine, cells, span, top, first, second, rows, sums, value_sums, blueprint }
     }
 
@@ -224,7 +230,8 @@ impl<E: Engine> Mma<Context, E::Stream, E::Stream> for Tile<E> {
             for i in 0..comptime![chain.rows()] {
                 let (cell, own) = (comptime![i * columns + j], tile.top + comptime![chain.row_offset(i)]);
                 let row = if holds_keys { streamed.index(0usize) } else { tile.rows.index(i) };
-                let score = context.scoring.inner.score(weights[cell], &row.query, if holds_keys { own } else { column }, true);
+                let score =
+                    context.scoring.inner.score(weights[cell], &row.query, if holds_keys { own } else { column }, true);
                 // Another plan may round a huge product to more than the forward pass's greatest.
                 let gap = min(score.value - row.terms.extract(0usize), 0.0f32);
                 let weight = context.scoring.inner.weight(gap) * row.terms.extract(1usize);

@@ -10,11 +10,15 @@ const MAX_CPU_INSTRUCTIONS: usize = 1100;
 const MMA_REGISTERS: usize = 255;
 const REGISTER_FILE: usize = 1 << 16;
 
-/// Those that neither spill on a GPU nor compile for long on a CPU. If all do, those that come nearest.
+/// For each instruction, those that neither spill on a GPU nor compile for long on a CPU. If all do, those that come
+/// nearest: matrix instructions that spill are still far ahead of plain arithmetic.
 pub fn affordable(family: &AttentionFamily, plans: Vec<Plan>, hardware: &Hardware) -> Vec<(Plan, Demand)> {
     let steps: Vec<Step<'_>> = plans.into_iter().map(|plan| Step::new(family, plan, hardware)).collect();
-    let least = steps.iter().map(Step::excess).fold(f64::INFINITY, f64::min);
-    steps.iter().filter(|it| it.excess() <= least.max(1.0)).map(|it| (it.plan, it.demand())).collect()
+    let of_instruction = |steps: &[Step<'_>]| {
+        let least = steps.iter().map(Step::excess).fold(f64::INFINITY, f64::min);
+        steps.iter().filter(|it| it.excess() <= least.max(1.0)).map(|it| (it.plan, it.demand())).collect::<Vec<_>>()
+    };
+    steps.chunk_by(|a, b| a.plan.instruction == b.plan.instruction).flat_map(of_instruction).collect()
 }
 
 struct Step<'a> {
@@ -133,6 +137,9 @@ impl<'a> Step<'a> {
             let instructions = terms / (p.planes() * p.m.units * p.n.units * p.k.units) + turns / 4 + 3 * self.copies();
             ((terms * bytes / 2) as f64 / hardware.matrix_rate as f64, turns + passed, instructions + passed)
         };
+        // A register that has spilled is stored and loaded in each step.
+        let spills = 2 * self.registers().saturating_sub(MMA_REGISTERS);
+        let (reads, arithmetic) = (reads + spills, arithmetic + spills);
         let staging = if self.chain.is_direct() { 0 } else { self.bytes() / BANK_ROW_BYTES };
         let (port, l2) = (planes * reads as f64 + staging as f64, self.bytes() as f64 / L2_BYTES);
         let issue = (20 + arithmetic + self.softmax()) as f64 * planes / SCHEDULERS;
@@ -151,7 +158,8 @@ impl<'a> Step<'a> {
         };
         let (units, registers) = (self.chain.ring.units, self.registers().min(MMA_REGISTERS).next_multiple_of(8));
         let shared = self.chain.shared_bytes(&self.plan, [self.family.size; 2]) + 1024;
-        let fits = [2048 / units, REGISTER_FILE / (registers * units), hardware.shared_bytes.max(96 << 10) / shared, 32];
+        let fits =
+            [2048 / units, REGISTER_FILE / (registers * units), hardware.shared_bytes.max(96 << 10) / shared, 32];
         let resident = fits.into_iter().fold(usize::MAX, usize::min).max(1);
         let fixed = 100.0 + (products * rows * features) as f64 * planes;
         Demand { busy, alone, spill: 0.0, in_flight: in_flight as f64, fixed, resident, doubt: 1.0 }

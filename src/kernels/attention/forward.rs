@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 
 use super::launch::Blueprint;
-use super::scoring::{Matrices, Plain, Query, Score, Scoring, Span};
+use super::matrices::Held;
+use super::scoring::{Query, Score, Scoring, Span};
 use crate::tile::{
     Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
     Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
@@ -16,7 +17,7 @@ pub type Statistics = Vector<f32, Const<2>>;
 #[derive(CubeType, CubeLaunch)]
 pub struct Context {
     scoring: ReadOnly<Scoring>,
-    queries: ReadOnly<Matrices<Plain>>,
+    queries: ReadOnly<Held>,
     /// For each part, for each key head, for each row.
     statistics: Box<[Statistics]>,
     heads: usize,
@@ -69,10 +70,23 @@ fn attend<K: Sink, E: Engine>(
 
 /// The job's part of the keys that its rows see. They are shared out here, since only the device knows a span.
 #[cube]
-pub fn keys_of_job(scoring: &Scoring, span: &Span, job: &Job, parts: usize, #[comptime] blueprint: Blueprint) -> Stretch {
+pub fn keys_of_job(
+    scoring: &Scoring,
+    span: &Span,
+    job: &Job,
+    parts: usize,
+    #[comptime] blueprint: Blueprint,
+) -> Stretch {
     let end = scoring.keys_seen(span, job.m + comptime![blueprint.chain.partitioning.m.tile() - 1]);
     let (first, end) = share(0usize, end, job.part, parts, comptime![blueprint.chain.ring.depth]);
-    Stretch { batch: job.batch, lhs_free: 0usize, rhs_free: 0usize, first, plain_end: scoring.keys_seen(span, job.m), end }
+    Stretch {
+        batch: job.batch,
+        lhs_free: 0usize,
+        rhs_free: 0usize,
+        first,
+        plain_end: scoring.keys_seen(span, job.m),
+        end,
+    }
 }
 
 /// One of `parts` stretches of whole steps that cover `first..end`.
@@ -159,7 +173,8 @@ impl<E: Engine> Mma<Context, E::Stream, E::Stream> for Tile<E> {
             #[unroll]
             for j in 0..columns {
                 let key = step.k + tile.cells.column + comptime![chain.column_offset(j)];
-                let score = scoring.score(weights[comptime![i * columns + j]], tile.queries.index(i), key, may_be_hidden);
+                let score =
+                    scoring.score(weights[comptime![i * columns + j]], tile.queries.index(i), key, may_be_hidden);
                 own = max(own, score.value);
                 scores.push(score);
             }

@@ -1,7 +1,8 @@
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
+use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, places};
 use super::results::to_heads;
-use super::scoring::{matrices, places};
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
 use crate::tile::{
     Accumulator, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Merge, Operand,
@@ -42,42 +43,58 @@ impl Upstream {
         let (extents, space) = (&problem.extents, problem.extents.space(Pass::Forward));
         let terms = executor.rows(space.batch * space.m, 4, Element::F32);
         let address = executor.hardware.address_type(terms.len().max(output.len()).max(gradient.len()))?;
-        let [output, upstream] = [output, &gradient].map(|it| matrices(it, &extents.by_query(it.strides, space.n)));
+        let both = [output, &gradient].map(|it| (it, extents.by_query(it.strides, space.n)));
+        let width = line_width(&both, executor.hardware.line(problem.element));
+        let [output, upstream] = both.each_ref().map(|it| matrices(it, width));
         if space.cells() > 0 {
             let on = executor.flat(space.batch * space.m);
             // SAFETY: each buffer has a row for each of these, and the kernel stops at the last.
             unsafe {
                 use backward::attention_row_terms;
-                launch!(on, attention_row_terms(address, terms.argument(), statistics.argument(), output, upstream, space.batch, space.m, space.n));
+                launch!(
+                    on,
+                    attention_row_terms(
+                        address,
+                        terms.argument(),
+                        statistics.argument(),
+                        output,
+                        upstream,
+                        space.batch,
+                        space.m,
+                        space.n / width
+                    )
+                );
             }
         }
         Ok(Self { gradient, terms })
     }
+
+    /// It carries any error of the tensors that it was made from.
+    pub fn buffer(&self) -> &Handle {
+        &self.terms.buffer
+    }
 }
 
 impl Attention {
-    /// The two operands that a pass streams. The keys' gradients need an `upstream`.
-    fn streams(&self, pass: Pass, upstream: Option<&Upstream>) -> [Operand; 2] {
-        let Extents { key_size, value_size, .. } = self.extents;
-        match upstream.filter(|_| pass == Pass::KeyGradients) {
-            Some(upstream) => [self.by_query(&self.query, key_size), self.by_query(&upstream.gradient, value_size)],
-            None => self.by_key(),
-        }
+    /// The two operands that a pass holds, and the two that it streams. A backward pass needs an `upstream`.
+    fn sides<'a>(&'a self, pass: Pass, upstream: Option<&'a Upstream>) -> [Side<'a>; 2] {
+        let extents @ Extents { key_size, value_size, .. } = self.extents;
+        // The forward pass holds the queries alone.
+        let second = upstream.map_or((&self.query, key_size), |it| (&it.gradient, value_size));
+        let queries = [(&self.query, key_size), second].map(|(it, size)| (it, extents.by_query(it.strides, size)));
+        let keys =
+            [(&self.key, key_size), (&self.value, value_size)].map(|(it, size)| (it, extents.by_key(it.strides, size)));
+        if pass == Pass::KeyGradients { [keys, queries] } else { [queries, keys] }
     }
 
     /// Whether these operands take `plan`'s own loader.
     pub fn suits_loader(&self, pass: Pass, upstream: Option<&Upstream>, plan: &Plan) -> bool {
-        plan.load.copies_lines_of(line_width(&self.streams(pass, upstream), plan) * self.element.bytes())
+        let [_, streamed] = self.sides(pass, upstream);
+        plan.load.copies_lines_of(line_width(&streamed, plan.partitioning.width) * self.element.bytes())
     }
 }
 
-/// The widest line that tiles the features of both.
-fn line_width(streams: &[Operand; 2], plan: &Plan) -> usize {
-    streams.iter().fold(plan.partitioning.width, |most, operand| {
-        let strides = operand.projection.batch.carriers().fold(0, |all, it| all | it.stride);
-        1 << (operand.whole_lines(false, most) | strides).trailing_zeros()
-    })
-}
+type Side<'a> = [(&'a Heads, Projection); 2];
 
 /// One pass of an attention, with a plan that its device can run.
 pub struct Launch<'a> {
@@ -85,7 +102,6 @@ pub struct Launch<'a> {
     problem: &'a Attention,
     pass: Pass,
     upstream: Option<&'a Upstream>,
-    streams: [Operand; 2],
     /// The plan as these operands can take it.
     kernel: Plan,
 }
@@ -106,12 +122,13 @@ impl<'a> Launch<'a> {
         let (p, space) = (plan.partitioning, problem.extents.space(pass));
         let n = Cut { registers: space.n.max(1), ..p.n };
         let launcher = Launcher::new(executor, &space, Plan { partitioning: Partitioning { n, ..p }, ..plan });
-        Ok(Self { launcher, problem, pass, upstream, streams: problem.streams(pass, upstream), kernel: Plan { load, ..plan } })
+        Ok(Self { launcher, problem, pass, upstream, kernel: Plan { load, ..plan } })
     }
 
     /// `output` lies as [`result_strides`] says, and `statistics` takes two f32 for each of its rows.
     pub fn forward(&self, output: &Rows, statistics: &Rows) -> Result<(), Refusal> {
-        let parts = self.launcher.executor.rows(self.parts() * self.rows() * usize::from(self.parts() > 1), 2, Element::F32);
+        let parts =
+            self.launcher.executor.rows(self.parts() * self.rows() * usize::from(self.parts() > 1), 2, Element::F32);
         self.launcher.split(&Forward { launch: self, parts }, (), [output, statistics], None)
     }
 
@@ -119,7 +136,12 @@ impl<'a> Launch<'a> {
     pub fn backward(&self, gradients: &[&Rows], bias: Option<&BiasGradient>) -> Result<(), Refusal> {
         let executor = self.launcher.executor;
         bias.iter().try_for_each(|it| executor.fill(&it.cells.buffer, 0))?;
-        Backward { launch: self, bias }.store(to_heads(gradients, &self.layout(), self.result_width(), &executor.hardware)?)
+        Backward { launch: self, bias }.store(to_heads(
+            gradients,
+            &self.layout(),
+            self.result_width(),
+            &executor.hardware,
+        )?)
     }
 
     fn rows(&self) -> usize {
@@ -155,8 +177,11 @@ impl<'a> Launch<'a> {
 
     fn common(&self, address: AddressType) -> Result<Common, Refusal> {
         let (Launcher { executor, grid, .. }, plan, element) = (&self.launcher, &self.kernel, self.problem.element);
-        let (hardware, width, chain) = (&executor.hardware, line_width(&self.streams, plan), self.blueprint().chain);
-        let [lhs, rhs] = self.streams.each_ref().map(|operand| {
+        let ([held, streamed], hardware) = (self.problem.sides(self.pass, self.upstream), &executor.hardware);
+        let (width, chain) = (line_width(&streamed, plan.partitioning.width), self.blueprint().chain);
+        let held_width = line_width(&held, if chain.is_tf32() { 1 } else { chain.run() });
+        let [lhs, rhs] = streamed.map(|(tensor, projection)| {
+            let operand = Operand::new(tensor.buffer.clone(), element, projection);
             operand.argument_along(false, Chain::stage_cut(operand.projection.free.extent()), plan, width, hardware)
         });
         let tensors = self.problem.tensors().chain(self.upstream.map(|it| &it.gradient));
@@ -166,6 +191,7 @@ impl<'a> Launch<'a> {
         Ok(Common {
             address: hardware.address_type(range)?.max(address),
             format: (plan.carrier(element, hardware), width),
+            held: held.each_ref().map(|it| matrices(it, held_width)),
             streams: FactorsLaunch::new(lhs, rhs),
             scratch: executor.stand_in_memory(plan.instruction == Instruction::Mma, grid.cubes, bytes, element)?.into(),
         })
@@ -176,6 +202,7 @@ impl<'a> Launch<'a> {
 struct Common {
     address: AddressType,
     format: (ElemType, usize),
+    held: [MatricesLaunch<Plain, HeldWidth>; 2],
     streams: FactorsLaunch<Streamed, Streamed, Streamed, StreamWidth, StreamWidth>,
     scratch: OptionalLaunch<Scratch<Streamed>>,
 }
@@ -189,10 +216,11 @@ struct Forward<'a> {
 impl Forward<'_> {
     fn run<K: Sink>(&self, sink: SinkArg<K>, statistics: &Rows, empty_row: f32) -> Result<(), Refusal> {
         let Launch { launcher: Launcher { executor, grid, .. }, problem, .. } = self.launch;
-        let (Common { address, format, streams, scratch }, blueprint) = (self.launch.common(sink.address)?, self.launch.blueprint());
+        let (Common { address, format, held: [queries, _], streams, scratch }, blueprint) =
+            (self.launch.common(sink.address)?, self.launch.blueprint());
         let context = forward::ContextLaunch::new(
             problem.scoring(executor.hardware.has_inline_ptx()),
-            matrices(&problem.query, &problem.extents.by_query(problem.query.strides, blueprint.key_size)),
+            queries,
             statistics.argument(),
             grid.space.batch,
             self.launch.parts(),
@@ -204,7 +232,10 @@ impl Forward<'_> {
         // past an edge are dropped, and the address type reaches every buffer.
         unsafe {
             use forward::tile_attention;
-            launch!(on, tile_attention::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint));
+            launch!(
+                on,
+                tile_attention::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint)
+            );
         }
         Ok(())
     }
@@ -231,19 +262,42 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
         self.run(partials.words.store(false, self.launch.result_width(), hardware)?, &self.parts, 0.0)
     }
 
-    fn merge_partials(&self, Partials { words, parts }: &Partials, [output, statistics]: [&Rows; 2]) -> Result<(), Refusal> {
+    fn merge_partials(
+        &self,
+        Partials { words, parts }: &Partials,
+        [output, statistics]: [&Rows; 2],
+    ) -> Result<(), Refusal> {
         let (executor, problem, rows) = (self.launch.launcher.executor, self.launch.problem, self.launch.rows());
         let hardware = &executor.hardware;
         let sink = to_heads(&[output], &self.launch.layout(), hardware.line(Element::F32), hardware)?;
         let (lines, units) = (words.columns / sink.width, hardware.flat_units());
         let sharers = merge_sharers(rows * lines, *parts, hardware);
-        let parts = merge::PartsLaunch::new(words.argument(), self.parts.argument(), *parts, rows, lines, sharers, problem.scores.late_scale());
+        let parts = merge::PartsLaunch::new(
+            words.argument(),
+            self.parts.argument(),
+            *parts,
+            rows,
+            lines,
+            sharers,
+            problem.scores.late_scale(),
+        );
         let address = hardware.address_type(words.len().max(self.parts.len()))?.max(sink.address);
         let (on, format) = ((executor, (rows * lines).div_ceil(units / sharers), units), (sink.stored, sink.width));
         // SAFETY: the parts are dense copies of the results, and the kernel stops at the last line.
         unsafe {
             use merge::merge_attention;
-            launch!(on, merge_attention(address, format, sink.sink, statistics.argument(), parts, problem.scores.empty_row, units));
+            launch!(
+                on,
+                merge_attention(
+                    address,
+                    format,
+                    sink.sink,
+                    statistics.argument(),
+                    parts,
+                    problem.scores.empty_row,
+                    units
+                )
+            );
         }
         Ok(())
     }
@@ -265,23 +319,22 @@ impl Producer for Backward<'_> {
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Launch { launcher: Launcher { executor, grid, .. }, problem, pass, upstream, .. } = self.launch;
-        let Upstream { gradient, terms } = upstream.expect("a backward pass has an upstream gradient");
+        let Upstream { terms, .. } = upstream.expect("a backward pass has an upstream gradient");
         let (extents, blueprint, holds_keys) = (&problem.extents, self.launch.blueprint(), *pass == Pass::KeyGradients);
         let address = executor.hardware.address_type(self.bias.map_or(0, |it| it.cells.len()))?.max(address);
-        let Common { address, format, streams, scratch } = self.launch.common(address)?;
-        let held = |tensor: &Heads, size| match holds_keys {
-            true => matrices(tensor, &extents.by_key(tensor.strides, size)),
-            false => matrices(tensor, &extents.by_query(tensor.strides, size)),
-        };
-        let [first, second] = if holds_keys { [&problem.key, &problem.value] } else { [&problem.query, gradient] };
+        let Common { address, format, held: [first, second], streams, scratch } = self.launch.common(address)?;
         let to_bias = self.bias.map(|BiasGradient { cells, is_shared }| {
             let (own, shared) = ((!is_shared).then(|| cells.argument()), is_shared.then(|| cells.argument()));
-            backward::ToBiasLaunch::new(own.into(), shared.into(), places(&extents.by_query(cells.strides, extents.keys)))
+            backward::ToBiasLaunch::new(
+                own.into(),
+                shared.into(),
+                places(&extents.by_query(cells.strides, extents.keys)),
+            )
         });
         let context = backward::ContextLaunch::new(
             problem.scoring(executor.hardware.has_inline_ptx()),
-            held(first, extents.key_size),
-            held(second, extents.value_size),
+            first,
+            second,
             terms.argument(),
             to_bias.into(),
             self.launch.parts(),
@@ -291,7 +344,19 @@ impl Producer for Backward<'_> {
         // SAFETY: as for the forward pass. A bias's gradient is written only where a query sees a key.
         unsafe {
             use backward::tile_attention_backward;
-            launch!(on, tile_attention_backward::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint));
+            launch!(
+                on,
+                tile_attention_backward::<K>(
+                    address,
+                    output,
+                    format,
+                    streams,
+                    context,
+                    scratch,
+                    grid.argument(),
+                    blueprint
+                )
+            );
         }
         Ok(())
     }

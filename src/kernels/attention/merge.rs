@@ -63,8 +63,14 @@ pub fn merge_attention(
     if index < lines {
         let each = parts.count.div_ceil(parts.sharers);
         for part in sharer * each..min((sharer + 1) * each, parts.count) {
-            let (theirs, output) = (parts.statistics.inner[part * parts.rows + row], parts.outputs.inner[part * lines + index]);
-            state.merge(theirs.extract(0usize), theirs.extract(1usize), output * Line::new(theirs.extract(1usize)), parts.scale);
+            let (theirs, output) =
+                (parts.statistics.inner[part * parts.rows + row], parts.outputs.inner[part * lines + index]);
+            state.merge(
+                theirs.extract(0usize),
+                theirs.extract(1usize),
+                output * Line::new(theirs.extract(1usize)),
+                parts.scale,
+            );
         }
     }
     let mut shared_sums = Shared::<[Line]>::new_slice(units);
@@ -75,7 +81,12 @@ pub fn merge_attention(
     if sharer == 0 && index < lines {
         for other in 1..parts.sharers {
             let theirs = shared_statistics[other * owners + unit];
-            state.merge(theirs.extract(0usize), theirs.extract(1usize), shared_sums[other * owners + unit], parts.scale);
+            state.merge(
+                theirs.extract(0usize),
+                theirs.extract(1usize),
+                shared_sums[other * owners + unit],
+                parts.scale,
+            );
         }
         let factor = select(state.total.read() == 0.0f32, empty_row, 1.0f32 / state.total.read());
         ToHeads::write(sink, index, state.sum.read() * Line::new(factor));

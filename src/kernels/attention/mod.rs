@@ -4,10 +4,12 @@
 //! The forward pass and the queries' gradient hold queries and stream keys. The keys' and values' gradients hold keys
 //! and stream queries. So every result has one owner, and none needs an atomic.
 
+mod append;
 mod backward;
 mod cost;
 mod forward;
 mod launch;
+mod matrices;
 mod merge;
 mod plans;
 mod problem;
@@ -17,6 +19,7 @@ mod self_check;
 #[cfg(test)]
 mod tests;
 
+pub use append::append;
 pub use launch::{BiasGradient, Launch, Upstream};
 pub use plans::AttentionFamily;
 pub use problem::*;

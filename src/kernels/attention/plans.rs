@@ -6,9 +6,10 @@ use super::{Pass, cost};
 use crate::signature::Signature;
 use crate::tile::{
     Chain, Class, Cut, Element, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, QUAD, Refusal,
+    Space,
 };
 use crate::tune::Family;
-use crate::tune::cost::Demand;
+use crate::tune::cost::{Demand, seconds};
 
 #[derive(Clone, Copy)]
 pub struct AttentionFamily {
@@ -56,7 +57,8 @@ impl AttentionFamily {
         let Some((instruction, [rows, across, deep])) = hardware.matrix_instruction(self.element) else {
             return Vec::new();
         };
-        let (n, width) = (Cut::new(1, across, self.size.div_ceil(across)), hardware.line_for(instruction, self.element));
+        let (n, width) =
+            (Cut::new(1, across, self.size.div_ceil(across)), hardware.line_for(instruction, self.element));
         let mut plans = Vec::new();
         for load in [Load::Staged(1), Load::Staged(2), Load::Async(2), Load::Async(3)] {
             for (planes, fragments) in [1, 2, 4, 8].into_iter().flat_map(|planes| [(planes, 1), (planes, 2)]) {
@@ -84,17 +86,20 @@ impl Family for AttentionFamily {
     /// The best kernel for one long problem, whatever this one's extents. Steps then end at the same keys for every row,
     /// and since a hidden key adds exactly zero, not even the length of the padding has a say.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        let usual = Signature { space: crate::tile::Space { batch: 64, m: 1024, k: 1024, ..bucket.space }, ..*bucket };
+        let usual = Signature { space: Space { batch: 64, m: 1024, k: 1024, ..bucket.space }, ..*bucket };
         let mut kernels = self.kernels(&usual, hardware);
         // Longer direct steps would take an edge in other steps than the rest.
         kernels.retain(|(plan, _)| plan.load != Load::Direct || plan.partitioning.k.registers == 1);
-        let seconds = |(plan, demand): &(Plan, Demand)| crate::tune::cost::seconds(&usual, plan, demand, hardware);
-        kernels.into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).into_iter().collect()
+        let time = |(plan, demand): &(Plan, Demand)| seconds(&usual, plan, demand, hardware);
+        kernels.into_iter().min_by(|a, b| time(a).total_cmp(&time(b))).into_iter().collect()
     }
 
     fn check(&self, plan: &Plan, hardware: &Hardware) -> Result<(), Refusal> {
         let (p, chain) = (&plan.partitioning, Chain::new(plan, self.element, hardware));
-        Refusal::unless(p.n.planes * p.k.planes == 1 && p.n.tile() >= self.size, "a plane holds all features of its rows")?;
+        Refusal::unless(
+            p.n.planes * p.k.planes == 1 && p.n.tile() >= self.size,
+            "a plane holds all features of its rows",
+        )?;
         let merges = match plan.merge {
             Merge::Whole | Merge::Workspace(_) => true,
             Merge::Atomic(_) => self.pass != Pass::Forward,
@@ -114,7 +119,11 @@ impl Family for AttentionFamily {
         Refusal::unless(loads && steps, "attention has no such kernel")?;
         let traders = if chain.is_direct() { p.n.units * p.k.units } else { QUAD };
         Refusal::unless_within("units that shuffle", traders, hardware.shuffle_width)?;
-        Refusal::unless_within("bytes of shared memory", chain.shared_bytes(plan, [self.size; 2]), hardware.shared_bytes)
+        Refusal::unless_within(
+            "bytes of shared memory",
+            chain.shared_bytes(plan, [self.size; 2]),
+            hardware.shared_bytes,
+        )
     }
 
     fn runs_untimed(&self, plan: &Plan) -> bool {

@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::signature::{Notation, Signature};
-use crate::tile::{Axis, Element, Operand, Projection, Space};
+use crate::tile::{Axis, Element, Projection, Space};
 
 /// A unit holds its share of a row's features in registers.
 pub const MAX_HEAD_SIZE: usize = 256;
@@ -133,17 +133,6 @@ impl Attention {
         let notation = Notation::Heads(if self.scores.is_causal { " causal" } else { "" });
         let space = Space { n: self.extents.key_size.max(self.extents.value_size), ..self.extents.space(pass) };
         Signature { operation, notation, element: self.element, space, along_k: [false; 2], overlap: [1; 2] }
-    }
-
-    pub(super) fn by_query(&self, tensor: &Heads, last: usize) -> Operand {
-        Operand::new(tensor.buffer.clone(), self.element, self.extents.by_query(tensor.strides, last))
-    }
-
-    /// The keys and the values.
-    pub(super) fn by_key(&self) -> [Operand; 2] {
-        [(&self.key, self.extents.key_size), (&self.value, self.extents.value_size)].map(|(tensor, size)| {
-            Operand::new(tensor.buffer.clone(), self.element, self.extents.by_key(tensor.strides, size))
-        })
     }
 
     /// Every buffer that it reads.

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{AxisMap, Hardware, Line, Projection, Refusal, Rows, Sink, SinkArg, Stored, Width};
+use crate::tile::{Axis, AxisMap, Hardware, Line, Projection, Refusal, Rows, Sink, SinkArg, Stored, Width};
 
 /// One tensor of heads, or two whose features lie side by side in the pass's rows.
 #[derive(CubeType, CubeLaunch)]
@@ -21,7 +21,7 @@ pub fn to_heads(
     most: usize,
     hardware: &Hardware,
 ) -> Result<SinkArg<ToHeads>, Refusal> {
-    let rows = crate::tile::Axis::new(layout.batch.carriers().chain(layout.k.carriers()));
+    let rows = Axis::new(layout.batch.carriers().chain(layout.k.carriers()));
     let sizes: Vec<usize> = tensors.iter().map(|it| it.columns).collect();
     let (width, pitch) = (tensors.iter().fold(most, |most, it| it.width(most)), sizes.iter().sum());
     let address = hardware.address_type(tensors.iter().map(|it| it.len()).sum())?;

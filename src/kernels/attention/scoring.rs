@@ -1,83 +1,17 @@
 //! From the product of a query and a key to its score, alike in every pass.
 
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
+use super::matrices::{Matrices, Plain, matrices};
 use super::{Attention, Heads};
-use crate::tile::{Axis, AxisMap, Cells, Chain, Format, Optional, Projection, Single, scaled_exp};
+use crate::tile::{Axis, AxisMap, Optional, Single, scaled_exp};
 
-define_scalar!(pub Plain);
 define_scalar!(pub Flag);
-
-/// A matrix for each key head, read element by element.
-#[derive(CubeType, CubeLaunch)]
-pub struct Matrices<E: Numeric> {
-    _format: Format<E, Single>,
-    cells: Box<[E]>,
-    places: Places,
-}
-
-#[derive(CubeType, CubeLaunch)]
-pub struct Places {
-    batch: AxisMap,
-    rows: AxisMap,
-    pub stride: usize,
-}
-
-pub fn places(Projection { batch, free, k, .. }: &Projection) -> PlacesLaunch {
-    PlacesLaunch::new(batch.argument(), k.argument(), free.stride().expect("one dimension carries it"))
-}
-
-pub fn matrices<E: Numeric>(tensor: &Heads, projection: &Projection) -> MatricesLaunch<E> {
-    MatricesLaunch::new((tensor.stored, 1), tensor.argument(), places(projection))
-}
-
-#[cube]
-impl Places {
-    /// A row past the last repeats it.
-    pub fn row_start(&self, batch: usize, row: usize) -> usize {
-        self.batch.offset(batch) + self.rows.offset(min(row, self.rows.extent - 1))
-    }
-}
-
-#[cube]
-impl<E: Numeric> Matrices<E> {
-    pub fn row_start(&self, batch: usize, row: usize) -> usize {
-        self.places.row_start(batch, row)
-    }
-
-    pub fn at(&self, row_start: usize, column: usize) -> E {
-        self.cells[row_start + column * self.places.stride]
-    }
-
-    /// A unit's features of its rows, in the tile from `top` on, with zeros past `size`.
-    pub fn held(&self, cells: &Cells, batch: usize, top: usize, #[comptime] size: usize) -> Array<f32> {
-        let chain = comptime![cells.chain];
-        let features = comptime![chain.features(size)];
-        let mut values = Array::<f32>::new(comptime![chain.rows() * features]);
-        #[unroll]
-        for i in 0..comptime![chain.rows()] {
-            let start = self.row_start(batch, top + cells.row + comptime![chain.row_offset(i)]);
-            #[unroll]
-            for nth in 0..features {
-                let feature = cells.contracted(nth);
-                values[comptime![i * features + nth]] = if comptime![fills_units(&chain, size)] {
-                    f32::cast_from(self.at(start, feature))
-                } else {
-                    select(feature < size, f32::cast_from(self.at(start, min(feature, size - 1))), 0.0f32)
-                };
-            }
-        }
-        values
-    }
-}
-
-fn fills_units(chain: &Chain, size: usize) -> bool {
-    chain.feature_offset(chain.features(size)) == size && chain.features(size).is_multiple_of(chain.run())
-}
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Mask {
-    flags: Matrices<Flag>,
+    flags: Matrices<Flag, Single>,
     fill: f32,
 }
 
@@ -94,7 +28,7 @@ pub struct Dropout {
 pub struct Scoring {
     pub scale: f32,
     softcap: Optional<f32>,
-    bias: Optional<Matrices<Plain>>,
+    bias: Optional<Matrices<Plain, Single>>,
     masks: Sequence<Mask>,
     spans: Optional<Box<[u32]>>,
     dropout: Optional<Dropout>,
@@ -117,7 +51,7 @@ impl Attention {
         let (scores, extents) = (&self.scores, &self.extents);
         let by_score = |tensor: &Heads| extents.by_query(tensor.strides, extents.keys);
         // SAFETY: the length is the buffer's own.
-        let words = |it: &cubecl::server::Handle| unsafe { BufferArg::from_raw_parts(it.clone(), it.size_in_used() as usize / 4) };
+        let words = |it: &Handle| unsafe { BufferArg::from_raw_parts(it.clone(), it.size_in_used() as usize / 4) };
         let dropout = scores.dropout.as_ref().map(|(probability, seed)| {
             let threshold = (f64::from(*probability) * 2f64.powi(32)) as u32;
             DropoutLaunch::new(words(seed), threshold, 1.0 / (1.0 - probability))
@@ -125,8 +59,12 @@ impl Attention {
         ScoringLaunch::new(
             scores.scale,
             scores.softcap.into(),
-            scores.bias.as_ref().map(|bias| matrices(bias, &by_score(bias))).into(),
-            scores.masks.iter().map(|(mask, fill)| MaskLaunch::new(matrices(mask, &by_score(mask)), *fill)).collect(),
+            scores.bias.as_ref().map(|bias| matrices(&(bias, by_score(bias)), 1)).into(),
+            scores
+                .masks
+                .iter()
+                .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1), *fill))
+                .collect(),
             scores.spans.as_ref().map(words).into(),
             dropout.into(),
             Axis::new([(extents.queries, 1), (extents.group, 0)]).argument(),
@@ -243,12 +181,12 @@ impl Scoring {
         }
         #[comptime]
         if let ComptimeOption::Some(bias) = &self.bias.value {
-            value += f32::cast_from(bias.at(query.bias, column));
+            value += f32::cast_from(bias.line(query.bias, column).extract(0usize));
         }
         #[unroll]
         for nth in 0..self.masks.len() {
             let mask = self.masks.index(nth);
-            let is_shown = mask.flags.at(query.masks[nth], column) == Flag::from_int(0);
+            let is_shown = mask.flags.line(query.masks[nth], column).extract(0usize) == Flag::from_int(0);
             value = select(is_shown, value, mask.fill);
             is_live &= is_shown;
         }
@@ -259,7 +197,8 @@ impl Scoring {
         }
         #[comptime]
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
-            kept = select(scramble(query.salt + key as u32 * 0x9E37_79B9u32) >= dropout.threshold, dropout.gain, 0.0f32);
+            kept =
+                select(scramble(query.salt + key as u32 * 0x9E37_79B9u32) >= dropout.threshold, dropout.gain, 0.0f32);
         }
         Score { value, is_live, slope, kept }
     }

@@ -7,7 +7,8 @@ use crate::tile::{Element, Executor, Hardware, Merge, Path, Plan, Refusal};
 use crate::tune::Family;
 
 /// Ragged, with more than one tile of rows, and with enough steps to go round a ring in each split.
-const EXTENTS: Extents = Extents { batch: 1, key_heads: 1, group: 1, queries: 45, keys: 171, key_size: 32, value_size: 32 };
+const EXTENTS: Extents =
+    Extents { batch: 1, key_heads: 1, group: 1, queries: 45, keys: 171, key_size: 32, value_size: 32 };
 const SCALE: f32 = 0.25;
 /// Values are at most 1, and a weight in bf16 has eight bits. A misplaced key or feature is off by far more.
 const TOLERANCE: f32 = 0.01;
@@ -26,7 +27,9 @@ pub fn checked_plan(path: Path, hardware: &Hardware) -> Option<Plan> {
 pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
     let (Extents { queries, keys, key_size: size, .. }, Path { element, .. }) = (EXTENTS, path);
     let eighths = |count: usize, salt: usize| -> Vec<f32> {
-        (0..count * size).map(|at| ((((at + salt) as u32).wrapping_mul(0x9E37_79B1) >> 16) % 17) as f32 / 8.0 - 1.0).collect()
+        (0..count * size)
+            .map(|at| ((((at + salt) as u32).wrapping_mul(0x9E37_79B1) >> 16) % 17) as f32 / 8.0 - 1.0)
+            .collect()
     };
     let (query, key, value) = (eighths(queries, 0), eighths(keys, 1 << 20), eighths(keys, 1 << 21));
     let upload = |values: &[f32], element: Element| {
@@ -35,7 +38,14 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
     };
     let scores = Scores { scale: SCALE, is_causal: true, ..Scores::default() };
     let (key_heads, value_heads) = (upload(&key, element), upload(&value, element));
-    let problem = Attention { extents: EXTENTS, element, query: upload(&query, Element::F32), key: key_heads, value: value_heads, scores };
+    let problem = Attention {
+        extents: EXTENTS,
+        element,
+        query: upload(&query, Element::F32),
+        key: key_heads,
+        value: value_heads,
+        scores,
+    };
 
     let plan = checked_plan(path, &executor.hardware).ok_or_else(|| Refusal::Missing(format!("plan on `{path}`")))?;
     let [output, statistics] = [size, 2].map(|columns| executor.rows(queries, columns, Element::F32));
@@ -47,9 +57,14 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
         let weight = |key: &[f32]| (SCALE * key.iter().zip(query).map(|(a, b)| a * b).sum::<f32>()).exp();
         let weights: Vec<f32> = key.chunks(size).take(keys - queries + row + 1).map(weight).collect();
         let (total, value) = (weights.iter().sum::<f32>(), &value);
-        (0..size).map(move |at| weights.iter().zip(value.chunks(size)).map(|(weight, it)| weight * it[at]).sum::<f32>() / total)
+        (0..size).map(move |at| {
+            weights.iter().zip(value.chunks(size)).map(|(weight, it)| weight * it[at]).sum::<f32>() / total
+        })
     });
-    let right = expected.zip(f32::from_bytes(&bytes)).filter(|(expected, actual)| (expected - *actual).abs() <= TOLERANCE).count();
+    let right = expected
+        .zip(f32::from_bytes(&bytes))
+        .filter(|(expected, actual)| (expected - *actual).abs() <= TOLERANCE)
+        .count();
     if right < queries * size {
         let cause = format!("`{plan}` got {} of {} values wrong", queries * size - right, queries * size);
         return Err(Refusal::FailedCheck { path: path.to_string(), cause });

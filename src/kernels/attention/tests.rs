@@ -18,7 +18,8 @@ struct Tensor {
 
 fn indices(shape: [usize; 4]) -> impl Iterator<Item = [usize; 4]> {
     let [_, heads, rows, last] = shape;
-    (0..shape.iter().product()).map(move |at: usize| [at / last / rows / heads, at / last / rows % heads, at / last % rows, at % last])
+    (0..shape.iter().product())
+        .map(move |at: usize| [at / last / rows / heads, at / last / rows % heads, at / last % rows, at % last])
 }
 
 fn offset(index: [usize; 4], strides: [usize; 4]) -> usize {
@@ -37,11 +38,17 @@ impl Tensor {
         };
         let values: Vec<f32> = indices(shape).map(|_| rounded(2.0 * random.f32() - 1.0, element)).collect();
         let mut stored = vec![f32::NAN; shape[0] * strides[0]];
-        for (index, value) in indices(shape).zip(&values).filter(|(it, _)| lengths.get(it[0]).is_none_or(|end| it[2] < *end)) {
+        for (index, value) in
+            indices(shape).zip(&values).filter(|(it, _)| lengths.get(it[0]).is_none_or(|end| it[2] < *end))
+        {
             stored[offset(index, strides)] = *value;
         }
         let strides = std::array::from_fn(|dim| if shape[dim] == 1 { 0 } else { strides[dim] });
-        Self { shape, values, heads: Heads { buffer: testing::upload(client, &stored, element), stored: element.stored(), strides } }
+        Self {
+            shape,
+            values,
+            heads: Heads { buffer: testing::upload(client, &stored, element), stored: element.stored(), strides },
+        }
     }
 
     /// The last dimension at these coordinates, which broadcast.
@@ -84,7 +91,8 @@ impl Sample {
             ([batch, heads, queries, value_size], &[]),
         ]
         .map(|(shape, lengths)| Tensor::random(client, shape, lengths, element, random));
-        let bias = (random.usize(..3) == 0).then(|| Tensor::random(client, [batch, heads, queries, keys], &[], element, random));
+        let bias = (random.usize(..3) == 0)
+            .then(|| Tensor::random(client, [batch, heads, queries, keys], &[], element, random));
         let hidden: Vec<bool> = (0..queries * keys * random.usize(..2)).map(|_| random.bool()).collect();
         let words = |words: Vec<u32>| guards::guarded(client, u32::as_bytes(&words));
         let mask = (!hidden.is_empty()).then(|| {
@@ -109,23 +117,36 @@ impl Sample {
     fn on_host(&self) -> [Vec<f64>; 5] {
         let (Extents { group, queries, keys, .. }, scores) = (self.problem.extents, &self.problem.scores);
         let [query, key, value, upstream] = &self.tensors;
-        let [mut output, mut for_query, mut for_key, mut for_value] = [upstream, query, key, value].map(|it| vec![0.0; it.values.len()]);
+        let [mut output, mut for_query, mut for_key, mut for_value] =
+            [upstream, query, key, value].map(|it| vec![0.0; it.values.len()]);
         let (mut for_scores, scale) = (Vec::new(), f64::from(scores.scale));
-        let add = |sums: &mut [f64], factor: f64, terms: Vec<f64>| sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+        let add = |sums: &mut [f64], factor: f64, terms: Vec<f64>| {
+            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term)
+        };
         for [batch, head, position, _] in indices([query.shape[0], query.shape[1], queries, 1]) {
             let (own, length) = ([batch, head, position], self.lengths.get(batch).copied().unwrap_or(keys));
             let at = |nth: usize| [batch, head / group, nth];
             let weight_and_slope = |nth: usize| {
                 let scaled = scale * key.dot(at(nth), &query.doubles(own));
                 let cap = scores.softcap.map(f64::from);
-                let (capped, slope) = cap.map_or((scaled, 1.0), |cap| (cap * (scaled / cap).tanh(), (scaled / cap).cosh().powi(-2)));
+                let (capped, slope) =
+                    cap.map_or((scaled, 1.0), |cap| (cap * (scaled / cap).tanh(), (scaled / cap).cosh().powi(-2)));
                 let bias = self.bias.as_ref().map_or(0.0, |it| it.doubles(own)[nth]);
                 let is_seen = nth < length && (!scores.is_causal || nth + queries <= position + length);
-                (if is_seen && self.hidden.get(position * keys + nth) != Some(&true) { (capped + bias).exp() } else { 0.0 }, slope)
+                (
+                    if is_seen && self.hidden.get(position * keys + nth) != Some(&true) {
+                        (capped + bias).exp()
+                    } else {
+                        0.0
+                    },
+                    slope,
+                )
             };
             let weights: Vec<(f64, f64)> = (0..keys).map(weight_and_slope).collect();
-            let total = (weights.iter().map(|it| it.0).sum::<f64>() + f64::from(scores.is_quiet)).max(f64::MIN_POSITIVE);
-            (0..keys).for_each(|nth| add(&mut output[upstream.row(own)], weights[nth].0 / total, value.doubles(at(nth))));
+            let total =
+                (weights.iter().map(|it| it.0).sum::<f64>() + f64::from(scores.is_quiet)).max(f64::MIN_POSITIVE);
+            (0..keys)
+                .for_each(|nth| add(&mut output[upstream.row(own)], weights[nth].0 / total, value.doubles(at(nth))));
             let usual = upstream.dot(own, &output[upstream.row(own)]);
             for (nth, (weight, slope)) in weights.into_iter().enumerate() {
                 let gradient = weight / total * (value.dot(at(nth), &upstream.doubles(own)) - usual);
@@ -151,22 +172,34 @@ fn assert_random_plans_are_right(executor: &Executor, _: usize, random: &mut Rng
     let [output, for_query, for_key, for_value] = [upstream, query, key, value].map(like);
     let rows = query.values.len() / query.shape[3];
     let [statistics, for_scores] = [2, key.shape[2]].map(|columns| executor.rows(rows, columns, Element::F32));
-    let heads = |rows: &Rows, shape| Heads { buffer: rows.buffer.clone(), stored: rows.element.stored(), strides: result_strides(shape) };
+    let heads = |rows: &Rows, shape| Heads {
+        buffer: rows.buffer.clone(),
+        stored: rows.element.stored(),
+        strides: result_strides(shape),
+    };
     let of_scores = [query.shape[0], query.shape[1], query.shape[2], key.shape[2]];
 
     Launch::new(executor, problem, (Pass::Forward, None), plans[0]).unwrap().forward(&output, &statistics).unwrap();
     let saved = [&heads(&output, upstream.shape), &heads(&statistics, [1; 4])];
     let given = Upstream::new(executor, problem, saved, upstream.heads.clone()).unwrap();
-    let bias = BiasGradient { cells: heads(&for_scores, of_scores), is_shared: hardware.atomic_lanes > 0 && random.bool() };
+    let bias =
+        BiasGradient { cells: heads(&for_scores, of_scores), is_shared: hardware.atomic_lanes > 0 && random.bool() };
     let launch = |pass, plan| Launch::new(executor, problem, (pass, Some(&given)), plan).unwrap();
     launch(Pass::QueryGradient, plans[1]).backward(&[&for_query], Some(&bias)).unwrap();
     launch(Pass::KeyGradients, plans[2]).backward(&[&for_key, &for_value], None).unwrap();
 
     let is_exact = problem.element == Element::F32 && plans.iter().all(|it| it.instruction != Instruction::Mma);
-    let results = [(output, upstream.shape), (for_query, query.shape), (for_key, key.shape), (for_value, value.shape), (for_scores, of_scores)];
+    let results = [
+        (output, upstream.shape),
+        (for_query, query.shape),
+        (for_key, key.shape),
+        (for_value, value.shape),
+        (for_scores, of_scores),
+    ];
     for (nth, ((rows, shape), expected)) in results.into_iter().zip(sample.on_host()).enumerate() {
         let actual = testing::read_rows(client, &rows, expected.len());
-        let allowed = expected.iter().fold(1.0, |most: f64, it| most.max(it.abs())) * if is_exact { 4e-6 } else { 4e-3 };
+        let allowed =
+            expected.iter().fold(1.0, |most: f64, it| most.max(it.abs())) * if is_exact { 4e-6 } else { 4e-3 };
         for (index, expected) in indices(shape).zip(expected) {
             let actual = f64::from(actual[offset(index, result_strides(shape))]);
             assert!((actual - expected).abs() <= allowed, "result {nth} has {actual} for {expected} at {index:?}");

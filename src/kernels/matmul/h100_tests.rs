@@ -167,7 +167,9 @@ fn every_path_passes_its_self_check() {
 fn a_self_check_fails_on_wrong_sums() {
     let mut executor = h100();
     executor.hardware.plane /= 2;
-    let outcome =
-        self_check(&executor, Path { kernel: "", instruction: Instruction::Mma, load: Load::FALLBACK, element: Element::F16 });
+    let outcome = self_check(
+        &executor,
+        Path { kernel: "", instruction: Instruction::Mma, load: Load::FALLBACK, element: Element::F16 },
+    );
     assert!(matches!(&outcome, Err(Refusal::FailedCheck { cause, .. }) if cause.contains("sums wrong")), "{outcome:?}");
 }

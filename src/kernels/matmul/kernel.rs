@@ -1,8 +1,8 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
-    Planes, RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, Stretch, direct_mainloop,
+    Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning, Planes,
+    RegisterTile, Ring, Schedule, Scratch, Sink, StagedLoader, Stretch, direct_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -37,7 +37,10 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
             tile.store::<K>(output, &job);
         } else if comptime![blueprint.instruction == Instruction::Matrix] {
             let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
-            factors.staged_mainloop::<(), FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &mut (), &stretch,
+            factors.staged_mainloop::<(), FragmentTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                &mut tile,
+                &mut (),
+                &stretch,
                 &mut scratch.value,
                 ring,
             );
@@ -47,7 +50,10 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
             if comptime![ring.load == Load::Direct] {
                 direct_mainloop::<Factors<A, B, S, L, R>, MultiplyAdd>(&mut tile, factors, &job);
             } else {
-                factors.staged_mainloop::<(), RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(&mut tile, &mut (), &stretch,
+                factors.staged_mainloop::<(), RegisterTile, StagedLoader<A, L>, StagedLoader<B, R>>(
+                    &mut tile,
+                    &mut (),
+                    &stretch,
                     &mut scratch.value,
                     ring,
                 );

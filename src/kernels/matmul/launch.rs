@@ -4,8 +4,8 @@ use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer,
-    Refusal, Ring, Sink, launch,
+    Class, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer, Refusal, Ring,
+    Sink, launch,
 };
 
 /// A product, with a plan that its device can run.
@@ -53,7 +53,9 @@ impl Product {
         match plan.load {
             Load::Direct | Load::Staged(_) => true,
             _ if plan.instruction != Instruction::Mma => false,
-            Load::Async(_) => self.widths(plan).iter().all(|width| plan.load.copies_lines_of(width * self.element().bytes())),
+            Load::Async(_) => {
+                self.widths(plan).iter().all(|width| plan.load.copies_lines_of(width * self.element().bytes()))
+            }
             Load::Tma(_) => [&self.lhs, &self.rhs].iter().all(|it| it.tensor_map_layout().is_some()),
         }
     }
@@ -110,7 +112,8 @@ impl Producer for Launch<'_> {
         let factors =
             FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware));
         let (on, element) = ((executor, grid.cubes, ring.units), self.product.element());
-        let scratch = executor.stand_in_memory(*load != Load::Direct, grid.cubes, plan.shared_bytes(element), element)?.into();
+        let scratch =
+            executor.stand_in_memory(*load != Load::Direct, grid.cubes, plan.shared_bytes(element), element)?.into();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {

@@ -10,9 +10,9 @@
 //!
 //! Backward, each result posts its gradient, the hub runs the op's backward pass, and each link delivers one gradient.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::tensor::FloatTensor;
 use burn::backend::{AutodiffBackend, DispatchKindConversion, DispatchTensor, TensorMetadata};
 use burn_autodiff::checkpoint::base::Checkpointer;
 use burn_autodiff::checkpoint::strategy::CheckpointStrategy;
@@ -24,6 +24,7 @@ use super::check::Spec;
 use super::extension::{self, Extension, Input, Inputs};
 use super::job::{Job, Pass};
 use super::op::{Saved, Slot};
+use crate::lock::locked;
 
 impl<B: Extension, C: CheckpointStrategy> Extension for Autodiff<B, C>
 where
@@ -35,6 +36,7 @@ where
             let inner = inputs.into_iter().map(|input| match input {
                 Input::Float(tensor) => Input::Float(tensor.into_primitive()),
                 Input::Int(tensor) => Input::Int(tensor),
+                Input::Bool(tensor) => Input::Bool(tensor),
             });
             B::run_job(Job { pass: Pass::Forward { training }, ..job.clone() }, Inputs(inner.collect()))
         };
@@ -51,19 +53,25 @@ where
         let keep = |(nth, input): (usize, &Input<Self>)| match input {
             _ if !saves(Slot::Input(nth)) => None,
             Input::Float(tensor) => Some(Kept::Checkpoint(hub.checkpoint(tensor))),
-            Input::Int(tensor) => Some(Kept::Int(tensor.clone())),
+            Input::Int(tensor) => Some(Kept::Held(Input::Int(tensor.clone()))),
+            Input::Bool(tensor) => Some(Kept::Held(Input::Bool(tensor.clone()))),
         };
         let kept = inputs.iter().enumerate().map(keep).collect();
         let specs = inputs.iter().map(|it| match it {
             Input::Float(tensor) => Spec::of(tensor),
             Input::Int(tensor) => Spec::of(tensor),
+            Input::Bool(tensor) => Spec::of(tensor),
         });
         let specs = specs.collect();
 
         let mut results = forward(inputs, true);
         let intermediates = results.split_off(job.outline.results.len());
         let hold = |tensors: &[FloatTensor<B>], slot: fn(usize) -> Slot| {
-            tensors.iter().enumerate().map(|(nth, it)| saves(slot(nth)).then(|| Kept::Float(it.clone()))).collect()
+            tensors
+                .iter()
+                .enumerate()
+                .map(|(nth, it)| saves(slot(nth)).then(|| Kept::Held(Input::Float(it.clone()))))
+                .collect()
         };
         let (held, intermediates) = (hold(&results, Slot::Result), hold(&intermediates, Slot::Intermediate));
         let saved = Saved { specs, wanted, inputs: kept, results: held, intermediates, upstream: Vec::new() };
@@ -96,8 +104,7 @@ fn link_inputs<B: Extension, C: CheckpointStrategy>(
 #[derive(Clone, Debug)]
 enum Kept<B: Extension> {
     Checkpoint(NodeId),
-    Float(FloatTensor<B>),
-    Int(IntTensor<B>),
+    Held(Input<B>),
 }
 
 /// The results' gradients until the hub has run, and then the inputs'.
@@ -110,7 +117,7 @@ impl<B: Extension> Mailbox<B> {
     }
 
     fn open(&self) -> MutexGuard<'_, Vec<Option<FloatTensor<B>>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.0)
     }
 }
 
@@ -154,12 +161,11 @@ where
             let device = upstream.iter().flatten().next().expect("some result led here").device();
             upstream[0] = Some(B::float_zeros(shape.into(), &device, dtype.into()));
         }
-        saved.upstream = upstream.into_iter().map(|it| it.map(Kept::Float)).collect();
+        saved.upstream = upstream.into_iter().map(|it| it.map(Input::Float).map(Kept::Held)).collect();
         let saved = saved.map(|kept| {
             let input: Input<B> = match kept {
                 Kept::Checkpoint(id) => Input::Float(checkpointer.retrieve_node_output(id)),
-                Kept::Float(tensor) => Input::Float(tensor),
-                Kept::Int(tensor) => Input::Int(tensor),
+                Kept::Held(tensor) => tensor,
             };
             DispatchTensor::from_backend(input.into())
         });

@@ -38,6 +38,11 @@ impl<O: Op> Call<O> {
         Ok(Self { op, inputs, outline, place })
     }
 
+    /// Leaves it to Burn's kernels if the op's own `verdict` on these inputs is so.
+    pub fn unless(self, verdict: Result<(), Reason>) -> Self {
+        Self { place: self.place.and_then(|place| verdict.map(|()| place)), ..self }
+    }
+
     pub fn space(&self) -> Space {
         self.outline.space
     }

@@ -112,6 +112,10 @@ impl<'a> Check<'a> {
         self.next(name, "a vector of i32", |spec| spec.dtype == DType::I32 && spec.shape.len() == 1)
     }
 
+    pub fn mask(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
+        self.next(name, "a boolean tensor", |spec| matches!(spec.dtype, DType::Bool(_)))
+    }
+
     fn next(&mut self, name: &'static str, kind: &str, is_kind: impl Fn(&Spec) -> bool) -> Result<Named<'a>, Error> {
         let ((spec, device), rest) =
             self.left.split_first().ok_or_else(|| self.bad_shape(format!("{name} is missing")))?;

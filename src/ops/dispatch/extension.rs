@@ -1,9 +1,9 @@
 //! The one backend extension, which runs any job.
 
-use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor};
 use burn::backend::{
-    Backend, BackendTensor, Dispatch, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind, ExtensionType,
-    TensorMetadata, backend_extension,
+    Backend, BackendTensor, DType, Dispatch, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
+    ExtensionType, TensorMetadata, backend_extension,
 };
 
 use super::job::Job;
@@ -18,7 +18,11 @@ pub trait Extension: Backend {
 }
 
 pub fn run(job: Job, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
-    let sort = |it: DispatchTensor| if it.dtype().is_float() { Input::Float(it) } else { Input::Int(it) };
+    let sort = |it: DispatchTensor| match it.dtype() {
+        DType::Bool(_) => Input::Bool(it),
+        dtype if dtype.is_float() => Input::Float(it),
+        _ => Input::Int(it),
+    };
     Dispatch::run_job(job, Inputs(inputs.into_iter().map(sort).collect()))
 }
 
@@ -29,6 +33,7 @@ pub struct Inputs<B: Backend>(pub Vec<Input<B>>);
 pub enum Input<B: Backend> {
     Float(FloatTensor<B>),
     Int(IntTensor<B>),
+    Bool(BoolTensor<B>),
 }
 
 impl<B: Backend> From<Input<B>> for BackendTensor<B> {
@@ -36,6 +41,7 @@ impl<B: Backend> From<Input<B>> for BackendTensor<B> {
         match input {
             Input::Float(tensor) => Self::Float(tensor),
             Input::Int(tensor) => Self::Int(tensor),
+            Input::Bool(tensor) => Self::Bool(tensor),
         }
     }
 }
@@ -48,7 +54,11 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
         F: Fn(BackendTensor<B>) -> DispatchTensorKind,
     {
         let wrap = |input: Input<B>| {
-            let sort = if matches!(input, Input::Float(_)) { Input::Float } else { Input::Int };
+            let sort = match input {
+                Input::Float(_) => Input::Float,
+                Input::Int(_) => Input::Int,
+                Input::Bool(_) => Input::Bool,
+            };
             sort(DispatchTensor { kind: map_kind(input.into()), autodiff })
         };
         Inputs(self.0.into_iter().map(wrap).collect())
@@ -61,6 +71,7 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
         let unwrap = |input| match input {
             Input::<Dispatch>::Float(tensor) => Input::Float(unwrap_kind(tensor).float()),
             Input::Int(tensor) => Input::Int(unwrap_kind(tensor).int()),
+            Input::Bool(tensor) => Input::Bool(unwrap_kind(tensor).bool()),
         };
         Self(target.0.into_iter().map(unwrap).collect())
     }
@@ -74,7 +85,7 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
     }
 
     fn autodiff_context(target: &Self::Target) -> DispatchAutodiffContext {
-        let contexts = target.0.iter().map(|(Input::Float(it) | Input::Int(it))| it.autodiff);
+        let contexts = target.0.iter().map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it))| it.autodiff);
         contexts.fold(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::merge)
     }
 }

@@ -18,7 +18,7 @@ pub const GREETING: &str = "burn_tile::greeting";
 /// Its scalars are an op and a [`Pass`].
 pub const REQUEST: &str = "burn_tile::request";
 /// Raise it when a request or an op changes its meaning.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 static ATTACHED: RwLock<Vec<RemoteDevice>> = RwLock::new(Vec::new());
 
@@ -59,7 +59,8 @@ pub fn is_attached(device: &RemoteDevice) -> bool {
 
 impl Extension for Remote {
     fn run_job(job: Job, inputs: Inputs<Self>) -> Vec<FloatTensor<Self>> {
-        let inputs: Vec<_> = inputs.0.into_iter().map(|(Input::Float(it) | Input::Int(it))| it).collect();
+        let inputs: Vec<_> =
+            inputs.0.into_iter().map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it))| it).collect();
         let client = CustomOpClient::new(&inputs[0].device());
         let inputs: Vec<TensorIr> = inputs.into_iter().map(|it| it.into_ir()).collect();
         let outputs = job.outputs().into_iter();

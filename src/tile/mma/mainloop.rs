@@ -61,7 +61,12 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
     ///
     /// The steady loop has one barrier, and neither a mask nor a branch. The loops that load test last, for the reason
     /// that [`direct_mainloop`](super::direct_mainloop) gives.
-    pub fn staged_mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>, Left: Loader<A, S, L>, Right: Loader<B, S, R>>(
+    pub fn staged_mainloop<
+        C: CubeType,
+        T: Mma<C, Stage<S, L>, Stage<S, R>>,
+        Left: Loader<A, S, L>,
+        Right: Loader<B, S, R>,
+    >(
         &self,
         tile: &mut T,
         context: &mut C,
@@ -74,9 +79,18 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Factors<A, B, S, L, R
         let mut left = Stage::<S, L>::new(scratch, 0usize, comptime![self.lhs.shape], comptime![ring.load]);
         let taken = comptime![self.lhs.shape.elements()];
         let mut right = Stage::<S, R>::new(scratch, taken, comptime![self.rhs.shape], comptime![ring.load]);
-        let mut to_left = Left::new(&self.lhs, &left, &Start { batch: stretch.batch, free: stretch.lhs_free, k: stretch.first }, ring);
-        let mut to_right =
-            Right::new(&self.rhs, &right, &Start { batch: stretch.batch, free: stretch.rhs_free, k: stretch.first }, ring);
+        let mut to_left = Left::new(
+            &self.lhs,
+            &left,
+            &Start { batch: stretch.batch, free: stretch.lhs_free, k: stretch.first },
+            ring,
+        );
+        let mut to_right = Right::new(
+            &self.rhs,
+            &right,
+            &Start { batch: stretch.batch, free: stretch.rhs_free, k: stretch.first },
+            ring,
+        );
         left.memory.sync();
 
         // `k` is where the next step to load starts, and `held` counts the steps in the ring.

@@ -139,12 +139,24 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     }
 
     pub fn depth(&self, k: usize, #[comptime] edge: bool) -> Depth {
-        Depth { k, end: self.k.extent, displacement: self.k.displacement(k, comptime![self.borders.len()]), constant: 0usize, edge }
+        Depth {
+            k,
+            end: self.k.extent,
+            displacement: self.k.displacement(k, comptime![self.borders.len()]),
+            constant: 0usize,
+            edge,
+        }
     }
 
     /// The depth of `k`, which `cursor` has reached.
     pub fn depth_at(&self, cursor: &Cursor, k: usize, end: usize, #[comptime] edge: bool) -> Depth {
-        Depth { k, end, displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]), constant: 0usize, edge }
+        Depth {
+            k,
+            end,
+            displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]),
+            constant: 0usize,
+            edge,
+        }
     }
 
     /// Whether a line lies within every border, and so is no padding.

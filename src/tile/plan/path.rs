@@ -45,7 +45,12 @@ impl Hardware {
                 (Load::Async(3), is_mma && self.copy_async),
                 (Load::Tma(3), is_mma && self.tma),
             ];
-            paths.extend(loads.into_iter().filter(|it| it.1).map(|(load, _)| Path { kernel: "", instruction, load, element }));
+            paths.extend(loads.into_iter().filter(|it| it.1).map(|(load, _)| Path {
+                kernel: "",
+                instruction,
+                load,
+                element,
+            }));
         }
         paths
     }

@@ -26,7 +26,8 @@ impl Tuner {
 
     /// For a device that runs nothing.
     pub fn assume_checks_pass(&self) {
-        locked(&self.checks).assume_passed(crate::kernels::CHECKED.iter().flat_map(|it| it.paths(&self.hardware)).collect());
+        locked(&self.checks)
+            .assume_passed(crate::kernels::CHECKED.iter().flat_map(|it| it.paths(&self.hardware)).collect());
         self.probed.set(self.hardware.clone()).unwrap();
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::backend::tensor::FloatTensor;
 use burn::prelude::*;
-use burn::tensor::ops::ConvOptions;
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{DType, Slice, module};
 use burn_autodiff::Autodiff;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
@@ -241,6 +241,11 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
         let (hidden, shards) = (it.leaf([m, k]), [it.leaf([k, n]), it.leaf([k, 4])]);
         ops::sharded_linear_cross_entropy(hidden, &shards, it.targets(m, n + 4), &smoothed()).unwrap()
     };
+    "attention", "bmk": {
+        let (query, key, value) = (it.leaf([b, 2, m, 4]), it.leaf([b, 1, k, 4]), it.leaf([b, 1, k, n]));
+        let (mask, causal) = (it.frozen([1, 2, k, m]).greater_scalar(0.5).transpose(), AttentionModuleOptions { is_causal: true, ..Default::default() });
+        ops::attention(query, key, value, Some(mask), Some(it.leaf([b, 1, m, k])), causal)
+    };
     "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
     "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
     "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
@@ -258,6 +263,10 @@ const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
     "max_dim", "bm": it.frozen([b, m, n]).max_dim(2);
     "argmin", "": it.frozen([b, m, n]).argmin(1).float();
     "layer_norm", "bm": module::layer_norm(it.frozen([b, m, n]), it.frozen([n]), Some(it.frozen([n])), 1e-2);
+    "attention", "": {
+        let (query, key, value) = (it.frozen([b, 2, m, 4]), it.frozen([b, 2, k, 4]), it.frozen([b, 2, k, n]));
+        module::attention(query, key, value, None, None, AttentionModuleOptions::default())
+    };
     "gelu", "bmn": burn::tensor::activation::gelu(it.leaf([b, m, n]));
     "conv1d", "b": module::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided());
     "conv2d", "b": module::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped());

@@ -1,8 +1,8 @@
 //! Runs a program on a device. No choice depends on a value, so two devices run the same graph.
 
 use burn::prelude::*;
-use burn::tensor::activation::relu;
-use burn::tensor::ops::ConvOptions;
+use burn::tensor::activation::{relu, softmax};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{DType, Slice, module};
 use burn_tile::ops::{self, Activation, LossOptions};
 
@@ -77,6 +77,7 @@ impl Machine<'_> {
         let result = match op {
             _ if is_too_large => Value(first.0.sum_dim(1), first.1 * rows),
             Op::Mean => return self.finished.push(first.0.mean_dim(dim) + 1.0),
+            Op::Attend => return self.attend(first.clamped().0, second, dim),
             Op::OffsetSoftmax | Op::OffsetNorm | Op::OffsetLoss => {
                 return self.at_an_offset(op, first.clamped().0, dim);
             }
@@ -120,6 +121,25 @@ impl Machine<'_> {
                 self.live.push(result);
             }
         }
+    }
+
+    /// Through each door in turn, with the keys as the values too.
+    fn attend(&mut self, query: Tensor<3>, second: Pick, door: usize) {
+        let [heads, _, size] = query.dims();
+        // Larger heads are Burn's, and each further size is a compile.
+        if size > 8 {
+            return self.finished.push(query);
+        }
+        let key = self.pick(second, [heads, 5, size], |[own, _, last]| own == heads && last == size).clamped().0;
+        let options = AttentionModuleOptions { scale: Some(1.0 / 64.0), ..Default::default() };
+        let output = match door {
+            0 => softmax(query.matmul(key.clone().transpose()) / 64.0, 2).matmul(key),
+            _ => {
+                let (attend, key) = (if door == 1 { module::attention } else { ops::attention }, key.unsqueeze());
+                attend(query.unsqueeze(), key.clone(), key, None, None, options).squeeze_dim(0)
+            }
+        };
+        self.finished.push(output + 0.5);
     }
 
     /// No offset changes these functions, so the reference takes none.

@@ -74,6 +74,7 @@ pub enum Op {
     OffsetSoftmax,
     OffsetNorm,
     OffsetLoss,
+    Attend,
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
@@ -83,7 +84,7 @@ pub fn programs() -> impl Strategy<Value = Program> {
         5 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows, BatchedWindows, Crop][..]),
         4 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin, HalfSum][..]),
         4 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate, HalfMatmul][..]),
-        1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss][..]),
+        1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss, Attend][..]),
     ];
     let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
     let second = prop_oneof![1 => Just(Pick::New), 2 => pick()];

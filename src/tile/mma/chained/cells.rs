@@ -128,7 +128,12 @@ impl Cells {
             } else {
                 unit / QUAD
             };
-            Cells { row, column: unit % QUAD * comptime![if chain.is_tf32() { 1usize } else { 2 }], feature: unit % QUAD * 2, chain }
+            Cells {
+                row,
+                column: unit % QUAD * comptime![if chain.is_tf32() { 1usize } else { 2 }],
+                feature: unit % QUAD * 2,
+                chain,
+            }
         }
     }
 

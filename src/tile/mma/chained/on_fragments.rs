@@ -52,7 +52,8 @@ impl OnFragments {
         #[comptime] transposed: bool,
     ) {
         let chain = comptime![self.cells.chain];
-        let (p, each, pitch) = (comptime![chain.partitioning], comptime![chain.columns(false)], comptime![chain.pitch(4)]);
+        let (p, each, pitch) =
+            (comptime![chain.partitioning], comptime![chain.columns(false)], comptime![chain.pitch(4)]);
         #[unroll]
         for round in 0..comptime![count.div_ceil(each)] {
             let taken = comptime![each.min(count - round * each)];
@@ -118,7 +119,8 @@ impl Engine for OnFragments {
             for slice in 0..comptime![taken * QUAD / p.k.units] {
                 let (role, layout) = (MatrixIdent::A, MatrixLayout::RowMajor);
                 // SAFETY: the load below sets every element.
-                let mut matrix = unsafe { Matrix::<Streamed>::uninitialized(role, p.m.units, p.n.units, p.k.units, layout) };
+                let mut matrix =
+                    unsafe { Matrix::<Streamed>::uninitialized(role, p.m.units, p.n.units, p.k.units, layout) };
                 let (start, end) = (engine.top * pitch + slice * p.k.units, comptime![p.m.tile() * pitch]);
                 cmma::load(&mut matrix, &engine.to_fragments[start..end], comptime![pitch as u32]);
                 slices.push(matrix);

@@ -116,7 +116,13 @@ impl Engine for OnMma {
         stream: &Stage<Streamed, StreamWidth>,
         #[comptime] size: usize,
     ) {
-        engine.multiply(sums, weights, stream, comptime![(engine.chain.features(size), engine.chain.ring.depth)], false);
+        engine.multiply(
+            sums,
+            weights,
+            stream,
+            comptime![(engine.chain.features(size), engine.chain.ring.depth)],
+            false,
+        );
     }
 
     fn mainloop<C: CubeType, T: Mma<C, Stage<Streamed, StreamWidth>, Stage<Streamed, StreamWidth>>>(

@@ -1,0 +1,222 @@
+mod composed;
+
+use burn::backend::DispatchTensor;
+use burn::backend::ops::FloatTensorOps;
+use burn::tensor::ops::AttentionModuleOptions;
+use burn::tensor::{Bool, DType, Distribution, Int, Tensor};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use serde::{Deserialize, Serialize};
+
+use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic};
+use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
+use crate::bridge::layout::dense;
+use crate::kernels::attention::{Extents, Pass, Scores};
+use crate::tune::Tuner;
+use crate::{Error, Reason};
+
+/// Burn's `module::attention`, whose memory grows only linearly with the lengths, in the backward pass too.
+///
+/// `query` is `[batch, heads, queries, size]`. `key` and `value` may have fewer heads, each of which serves consecutive
+/// query heads. `mask` and `bias` broadcast to `[batch, heads, queries, keys]`, and `true` hides a key. A query that sees
+/// no key gives zeros.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn::tensor::ops::AttentionModuleOptions;
+///
+/// let device = Device::default();
+/// let (query, key) = (Tensor::zeros([1, 1, 2, 1], &device), Tensor::zeros([1, 1, 2, 1], &device));
+/// let value = Tensor::from_data([[[[2.0], [4.0]]]], &device);
+/// let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
+/// let output = burn_tile::ops::attention(query, key, value, None, None, causal);
+/// assert_eq!(output.into_data().iter().collect::<Vec<f32>>(), [2.0, 3.0]);
+/// ```
+///
+/// # Panics
+/// Where [`try_attention`] gives an error.
+#[track_caller]
+pub fn attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Tensor<4> {
+    or_panic(try_attention(query, key, value, mask, bias, options))
+}
+
+/// [`attention`], with an error in place of a panic.
+///
+/// # Errors
+/// [`Error::Operands`] if the shapes do not go together, as with heads that do not divide or a mask that does not
+/// broadcast. [`Error::Option`] for a scale that is not finite or a softcap that is not positive. Otherwise as
+/// [`try_matmul`](super::try_matmul).
+pub fn try_attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<4>, Error> {
+    let masks = mask.into_iter().map(|mask| (mask, f64::NEG_INFINITY)).collect();
+    Attend::call([query, key, value], options, Extras { bias, masks, ..Extras::default() })
+}
+
+/// What an attention may take besides its three operands.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub bias: Option<Tensor<4>>,
+    /// Each with the score that it gives.
+    pub masks: Vec<(Tensor<4, Bool>, f64)>,
+    /// See [`Scores::spans`].
+    pub spans: Option<Tensor<1, Int>>,
+    pub dropout: Option<f64>,
+    pub is_quiet: bool,
+    /// Whether a row of -inf gives NaN, as under Burn's `softmax`.
+    pub keeps_nan: bool,
+}
+
+/// Takes the query, the key and the value, and then those of these that it has: a bias, masks, spans, a seed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(crate) struct Attend {
+    pub(super) options: AttentionModuleOptions,
+    pub(super) has_bias: bool,
+    /// As bits, since JSON has no infinity.
+    pub(super) fills: Vec<u32>,
+    pub(super) has_spans: bool,
+    pub(super) dropout: Option<f64>,
+    pub(super) is_quiet: bool,
+    pub(super) keeps_nan: bool,
+}
+
+impl Attend {
+    pub fn call(operands: [Tensor<4>; 3], options: AttentionModuleOptions, extras: Extras) -> Result<Tensor<4>, Error> {
+        let ([query, key, value], Extras { bias, masks, spans, dropout, is_quiet, keeps_nan }) = (operands, extras);
+        let (device, [batch, ..]) = (query.device(), query.dims());
+        let fills = masks.iter().map(|(_, fill)| rounded_fill(*fill, query.dtype()).to_bits()).collect();
+        let op =
+            Self { options, has_bias: bias.is_some(), fills, has_spans: spans.is_some(), dropout, is_quiet, keeps_nan };
+        // Burn's own backward pass then sums over the batch.
+        let [key, value] = [key, value].map(|it| match it.dims() {
+            [1, heads, keys, size] if batch > 1 && heads * keys * size > 0 => it.expand([batch, heads, keys, size]),
+            _ => it,
+        });
+        let verdict = extents([&query, &key, &value].map(Tensor::dims)).map_or(Ok(()), |it| it.is_served());
+        // From Burn's generator, so that `Device::seed` decides it.
+        let seed =
+            dropout.map(|_| Tensor::<1, Int>::random([1], Distribution::Uniform(0.0, 2e9), (&device, DType::I32)));
+        let floats = [query, key, value].into_iter().chain(bias).map(Tensor::into_dispatch);
+        let masks = masks.into_iter().map(|(mask, _)| mask.into_dispatch());
+        let inputs = floats.chain(masks).chain(spans.into_iter().chain(seed).map(Tensor::into_dispatch));
+        Ok(Call::new(op, inputs)?.unless(verdict).result())
+    }
+
+    fn scale(&self, key_size: usize) -> f64 {
+        self.options.scale.unwrap_or(1.0 / (key_size.max(1) as f64).sqrt())
+    }
+
+    fn on_tiles<'a>(&self, tuner: &'a Tuner, inputs: &'a [CubeTensor]) -> Result<Attending<'a>, Reason> {
+        let (operands, mut rest) = ([0, 1, 2].map(|nth| &inputs[nth]), inputs[3..].iter());
+        let extents = extents(operands.map(|it| it.meta.shape().dims())).map_err(|it| Reason::Invalid(it.0.into()))?;
+        let bias = self.has_bias.then(|| rest.next()).flatten().map(heads);
+        let masks = self.fills.iter().zip(&mut rest).map(|(fill, mask)| (heads(mask), f32::from_bits(*fill))).collect();
+        let mut words = rest.map(|it| dense(it.clone()).handle);
+        let scores = Scores {
+            scale: self.scale(extents.key_size) as f32,
+            softcap: self.options.softcap.map(|it| it as f32),
+            bias,
+            masks,
+            is_causal: self.options.is_causal,
+            spans: self.has_spans.then(|| words.next()).flatten(),
+            is_quiet: self.is_quiet,
+            empty_row: if self.keeps_nan { f32::NAN } else { 0.0 },
+            dropout: self.dropout.map(|it| it as f32).zip(words.next()),
+        };
+        Attending::new(tuner, extents, operands, scores)
+    }
+}
+
+impl Op for Attend {
+    fn name(&self) -> &'static str {
+        "attention"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let operands = [inputs.of_rank(4, "query")?, inputs.of_rank(4, "key")?, inputs.of_rank(4, "value")?];
+        let found = extents(operands.each_ref().map(|it| std::array::from_fn(|dim| it.shape[dim])));
+        let extents: Extents =
+            found.map_err(|Mismatch(cause, [a, b])| inputs.mismatch(cause, &operands[a], &operands[b]))?;
+        let [query, others @ ..] = &operands;
+        others.iter().try_for_each(|it| {
+            inputs.require(it.shape[0] == extents.batch || it.shape.contains(&0), "the batches differ", query, it)
+        })?;
+        let bias = self.has_bias.then(|| inputs.tensor("bias")).transpose()?.map(|it| ("bias", it));
+        let masks = self.fills.iter().map(|_| Ok(("mask", inputs.mask("mask")?))).collect::<Result<Vec<_>, Error>>()?;
+        for (name, it) in bias.iter().chain(&masks) {
+            let scores = extents.query_shape(extents.keys);
+            inputs.shape(extents.admits(it.shape), || {
+                format!("the {name} is {:?}, which does not broadcast to the scores, {scores:?}", it.shape)
+            })?;
+        }
+        masks.iter().try_for_each(|(_, it)| {
+            inputs.require(it.dtype == masks[0].1.dtype, "the types differ", &masks[0].1, it)
+        })?;
+        inputs.option(masks.len() <= 2, || format!("{} masks are too many", masks.len()))?;
+        for (name, count) in [self.has_spans.then_some(("spans", 2 * extents.batch)), self.dropout.map(|_| ("seed", 1))]
+            .into_iter()
+            .flatten()
+        {
+            let words = inputs.indices(name)?;
+            inputs.shape(words.shape == [count], || format!("{name} is {:?}, not [{count}]", words.shape))?;
+        }
+        let (scale, softcap) = (self.scale(extents.key_size) as f32, self.options.softcap.unwrap_or(1.0) as f32);
+        inputs.option(scale.is_finite(), || format!("the scale is {scale}, and must be finite"))?;
+        inputs.option(softcap > 0.0 && softcap.is_finite(), || {
+            format!("the softcap is {softcap}, and must be positive and finite")
+        })?;
+        let dropout = self.dropout.unwrap_or(0.0) as f32;
+        inputs.option((0.0..1.0).contains(&dropout), || {
+            format!("the dropout is {dropout}, and must be from 0 to below 1")
+        })?;
+        Ok(Outline {
+            results: vec![Spec::new(extents.query_shape(extents.value_size), query.dtype)],
+            intermediates: vec![Spec::new(extents.query_shape(2), DType::F32)],
+            space: extents.space(Pass::Forward),
+        })
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
+        Ok(self.on_tiles(tuner, &inputs)?.forward(None)?.into())
+    }
+
+    fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        vec![self.composed(inputs).into_dispatch()]
+    }
+
+    fn saves(&self, _: Slot, _: &[bool]) -> bool {
+        true
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
+        let inputs =
+            (0..saved.specs.len()).map(|nth| saved.get(Slot::Input(nth)).cloned()).collect::<Result<Vec<_>, _>>()?;
+        let (output, is_wanted) = (saved.get(Slot::Result(0))?, |nth: usize| saved.wanted.get(nth) == Some(&true));
+        if output.meta.num_elements() == 0 || inputs[1].meta.num_elements() == 0 {
+            let zeros =
+                |it: &CubeTensor| CubeBackend::float_zeros(it.meta.shape().clone(), &it.device, output.dtype.into());
+            return Ok(inputs.iter().enumerate().map(|(nth, it)| is_wanted(nth).then(|| zeros(it))).collect());
+        }
+        let attending = self.on_tiles(tuner, &inputs)?;
+        let upstream = attending.upstream([output, saved.get(Slot::Intermediate(0))?], saved.gradient()?)?;
+        let bias = (self.has_bias && is_wanted(3)).then(|| inputs[3].meta.shape().dims());
+        let of_queries =
+            (is_wanted(0) || bias.is_some()).then(|| attending.query_gradient(&upstream, bias)).transpose()?;
+        let of_keys = (is_wanted(1) || is_wanted(2)).then(|| attending.key_gradients(&upstream)).transpose()?;
+        let ((for_query, for_bias), (for_key, for_value)) = (of_queries.unzip(), of_keys.map(<(_, _)>::from).unzip());
+        Ok(vec![for_query, for_key, for_value, for_bias.flatten()])
+    }
+}

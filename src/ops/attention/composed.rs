@@ -1,0 +1,64 @@
+//! Attention from Burn's own operations, which hold every score.
+
+use burn::backend::DispatchTensor;
+use burn::tensor::activation::{quiet_softmax, softmax};
+use burn::tensor::{Bool, Distribution, Int, Tensor};
+
+use super::Attend;
+
+impl Attend {
+    pub(super) fn composed(&self, inputs: Vec<DispatchTensor>) -> Tensor<4> {
+        let mut inputs = inputs.into_iter();
+        let mut next = || inputs.next().expect("the inputs were checked");
+        let [query, key, value] = [(); 3].map(|()| Tensor::<4>::from_dispatch(next()));
+        let bias = self.has_bias.then(|| Tensor::<4>::from_dispatch(next()));
+        let masks: Vec<_> =
+            self.fills.iter().map(|fill| (Tensor::<4, Bool>::from_dispatch(next()), f32::from_bits(*fill))).collect();
+        let ([batch, heads, queries, size], [_, key_heads, keys, value_size], device) =
+            (query.dims(), value.dims(), query.device());
+        if keys == 0 {
+            // Zeros that depend on every input, which so gets a gradient.
+            let nothing =
+                [query, key, value].into_iter().chain(bias).map(|it| it.slice_dim(3, 0..0).sum()).reduce(Tensor::add);
+            return nothing.expect("there are three").unsqueeze::<4>().expand([batch, heads, queries, value_size]);
+        }
+
+        let count = |extent: usize| Tensor::<1, Int>::arange(0..extent as i64, &device);
+        let spans = match self.has_spans {
+            true => Tensor::<1, Int>::from_dispatch(next()).cast(count(1).dtype()).reshape([batch, 1, 1, 2]),
+            false => Tensor::<4, Int>::full([1, 1, 1, 2], keys as i64, &device),
+        };
+        let [lengths, diagonals] = [0, 1].map(|nth| spans.clone().narrow(3, nth, 1));
+        let (positions, later) = (
+            count(keys).reshape([1, 1, 1, keys]),
+            (count(queries).neg() + (queries as i64 - 1)).reshape([1, 1, queries, 1]),
+        );
+        let unused = self.has_spans.then(|| positions.clone().greater_equal(lengths));
+        let future = self.options.is_causal.then(|| positions.greater_equal(diagonals - later));
+        let [key, value] = [key, value].map(|it| {
+            let it = unused.iter().fold(it, |it, unused| it.mask_fill(unused.clone().transpose(), 0.0));
+            match heads / key_heads {
+                1 => it,
+                _ => it.select(1, count(heads) / (heads / key_heads) as i64),
+            }
+        });
+
+        let scores = query.matmul(key.transpose()) * self.scale(size);
+        let scores = self.options.softcap.iter().fold(scores, |scores, cap| (scores / *cap).tanh() * *cap);
+        let scores = bias.into_iter().fold(scores, Tensor::add);
+        let hidden = unused.into_iter().chain(future).map(|it| (it, f32::NEG_INFINITY));
+        let scores = masks.into_iter().chain(hidden).fold(scores, |scores, (mask, fill)| scores.mask_fill(mask, fill));
+        let weights = if self.is_quiet {
+            quiet_softmax(scores, 3)
+        } else if self.keeps_nan {
+            softmax(scores, 3)
+        } else {
+            let sees_nothing = scores.clone().detach().max_dim(3).equal_scalar(f32::NEG_INFINITY);
+            softmax(scores.mask_fill(sees_nothing.clone(), 0.0), 3).mask_fill(sees_nothing, 0.0)
+        };
+        let drop = |weights: Tensor<4>, rate: &f64| {
+            weights.random_like(Distribution::Bernoulli(1.0 - rate)) * weights / (1.0 - rate)
+        };
+        self.dropout.iter().fold(weights, drop).matmul(value)
+    }
+}
