@@ -18,6 +18,8 @@ pub enum Reason {
     NotAttached,
     #[error("an operand is quantized")]
     Quantized,
+    #[error("tile kernels do not read this quantized operand: {0}")]
+    OtherScheme(&'static str),
     #[error("the operands are integers")]
     Integers,
     #[error("the operands differ in type")]

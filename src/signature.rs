@@ -2,13 +2,15 @@
 
 use std::fmt;
 
-use crate::tile::{Element, Space};
+use crate::tile::{Element, Scheme, Space};
 
 /// How a problem's extents are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Notation {
     /// `MxNxK`, the layouts of two operands, and any batch.
     Matrices,
+    /// The same, and then the scheme of the right operand.
+    Quantized(Scheme),
     /// Rows by terms, the layout of one operand, and then these words.
     Rows(&'static str),
     /// Rows that are held by rows that are streamed, the features of each, and then these words.
@@ -44,10 +46,17 @@ impl Signature {
 
     /// The elements that one batch entry's operands take in memory, for each step along `k`.
     pub fn footprint(&self) -> [f64; 2] {
-        if let Notation::Heads(_) = self.notation {
-            return [self.space.n as f64; 2];
+        let [m, n] = [self.space.m as f64 / self.overlap[0] as f64, self.space.n as f64 / self.overlap[1] as f64];
+        match self.notation {
+            Notation::Heads(_) => [n; 2],
+            Notation::Quantized(scheme) => [m, n * scheme.bits() as f64 / (8 * self.element.bytes()) as f64],
+            Notation::Matrices | Notation::Rows(_) => [m, n],
         }
-        [self.space.m as f64 / self.overlap[0] as f64, self.space.n as f64 / self.overlap[1] as f64]
+    }
+
+    /// That of a quantized right operand.
+    pub fn scheme(&self) -> Option<Scheme> {
+        if let Notation::Quantized(scheme) = self.notation { Some(scheme) } else { None }
     }
 }
 
@@ -65,6 +74,7 @@ impl fmt::Display for Signature {
         write!(f, "{} {} ", self.operation, self.element)?;
         match self.notation {
             Notation::Matrices => write!(f, "{m}x{n}x{k} {lhs}{rhs}"),
+            Notation::Quantized(scheme) => write!(f, "{m}x{n}x{k} {lhs}{rhs} {scheme}"),
             Notation::Rows(words) => write!(f, "{n}x{k} {lhs}{words}"),
             Notation::Heads(words) => write!(f, "{m}x{k} of {n}{words}"),
         }?;

@@ -1,6 +1,8 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
+#[path = "../../examples/common/bits.rs"]
+mod bits;
 #[path = "../../examples/common/cells.rs"]
 mod cells;
 #[path = "../../examples/common/cnn.rs"]
@@ -19,6 +21,7 @@ mod packing;
 mod picks;
 mod plot;
 mod products;
+mod quantized;
 #[path = "../../examples/common/runs/mod.rs"]
 #[allow(dead_code, reason = "the benchmark saves nothing")]
 mod runs;
@@ -66,6 +69,8 @@ enum Benchmark {
     Gpt2(gpt2::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
+    /// Quantized weights, beside floats and beside stock Burn's quantized product
+    Quantized(quantized::Options),
     /// First calls, from empty caches and after a restart
     Startup(startup::Options),
     /// The cost model's pick and the tuner's against a broad search
@@ -97,6 +102,7 @@ fn main() -> Result<()> {
         Benchmark::Products(options) => products::run(&options, &problems, table),
         Benchmark::Operations(options) => operations::run(&options, table),
         Benchmark::Packing(options) => packing::run(&options, table),
+        Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),

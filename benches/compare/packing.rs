@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::measure::Request;
 use crate::measure::call::Loaded;
-use crate::measure::linear::Layer;
+use crate::measure::linear::{Form, Layer};
 use crate::measure::workload::Workload;
 use crate::table::{Table, geometric_mean, milliseconds};
 use crate::worker::{Worker, interleave};
@@ -30,7 +30,10 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
     let mut gains = Vec::new();
     for (weight, rows) in weights.into_iter().flat_map(|weight| [1, 2, 4, 8, 16].map(|rows| (weight, rows))) {
         let mut load = |side: usize| -> Result<Loaded> {
-            workers[side].ask(&Request::Load(Workload::Linear(Layer { rows, weight, packed: side == 2 }), side > 0))
+            workers[side].ask(&Request::Load(
+                Workload::Linear(Layer { rows, weight, form: if side == 2 { Form::Packed } else { Form::Plain } }),
+                side > 0,
+            ))
         };
         let theirs = load(0)?;
         for side in [1, 2] {

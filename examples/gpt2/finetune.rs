@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
+use crate::bits::Bits;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::finetuning::{Finetuning, windows};
 use crate::engine::model::Gpt2Config;
@@ -41,6 +42,9 @@ pub struct Options {
     /// Seeds the choice of windows
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Freeze the model with its blocks quantized, and train low-rank adapters beside them
+    #[arg(long)]
+    quantize: Option<Bits>,
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -50,6 +54,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     let (name, text) = (options.data.display().to_string(), text::read(&options.data)?);
     let (pretrained, device) = (Pretrained::find(model)?, Device::default().autodiff());
     ensure_fits(&pretrained.config, batch, context, &device)?;
+    options.quantize.map_or(Ok(()), |_| pretrained.config.ensure_quantizable())?;
     let folder = RunFolder::open(&options.checkpoint)?;
     let tokens = pretrained.encode(&text)?;
     drop(text);
@@ -58,8 +63,11 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
 
     let (origin, latest) = (pretrained.origin(&name, &tokens)?, Checkpoint::latest(folder.path())?);
     Checkpoint::ensure_room(&folder, latest.as_ref().map_or(0, |it| it.step).saturating_add(1)..=steps)?;
-    let mut training = match latest {
-        Some(found) => {
+    let mut training = match (latest, options.quantize) {
+        (Some(found), bits) => {
+            let (path, began) = (found.path.display(), found.bits(&pretrained)?);
+            let flag = began.map_or("no --quantize".into(), |it| format!("--quantize {it}"));
+            ensure!(began == bits, "{path} began with {flag}; use another folder for a new run");
             let resumed = found.resume(&pretrained, &origin, &device)?;
             if found.step >= steps {
                 println!("nothing was trained: {} has already reached --steps {steps}", found.path.display());
@@ -68,7 +76,12 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
             println!("going on from {}", found.path.display());
             resumed
         }
-        None => Finetuning::new(pretrained.load(&device)?),
+        (None, Some(bits)) => {
+            let model =
+                pretrained.load(&device)?.quantized_and_scored(bits, (&name, &tokens), &pretrained.config, &device)?;
+            Finetuning::of_adapters(model, bits)
+        }
+        (None, None) => Finetuning::new(pretrained.load(&device)?),
     };
     ctrlc::set_handler(|| match INTERRUPTED.swap(true, Ordering::Relaxed) {
         false => eprintln!("saving after this step; Ctrl-C again stops at once"),
@@ -88,6 +101,12 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
             Checkpoint::save(&training, &folder, &pretrained, &origin)
                 .with_context(|| format!("cannot save step {step} in {}", folder.path().display()))?;
             println!("saved step {step} in {}", folder.path().display());
+        }
+        if is_last && options.quantize.is_some() {
+            eprintln!(
+                "perplexity on {name}: {:.2} with the adapters",
+                training.model.perplexity(&tokens, &pretrained.config, &device)?
+            );
         }
         if is_last {
             return Ok(());

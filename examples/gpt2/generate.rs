@@ -6,8 +6,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
+use crate::bits::Bits;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::model::{Gpt2, Layer};
 use crate::engine::pretrained::Pretrained;
 use crate::flags;
 
@@ -32,23 +34,51 @@ pub struct Options {
     /// Take the weights that `finetune` left here
     #[arg(long, value_name = "FOLDER")]
     checkpoint: Option<PathBuf>,
+    /// Quantize the weights of the blocks, and print the perplexity beside that in f32
+    #[arg(long)]
+    quantize: Option<Bits>,
 }
+
+/// What a perplexity is taken on.
+const BOOK: &str = include_str!("../common/alice.txt");
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
     let (pretrained, device) = (Pretrained::find(model)?, Device::default());
-    let mut next = pretrained.encode(&options.prompt)?;
+    let next = pretrained.encode(&options.prompt)?;
     let (given, count, limit) = (next.len(), options.tokens.get(), pretrained.config.n_positions);
     ensure!(given > 0, "--prompt is empty");
     ensure!(given.saturating_add(count) <= limit, "{given} tokens of prompt and {count} more pass the model's {limit}");
-    let model = match &options.checkpoint {
-        Some(folder) => Checkpoint::latest(folder)?
-            .with_context(|| format!("{} has no checkpoint", folder.display()))?
-            .load(&pretrained, &device)?,
-        None => pretrained.load(&device)?,
+    options.quantize.map_or(Ok(()), |_| pretrained.config.ensure_quantizable())?;
+    let latest = |folder: &PathBuf| {
+        Checkpoint::latest(folder)?.with_context(|| format!("{} has no checkpoint", folder.display()))
     };
+    let (model, stored_bits) = match options.checkpoint.as_ref().map(latest).transpose()? {
+        Some(checkpoint) => (checkpoint.load(&pretrained, &device)?, checkpoint.bits(&pretrained)?),
+        None => (pretrained.load(&device)?, None),
+    };
+    match (stored_bits, options.quantize) {
+        (None, None) => continue_prompt(&model.packed(), next, &pretrained, options, &device),
+        (None, Some(bits)) => {
+            let text = ("the built-in book", &pretrained.encode(BOOK)?[..]);
+            let model = model.quantized_and_scored(bits, text, &pretrained.config, &device)?;
+            continue_prompt(&model, next, &pretrained, options, &device)
+        }
+        (Some(stored), bits) => {
+            ensure!(bits.is_none_or(|it| it == stored), "the checkpoint is already quantized, to {stored}");
+            continue_prompt(&model, next, &pretrained, options, &device)
+        }
+    }
+}
 
-    let (start, model) = (Instant::now(), model.packed());
-    let (mut decoder, mut speak) = (Decoder::new(&model, given + count, &device), pretrained.speaker());
+fn continue_prompt<L: Layer>(
+    model: &Gpt2<L>,
+    mut next: Vec<u32>,
+    pretrained: &Pretrained,
+    options: &Options,
+    device: &Device,
+) -> Result<()> {
+    let (start, count) = (Instant::now(), options.tokens.get());
+    let (mut decoder, mut speak) = (Decoder::new(model, next.len() + count, device), pretrained.speaker());
     let (mut random, mut output) = (fastrand::Rng::with_seed(options.seed), std::io::stdout());
     let mut times = Vec::new();
     write!(output, "{}", options.prompt)?;

@@ -1,5 +1,7 @@
 //! Runs and fine-tunes GPT-2 on tile kernels.
 
+#[path = "../common/bits.rs"]
+mod bits;
 mod engine;
 mod finetune;
 #[path = "../common/flags.rs"]

@@ -8,6 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
+use super::quantized::{Weight, is_quantized};
 use super::{checked_element, element, record_unplanned, strided};
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
@@ -50,6 +51,9 @@ impl<'a> Matmul<'a> {
         summed: &'a [usize],
     ) -> Result<Self, Reason> {
         let served = || -> Result<Self, Reason> {
+            if is_quantized(rhs) && summed.is_empty() {
+                return Self::with_codes(tuner, lhs, rhs);
+            }
             let (element, [left, right]) = (element(lhs.dtype, rhs.dtype)?, [lhs, rhs].map(strided));
             let mut shape =
                 result_shape(&left.shape(), &right.shape()).map_err(|cause| Reason::Invalid(cause.into()))?;
@@ -66,8 +70,19 @@ impl<'a> Matmul<'a> {
         })
     }
 
+    /// `rhs` may have fewer dimensions.
+    fn with_codes(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Reason> {
+        let (element, left) = (element(lhs.dtype, lhs.dtype)?, strided(lhs));
+        let weight = Weight::of(rhs, &tuner.hardware)?.of_rank(left.axes.len());
+        let shape = result_shape(&left.shape(), &weight.shape()).map_err(|cause| Reason::Invalid(cause.into()))?;
+        let product = weight.product(&left, element);
+        tuner.hardware.check_space(&product.space, element)?;
+        Ok(Self { tuner, product, lhs, rhs, summed: &[], shape: shape.into() })
+    }
+
     /// The first `columns` of each token times a weight, or times its transpose. A packed weight is padded with zeros
-    /// to whole tiles, and the caller has checked the types, and the shapes without them.
+    /// to whole tiles, and the caller has checked the types, and the shapes without them. A quantized one is
+    /// [readable](super::quantized::readable_weight).
     pub fn layer(
         tuner: &'a Tuner,
         tokens: &'a CubeTensor,
@@ -75,9 +90,15 @@ impl<'a> Matmul<'a> {
         transposed: bool,
         columns: usize,
     ) -> Self {
-        let (mut matrix, mut shape) = (strided(weight), tokens.shape());
-        matrix.axes.rotate_left(usize::from(transposed));
-        let mut product = Product::new(&token_rows(tokens), &matrix, &[], checked_element(tokens));
+        let (rows, element, mut shape) = (token_rows(tokens), checked_element(tokens), tokens.shape());
+        let mut product = if is_quantized(weight) {
+            let weight = Weight::of(weight, &tuner.hardware).expect("the weight is readable");
+            if transposed { weight.transposed() } else { weight }.product(&rows, element)
+        } else {
+            let mut matrix = strided(weight);
+            matrix.axes.rotate_left(usize::from(transposed));
+            Product::new(&rows, &matrix, &[], element)
+        };
         (product.space.n, shape[tokens.rank() - 1]) = (columns, columns);
         if weight.meta.is_tiled() {
             product.operation = PACKED;
@@ -114,7 +135,8 @@ impl<'a> Matmul<'a> {
         };
         match choice {
             // Burn reads stored tiles only with matrix instructions, and only those that its plan can stage.
-            Choice::Any if !self.lhs.meta.is_tiled() && !self.rhs.meta.is_tiled() => {
+            // Its tuning of a quantized product may end the process.
+            Choice::Any if self.product.operation == Product::PLAIN => {
                 tuner.run(&self.product, config, Some(&on_burn), attempt)
             }
             Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),

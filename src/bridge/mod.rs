@@ -8,6 +8,7 @@ pub mod loss;
 mod matmul;
 pub mod norm;
 pub mod packing;
+pub mod quantized;
 mod reduce;
 pub mod rows;
 

@@ -1,8 +1,9 @@
 //! One operation on Burn's own kernel, kept from the operands that the kernel gets wrong.
 
+use burn::backend::{DType, ExecutionError};
 use burn_cubecl::ops::unfold;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{BaseOperationIr, ModuleOperationIr, OperationIr, UnfoldOpIr};
+use burn_ir::{BaseOperationIr, ModuleOperationIr, OperationIr, TensorError, TensorIr, UnfoldOpIr};
 
 use super::context::{peek, register, with_stand_ins};
 use super::segment::{Context, Fallback, Segment};
@@ -33,6 +34,16 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
             Some(input) => register(context, &it.out, readable_windows(input, it)),
             None => on_burn(context),
         },
+        Some(BaseOperationIr::Reshape(it)) => {
+            let TensorIr { id, shape, .. } = context.tensors[&it.out.id].clone();
+            match matches!(it.input.dtype, DType::QFloat(_))
+                .then(|| cuts_blocks(&peek(context, &it.input)?, &shape))
+                .flatten()
+            {
+                Some(cause) => context.handles.set_error(id, TensorError::new(ExecutionError::with_context(cause))),
+                None => on_burn(context),
+            }
+        }
         Some(BaseOperationIr::Scatter(it)) => with_stand_ins([&it.indices, &it.value], padded, context, on_burn),
         Some(BaseOperationIr::SelectAssign(it)) if it.value.shape.rank() == 1 => {
             with_stand_ins([&it.indices, &it.value], padded, context, on_burn);
@@ -43,6 +54,16 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
         }
         _ => on_burn(context),
     }
+}
+
+/// Burn would pair such a view's codes with other blocks' scales.
+fn cuts_blocks(tensor: &CubeTensor, to: &[usize]) -> Option<String> {
+    let (DType::QFloat(scheme), from) = (tensor.dtype, tensor.meta.shape()) else { return None };
+    let (block, rows) = (usize::from(*scheme.block_size()?.last()?), [*from.last()?, *to.last()?]);
+    let is_kept = rows[0] == rows[1] || rows.iter().all(|row| row.is_multiple_of(block));
+    (!is_kept).then(|| {
+        format!("reshape: {:?} to {to:?} cuts across quantized blocks of {block}; dequantize it first", &from[..])
+    })
 }
 
 /// A tensor can be read back with no operation that a fuser sees, so windows are mended where they are made.

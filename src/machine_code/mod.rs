@@ -12,7 +12,8 @@ use std::path::PathBuf;
 
 use burn::backend::DType;
 use burn::backend::ops::FloatTensorOps;
-use burn_cubecl::tensor::CubeTensor;
+use burn::backend::quantization::{QParamTensor, QuantScheme, QuantValue, ScaleDtype};
+use burn_cubecl::tensor::{CubeTensor, QParams};
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_std::Metadata;
 use serde::Deserialize;
@@ -62,10 +63,40 @@ impl Job {
                 mock::take_launches(client);
                 Matmul::layer(tuner, &lhs, &packed, false, n).compute(choice).unwrap();
             }
+            "q4-matmul" | "q8-matmul" => {
+                let value = if self.op == "q4-matmul" { QuantValue::Q4F } else { QuantValue::Q8F };
+                let is_transposed = &self.layout[1..] == "T";
+                let codes = quantized(if is_transposed { [n, k] } else { [k, n] }, value, empty);
+                let rhs = if is_transposed { CubeBackend::float_swap_dims(codes, 0, 1) } else { codes };
+                Matmul::new(tuner, &lhs, &rhs).unwrap().compute(choice).unwrap();
+            }
             "sum" => drop(Reduce::of_tensor(tuner, Reducer::Sum, &lhs, &[1]).compute().unwrap()),
             name => crate::ops::samples::run_named(name, self.extents, dtype, tuner, empty),
         }
     }
+}
+
+/// In blocks of 32 along its rows, with f16 scales.
+fn quantized(
+    [rows, columns]: [usize; 2],
+    value: QuantValue,
+    empty: impl Fn(&[usize], DType) -> CubeTensor,
+) -> CubeTensor {
+    let scheme = QuantScheme::default().with_value(value).per_block([32], ScaleDtype::F16);
+    let (words, blocks) = (columns / scheme.num_quants(), columns.div_ceil(32));
+    let CubeTensor { client, handle, device, .. } = empty(&[rows * (words + blocks)], DType::U32);
+    let metadata = Metadata::new([rows, blocks], [blocks, 1]);
+    let scales = QParamTensor { offset_start: 4 * rows * words, offset_end: 0, metadata, dtype: DType::F16 };
+    let (shape, strides) = ([rows, columns].into(), [words, 1].into());
+    CubeTensor::new_quantized(
+        client,
+        handle,
+        shape,
+        device,
+        strides,
+        DType::QFloat(scheme),
+        QParams { scales, global: None },
+    )
 }
 
 #[test]

@@ -1,10 +1,13 @@
-use burn::module::Param;
+use burn::module::{LoraAdapter, Param};
 use burn::nn::LinearConfig;
 use burn::prelude::*;
 
 use crate::ops::{self, Activation, or_panic};
 
 /// Burn's `Linear`, with an optional activation in the same kernel.
+///
+/// It reads a weight that Burn has quantized as it is. After Burn's `apply_lora` or `apply_qlora` it runs
+/// [`ops::lora_linear`], and keeps the checkpoint that Burn's module would have.
 #[derive(Module, Debug)]
 #[non_exhaustive]
 pub struct Linear {
@@ -34,7 +37,14 @@ impl Linear {
     /// Where [`ops::linear_with`] gives an error.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        or_panic(ops::linear_with(input, self.weight.val(), self.bias.as_ref().map(Param::val), self.activation))
+        let bias = self.bias.as_ref().map(Param::val);
+        or_panic(match self.weight.adapter() {
+            Some(LoraAdapter { a, b, scale }) => {
+                let output = ops::lora_linear(input, self.weight.base(), bias, [a.val(), b.val()], *scale);
+                output.map(|it| ops::activate(it, self.activation))
+            }
+            None => ops::linear_with(input, self.weight.val(), bias, self.activation),
+        })
     }
 }
 

@@ -51,6 +51,7 @@ impl LayerNorm {
     /// Burn's module takes a half-precision input with f32 parameters, and rounds neither them nor their gradients.
     fn common_type<const D: usize>(&self, input: &Tensor<D>) -> DType {
         match (input.dtype(), self.gamma.val().dtype()) {
+            (input, DType::QFloat(_)) => input,
             (input, gamma) if input == gamma => input,
             (DType::F64, _) | (_, DType::F64) => DType::F64,
             _ => DType::F32,
@@ -58,7 +59,7 @@ impl LayerNorm {
     }
 
     fn parameters_in(&self, dtype: DType) -> (Tensor<1>, Option<Tensor<1>>) {
-        let value = |parameter: &Param<Tensor<1>>| parameter.val().cast(dtype);
+        let value = |parameter: &Param<Tensor<1>>| parameter.val().dequantize().cast(dtype);
         (value(&self.gamma), self.beta.as_ref().map(value))
     }
 }

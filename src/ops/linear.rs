@@ -12,6 +12,7 @@ use crate::tune::Tuner;
 use crate::{Error, Reason};
 
 /// `input @ weight + bias` over the last dimension of `input`, with `weight` shaped `[inputs, outputs]`.
+/// The weight may be quantized, and then gets no gradient.
 ///
 /// # Panics
 /// Where [`linear_with`] gives an error.
@@ -104,14 +105,11 @@ impl Op for Linear {
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let (input, weight) = (Tensor::<D>::from_dispatch(inputs.remove(0)), Tensor::from_dispatch(inputs.remove(0)));
         let before = linear_on_burn::<D>(input, weight, inputs.pop().map(Tensor::from_dispatch));
-        let output = match self.activation {
-            Activation::Identity => before,
-            Activation::Relu => relu(before),
-            Activation::Gelu => gelu(before),
-            Activation::GeluApproximate => gelu_approximate(before),
-            Activation::Silu => silu(before),
-        };
-        vec![output.into_dispatch()]
+        vec![activate(before, self.activation).into_dispatch()]
+    }
+
+    fn reads_codes(&self, input: usize) -> bool {
+        input == 1
     }
 
     fn saves(&self, slot: Slot, wanted: &[bool]) -> bool {
@@ -139,6 +137,17 @@ impl Op for Linear {
             Matmul::layer(tuner, &gradient, saved.get(Slot::Input(1))?, true, features).compute(Choice::Tile)
         })?;
         Ok(vec![for_input, for_weight, for_bias])
+    }
+}
+
+/// From Burn's operations.
+pub(crate) fn activate<const D: usize>(input: Tensor<D>, activation: Activation) -> Tensor<D> {
+    match activation {
+        Activation::Identity => input,
+        Activation::Relu => relu(input),
+        Activation::Gelu => gelu(input),
+        Activation::GeluApproximate => gelu_approximate(input),
+        Activation::Silu => silu(input),
     }
 }
 

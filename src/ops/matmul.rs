@@ -1,5 +1,5 @@
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchTensor};
+use burn::backend::ops::{FloatTensorOps, QTensorOps};
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::Tensor;
 use burn_autodiff::ops::broadcast_shape;
 use burn_cubecl::CubeBackend;
@@ -10,6 +10,7 @@ use super::dispatch::{
     Call, Check, Gradients, Named, OnKernels, Op, Outline, Saved, Slot, Spec, or_panic, run_unchecked,
 };
 use crate::bridge::layout::{compact, dense, readable};
+use crate::bridge::quantized::dequantized;
 use crate::bridge::{self, Choice};
 use crate::kernels::matmul::{ProductFamily, result_shape, result_space};
 use crate::tune::{Candidate, Tuner};
@@ -61,6 +62,7 @@ pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tens
 /// Those of [`try_matmul`]; [`Error::Plan`], which names the limit, if the device cannot run the
 /// plan; and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
+    refuse_codes(&rhs)?;
     let call = Call::new(Matmul { plan: Some(plan) }, [lhs, rhs].map(Tensor::into_dispatch))?;
     let (tuner, element) = call.here()?;
     let refused = |refusal| Error::Plan { plan: Box::new(plan), device: tuner.name.to_string(), refusal };
@@ -88,6 +90,7 @@ pub fn matmul_accumulate<const D: usize>(
 /// # Errors
 /// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
+    refuse_codes(rhs)?;
     let call = Call::new(Matmul { plan: None }, [lhs, rhs].map(|it| it.clone().into_dispatch()))?;
     let ((tuner, _), [lhs, rhs]) = (call.here()?, [resolve(lhs)?, resolve(rhs)?]);
     let matmul = bridge::Matmul::new(tuner, &lhs, &rhs).map_err(|reason| Error::NotServed(reason.to_string()))?;
@@ -141,7 +144,7 @@ impl Op for Matmul {
     fn backward(&self, saved: Saved<DispatchTensor>, _: OnKernels<'_>) -> Gradients<DispatchTensor> {
         let Saved { specs, inputs, mut upstream, .. } = saved;
         let (upstream, mut saved) = (upstream.remove(0).expect("the product has a gradient"), inputs.into_iter());
-        let [lhs, rhs] = [saved.next(), saved.next()].map(|it| it.flatten().map(Dispatch::float_transpose));
+        let [lhs, rhs] = [saved.next(), saved.next()].map(|it| it.flatten().map(transposed));
         let gradient = |nth: usize, factors| {
             broadcast_shape::<Dispatch>(run_unchecked(Self { plan: None }, factors), &specs[nth].shape.clone().into())
         };
@@ -150,6 +153,10 @@ impl Op for Matmul {
 
     fn reads_tiles(&self, _: usize) -> bool {
         true
+    }
+
+    fn reads_codes(&self, input: usize) -> bool {
+        input == 1
     }
 
     fn queue_name(&self) -> String {
@@ -202,9 +209,22 @@ impl Op for Accumulate {
         PRODUCT.backward(saved, on_kernels).into_iter().chain([for_target]).collect()
     }
 
+    fn reads_codes(&self, input: usize) -> bool {
+        input == 1
+    }
+
     fn reads_tiles(&self, input: usize) -> bool {
         input < 2
     }
+}
+
+fn transposed(tensor: DispatchTensor) -> DispatchTensor {
+    if tensor.dtype().is_float() { Dispatch::float_transpose(tensor) } else { Dispatch::q_transpose(tensor) }
+}
+
+/// A plan for floats may not suit codes.
+fn refuse_codes<const D: usize>(rhs: &Tensor<D>) -> Result<(), Error> {
+    rhs.dtype().is_float().then_some(()).ok_or_else(|| Error::NotServed(Reason::Quantized.to_string()))
 }
 
 fn check_product<'a>(inputs: &mut Check<'a>) -> Result<(Outline, [Named<'a>; 2]), Error> {
@@ -216,5 +236,5 @@ fn check_product<'a>(inputs: &mut Check<'a>) -> Result<(Outline, [Named<'a>; 2])
 }
 
 fn on_burns_kernel(lhs: &CubeTensor, rhs: &CubeTensor) -> CubeTensor {
-    CubeBackend::float_matmul(readable(lhs.clone()), readable(rhs.clone()))
+    CubeBackend::float_matmul(readable(lhs.clone()), readable(dequantized(rhs.clone(), lhs.dtype)))
 }

@@ -10,6 +10,7 @@ mod convolution;
 mod custom;
 mod dispatch;
 mod linear;
+mod lora;
 mod loss;
 mod matmul;
 mod norm;
@@ -28,7 +29,9 @@ pub use cache::KvCache;
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub(crate) use dispatch::{leave_to_burn, or_panic};
+pub(crate) use linear::activate;
 pub use linear::{linear, linear_with};
+pub use lora::lora_linear;
 pub use loss::{
     LossOptions, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,
     sharded_linear_cross_entropy,

@@ -16,8 +16,8 @@ const PANEL_BYTES: usize = 128;
 
 /// A frozen `[inputs, outputs]` weight in stored tiles, which [`packed_linear`] reads in place.
 ///
-/// Most of Burn's operations panic on such a tensor, so this type gives it out only unpacked. Where no
-/// tile kernel can run, it holds the weight as it came.
+/// Most of Burn's operations panic on such a tensor, so this type gives it out only unpacked. It holds a
+/// quantized weight as it came, and so any where no tile kernel can run.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -216,6 +216,10 @@ impl Op for PackedLinear {
             true => Err(Reason::Invalid("a packed weight is frozen".into())),
             false => self.layer.gradients(tuner, saved),
         }
+    }
+
+    fn reads_codes(&self, input: usize) -> bool {
+        input == 1
     }
 
     fn reads_tiles(&self, input: usize) -> bool {

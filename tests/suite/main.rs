@@ -2,6 +2,8 @@
 
 mod attention;
 mod bad_requests;
+#[path = "../../examples/common/bits.rs"]
+mod bits;
 #[path = "../../examples/common/cnn.rs"]
 mod cnn;
 mod command_lines;
@@ -58,6 +60,7 @@ mod pictures;
 #[path = "../../examples/common/trainer/plot_file.rs"]
 mod plot_file;
 mod process;
+mod quantized;
 mod random_programs;
 mod reductions;
 mod reference;

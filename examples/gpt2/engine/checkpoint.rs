@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::finetuning::Finetuning;
 use super::model::Gpt2;
 use super::pretrained::Pretrained;
+use crate::bits::Bits;
 use crate::runs::{Origin, RunFolder, ensure_finite};
 
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const ABOUT: &str = "about.json";
 const MODEL: &str = "model.bpk";
 const OPTIMIZER: &str = "optimizer.bpk";
@@ -25,6 +26,8 @@ struct About {
     fingerprint: u32,
     /// Format 1 has none.
     origin: Option<Origin>,
+    /// From format 3 on. The model then has quantized weights, and adapters beside them.
+    bits: Option<Bits>,
 }
 
 pub struct Checkpoint {
@@ -35,7 +38,8 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Adds one to `folder`, and then removes those before it.
     pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &Pretrained, origin: &Origin) -> Result<()> {
-        let about = About { format: FORMAT, fingerprint: pretrained.fingerprint(), origin: Some(origin.clone()) };
+        let (fingerprint, origin) = (pretrained.fingerprint(), Some(origin.clone()));
+        let about = About { format: FORMAT, fingerprint, origin, bits: training.bits };
         folder.add(name(training.step), |path| {
             fs::create_dir(path)?;
             training.model.clone().into_record().save(path.join(MODEL))?;
@@ -76,11 +80,20 @@ impl Checkpoint {
 
     /// Its weights, in the model that they were trained from.
     pub fn load(&self, pretrained: &Pretrained, device: &Device) -> Result<Gpt2> {
-        self.about(pretrained)?;
+        let (bits, mut model) = (self.about(pretrained)?.bits, pretrained.config.init(device));
+        if let Some(bits) = bits {
+            pretrained.config.ensure_quantizable()?;
+            model = model.quantized(bits).with_adapters();
+        }
         self.read(MODEL, |path| {
             ensure_finite(path)?;
-            Ok(pretrained.config.init(device).try_load_record(ModuleRecord::load(path)?)?)
+            Ok(model.try_load_record(ModuleRecord::load(path)?)?)
         })
+    }
+
+    /// How its weights are quantized, if they are.
+    pub fn bits(&self, pretrained: &Pretrained) -> Result<Option<Bits>> {
+        Ok(self.about(pretrained)?.bits)
     }
 
     pub fn resume(&self, pretrained: &Pretrained, origin: &Origin, device: &Device) -> Result<Finetuning> {
@@ -90,7 +103,7 @@ impl Checkpoint {
             ensure_finite(path)?;
             Ok(optimizer.load(path)?)
         })?;
-        Ok(Finetuning { model, optimizer, step: self.step })
+        Ok(Finetuning { model, optimizer, step: self.step, bits: self.bits(pretrained)? })
     }
 
     fn about(&self, pretrained: &Pretrained) -> Result<About> {

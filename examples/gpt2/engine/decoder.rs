@@ -2,20 +2,19 @@
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
-use burn_tile::nn::PackedLinear;
 use burn_tile::ops::KvCache;
 
-use super::model::{Gpt2, tokens};
+use super::model::{Gpt2, Layer, tokens};
 
-pub struct Decoder<'a> {
-    model: &'a Gpt2<PackedLinear>,
+pub struct Decoder<'a, L> {
+    model: &'a Gpt2<L>,
     device: Device,
     caches: Vec<KvCache>,
 }
 
-impl<'a> Decoder<'a> {
+impl<'a, L: Layer> Decoder<'a, L> {
     /// It will be fed up to `positions` tokens.
-    pub fn new(model: &'a Gpt2<PackedLinear>, positions: usize, device: &Device) -> Self {
+    pub fn new(model: &'a Gpt2<L>, positions: usize, device: &Device) -> Self {
         Self { model, device: device.clone(), caches: vec![KvCache::new(positions); model.h.len()] }
     }
 

@@ -5,17 +5,25 @@ use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 
 use super::model::Gpt2;
+use crate::bits::Bits;
 
 pub struct Finetuning {
     pub model: Gpt2,
     pub(super) optimizer: ModuleOptimizer,
     /// Steps taken so far.
     pub step: usize,
+    /// Those of a quantized model, of which only the adapters learn.
+    pub bits: Option<Bits>,
 }
 
 impl Finetuning {
     pub fn new(model: Gpt2) -> Self {
-        Self { model, optimizer: AdamWConfig::new().init(), step: 0 }
+        Self { model, optimizer: AdamWConfig::new().init(), step: 0, bits: None }
+    }
+
+    /// `model` is quantized to `bits`.
+    pub fn of_adapters(model: Gpt2, bits: Bits) -> Self {
+        Self { bits: Some(bits), ..Self::new(model.with_adapters()) }
     }
 
     /// One step on windows of equal length. Gives the loss before it.

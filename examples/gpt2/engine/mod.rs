@@ -6,5 +6,6 @@ mod files;
 pub mod finetuning;
 pub mod model;
 pub mod pretrained;
+mod quantizing;
 pub mod tokenizing;
 mod weights;

@@ -144,12 +144,22 @@ impl Gpt2 {
     }
 
     pub fn packed(self) -> Gpt2<PackedLinear> {
-        let pack = |Linear { weight, bias, .. }| PackedLinear::from(burn::nn::Linear { weight, bias });
+        let mut packed =
+            self.map_layers(|Linear { weight, bias, .. }| PackedLinear::from(burn::nn::Linear { weight, bias }));
+        packed
+            .h
+            .iter_mut()
+            .for_each(|it| it.mlp.c_fc = it.mlp.c_fc.clone().with_activation(Activation::GeluApproximate));
+        packed
+    }
+
+    /// Changes each linear layer of the blocks.
+    pub(super) fn map_layers<L>(self, change: impl Fn(Linear) -> L) -> Gpt2<L> {
         let block = |Block { ln_1, attn, ln_2, mlp }: Block<Linear>| Block {
             ln_1,
-            attn: Attention { c_attn: pack(attn.c_attn), c_proj: pack(attn.c_proj) },
+            attn: Attention { c_attn: change(attn.c_attn), c_proj: change(attn.c_proj) },
             ln_2,
-            mlp: Mlp { c_fc: pack(mlp.c_fc).with_activation(Activation::GeluApproximate), c_proj: pack(mlp.c_proj) },
+            mlp: Mlp { c_fc: change(mlp.c_fc), c_proj: change(mlp.c_proj) },
         };
         let Self { wte, wpe, h, ln_f, heads } = self;
         Gpt2 { wte, wpe, h: h.into_iter().map(block).collect(), ln_f, heads }

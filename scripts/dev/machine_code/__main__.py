@@ -12,7 +12,7 @@ from pathlib import Path
 from . import budgets, counts, cuda
 from .exporter import Job, export
 
-OPS = ["matmul", "matmul-bias-exp", "packed-matmul", "linear", "conv", "sum", "softmax", "layer-norm", "cross-entropy"]
+OPS = ["matmul", "matmul-bias-exp", "packed-matmul", "q4-matmul", "q8-matmul", "linear", "conv", "sum", "softmax", "layer-norm", "cross-entropy"]
 OPS += ["attention", "attention-causal", "attention-decoding"]
 
 
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms; "
         "an attention has M queries, heads of N and K keys",
     )
-    parser.add_argument("--plan", help="for one of the three matmuls, in place of the untimed pick")
+    parser.add_argument("--plan", help="for a matmul, in place of the untimed pick")
     parser.add_argument("--out", type=Path, help="a folder for each launch's code. The first tile kernel's is `main`")
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("extents", metavar="MxNxK", type=extents, nargs="?")

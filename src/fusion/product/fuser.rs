@@ -2,9 +2,11 @@
 
 use std::slice;
 
+use burn::backend::DType;
 use burn_cubecl::CubeDevice;
 use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
 
+use super::dequantized::Dequantized;
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
@@ -53,7 +55,7 @@ fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {
 
 #[derive(Clone)]
 enum State {
-    /// Nothing but views so far.
+    /// Nothing but views so far, and perhaps a weight that is dequantized.
     Waiting,
     /// Something else came first.
     Blocked,
@@ -76,17 +78,18 @@ pub struct ProductFuser {
     device: CubeDevice,
     operations: Vec<OperationIr>,
     views: Vec<usize>,
+    dequantized: Option<Dequantized>,
     state: State,
 }
 
 impl ProductFuser {
     pub fn new(device: CubeDevice) -> Self {
-        Self { device, operations: Vec::new(), views: Vec::new(), state: State::Waiting }
+        Self { device, operations: Vec::new(), views: Vec::new(), dequantized: None, state: State::Waiting }
     }
 
     /// Waiting behind views need not hold the queue back: they run alone at no cost.
     pub fn is_open(&self) -> bool {
-        matches!(self.state, State::Fusing { open: true, .. })
+        matches!((&self.state, &self.dequantized), (State::Fusing { open: true, .. }, _) | (State::Waiting, Some(_)))
     }
 
     /// How many operations it takes, if it has found a product.
@@ -101,7 +104,15 @@ impl ProductFuser {
         let (mut tensors, choice) = as_product(&self.operations[*product]).expect("fusing starts at a product");
         tensors.out = tracer.product().clone();
         let (summed, epilogue) = (summed.clone(), tracer.finish());
-        let fused = Fused { position: *product, last_sum: *last_sum, tensors, summed, choice, epilogue };
+        let fused = Fused {
+            position: *product,
+            last_sum: *last_sum,
+            tensors,
+            summed,
+            choice,
+            epilogue,
+            dequantized: self.dequantized.clone(),
+        };
         Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), fused)
     }
 
@@ -120,8 +131,19 @@ impl ProductFuser {
             matches!(self.state, State::Waiting | State::Fusing { open: true, .. }) && self.can_hoist(operation);
         match &mut self.state {
             _ if hoistable => self.views.push(position),
+            State::Waiting if self.dequantized.as_mut().is_some_and(|it| it.follow(operation).is_some()) => {}
+            State::Waiting if self.dequantized.is_none() && Dequantized::of(operation).is_some() => {
+                self.dequantized = Dequantized::of(operation);
+            }
             State::Waiting => {
-                self.state = match as_product(operation) {
+                let takes_it = |(product, choice): &(MatmulOpIr, Choice), weight: &Dequantized| {
+                    weight.ends_in(&product.rhs)
+                        && product.lhs.id != product.rhs.id
+                        && !matches!(choice, Choice::Pinned(_))
+                };
+                self.state = match as_product(operation)
+                    .filter(|it| self.dequantized.iter().all(|weight| takes_it(it, weight)))
+                {
                     Some((product, _)) => {
                         let tracer = Box::new(tracer(&self.device, product.out));
                         State::Fusing { product: position, last_sum: position, summed: Vec::new(), tracer, open: true }
@@ -132,7 +154,11 @@ impl ProductFuser {
             State::Fusing { product, last_sum, summed, tracer, open: open @ true } => {
                 // A pinned plan was checked against the product as it was written.
                 let is_pinned = matches!(as_product(&self.operations[*product]), Some((_, Choice::Pinned(_))));
-                match as_batch_sum(operation, tracer.product()).filter(|_| tracer.is_empty() && !is_pinned) {
+                let is_quantized = |it: &TensorIr| matches!(it.dtype, DType::QFloat(_));
+                let has_codes = self.dequantized.is_some() || self.operations[*product].inputs().any(is_quantized);
+                match as_batch_sum(operation, tracer.product())
+                    .filter(|_| tracer.is_empty() && !is_pinned && !has_codes)
+                {
                     Some((dimensions, sum)) => {
                         summed.extend(dimensions);
                         *last_sum = position;

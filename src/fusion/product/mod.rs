@@ -1,5 +1,6 @@
 //! Takes over Burn's products.
 
+mod dequantized;
 mod fuser;
 mod segment;
 

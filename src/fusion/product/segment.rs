@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
-use burn_cubecl::CubeDevice;
+use burn::backend::TensorMetadata;
+use burn::backend::ops::FloatTensorOps;
 use burn_cubecl::kernel::untile;
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_ir::{MatmulOpIr, OperationIr};
 use derive_new::new;
 
+use super::dequantized::Dequantized;
 use crate::Reason;
-use crate::bridge::{Choice, Matmul, element};
+use crate::bridge::quantized::{dequantized, is_quantized};
+use crate::bridge::{Choice, Matmul, element, record_unplanned};
 use crate::fusion::context::{guarded, peek, register};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::fusion::trace::densify_indices;
+use crate::fusion::unfused;
 use crate::tile::Producer;
 use crate::tune::Tuner;
 
@@ -27,6 +33,24 @@ pub struct Fused {
     pub summed: Vec<usize>,
     pub choice: Choice,
     pub epilogue: Option<Epilogue>,
+    /// What the right operand would have been made from.
+    pub dequantized: Option<Dequantized>,
+}
+
+impl Fused {
+    fn operands(&self, context: &Context) -> Option<[CubeTensor; 2]> {
+        let rhs = match &self.dequantized {
+            Some(weight) if weight.is_transposed => transposed(peek(context, &weight.codes)?),
+            Some(weight) => peek(context, &weight.codes)?,
+            None => peek(context, &self.tensors.rhs)?,
+        };
+        Some([peek(context, &self.tensors.lhs)?, rhs])
+    }
+}
+
+/// A quantized one too.
+fn transposed(tensor: CubeTensor) -> CubeTensor {
+    CubeBackend::float_transpose(tensor)
 }
 
 #[derive(new)]
@@ -45,13 +69,21 @@ pub struct Segment {
 impl Segment {
     /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
     fn run_on_tiles(&self, fused: &Fused, context: &mut Context, fallback: Fallback<'_>) -> Result<(), Reason> {
-        let operands = peek(context, &fused.tensors.lhs).zip(peek(context, &fused.tensors.rhs));
-        let (lhs, rhs) = operands.ok_or(Reason::MissingTensor)?;
+        let ([lhs, rhs], out) = (fused.operands(context).ok_or(Reason::MissingTensor)?, &fused.tensors.out);
+        if !out.dtype.is_float() && is_quantized(&lhs) | is_quantized(&rhs) {
+            let reason = Reason::OtherScheme("the result is quantized too");
+            record_unplanned(&self.tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone());
+            return Err(reason);
+        }
+        // Kernels read codes on the right. If both sides have some, the left ones are the activations.
+        let is_mirrored = is_quantized(&lhs) && !is_quantized(&rhs);
+        let [lhs, rhs] = if is_mirrored { [rhs, lhs].map(transposed) } else { [dequantized(lhs, out.dtype), rhs] };
         let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
-        let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0) else {
+        let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0 && !is_mirrored)
+        else {
             let result = matmul.compute(fused.choice)?;
-            register(context, &fused.tensors.out, result);
+            register(context, out, if is_mirrored { transposed(result) } else { result });
             self.fused_from(fused.last_sum + 1).for_each(|position| fallback(position).run(context));
             return Ok(());
         };
@@ -99,11 +131,13 @@ impl segment::Segment for Segment {
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         for &position in &self.unfused {
-            fallback(position).run(context);
+            unfused::run(&self.operations[position], context, &|_| fallback(position));
         }
         let fused = &self.fused;
         densify_indices(&self.operations, context);
         if self.run_on_tiles(fused, context, fallback).is_err() {
+            let dequantizing = self.fused_from(0).take_while(|position| *position < fused.position);
+            dequantizing.for_each(|position| fallback(position).run(context));
             let stays_tiled = self.untile_if_unreadable(fused, context);
             if stays_tiled {
                 // Burn's fused kernels panic on such an operand.

@@ -58,7 +58,13 @@ pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
         |it: &OperationIr| matches!(as_base(it), Some(BaseOperationIr::Select(_) | BaseOperationIr::Gather(_)));
     let shares_an_input =
         |other: &OperationIr| other.inputs().any(|read| operation.inputs().any(|it| it.id == read.id));
-    if loses_a_rounding(operation, earlier) {
+    // A product may read a matrix's codes itself, and a reshape of codes has a check of its own.
+    let takes_codes =
+        operation.inputs().any(|it| matches!(it.dtype, DType::QFloat(_)) && !matches!(operation, OperationIr::Drop(_)));
+    let is_matrix = operation.inputs().any(|it| it.shape.iter().filter(|extent| **extent != ONE).count() > 1);
+    if loses_a_rounding(operation, earlier)
+        || (takes_codes && (as_base(operation).is_some() || (is_matrix && !earlier.is_empty())))
+    {
         return false;
     }
     if is_second_layout(operation) {

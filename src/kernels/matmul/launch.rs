@@ -1,12 +1,13 @@
 use cubecl::prelude::*;
 
 use super::cost::{self, Access};
-use super::kernel::{Blueprint, tile_product};
+use super::kernel::{Blueprint, tile_product, tile_quantized_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Executor, FactorsLaunch, Instruction, Launcher, Load, OutputLaunch, Plan, Planes, Producer, Refusal, Ring,
-    Sink, launch,
+    Class, Executor, FactorsLaunch, Instruction, LANES, Launcher, Load, OptionalLaunch, OutputLaunch, Plan, Planes,
+    Producer, QuantizedFactorsLaunch, Refusal, Ring, Scratch, Sink, launch,
 };
+use crate::tune::Tunable;
 
 /// A product, with a plan that its device can run.
 pub struct Launch<'a> {
@@ -30,12 +31,25 @@ impl<'a> Launch<'a> {
         // Narrow lines take more registers than the plan was sized for.
         while kernel.instruction == Instruction::Mma
             && kernel.partitioning.k.registers > 1
+            && product.quantization.is_none()
             && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel))
         {
             kernel.partitioning.k.registers /= 2;
         }
         let widths = product.compiled_widths(&kernel, executor.hardware.class);
+        if let Some(quantization) = &product.quantization {
+            product.family().check(&plan, &executor.hardware)?;
+            if plan.load == Load::Direct {
+                kernel.partitioning.width = quantization.scheme.per_line().max(plan.partitioning.width);
+            }
+        }
         Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product, kernel, widths })
+    }
+
+    fn scratch<S: Numeric>(&self) -> Result<OptionalLaunch<Scratch<S>>, Refusal> {
+        let (Launcher { executor, grid, .. }, element) = (&self.launcher, self.product.element());
+        let bytes = self.kernel.shared_bytes(element);
+        Ok(executor.stand_in_memory(self.kernel.load != Load::Direct, grid.cubes, bytes, element)?.into())
     }
 
     /// The types that the operands are stored and staged as.
@@ -66,6 +80,7 @@ impl Product {
             along_k: projections[nth].runs_along_k(),
             width: widths[nth],
             borders: projections[nth].borders.len(),
+            codes: None,
         })
     }
 
@@ -88,7 +103,18 @@ impl Product {
 
     /// Elements in a line of each operand.
     fn widths(&self, plan: &Plan) -> [usize; 2] {
-        [self.lhs.width(plan.partitioning.m, plan), self.rhs.width(plan.partitioning.n, plan)]
+        let (p, right) = (&plan.partitioning, self.codes_in_line(plan));
+        let right = right.map_or_else(|| self.rhs.width(p.n, plan), |codes| codes.min(self.rhs.owned(p.n, plan)));
+        [self.lhs.width(p.m, plan), right]
+    }
+
+    /// In one load of a quantized operand. A stage's are few enough that every unit has one to load.
+    fn codes_in_line(&self, plan: &Plan) -> Option<usize> {
+        let (quantization, p) = (self.quantization.as_ref()?, &plan.partitioning);
+        let packed = if self.rhs.projection.runs_along_k() { p.k } else { p.n };
+        let each = (p.n.tile() * p.k.tile() / (p.planes() * LANES)).max(quantization.scheme.per_word());
+        let most = if plan.load == Load::Direct { packed.registers } else { packed.tile() | each.next_power_of_two() };
+        Some(quantization.line(&self.rhs, most))
     }
 }
 
@@ -109,19 +135,55 @@ impl Producer for Launch<'_> {
         let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
         let address = hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
-        let factors =
-            FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware));
-        let (on, element) = ((executor, grid.cubes, ring.units), self.product.element());
-        let scratch =
-            executor.stand_in_memory(*load != Load::Direct, grid.cubes, plan.shared_bytes(element), element)?.into();
+        let on = (executor, grid.cubes, ring.units);
+        let schedule = grid.argument();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            launch!(
-                on,
-                tile_product::<K>(address, left, right, output, factors, scratch, grid.argument(), blueprint, types)
-            )
-        };
+            if let Some((quantization, codes)) =
+                self.product.quantization.as_ref().zip(self.product.codes_in_line(plan))
+            {
+                let shape = rhs.stage_shape(rhs.projection.runs_along_k(), p.n, plan, right, hardware);
+                let factors = QuantizedFactorsLaunch::new(
+                    lhs.argument(p.m, plan, left, hardware),
+                    quantization.argument(rhs, codes, shape),
+                );
+                let types = [types[0], types[2]];
+                launch!(
+                    on,
+                    tile_quantized_product::<K>(
+                        address,
+                        left,
+                        right,
+                        output,
+                        factors,
+                        self.scratch()?,
+                        schedule,
+                        blueprint,
+                        types
+                    )
+                );
+            } else {
+                let factors = FactorsLaunch::new(
+                    lhs.argument(p.m, plan, left, hardware),
+                    rhs.argument(p.n, plan, right, hardware),
+                );
+                launch!(
+                    on,
+                    tile_product::<K>(
+                        address,
+                        left,
+                        right,
+                        output,
+                        factors,
+                        self.scratch()?,
+                        schedule,
+                        blueprint,
+                        types
+                    )
+                );
+            }
+        }
         Ok(())
     }
 }

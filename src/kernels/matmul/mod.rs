@@ -7,6 +7,8 @@ mod kernel;
 mod launch;
 mod plans;
 mod problem;
+#[cfg(test)]
+mod quantized_tests;
 mod self_check;
 #[cfg(test)]
 mod tests;

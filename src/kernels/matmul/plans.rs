@@ -3,7 +3,9 @@
 use super::cost;
 use super::self_check::self_check;
 use crate::signature::Signature;
-use crate::tile::{Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Refusal, Space};
+use crate::tile::{
+    Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Refusal, Scheme, Space,
+};
 use crate::tune::Family;
 use crate::tune::cost::Demand;
 
@@ -14,6 +16,11 @@ pub enum ProductFamily {
     Gathered,
     /// For arithmetic other than a multiply-add, which only a unit's own registers can do.
     DirectOnly,
+    /// For a right operand of codes, which are packed along `k` or across it.
+    Quantized {
+        scheme: Scheme,
+        along_k: bool,
+    },
 }
 
 impl Family for ProductFamily {
@@ -28,14 +35,28 @@ impl Family for ProductFamily {
     /// are then free to follow the batch, since they change no sum.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
         let on_fragments = *self != Self::DirectOnly && cost::favours_fragments(bucket.element, hardware);
+        // A quantized product adds its terms in groups, which a unit's runs decide.
+        let groups_alike = |Plan { partitioning: p, load, .. }: &Plan| match *self {
+            Self::Quantized { scheme, along_k } => {
+                let (packed, other) = if along_k { (p.k, p.n) } else { (p.n, p.k) };
+                *load == Load::Direct && packed.registers == scheme.per_word() && (along_k || other.registers == 4)
+            }
+            _ => true,
+        };
         let keeps_order = |(plan, _): &(Plan, Demand)| match plan.instruction {
             Instruction::Matrix | Instruction::Mma => on_fragments,
-            Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1,
+            Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1 && groups_alike(plan),
         };
         self.kernels(bucket, hardware).into_iter().filter(keeps_order).collect()
     }
 
     fn check(&self, plan: &Plan, _: &Hardware) -> Result<(), Refusal> {
+        if let Self::Quantized { scheme, along_k } = *self {
+            let packed = if along_k { plan.partitioning.k } else { plan.partitioning.n };
+            let codes = if plan.load == Load::Direct { packed.registers } else { packed.tile() };
+            Refusal::unless(codes.is_multiple_of(scheme.per_word()), "codes are loaded in whole words")?;
+            Refusal::unless(!matches!(plan.load, Load::Tma(_)), "no tensor map describes codes")?;
+        }
         Refusal::unless(
             *self != Self::DirectOnly || plan.load == Load::Direct,
             "a custom kernel loads directly into registers",
@@ -58,7 +79,14 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
     let line = hardware.line(bucket.element);
     let mut plans = Vec::new();
     let mut add = |levels: Levels, instruction, loads: &[Load]| {
-        for partitioning in levels.partitionings(&bucket.space) {
+        // Whole words of codes must be on offer, however few the columns or the terms.
+        let least = bucket.scheme().map_or(1, |it| it.per_word());
+        let space = Space {
+            n: bucket.space.n.max(if bucket.along_k[1] { 1 } else { least }),
+            k: bucket.space.k.max(least),
+            ..bucket.space
+        };
+        for partitioning in levels.partitionings(&space) {
             let each = loads.iter().map(|&load| Plan { partitioning, instruction, load, merge: Merge::Whole });
             plans.extend(each.filter(|plan| plan.check_tiles(bucket.element, hardware).is_ok()));
         }
@@ -76,6 +104,15 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
         kept_registers: if on_cpu { &[1, 2, 3, 4, 6, 8, 12, 16, 24, 32] } else { &[1, 2, 4, 8, 16] },
         k_registers: if on_cpu { &[1, 2, 4, 8, 16] } else { &[4, 8, 16] },
         widths: if on_cpu { vec![1, line] } else { vec![line] },
+    };
+    let direct = match bucket.scheme() {
+        Some(_) => Levels {
+            kept_registers: &[1, 2, 4, 8, 16, 32],
+            k_registers: &[1, 2, 4, 8, 16, 32],
+            widths: vec![line],
+            ..direct
+        },
+        None => direct,
     };
     add(direct, Instruction::Fma, &[Load::Direct]);
 

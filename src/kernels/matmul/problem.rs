@@ -1,7 +1,7 @@
 use cubecl::server::Handle;
 use cubecl::zspace::metadata::Metadata;
 
-use crate::tile::{Axis, Element, Operand, Projection, Space};
+use crate::tile::{Axis, Element, Operand, Projection, Quantization, Space};
 
 /// A tensor as a framework holds it, with an axis for each logical dimension.
 #[derive(Clone)]
@@ -62,6 +62,8 @@ pub struct Product {
     pub space: Space,
     pub lhs: Operand,
     pub rhs: Operand,
+    /// That of `rhs`, if it has one.
+    pub quantization: Option<Quantization>,
 }
 
 impl Product {
@@ -97,7 +99,7 @@ impl Product {
         let (left, right) = (&lhs.projection, &rhs.projection);
         let space =
             Space { batch: left.batch.extent(), m: left.free.extent(), n: right.free.extent(), k: left.k.extent() };
-        Self { operation, space, lhs, rhs }
+        Self { operation, space, lhs, rhs, quantization: None }
     }
 
     pub fn element(&self) -> Element {

@@ -10,11 +10,12 @@ use crate::tune::{Family, Tunable};
 impl Tunable for Product {
     fn signature(&self) -> Signature {
         let (element, along_k) = (self.element(), [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()));
-        let overlap =
-            [&self.lhs, &self.rhs].map(|it| if self.operation == Self::PLAIN { 1 } else { it.projection.overlap() });
+        let overlap = [&self.lhs, &self.rhs].map(|it| {
+            if self.operation == Self::PLAIN || self.quantization.is_some() { 1 } else { it.projection.overlap() }
+        });
         Signature {
             operation: self.operation,
-            notation: Notation::Matrices,
+            notation: self.quantization.as_ref().map_or(Notation::Matrices, |it| Notation::Quantized(it.scheme)),
             element,
             space: self.space,
             along_k,
@@ -23,7 +24,11 @@ impl Tunable for Product {
     }
 
     fn family(&self) -> Arc<dyn Family> {
-        Arc::new(if self.operation == Self::PLAIN { ProductFamily::AnyLoad } else { ProductFamily::Gathered })
+        Arc::new(match &self.quantization {
+            Some(it) => ProductFamily::Quantized { scheme: it.scheme, along_k: self.rhs.projection.runs_along_k() },
+            None if self.operation == Self::PLAIN => ProductFamily::AnyLoad,
+            None => ProductFamily::Gathered,
+        })
     }
 
     fn result(&self) -> ([usize; 2], Element) {

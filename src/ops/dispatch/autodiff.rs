@@ -33,11 +33,7 @@ where
     fn run_job(job: Job, Inputs(inputs): Inputs<Self>) -> Vec<FloatTensor<Self>> {
         let wanted: Vec<bool> = inputs.iter().map(|it| matches!(it, Input::Float(it) if it.is_tracked())).collect();
         let forward = |inputs: Vec<Input<Self>>, training| {
-            let inner = inputs.into_iter().map(|input| match input {
-                Input::Float(tensor) => Input::Float(tensor.into_primitive()),
-                Input::Int(tensor) => Input::Int(tensor),
-                Input::Bool(tensor) => Input::Bool(tensor),
-            });
+            let inner = inputs.into_iter().map(untracked);
             B::run_job(Job { pass: Pass::Forward { training }, ..job.clone() }, Inputs(inner.collect()))
         };
         if !wanted.contains(&true) {
@@ -53,14 +49,14 @@ where
         let keep = |(nth, input): (usize, &Input<Self>)| match input {
             _ if !saves(Slot::Input(nth)) => None,
             Input::Float(tensor) => Some(Kept::Checkpoint(hub.checkpoint(tensor))),
-            Input::Int(tensor) => Some(Kept::Held(Input::Int(tensor.clone()))),
-            Input::Bool(tensor) => Some(Kept::Held(Input::Bool(tensor.clone()))),
+            other => Some(Kept::Held(untracked(other.clone()))),
         };
         let kept = inputs.iter().enumerate().map(keep).collect();
         let specs = inputs.iter().map(|it| match it {
             Input::Float(tensor) => Spec::of(tensor),
             Input::Int(tensor) => Spec::of(tensor),
             Input::Bool(tensor) => Spec::of(tensor),
+            Input::Quantized(tensor) => Spec::of(tensor),
         });
         let specs = specs.collect();
 
@@ -79,6 +75,15 @@ where
         let record =
             |(nth, result)| Post(mailbox.clone(), nth).prepare::<C>([hub.node()]).compute_bound().stateless(result);
         results.into_iter().enumerate().map(record).collect()
+    }
+}
+
+fn untracked<B: Extension, C: CheckpointStrategy>(input: Input<Autodiff<B, C>>) -> Input<B> {
+    match input {
+        Input::Float(tensor) => Input::Float(tensor.into_primitive()),
+        Input::Int(tensor) => Input::Int(tensor),
+        Input::Bool(tensor) => Input::Bool(tensor),
+        Input::Quantized(tensor) => Input::Quantized(tensor),
     }
 }
 

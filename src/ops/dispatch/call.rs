@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
+use burn::backend::ops::{FloatTensorOps, QTensorOps};
+use burn::backend::{DType, Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
 use burn::tensor::{Device, Tensor};
 
 use super::check::{Check, Outline, Spec, describe};
@@ -33,7 +33,14 @@ pub struct Call<O> {
 
 impl<O: Op> Call<O> {
     pub fn new(op: O, inputs: impl IntoIterator<Item = DispatchTensor>) -> Result<Self, Error> {
-        let inputs: Vec<DispatchTensor> = inputs.into_iter().collect();
+        let mut inputs: Vec<DispatchTensor> = inputs.into_iter().collect();
+        // `quantize_weights` takes biases and the scales of norms too.
+        let (dtype, is_quantized) = (inputs[0].dtype(), |it: &DispatchTensor| matches!(it.dtype(), DType::QFloat(_)));
+        for (nth, input) in inputs.iter_mut().enumerate().filter(|(_, it)| dtype.is_float() && is_quantized(it)) {
+            if !op.reads_codes(nth) {
+                *input = Dispatch::dequantize(input.clone(), dtype.into());
+            }
+        }
         let (outline, place) = vet(&op, &inputs.iter().map(describe).collect::<Vec<_>>())?;
         Ok(Self { op, inputs, outline, place })
     }
@@ -142,11 +149,7 @@ pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Re
 #[cfg_attr(not(feature = "remote"), allow(unused_variables))]
 fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, Reason> {
     let (first, device) = &inputs[0];
-    let element = || {
-        let mut floats = inputs.iter().filter(|(spec, _)| spec.is_float());
-        floats.try_for_each(|(other, _)| element(first.dtype, other.dtype).map(drop))?;
-        element(first.dtype, first.dtype)
-    };
+    let element = || element(first.dtype, first.dtype);
     match device.as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
         DispatchDevice::Cube(device) => Ok(Place::Here(crate::bridge::open(&device.client()), element()?)),

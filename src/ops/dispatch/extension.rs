@@ -1,6 +1,6 @@
 //! The one backend extension, which runs any job.
 
-use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor};
+use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
 use burn::backend::{
     Backend, BackendTensor, DType, Dispatch, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
     ExtensionType, TensorMetadata, backend_extension,
@@ -20,6 +20,7 @@ pub trait Extension: Backend {
 pub fn run(job: Job, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
     let sort = |it: DispatchTensor| match it.dtype() {
         DType::Bool(_) => Input::Bool(it),
+        DType::QFloat(_) => Input::Quantized(it),
         dtype if dtype.is_float() => Input::Float(it),
         _ => Input::Int(it),
     };
@@ -34,6 +35,7 @@ pub enum Input<B: Backend> {
     Float(FloatTensor<B>),
     Int(IntTensor<B>),
     Bool(BoolTensor<B>),
+    Quantized(QuantizedTensor<B>),
 }
 
 impl<B: Backend> From<Input<B>> for BackendTensor<B> {
@@ -42,6 +44,7 @@ impl<B: Backend> From<Input<B>> for BackendTensor<B> {
             Input::Float(tensor) => Self::Float(tensor),
             Input::Int(tensor) => Self::Int(tensor),
             Input::Bool(tensor) => Self::Bool(tensor),
+            Input::Quantized(tensor) => Self::Quantized(tensor),
         }
     }
 }
@@ -58,6 +61,7 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
                 Input::Float(_) => Input::Float,
                 Input::Int(_) => Input::Int,
                 Input::Bool(_) => Input::Bool,
+                Input::Quantized(_) => Input::Quantized,
             };
             sort(DispatchTensor { kind: map_kind(input.into()), autodiff })
         };
@@ -72,6 +76,7 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
             Input::<Dispatch>::Float(tensor) => Input::Float(unwrap_kind(tensor).float()),
             Input::Int(tensor) => Input::Int(unwrap_kind(tensor).int()),
             Input::Bool(tensor) => Input::Bool(unwrap_kind(tensor).bool()),
+            Input::Quantized(tensor) => Input::Quantized(unwrap_kind(tensor).quantized()),
         };
         Self(target.0.into_iter().map(unwrap).collect())
     }
@@ -85,7 +90,10 @@ impl<B: Backend> ExtensionType<B> for Inputs<B> {
     }
 
     fn autodiff_context(target: &Self::Target) -> DispatchAutodiffContext {
-        let contexts = target.0.iter().map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it))| it.autodiff);
+        let contexts = target
+            .0
+            .iter()
+            .map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it) | Input::Quantized(it))| it.autodiff);
         contexts.fold(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::merge)
     }
 }

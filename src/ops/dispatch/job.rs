@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::check::{Outline, Spec};
 use super::op::{Op, Saved};
 use crate::Reason;
+use crate::bridge::quantized::{is_quantized, readable_weight};
 use crate::tune::Tuner;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,7 +53,11 @@ impl Job {
 
     /// Gives at least the [outputs](Self::outputs).
     pub fn run(&self, tuner: &Tuner, tensors: Vec<CubeTensor>) -> Result<Vec<CubeTensor>, Reason> {
-        let readable = |nth: usize, tensor| if self.op.reads_tiles(nth) { tensor } else { untile(tensor) };
+        let readable = |nth: usize, tensor| match tensor {
+            _ if is_quantized(&tensor) => readable_weight(tuner, tensor, self.outline.results[0].dtype),
+            _ if self.op.reads_tiles(nth) => tensor,
+            _ => untile(tensor),
+        };
         let mut tensors = tensors.into_iter();
         match &self.pass {
             Pass::Forward { training } => {

@@ -51,6 +51,11 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
         false
     }
 
+    /// Whether it reads this input's codes, if that is quantized. Any other but the first is dequantized beforehand.
+    fn reads_codes(&self, _input: usize) -> bool {
+        false
+    }
+
     /// Whether a server can run it.
     #[cfg_attr(not(feature = "remote"), allow(dead_code))]
     fn travels(&self) -> bool {

@@ -19,8 +19,11 @@ type Queued = FloatTensor<Fusion<CubeBackend>>;
 
 impl Extension for Fusion<CubeBackend> {
     fn run_job(job: Job, inputs: Inputs<Self>) -> Vec<Queued> {
-        let inputs: Vec<Queued> =
-            inputs.0.into_iter().map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it))| it).collect();
+        let inputs: Vec<Queued> = inputs
+            .0
+            .into_iter()
+            .map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it) | Input::Quantized(it))| it)
+            .collect();
         enqueue(&inputs[0].client.clone(), job.queue_name(), inputs, job.outputs(), move |tensors| {
             job.run(&Tuner::of(&tensors[0].client), tensors).map_err(|reason| format!("{}: {reason}", job.op.name()))
         })

@@ -59,8 +59,11 @@ pub fn is_attached(device: &RemoteDevice) -> bool {
 
 impl Extension for Remote {
     fn run_job(job: Job, inputs: Inputs<Self>) -> Vec<FloatTensor<Self>> {
-        let inputs: Vec<_> =
-            inputs.0.into_iter().map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it))| it).collect();
+        let inputs: Vec<_> = inputs
+            .0
+            .into_iter()
+            .map(|(Input::Float(it) | Input::Int(it) | Input::Bool(it) | Input::Quantized(it))| it)
+            .collect();
         let client = CustomOpClient::new(&inputs[0].device());
         let inputs: Vec<TensorIr> = inputs.into_iter().map(|it| it.into_ir()).collect();
         let outputs = job.outputs().into_iter();

@@ -8,6 +8,7 @@ mod non_finite;
 mod operand;
 mod optional;
 mod projection;
+mod quantization;
 mod read_only;
 mod rows;
 
@@ -19,5 +20,6 @@ pub use non_finite::{are_nan, is_finite, is_nan};
 pub use operand::*;
 pub use optional::{Optional, OptionalLaunch};
 pub use projection::*;
+pub use quantization::*;
 pub use read_only::*;
 pub use rows::*;

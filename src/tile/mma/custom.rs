@@ -68,6 +68,8 @@ pub struct CustomInputs<E: Numeric, V: Size> {
 
 #[cube]
 impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
+    type Readers = Sequence<Reader>;
+
     fn readers(operands: &CustomInputs<E, V>, tile: &RegisterTile, job: &Job) -> Sequence<Reader> {
         let p = comptime![tile.partitioning];
         let mut readers = Sequence::new();

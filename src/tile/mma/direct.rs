@@ -9,9 +9,12 @@ use crate::tile::split_k::Job;
 /// What a unit does with operands `O` that it reads itself.
 #[cube]
 pub trait Arithmetic<O: CubeType> {
-    fn readers(operands: &O, tile: &RegisterTile, job: &Job) -> Sequence<Reader>;
+    /// Where its lines start.
+    type Readers: CubeType;
 
-    fn add_run(operands: &O, readers: &Sequence<Reader>, tile: &mut RegisterTile, run: &Run);
+    fn readers(operands: &O, tile: &RegisterTile, job: &Job) -> Self::Readers;
+
+    fn add_run(operands: &O, readers: &Self::Readers, tile: &mut RegisterTile, run: &Run);
 }
 
 /// No memory is shared and no unit waits, which suits an operand that is read once.
@@ -40,7 +43,7 @@ pub fn direct_mainloop<O: CubeType, F: Arithmetic<O>>(tile: &mut RegisterTile, o
 fn add_step<O: CubeType, F: Arithmetic<O>>(
     tile: &mut RegisterTile,
     operands: &O,
-    readers: &Sequence<Reader>,
+    readers: &F::Readers,
     step: usize,
     #[comptime] edge: bool,
 ) {
@@ -57,6 +60,8 @@ pub struct MultiplyAdd;
 
 #[cube]
 impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Arithmetic<Factors<A, B, S, L, R>> for MultiplyAdd {
+    type Readers = Sequence<Reader>;
+
     fn readers(operands: &Factors<A, B, S, L, R>, tile: &RegisterTile, job: &Job) -> Sequence<Reader> {
         let p = comptime![tile.partitioning];
         let mut readers = Sequence::new();

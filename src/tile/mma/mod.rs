@@ -7,6 +7,7 @@ mod fragments;
 mod mainloop;
 mod mma_sync;
 mod plane_writer;
+mod quantized;
 mod registers;
 
 pub use chained::*;

@@ -36,6 +36,12 @@ impl RegisterTile {
         self.sums[comptime![row * self.partitioning.n.registers + column]] += term;
     }
 
+    /// Adds a product to one of its cells, with one rounding.
+    pub(crate) fn multiply_add(&mut self, #[comptime] row: usize, #[comptime] column: usize, left: f32, right: f32) {
+        let cell = comptime![row * self.partitioning.n.registers + column];
+        self.sums[cell] = fma(left, right, self.sums[cell]);
+    }
+
     pub(crate) fn zeroed(#[comptime] p: Partitioning) -> RegisterTile {
         let count = comptime![p.m.registers * p.n.registers];
         let mut sums = Array::<f32>::new(count);

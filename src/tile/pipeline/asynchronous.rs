@@ -11,7 +11,7 @@ pub struct AsyncLoader<S: Numeric, V: Size> {
 }
 
 #[cube]
-impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for AsyncLoader<S, V> {
+impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for AsyncLoader<S, V> {
     fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
         let share = Share::new::<E, S, V>(input, start, ring);
         let capacity = comptime![ring.load.stages() * share.copies];
@@ -34,7 +34,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for AsyncLoader<S, V> {
         loader.share.advance::<E, S, V>(input);
     }
 
-    fn commit(loader: &mut Self, _stage: &mut Stage<S, V>) {
+    fn commit(loader: &mut Self, _input: &Input<E, S, V>, _stage: &mut Stage<S, V>, _step: &Step) {
         loader.queue.commit();
     }
 

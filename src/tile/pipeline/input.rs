@@ -20,6 +20,12 @@ impl Operand {
         }
     }
 
+    pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize, hardware: &Hardware) -> StageShape {
+        let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
+        let holds_bits = plan.carrier(self.element, hardware) != self.element.stored();
+        StageShape { has_pointers, holds_bits, ..StageShape::new(free, plan, self.element, along_k, width) }
+    }
+
     /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
     /// [`Self::tensor_map_layout`].
     pub fn argument<E: Numeric, S: Numeric, V: Size>(
@@ -41,8 +47,7 @@ impl Operand {
         width: usize,
         hardware: &Hardware,
     ) -> InputLaunch<E, S, V> {
-        let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
-        let stage = StageShape { has_pointers, ..StageShape::new(free, plan, self.element, along_k, width) };
+        let stage = self.stage_shape(along_k, free, plan, width, hardware);
         let map = matches!(plan.load, Load::Tma(_)).then(|| {
             self.box_map([stage.rows, stage.panel], hardware.stand_ins).expect("the launch checked the layout")
         });

@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::{Input, Stage};
+use super::Stage;
 use crate::tile::plan::Load;
 
 /// What all loaders of one mainloop have in common.
@@ -11,6 +11,7 @@ pub struct Ring {
     pub units: usize,
     /// Terms in a step.
     pub depth: usize,
+    /// Those that copy asynchronously, if any does.
     pub operands: usize,
 }
 
@@ -33,20 +34,20 @@ pub struct Step {
     pub edge: bool,
 }
 
-/// Moves one operand's steps from global memory, where it is stored as `E`, into a stage. Every unit makes each call.
+/// Moves one operand's steps from global memory, where it is an `I`, into a stage. Every unit makes each call.
 #[cube]
-pub trait Loader<E: Numeric, S: Numeric, V: Size>: CubeType + Sized {
+pub trait Loader<I: CubeType, S: Numeric, V: Size>: CubeType + Sized {
     /// The cube meets afterwards.
-    fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self;
+    fn new(input: &I, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self;
 
     /// Starts to load the job's next step into the slot that is being written, while older ones are still being read.
     /// If the ring has more than one slot, nobody reads this one now.
-    fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step);
+    fn issue(loader: &mut Self, input: &I, stage: &mut Stage<S, V>, step: &Step);
 
     /// Ends what [`Self::issue`] started. Nobody reads the slot now.
-    fn commit(loader: &mut Self, stage: &mut Stage<S, V>);
+    fn commit(loader: &mut Self, input: &I, stage: &mut Stage<S, V>, step: &Step);
 
     /// Returns once this unit's part of the oldest step has landed. At least `followers` steps have been committed
     /// after that one. The cube meets afterwards.
-    fn wait(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] followers: usize);
+    fn wait(loader: &mut Self, input: &I, stage: &mut Stage<S, V>, #[comptime] followers: usize);
 }

@@ -1,18 +1,24 @@
 //! How an operand reaches registers or shared memory.
 
 mod asynchronous;
+mod codes;
+mod dequantizing;
 mod direct;
 mod input;
 mod loader;
+mod quantized;
 mod share;
 mod stage;
 mod staged;
 mod tma;
 
 pub use asynchronous::*;
+pub use codes::*;
+pub use dequantizing::*;
 pub use direct::*;
 pub use input::*;
 pub use loader::*;
+pub use quantized::*;
 use share::*;
 pub use stage::*;
 pub use staged::*;

@@ -11,7 +11,7 @@ pub struct StagedLoader<E: Numeric, V: Size> {
 }
 
 #[cube]
-impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for StagedLoader<E, V> {
+impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for StagedLoader<E, V> {
     fn new(input: &Input<E, S, V>, _stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
         let share = Share::new::<E, S, V>(input, start, ring);
         let in_flight = Array::new(comptime![share.copies]);
@@ -27,7 +27,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for StagedLoader<E, V> {
         loader.share.advance::<E, S, V>(input);
     }
 
-    fn commit(loader: &mut Self, stage: &mut Stage<S, V>) {
+    fn commit(loader: &mut Self, _input: &Input<E, S, V>, stage: &mut Stage<S, V>, _step: &Step) {
         #[unroll]
         for copy in 0..loader.share.copies {
             let line = if comptime![stage.shape.is_rounded] {

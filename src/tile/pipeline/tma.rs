@@ -16,7 +16,7 @@ pub struct TmaLoader {
 }
 
 #[cube]
-impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
+impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for TmaLoader {
     fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
         let panels = comptime![stage.shape.columns / stage.shape.panel];
         let (slots, parity) = (comptime![ring.load.stages()], RuntimeCell::<u32>::new(0u32));
@@ -46,7 +46,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<E, S, V> for TmaLoader {
         }
     }
 
-    fn commit(_loader: &mut Self, _stage: &mut Stage<S, V>) {}
+    fn commit(_loader: &mut Self, _input: &Input<E, S, V>, _stage: &mut Stage<S, V>, _step: &Step) {}
 
     fn wait(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] _followers: usize) {
         let map = input.map.value.as_ref().unwrap();

@@ -28,6 +28,8 @@ pub struct StageShape {
     pub is_rounded: bool,
     /// Whether the kernel may move pointers, which only CUDA has and which bounds checks cannot follow.
     pub has_pointers: bool,
+    /// Whether it holds halves as their bits. See [`Plan::carrier`].
+    pub holds_bits: bool,
 }
 
 impl StageShape {
@@ -69,6 +71,7 @@ impl StageShape {
             swizzle_shift,
             is_rounded,
             has_pointers: false,
+            holds_bits: false,
         }
     }
 

@@ -10,15 +10,18 @@ const MAX_INSTRUCTIONS: usize = 1300;
 const MAX_SUMS: usize = 128;
 
 /// What a plane spends on one operand in a step.
-struct Loads {
-    cycles: f64,
-    spill: f64,
-    instructions: usize,
+pub struct Loads {
+    pub cycles: f64,
+    pub spill: f64,
+    pub instructions: usize,
 }
 
 pub fn product_step(bucket: &Signature, plan: &Plan) -> Option<Demand> {
-    let (p, space) = (&plan.partitioning, &bucket.space);
-    let (lhs, rhs) = (loads(bucket, plan, 0), loads(bucket, plan, 1));
+    step_with(bucket, plan, loads(bucket, plan, 1))
+}
+
+pub fn step_with(bucket: &Signature, plan: &Plan, rhs: Loads) -> Option<Demand> {
+    let (p, space, lhs) = (&plan.partitioning, &bucket.space, loads(bucket, plan, 0));
     let sums = p.m.registers * p.n.registers;
     let instructions = sums * p.k.registers + lhs.instructions + rhs.instructions;
     let planes = p.planes() as f64;

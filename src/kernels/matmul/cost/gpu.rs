@@ -1,7 +1,8 @@
 //! What a step costs on a GPU, from NVIDIA's published figures for an H100 SXM and from counts of its machine code.
 
+use super::quantized;
 use crate::signature::Signature;
-use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Space};
+use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space};
 use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
 
 /// A processor has one port of this many bytes to L1 and shared memory.
@@ -15,7 +16,7 @@ const LEAST_MMA_PLANES: usize = 8;
 const DIRECT_BYTES_IN_FLIGHT: usize = 3 * LINE_BYTES;
 /// The rates above are unmeasured, whereas instructions can be counted. So a loop that is not [lean](is_lean) has to
 /// lead by this factor.
-const DOUBT: f64 = 1.3;
+pub const DOUBT: f64 = 1.3;
 
 pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &Hardware) -> Option<Demand> {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
@@ -23,7 +24,12 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let sides = [(p.m, bucket.along_k[0]), (p.n, bucket.along_k[1])];
     let step_bytes = (p.m.tile() + p.n.tile()) * p.k.tile() * bytes;
 
-    let accesses = bucket.along_k.map(|along_k| Access { along_k, width: p.width, borders });
+    let accesses = [0, 1].map(|nth| Access {
+        along_k: bucket.along_k[nth],
+        width: p.width,
+        borders,
+        codes: bucket.scheme().filter(|_| nth == 1),
+    });
     let registers = registers(plan, bucket.element, accesses, units, hardware.registers)?;
     let fits = [
         2048 / units,
@@ -64,13 +70,14 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         Load::Async(_) | Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
     };
     // Memory comes in sectors of 32 bytes, and fastest in stretches of 128.
-    let fetched = |(free, along_k): (Cut, bool), extent: usize| {
+    let right_bits = bucket.scheme().map_or(8 * bytes, |it| it.bits());
+    let fetched = |(free, along_k): (Cut, bool), extent: usize, bits: usize| {
         let free = free.tile().min(extent);
-        let (rows, row) = if along_k { (free, p.k.tile() * bytes) } else { (p.k.tile(), free * bytes) };
+        let (rows, row) = if along_k { (free, p.k.tile() * bits / 8) } else { (p.k.tile(), free * bits / 8) };
         let dense = !along_k && free == extent;
         (rows * if dense { row } else { row.max(32) + 16 * usize::from(row < 128) }) as f64
     };
-    let l2 = (fetched(sides[0], bucket.space.m) + fetched(sides[1], bucket.space.n)) / L2_BYTES;
+    let l2 = (fetched(sides[0], bucket.space.m, 8 * bytes) + fetched(sides[1], bucket.space.n, right_bits)) / L2_BYTES;
     let instructions = instructions(plan, bucket.element, accesses, units) as f64;
     let issue = instructions * planes / SCHEDULERS;
 
@@ -78,11 +85,13 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let serial = busy.max(math.max(issue) * SCHEDULERS / planes);
     let (alone, steps_ahead) = match plan.load {
         Load::Direct => (serial + GPU.latency, 1),
+        // Codes wait in registers, whatever loads the left operand.
+        _ if bucket.scheme().is_some() => (serial.max(GPU.latency) + 2.0 * barriers, 1),
         Load::Staged(_) => (serial.max(GPU.latency) + 2.0 * barriers, 1),
         Load::Async(stages) | Load::Tma(stages) => (serial.max(GPU.latency / (stages - 1) as f64), stages - 1),
     };
-    let in_flight =
-        steps_ahead * (p.m.tile().min(bucket.space.m) + p.n.tile().min(bucket.space.n)) * p.k.tile() * bytes;
+    let row_bits = 8 * bytes * p.m.tile().min(bucket.space.m) + right_bits * p.n.tile().min(bucket.space.n);
+    let in_flight = steps_ahead * row_bits * p.k.tile() / 8;
     let in_flight = if plan.load == Load::Direct { in_flight.min(units * DIRECT_BYTES_IN_FLIGHT) } else { in_flight };
     let doubt = if is_lean(bucket, plan, instructions) { 1.0 } else { DOUBT };
     let sums = p.m.registers * p.n.registers;
@@ -98,6 +107,7 @@ pub struct Access {
     pub width: usize,
     /// Those of a window, each of which takes a position for every line.
     pub borders: usize,
+    pub codes: Option<Scheme>,
 }
 
 /// The lines that a unit copies in a step, and how many addresses they take.
@@ -118,6 +128,9 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
     let (p, bytes) = (&plan.partitioning, element.bytes());
     let for_loads = |nth: usize| {
         let (free, access) = ([p.m, p.n][nth], accesses[nth]);
+        if let Some(scheme) = access.codes {
+            return quantized::staging(plan, scheme, access.along_k, units).0;
+        }
         let (lines, addresses) = copies(plan, free, access, element, units);
         match plan.load {
             Load::Direct => (free.registers * p.k.registers * bytes).min(DIRECT_BYTES_IN_FLIGHT) / 4,
@@ -139,7 +152,7 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
     let kept = |free: Cut, access: Access| match plan.load {
-        Load::Async(_) => 2 * copies(plan, free, access, element, units).1,
+        Load::Async(_) if access.codes.is_none() => 2 * copies(plan, free, access, element, units).1,
         _ => 0,
     };
     Some(own + for_loads(0) + for_loads(1))
@@ -152,6 +165,7 @@ fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
     // For each `mma.sync`. A narrow result reuses less of what it loads, and a vector nothing.
     let budget = match (m.min(n), bucket.element) {
         (..=1, _) if plan.load != Load::Direct => return false,
+        _ if bucket.scheme().is_some() => return true,
         (128.., Element::F32) => 3.0,
         (_, Element::F32) => f64::INFINITY,
         (128.., _) => 2.25,
@@ -185,6 +199,9 @@ fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usi
             _ if is_tf32 && !along_k => words * 8 / free.units,
             _ => p.k.registers * (words / p.k.registers).div_ceil(LINE_BYTES / 4),
         };
+        if let Some(scheme) = access.codes {
+            return reads + copies + quantized::staging(plan, scheme, along_k, units).1;
+        }
         match plan.load {
             Load::Direct => 3 * reads,
             Load::Staged(_) => reads + 2 * addresses + copies * (2 + if is_tf32 { p.width } else { 0 }),

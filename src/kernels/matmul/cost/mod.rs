@@ -2,19 +2,23 @@
 
 mod cpu;
 mod gpu;
+mod quantized;
 
 pub use gpu::{Access, fits_registers};
 
 use crate::signature::Signature;
-use crate::tile::{Class, Element, Hardware, Plan};
+use crate::tile::{Class, Element, Hardware, Load, Plan};
 use crate::tune::cost::Demand;
 
 /// `None` for a kernel whose sums would not stay in registers. Each of a window's `borders` takes some of those.
 pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &Hardware) -> Option<Demand> {
-    match hardware.class {
-        Class::Gpu => gpu::product_step(bucket, plan, borders, hardware),
-        Class::Cpu => cpu::product_step(bucket, plan),
-        Class::Threads => Some(cpu::product_step(bucket, plan)?.shared_among(plan.partitioning.planes())),
+    let on_cpu =
+        || bucket.scheme().map_or_else(|| cpu::product_step(bucket, plan), |it| quantized::on_cpu(bucket, plan, it));
+    match (hardware.class, bucket.scheme()) {
+        (Class::Gpu, Some(scheme)) if plan.load == Load::Direct => quantized::on_gpu(bucket, plan, scheme, hardware),
+        (Class::Gpu, _) => gpu::product_step(bucket, plan, borders, hardware),
+        (Class::Cpu, _) => on_cpu(),
+        (Class::Threads, _) => Some(on_cpu()?.shared_among(plan.partitioning.planes())),
     }
 }
 

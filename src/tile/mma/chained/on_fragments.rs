@@ -6,8 +6,8 @@ use cubecl::prelude::*;
 
 use super::{Cells, Chain, Engine, QUAD, StreamWidth, Streamed, Streams, zeros};
 use crate::tile::mma::fragments::fragment;
-use crate::tile::mma::{Mma, Stretch};
-use crate::tile::pipeline::{Stage, StagedLoader};
+use crate::tile::mma::{Mma, Staged, Stretch};
+use crate::tile::pipeline::Stage;
 use crate::tile::ptx::Scratch;
 
 /// Pads the rows of an exchange, to the multiple of 32 bytes that a fragment's stride must be.
@@ -160,8 +160,6 @@ impl Engine for OnFragments {
         scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
-        streams.staged_mainloop::<C, T, StagedLoader<Streamed, StreamWidth>, StagedLoader<Streamed, StreamWidth>>(
-            tile, context, stretch, scratch, chain.ring,
-        );
+        Streams::mainloop::<C, T>(streams, tile, context, stretch, scratch, chain.ring);
     }
 }

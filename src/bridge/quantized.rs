@@ -1,0 +1,141 @@
+//! Burn's quantized tensors as the right operand of a product.
+
+use burn::backend::ops::QTensorOps;
+use burn::backend::{DType, TensorMetadata};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::quant::scheme::{QuantMode, QuantStore, ScaleDtype};
+
+use super::record_unplanned;
+use crate::Reason;
+use crate::kernels::matmul::{Product, Strided};
+use crate::tile::{Axis, Element, Hardware, Quantization, Scheme};
+use crate::tune::Tuner;
+
+const NAME: &str = "quantized-matmul";
+
+/// Matrices of codes, in a layout that tile kernels read.
+pub struct Weight<'a> {
+    /// Its strides count codes.
+    codes: Strided<'a>,
+    scales: CubeTensor,
+    global: Option<CubeTensor>,
+    /// For each dimension, the stride of its blocks' scales.
+    scale_strides: Vec<usize>,
+    scheme: Scheme,
+}
+
+pub fn is_quantized(tensor: &CubeTensor) -> bool {
+    matches!(tensor.dtype, DType::QFloat(_))
+}
+
+impl<'a> Weight<'a> {
+    /// Everything that a kernel will read is checked against the buffers, since Burn's views do not keep them apart.
+    pub fn of(tensor: &'a CubeTensor, hardware: &Hardware) -> Result<Self, Reason> {
+        let require = |holds: bool, otherwise| holds.then_some(()).ok_or(Reason::OtherScheme(otherwise));
+        let (DType::QFloat(scheme), Some(scales)) = (tensor.dtype, tensor.scales()) else {
+            return Err(Reason::MissingTensor);
+        };
+        let (shape, strides, rank) = (tensor.meta.shape(), tensor.meta.strides(), tensor.meta.rank());
+        require(scheme.mode == QuantMode::Symmetric, "its codes index a table")?;
+        require(!tensor.meta.is_tiled() && !scales.meta.is_tiled(), "it is storage-tiled")?;
+        require(
+            scheme.scale_dtype() != ScaleDtype::BF16 || hardware.elements.contains(&Element::Bf16),
+            "the device has no bf16",
+        )?;
+        let from_the_last = match scheme.store {
+            QuantStore::PackedU32(dim) | QuantStore::PackedNative(dim) => dim,
+            QuantStore::Native => usize::from(strides[rank - 1] != 1),
+        };
+        require(rank >= 2 && from_the_last < 2, "it is packed along a batch dimension")?;
+
+        let block = scheme.block_size().map(|it| it.to_dim_vec(rank).into_iter().map(usize::from).collect::<Vec<_>>());
+        let ours = Scheme {
+            value: scheme.value,
+            block: block.as_ref().map(|it| [it[rank - 1], it[rank - 2]]),
+            scale: scheme.scale_dtype(),
+        };
+        let (packed, per_word) = (rank - 1 - from_the_last, ours.per_word());
+        let stride = |dim: usize| {
+            if dim == packed { 1 } else { strides[dim] * scheme.num_quants() * usize::from(shape[dim] > 1) }
+        };
+        let is_dense = strides[packed] == 1 || shape[packed] <= scheme.num_quants();
+        let is_in_words =
+            (0..rank).all(|dim| if dim == packed { shape[dim] } else { stride(dim) }.is_multiple_of(per_word));
+        require(
+            is_dense && is_in_words && tensor.handle.offset_start.unwrap_or(0).is_multiple_of(4),
+            "its rows are not whole words",
+        )?;
+
+        let grid = scheme.block_size().map_or(vec![1; rank], |it| it.num_blocks(shape));
+        let is_matrix_of_blocks = block.iter().all(|it| it[..rank - 2].iter().all(|extent| *extent == 1));
+        require(is_matrix_of_blocks, "its blocks span a batch dimension")?;
+        require(block.is_none() || scales.meta.shape()[..] == grid[..], "a view has cut across its blocks")?;
+        let scale_strides: Vec<usize> =
+            (0..rank).map(|dim| if grid[dim] > 1 { scales.meta.strides()[dim] } else { 0 }).collect();
+        let last = |extents: &[usize], stride: &dyn Fn(usize) -> usize| {
+            (0..rank).map(|dim| extents[dim].saturating_sub(1) * stride(dim)).sum::<usize>()
+        };
+        let has_codes = last(shape, &stride) / per_word < tensor.handle.size_in_used() as usize / 4;
+        let has_scales =
+            last(&grid, &|dim| scale_strides[dim]) < scales.handle.size_in_used() as usize / scales.dtype.size();
+        require((has_codes && has_scales) || shape.contains(&0), "a view has cut across its blocks")?;
+
+        let codes = Strided {
+            buffer: &tensor.handle,
+            axes: (0..rank).map(|dim| Axis::new([(shape[dim], stride(dim))])).collect(),
+        };
+        Ok(Self { codes, scales, global: tensor.global(), scale_strides, scheme: ours })
+    }
+
+    /// With leading dimensions of 1 up to `rank`.
+    pub fn of_rank(mut self, rank: usize) -> Self {
+        let added = rank.saturating_sub(self.codes.axes.len());
+        self.codes.axes.splice(0..0, vec![Axis::default(); added]);
+        self.scale_strides.splice(0..0, vec![0; added]);
+        self
+    }
+
+    pub fn transposed(mut self) -> Self {
+        let rank = self.codes.axes.len();
+        self.codes.axes.swap(rank - 2, rank - 1);
+        self.scale_strides.swap(rank - 2, rank - 1);
+        Self { scheme: Scheme { block: self.scheme.block.map(|[free, k]| [k, free]), ..self.scheme }, ..self }
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        self.codes.shape()
+    }
+
+    /// `lhs` times it. The shapes go together.
+    pub fn product(self, lhs: &Strided<'_>, element: Element) -> Product {
+        let (product, shape, left) = (Product::new(lhs, &self.codes, &[], element), self.shape(), lhs.shape());
+        let rank = shape.len();
+        // Later batch dimensions have become rows.
+        let kept = (0..rank - 2).rposition(|dim| shape[dim] > 1).map_or(0, |last| last + 1);
+        let quantization = Quantization {
+            scheme: self.scheme,
+            scales: self.scales.handle,
+            scales_batch: Axis::new((0..kept).map(|dim| (shape[dim].max(left[dim]), self.scale_strides[dim]))),
+            scale_strides: [self.scale_strides[rank - 1], self.scale_strides[rank - 2]],
+            global: self.global.map(|it| it.handle),
+        };
+        Product { operation: NAME, quantization: Some(quantization), ..product }
+    }
+}
+
+/// A quantized tensor's values. Any other is given back.
+pub fn dequantized(tensor: CubeTensor, dtype: DType) -> CubeTensor {
+    if is_quantized(&tensor) { CubeBackend::dequantize(tensor, dtype.into()) } else { tensor }
+}
+
+/// The weight itself if tile kernels read it, and otherwise its values, with the reason in the report.
+pub fn readable_weight(tuner: &Tuner, weight: CubeTensor, dtype: DType) -> CubeTensor {
+    match Weight::of(&weight, &tuner.hardware).err() {
+        Some(reason) => {
+            record_unplanned(&tuner.name, "dequantize", dtype, &[&weight.shape()], reason);
+            dequantized(weight, dtype)
+        }
+        None => weight,
+    }
+}

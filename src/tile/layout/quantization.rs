@@ -1,0 +1,82 @@
+//! An operand that is stored as small codes, each of which stands for its value times a scale.
+
+use std::fmt;
+
+use cubecl::ir::{ElemType, UIntKind};
+use cubecl::quant::scheme::{QuantValue, ScaleDtype};
+use cubecl::server::Handle;
+
+use super::{Axis, Element, Operand};
+
+/// The most codes in one load, which are 16 bytes of 4-bit ones.
+pub const MAX_CODES: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scheme {
+    pub value: QuantValue,
+    /// What shares a scale, on the free axis and on `k`. Without it there is one scale.
+    pub block: Option<[usize; 2]>,
+    pub scale: ScaleDtype,
+}
+
+impl Scheme {
+    pub fn bits(&self) -> usize {
+        self.value.size_bits()
+    }
+
+    /// Codes in a word of 32 bits. The first is the lowest.
+    pub fn per_word(&self) -> usize {
+        32 / self.bits()
+    }
+
+    /// The most that one load takes.
+    pub fn per_line(&self) -> usize {
+        MAX_CODES.min(4 * self.per_word())
+    }
+
+    /// How many coordinates of an aligned `run`, on the free axis or with `along_k` on `k`, are sure to share a scale.
+    pub fn sharing(&self, along_k: bool, run: usize) -> usize {
+        self.block.map_or(run, |block| 1 << (block[usize::from(along_k)] | run).trailing_zeros())
+    }
+
+    pub fn scale_stored(&self) -> ElemType {
+        match self.scale {
+            ScaleDtype::F32 => Element::F32.stored(),
+            ScaleDtype::F16 => Element::F16.stored(),
+            ScaleDtype::BF16 => Element::Bf16.stored(),
+            ScaleDtype::UE8M0 | ScaleDtype::UE4M3 => ElemType::UInt(UIntKind::U8),
+        }
+    }
+}
+
+impl fmt::Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.block {
+            Some([free, k]) => write!(f, "{:?} in blocks of {k}x{free}", self.value),
+            None => write!(f, "{:?} with one scale", self.value),
+        }
+    }
+}
+
+/// What makes an [`Operand`] a quantized one. Its buffer then holds words of codes, and its projection counts codes.
+/// They are packed along the axis that memory runs along, whose extent is whole words, as are all other strides.
+#[derive(Clone, Debug)]
+pub struct Quantization {
+    pub scheme: Scheme,
+    pub scales: Handle,
+    pub scales_batch: Axis,
+    /// From one block's scale to the next, on the free axis and on `k`.
+    pub scale_strides: [usize; 2],
+    /// One f32 that multiplies every scale.
+    pub global: Option<Handle>,
+}
+
+impl Quantization {
+    /// The codes in the widest line of whole words that tiles `operand`, up to `most`.
+    pub fn line(&self, operand: &Operand, most: usize) -> usize {
+        let (inner, outer) = operand.projection.inner_and_outer();
+        let strides = outer.carriers().chain(operand.projection.batch.carriers()).fold(0, |all, it| all | it.stride);
+        let aligned = operand.aligned_bytes() * 8 / self.scheme.bits();
+        1 << (inner.extent() | strides | aligned | self.scheme.per_line() | most).trailing_zeros()
+    }
+}

@@ -1,0 +1,64 @@
+//! The values of codes and of one-byte scales, from their bits. No device needs a type for them.
+
+use cubecl::prelude::*;
+use cubecl::quant::scheme::{QuantValue, ScaleDtype};
+
+/// The `nth` code of a word. `ones` has as many low bits set as a code has.
+#[cube]
+pub fn code_value(word: u32, ones: u32, #[comptime] nth: usize, #[comptime] value: QuantValue) -> f32 {
+    let bits = comptime![value.size_bits() as u32];
+    let position = comptime![nth as u32 * bits];
+    if comptime![matches!(value, QuantValue::E4M3 | QuantValue::E5M2 | QuantValue::E2M1)] {
+        small_float(word >> position, value)
+    } else if comptime![position < 16] {
+        integer(word, ones, position, bits)
+    } else {
+        integer(word >> 16, ones, comptime![position - 16], bits)
+    }
+}
+
+/// A conversion is slow, so the field stays where it is, in the fraction of a float whose exponent makes its lowest bit
+/// count 1. Flipping its sign bit adds half its range, and one exact subtraction takes all that off again.
+#[cube]
+fn integer(word: u32, ones: u32, #[comptime] position: u32, #[comptime] bits: u32) -> f32 {
+    let zero = comptime![((1u32 << (23 - position)) + (1 << (bits - 1))) as f32];
+    f32::reinterpret((word & (ones << position)) ^ comptime![zero.to_bits()]) - zero
+}
+
+/// From the lowest bits of `code`. Subnormals are worked out, since a device may flush f32's own.
+#[cube]
+fn small_float(code: u32, #[comptime] value: QuantValue) -> f32 {
+    let exponent = comptime![exponent_bits(value)];
+    let fraction = comptime![value.size_bits() as u32 - 1 - exponent];
+    let (bias, all) = (comptime![(1u32 << (exponent - 1)) - 1], comptime![(1u32 << (exponent + fraction)) - 1]);
+    let size = code & all;
+    let subnormal = f32::cast_from(size) * comptime![0.5f32.powi((bias + fraction - 1) as i32)];
+    let normal = (size << comptime![23 - fraction]) + comptime![(127 - bias) << 23];
+    let mut bits = select(size >> fraction == 0, u32::reinterpret(subnormal), normal);
+    if comptime![value != QuantValue::E2M1] {
+        let first_special = comptime![if value == QuantValue::E5M2 { all >> fraction << fraction } else { all }];
+        bits |= select(size >= first_special, comptime![f32::INFINITY.to_bits()].runtime(), 0u32);
+    }
+    f32::reinterpret(bits | (code >> comptime![exponent + fraction] << 31))
+}
+
+fn exponent_bits(value: QuantValue) -> u32 {
+    match value {
+        QuantValue::E5M2 => 5,
+        QuantValue::E4M3 => 4,
+        _ => 2,
+    }
+}
+
+#[cube]
+pub fn scale_value<E: Numeric>(stored: E, #[comptime] dtype: ScaleDtype) -> f32 {
+    if comptime![dtype == ScaleDtype::UE4M3] {
+        small_float(u32::cast_from(stored), QuantValue::E4M3)
+    } else if comptime![dtype == ScaleDtype::UE8M0] {
+        // The lowest code is half the smallest normal number, and the highest is NaN.
+        let code = u32::cast_from(stored);
+        f32::reinterpret(code << 23 | u32::cast_from(code == 0 || code == 255) << 22)
+    } else {
+        f32::cast_from(stored)
+    }
+}

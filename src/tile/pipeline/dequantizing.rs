@@ -1,0 +1,140 @@
+use cubecl::prelude::*;
+use half::f16;
+
+use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, moved, place};
+use crate::tile::epilogue::rounded;
+use crate::tile::layout::Element;
+use crate::tile::plan::StageShape;
+use crate::tile::ptx::{Address, TF32_ROUNDING};
+
+/// A line's scales are prefetched with it if it has no more than this many.
+const PREFETCHED_SCALES: usize = 2;
+
+/// Register prefetch of a quantized operand. Codes wait in registers, and become values on their way into the stage.
+#[derive(CubeType)]
+pub struct DequantizingLoader {
+    batch: usize,
+    free: usize,
+    /// Each line's coordinates in a step.
+    corners: Sequence<(usize, usize)>,
+    origins: Sequence<usize>,
+    in_flight: Array<CodeLine>,
+    scales: Array<Scale>,
+    #[cube(comptime)]
+    sharing: usize,
+}
+
+#[cube]
+impl DequantizingLoader {
+    /// How far the `nth` scale of a line lies from its first code, on the free axis and on `k`.
+    fn offsets(&self, input: &Quantized, #[comptime] nth: usize) -> comptime_type!((usize, usize)) {
+        comptime![if input.shape.along_k { (0, nth * self.sharing) } else { (nth * self.sharing, 0) }]
+    }
+
+    fn stored_scale(&self, input: &Quantized, step: &Step, #[comptime] copy: usize, #[comptime] nth: usize) -> Scale {
+        let (corner, offsets) = (self.corners.index(copy), self.offsets(input, nth));
+        let origin = input.scales_origin(self.batch, self.free + corner.0 + comptime![offsets.0]);
+        input.stored_scale(origin, step.k + corner.1 + comptime![offsets.1], step.edge)
+    }
+}
+
+#[cube]
+impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
+    fn new(input: &Quantized, _stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
+        let (shape, codes) = (comptime![input.shape], input.codes());
+        let lines = comptime![shape.rows * shape.columns / codes];
+        let copies = comptime![lines.div_ceil(ring.units)];
+        let (mut corners, mut origins) = (Sequence::new(), Sequence::new());
+        #[unroll]
+        for copy in 0..copies {
+            // Spare units copy the last line again, which is harmless and needs no branch.
+            let first = min(UNIT_POS as usize % ring.units + copy * ring.units, lines - 1) * codes;
+            let (row, column) = (first / shape.columns, first % shape.columns);
+            let corner = if shape.along_k { (row, column) } else { (column, row) };
+            origins.push(input.origin(start.batch, start.free + corner.0));
+            corners.push(corner);
+        }
+        let sharing = comptime![input.scheme.sharing(shape.along_k, codes)];
+        let (in_flight, scales) = (Array::new(copies), Array::new(comptime![copies * PREFETCHED_SCALES]));
+        DequantizingLoader { batch: start.batch, free: start.free, corners, origins, in_flight, scales, sharing }
+    }
+
+    fn issue(loader: &mut Self, input: &Quantized, _stage: &mut Stage<S, V>, step: &Step) {
+        let codes = input.codes();
+        let scales = comptime![codes / loader.sharing];
+        #[unroll]
+        for copy in 0..loader.origins.len() {
+            loader.in_flight[copy] = input.line(loader.origins[copy], step.k + loader.corners.index(copy).1, step.edge);
+            #[unroll]
+            for nth in 0..comptime![if scales <= PREFETCHED_SCALES { scales } else { 0 }] {
+                loader.scales[comptime![copy * PREFETCHED_SCALES + nth]] = loader.stored_scale(input, step, copy, nth);
+            }
+        }
+    }
+
+    fn commit(loader: &mut Self, input: &Quantized, stage: &mut Stage<S, V>, step: &Step) {
+        let (shape, codes) = (comptime![stage.shape], input.codes());
+        #[unroll]
+        for copy in 0..loader.origins.len() {
+            let (corner, mut scales) = (loader.corners.index(copy), Sequence::<f32>::new());
+            #[unroll]
+            for nth in 0..comptime![codes / loader.sharing] {
+                let stored = if comptime![codes / loader.sharing <= PREFETCHED_SCALES] {
+                    loader.scales[comptime![copy * PREFETCHED_SCALES + nth]]
+                } else {
+                    loader.stored_scale(input, step, copy, nth)
+                };
+                // A line lies wholly before the end of `k`, or wholly past it.
+                let scale = input.scale(stored, step.k + corner.1, step.edge);
+                scales.push(if comptime![shape.is_rounded] { scale * TF32_ROUNDING } else { scale });
+            }
+            #[unroll]
+            for first in range_stepped(0usize, codes, shape.width) {
+                let mut values = Vector::<f32, V>::empty();
+                #[unroll]
+                for lane in 0..shape.width {
+                    let nth = comptime![first + lane];
+                    values.insert(
+                        lane,
+                        input.value(loader.in_flight[copy], nth) * scales[comptime![nth / loader.sharing]],
+                    );
+                }
+                let ahead = comptime![if shape.along_k { (0, first) } else { (first, 0) }];
+                let at = if comptime![shape.pitch.is_power_of_two()] {
+                    moved(
+                        place(corner.0, corner.1, shape),
+                        comptime![ahead.0].runtime(),
+                        comptime![ahead.1].runtime(),
+                        shape,
+                    )
+                } else {
+                    Address::of(place(corner.0 + comptime![ahead.0], corner.1 + comptime![ahead.1], shape))
+                };
+                let line = as_staged::<S, V>(values, shape);
+                stage.memory.set_line(at.in_slot(stage.writing()), line);
+            }
+        }
+    }
+
+    fn wait(_loader: &mut Self, _input: &Quantized, _stage: &mut Stage<S, V>, #[comptime] _followers: usize) {}
+}
+
+#[cube]
+fn as_staged<S: Numeric, V: Size>(values: Vector<f32, V>, #[comptime] shape: StageShape) -> Vector<S, V> {
+    if comptime![!shape.holds_bits] {
+        Vector::cast_from(values)
+    } else {
+        let mut line = Vector::<S, V>::empty();
+        #[unroll]
+        for lane in 0..shape.width {
+            let value = values.extract(lane);
+            let bits = if comptime![shape.element == Element::F16] {
+                u32::reinterpret(Vector::<f16, Const<2>>::new(f16::cast_from(value))) >> 16
+            } else {
+                u32::reinterpret(rounded::<Const<1>>(Vector::new(value), Element::Bf16).extract(0usize)) >> 16
+            };
+            line.insert(lane, S::cast_from(bits));
+        }
+        line
+    }
+}
