@@ -15,6 +15,8 @@ mod engine;
 #[path = "../../examples/common/gpt/mod.rs"]
 mod gpt;
 mod gpt2;
+#[path = "../../examples/common/hub.rs"]
+mod hub;
 mod measure;
 mod operations;
 mod packing;

@@ -2,13 +2,14 @@
 
 use anyhow::{Result, ensure};
 
+#[allow(dead_code, reason = "only the examples that train take one")]
 pub fn learning_rate(text: &str) -> Result<f64> {
     let rate: f64 = text.parse()?;
     ensure!((rate as f32).is_finite() && rate as f32 > 0.0, "it is not a positive number in f32's range");
     Ok(rate)
 }
 
-#[allow(dead_code, reason = "only GPT-2 takes one")]
+#[allow(dead_code, reason = "only the examples that generate take one")]
 pub fn temperature(text: &str) -> Result<f32> {
     let temperature: f32 = text.parse()?;
     ensure!(temperature.is_finite() && temperature >= 0.0, "it is neither 0 nor a positive number in f32's range");

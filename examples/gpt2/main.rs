@@ -9,6 +9,8 @@ mod flags;
 #[path = "../common/footprint/mod.rs"]
 mod footprint;
 mod generate;
+#[path = "../common/hub.rs"]
+mod hub;
 mod inspect;
 #[path = "../common/runs/mod.rs"]
 mod runs;

@@ -61,7 +61,7 @@ pub fn compact(tensor: &CubeTensor, alignment: usize) -> CubeTensor {
     let new: Vec<usize> =
         contiguous_strides(&padded).iter().zip(strides.iter()).map(|(&new, &old)| new * old.min(1)).collect();
     let copy = allocate_like(tensor, padded.iter().product(), &new);
-    copy_into(&copy, tensor, &stored);
+    copy_into((&copy, 0), tensor, &stored);
     copy
 }
 
@@ -69,7 +69,7 @@ pub fn compact(tensor: &CubeTensor, alignment: usize) -> CubeTensor {
 pub fn followed_by_zero(vector: &CubeTensor) -> CubeTensor {
     let (copy, tuner) = (allocate_like(vector, vector.meta.num_elements() + 1, &[1]), Tuner::of(&vector.client));
     tuner.fill(&copy.handle, 0).expect("the vector itself is within reach");
-    copy_into(&copy, vector, vector.meta.shape());
+    copy_into((&copy, 0), vector, vector.meta.shape());
     copy
 }
 
@@ -79,11 +79,11 @@ fn allocate_like(tensor: &CubeTensor, elements: usize, strides: &[usize]) -> Cub
     CubeTensor::new(tensor.client.clone(), buffer, metadata, tensor.device.clone(), tensor.dtype)
 }
 
-/// Burn's queue turns the panic into an error for whoever reads the result.
-fn copy_into(target: &CubeTensor, source: &CubeTensor, extents: &[usize]) {
+/// The target is written from its element `start` on. Burn's queue turns the panic into an error for whoever reads it.
+pub fn copy_into((target, start): (&CubeTensor, usize), source: &CubeTensor, extents: &[usize]) {
     let [from, to] =
         [source, target].map(|it| Axis::new(extents.iter().copied().zip(it.meta.strides().iter().copied())));
     let (tuner, sides) = (Tuner::of(&source.client), [(&source.handle, &from), (&target.handle, &to)]);
-    copy_elements(&tuner, sides, dtype_to_storage_type(source.dtype))
+    copy_elements(&tuner, sides, start, dtype_to_storage_type(source.dtype))
         .unwrap_or_else(|refusal| panic!("a tensor of {extents:?} cannot be copied: {refusal}"));
 }

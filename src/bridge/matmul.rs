@@ -90,15 +90,7 @@ impl<'a> Matmul<'a> {
         transposed: bool,
         columns: usize,
     ) -> Self {
-        let (rows, element, mut shape) = (token_rows(tokens), checked_element(tokens), tokens.shape());
-        let mut product = if is_quantized(weight) {
-            let weight = Weight::of(weight, &tuner.hardware).expect("the weight is readable");
-            if transposed { weight.transposed() } else { weight }.product(&rows, element)
-        } else {
-            let mut matrix = strided(weight);
-            matrix.axes.rotate_left(usize::from(transposed));
-            Product::new(&rows, &matrix, &[], element)
-        };
+        let (mut product, mut shape) = (layer_product(tuner, tokens, weight, transposed), tokens.shape());
         (product.space.n, shape[tokens.rank() - 1]) = (columns, columns);
         if weight.meta.is_tiled() {
             product.operation = PACKED;
@@ -188,6 +180,19 @@ impl<'a> Matmul<'a> {
         let metadata = Metadata::new(self.shape.clone(), strides);
         CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.lhs.dtype)
     }
+}
+
+/// Each token times a weight, or times its transpose. Any further dimensions of the weight are 1.
+pub(super) fn layer_product(tuner: &Tuner, tokens: &CubeTensor, weight: &CubeTensor, transposed: bool) -> Product {
+    let (mut rows, element, mut matrix) = (token_rows(tokens), checked_element(tokens), strided(weight));
+    let rank = matrix.axes.len();
+    rows.axes.splice(0..0, vec![Axis::default(); rank - 2]);
+    if is_quantized(weight) {
+        let weight = Weight::of(weight, &tuner.hardware).expect("the weight is readable");
+        return if transposed { weight.transposed() } else { weight }.product(&rows, element);
+    }
+    matrix.axes[rank - 2..].rotate_left(usize::from(transposed));
+    Product::new(&rows, &matrix, &[], element)
 }
 
 /// A tensor as a matrix, with all dimensions but the last on one axis.

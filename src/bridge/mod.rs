@@ -2,6 +2,9 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod formula;
+pub mod group;
+pub mod growing;
 pub mod layout;
 pub mod linear;
 pub mod loss;
@@ -81,6 +84,16 @@ pub fn compute(
         attempt.wrote([&result.buffer])?;
         Ok(result.buffer)
     })
+}
+
+pub fn is_same_memory(first: &Handle, other: &Handle) -> bool {
+    let place = |it: &Handle| (it.stream, it.memory.descriptor().id, it.offset_start, it.offset_end);
+    place(first) == place(other)
+}
+
+/// A tensor from another thread has a new id at each use, and so has each view.
+pub fn is_same_tensor(first: &CubeTensor, other: &CubeTensor) -> bool {
+    is_same_memory(&first.handle, &other.handle) && first.meta == other.meta && first.dtype == other.dtype
 }
 
 /// A row-major tensor over `buffer`, on the device of `like`.

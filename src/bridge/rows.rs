@@ -93,7 +93,15 @@ impl<'a> Task<'a> {
         operands: &[&Operand],
     ) -> Self {
         let along_k = axes.reduced.contains(&(axes.shape.len() - 1));
-        let reduction = RowReduction::new(combiner, operands[0].element, axes.dense(), along_k);
+        Self::sweeping_as(
+            tuner,
+            name,
+            RowReduction::new(combiner, operands[0].element, axes.dense(), along_k),
+            operands,
+        )
+    }
+
+    pub fn sweeping_as(tuner: &'a Tuner, name: &'static str, reduction: RowReduction, operands: &[&Operand]) -> Self {
         let task = Self::reducing(tuner, name, reduction, operands);
         let space = task.reduction.space();
         Self { result: [space.n, space.k], family: RowFamily { sweeps: true, adds: false, ..task.family }, ..task }

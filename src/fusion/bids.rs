@@ -3,6 +3,7 @@
 use burn_cubecl::CubeDevice;
 use burn_ir::OperationIr;
 
+use super::appending;
 use super::builtin::{self, Builtin};
 use super::chains::{self, Chain};
 use super::convolution::{self, Convolution};
@@ -22,6 +23,8 @@ enum Winner {
     Product,
     Reduction,
     Convolution,
+    /// A write into a cache.
+    Append,
     /// One of Burn's fusers, by its position.
     Builtin(usize),
     Nobody,
@@ -57,7 +60,8 @@ impl Bids {
         let ours = (self.chain.map(|chain| (Winner::Chain(chain), chain.len())))
             .or_else(|| Some((Winner::Product, self.product.len()?)))
             .or_else(|| Some((Winner::Reduction, self.reduction.len()?)))
-            .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)));
+            .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)))
+            .or_else(|| Some((Winner::Append, appending::len(&self.operations)?)));
         if let Some((winner, len)) = ours {
             return (winner, WINNING_SCORE + len as u64, len);
         }
@@ -75,6 +79,7 @@ impl Bids {
             Winner::Convolution => {
                 (Box::new(convolution::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles)
             }
+            Winner::Append => (Box::new(appending::Segment::new(&self.operations)), Runs::OnTiles),
             Winner::Builtin(nth) => (Box::new(self.builtins[nth].segment()), Runs::OnBurn),
             Winner::Nobody => (Box::new(Unfused(self.operations[0].clone())), Runs::OnBurn),
         }
@@ -103,11 +108,16 @@ impl Bids {
             }
             (None, None) => {
                 self.product.is_open()
+                    || appending::may_grow(&self.operations)
                     || self.reduction.is_open()
                     || self.builtins.iter().any(builtin::Fuser::is_open)
                     || begun.is_some_and(|start| start < self.winner().2)
             }
         };
+    }
+
+    pub fn is_chain(&self) -> bool {
+        self.chain.is_some()
     }
 
     pub fn is_open(&self) -> bool {

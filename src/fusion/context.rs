@@ -3,7 +3,9 @@
 use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{BackendIr, OperationIr, TensorHandle, TensorId, TensorIr};
+use burn_fusion::stream::ScalarId;
+use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId, TensorIr};
+use burn_std::{Shape, Slice};
 
 use super::segment::Context;
 use crate::tile::Refusal;
@@ -14,6 +16,18 @@ pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     let tensor = &context.tensors[&relative.id];
     let handle = context.handles.get_handle_ref(&tensor.id)?.clone();
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
+}
+
+pub fn shape<'a>(context: &'a Context, relative: &TensorIr) -> &'a Shape {
+    &context.tensors[&relative.id].shape
+}
+
+pub fn scalar(context: &Context, relative: ScalarIr) -> Option<f64> {
+    Some(context.scalars.get(&ScalarId { value: relative.elem() })?.elem())
+}
+
+pub fn range(context: &Context, relative: &Slice) -> Slice {
+    context.ranges[relative.start as usize]
 }
 
 pub fn register(context: &mut Context, relative: &TensorIr, tensor: CubeTensor) {

@@ -65,6 +65,7 @@ impl Tracer {
             return false;
         }
         if !is_second_layout(operation)
+            && super::appending::as_append(operation).is_none()
             && !loses_a_rounding(operation, &self.operations)
             && self.fuser.can_fuse(operation)
         {

@@ -1,5 +1,6 @@
 //! The drop-in door: fusers that take over Burn's own operations.
 
+mod appending;
 mod attention;
 mod bids;
 mod builtin;
@@ -9,6 +10,7 @@ mod convolution;
 mod defaults;
 mod epilogue;
 mod parts;
+mod patterns;
 mod product;
 mod reduction;
 mod replay;

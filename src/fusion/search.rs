@@ -1,4 +1,4 @@
-//! The one fuser that Burn sees. It finds what runs next: an attention, or else the best of the [bids](Bids).
+//! The one fuser that Burn sees. It finds what runs next: a [pattern](Pattern), or else the best of the [bids](Bids).
 //!
 //! It bids for every operation, since Burn would run one that nobody wants unfused, along with the next.
 
@@ -7,9 +7,9 @@ use burn_cubecl::fusion::{CubeFuser, CubeOptimization, FusedOperation, Optimizat
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::OperationIr;
 
-use super::attention::{self, Pattern};
 use super::bids::{Bids, WINNING_SCORE};
 use super::parts::Parts;
+use super::patterns::{Pattern, Turn};
 use super::segment::{Context, Fallback, Runs, Segment};
 use super::{streams, watch};
 use crate::bridge;
@@ -41,25 +41,35 @@ impl Search {
         Self { bids: Bids::new(device.clone()), device, operations: Vec::new(), patterns: Vec::new(), open: true }
     }
 
-    /// The attention that the queue begins with.
-    fn attention(&self) -> Option<&Pattern> {
-        self.patterns.first().filter(|it| it.start == 0 && it.is_whole())
+    /// The pattern that the queue begins with.
+    fn leading(&self) -> Option<&Pattern> {
+        self.patterns.iter().find(|it| it.start == 0 && it.is_found())
     }
 
     /// How many operations run next.
     fn taken(&self) -> usize {
-        self.attention().map_or_else(|| self.bids.len(), Pattern::len)
+        self.leading().map_or_else(|| self.bids.len(), |it| it.turns().len())
     }
 
-    /// Those operations as parts. `positions` are the queue's in `block`.
+    /// Nobody may take part of the first pattern that was found, so the queue is searched as if it ended there.
+    fn stop_at_pattern(&mut self) {
+        let start = self.patterns.iter().find(|it| it.is_found()).map_or(0, |it| it.start);
+        if (1..self.bids.len()).contains(&start) && !self.bids.is_chain() {
+            self.bids = Bids::over(&self.device, &self.operations[..start]);
+        }
+    }
+
+    /// The operations that run next, as parts, if no more come. `positions` are the queue's in `block`.
     fn head(&mut self, block: &[OperationIr], positions: &[usize]) -> Parts {
-        let Some(pattern) = self.attention() else { return Parts::of(block, positions, self.bids.head()) };
-        let [before, own, after] =
-            pattern.order().map(|it| it.into_iter().map(|nth| positions[nth]).collect::<Vec<_>>());
-        let operations = own.iter().map(|&nth| block[nth].clone()).collect();
-        let segment = Box::new(attention::Segment::new(self.device.clone(), pattern.found(), operations));
-        let [before, after] = [before, after].map(|it| cover(&self.device, block, &it));
-        before.then(Parts::of(block, &own, (segment, Runs::OnTiles))).then(after)
+        self.stop_at_pattern();
+        let Some(pattern) = self.leading() else { return Parts::of(block, positions, self.bids.head()) };
+        let (turns, device) = (pattern.turns(), &self.device);
+        let [before, own, after] = [Turn::Before, Turn::Own, Turn::After]
+            .map(|turn| turns.iter().zip(positions).filter(|it| *it.0 == turn).map(|it| *it.1).collect::<Vec<_>>());
+        let segment = pattern.segment(device, own.iter().map(|&nth| block[nth].clone()).collect());
+        cover(device, block, &before)
+            .then(Parts::of(block, &own, (segment, Runs::OnTiles)))
+            .then(cover(device, block, &after))
     }
 }
 
@@ -85,22 +95,21 @@ impl OperationFuser<CubeOptimization> for Search {
         self.operations.push(operation.clone());
         self.bids.fuse(operation);
         self.open = match self.patterns.first() {
-            Some(whole) if whole.is_whole() => {
-                // Nobody may take part of it, so the queue is searched as if it ended there.
-                if (1..self.bids.len()).contains(&whole.start) {
-                    self.bids = Bids::over(&self.device, &self.operations[..whole.start]);
-                }
-                false
-            }
+            Some(first) if first.start == 0 => first.is_open(),
+            Some(first) if first.is_found() => self.bids.is_chain() && self.bids.is_open(),
             begun => self.bids.is_open() || begun.is_some_and(|it| it.start < self.bids.len()),
         };
+        if !self.open {
+            self.stop_at_pattern();
+        }
     }
 
     /// Only a sync ends a search that is still open, and Burn would then run unfused whatever is left.
     fn finish(&mut self) -> CubeOptimization {
-        let (operations, taken) = (self.operations[..OperationFuser::len(self)].to_vec(), self.taken());
+        let operations = self.operations[..OperationFuser::len(self)].to_vec();
         let positions: Vec<usize> = (0..operations.len()).collect();
-        let parts = self.head(&operations, &positions).then(cover(&self.device, &operations, &positions[taken..]));
+        let parts =
+            self.head(&operations, &positions).then(cover(&self.device, &operations, &positions[self.taken()..]));
         CubeOptimization::new(Block { operations, parts })
     }
 
@@ -113,7 +122,7 @@ impl OperationFuser<CubeOptimization> for Search {
     }
 
     fn properties(&self) -> FuserProperties {
-        let score = self.attention().map_or_else(|| self.bids.score(), |_| WINNING_SCORE);
+        let score = self.leading().map_or_else(|| self.bids.score(), |_| WINNING_SCORE);
         FuserProperties { score, ready: !self.operations.is_empty() }
     }
 
@@ -126,7 +135,7 @@ impl OperationFuser<CubeOptimization> for Search {
     }
 }
 
-/// What Burn caches and runs: one segment, an attention with what lies among it, or at a sync all that is left.
+/// What Burn caches and runs: one segment, a pattern with what lies among it, or at a sync all that is left.
 pub struct Block {
     operations: Vec<OperationIr>,
     parts: Parts,

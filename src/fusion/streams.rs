@@ -13,6 +13,7 @@ use cubecl::RuntimeId;
 use cubecl::client::Client;
 use cubecl::future::block_on;
 
+use super::appending;
 use super::segment::Context;
 
 /// Past this many, the oldest is settled, since its thread may have ended.
@@ -57,9 +58,11 @@ pub fn serve(device: &CubeDevice) {
 pub fn in_order(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
     let mut may_overwrite_another = false;
     with(|streams| {
+        let appends = appending::len(operations).is_some();
         for input in inputs(operations) {
             let Some(handle) = context.handles.get_handle_ref(&context.tensors[&input.id].id) else { continue };
-            let (owner, overwrites) = (handle.handle.stream, is_last_use(input) && handle.handle.can_mut());
+            let (owner, overwrites) =
+                (handle.handle.stream, (appends || is_last_use(input)) && handle.handle.can_mut());
             streams.begin(Access { stream: StreamId::current(), owner, overwrites });
             may_overwrite_another |= overwrites && owner != StreamId::current();
         }

@@ -3,9 +3,10 @@
 use burn::backend::{DType, ExecutionError};
 use burn_cubecl::ops::unfold;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{BaseOperationIr, ModuleOperationIr, OperationIr, TensorError, TensorIr, UnfoldOpIr};
+use burn_ir::{BaseOperationIr, ModuleOperationIr, OperationIr, SliceOpIr, TensorError, TensorIr, UnfoldOpIr};
+use burn_std::{Metadata, Shape, Slice};
 
-use super::context::{peek, register, with_stand_ins};
+use super::context::{peek, range, register, shape, with_stand_ins};
 use super::segment::{Context, Fallback, Segment};
 use super::trace::as_base;
 use crate::bridge::layout::{
@@ -34,6 +35,10 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
             Some(input) => register(context, &it.out, readable_windows(input, it)),
             None => on_burn(context),
         },
+        Some(BaseOperationIr::Slice(it)) => match leading_rows(it, context) {
+            Some(view) => register(context, &it.out, view),
+            None => on_burn(context),
+        },
         Some(BaseOperationIr::Reshape(it)) => {
             let TensorIr { id, shape, .. } = context.tensors[&it.out.id].clone();
             match matches!(it.input.dtype, DType::QFloat(_))
@@ -41,7 +46,10 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
                 .flatten()
             {
                 Some(cause) => context.handles.set_error(id, TensorError::new(ExecutionError::with_context(cause))),
-                None => on_burn(context),
+                None => match peek(context, &it.input).and_then(|input| with_other_ones(input, &shape)) {
+                    Some(view) => register(context, &it.out, view),
+                    None => on_burn(context),
+                },
             }
         }
         Some(BaseOperationIr::Scatter(it)) => with_stand_ins([&it.indices, &it.value], padded, context, on_burn),
@@ -54,6 +62,36 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
         }
         _ => on_burn(context),
     }
+}
+
+/// A reshape that only adds or removes dimensions of 1, as a view. Burn copies a permuted tensor for most of those.
+fn with_other_ones(mut tensor: CubeTensor, to: &Shape) -> Option<CubeTensor> {
+    (tensor.dtype.is_float() && !tensor.meta.is_tiled() && !tensor.is_contiguous() && !to.contains(&0)).then_some(())?;
+    let dimensions = tensor.meta.shape().iter().copied().zip(tensor.meta.strides().iter().copied());
+    let (mut moving, mut strides, mut span) = (dimensions.filter(|it| it.0 != 1).rev(), vec![1; to.rank()], 1);
+    for (stride, &extent) in strides.iter_mut().zip(to.iter()).rev() {
+        *stride = if extent == 1 { span } else { moving.next().filter(|it| it.0 == extent)?.1 };
+        span = span.max(*stride * extent);
+    }
+    *tensor.meta = Metadata::new(to.clone(), strides);
+    is_readable(&tensor).then_some(tensor)
+}
+
+/// The filled part of a cache, as a view. Burn copies one that does not end at an aligned address.
+fn leading_rows(SliceOpIr { tensor, ranges, out }: &SliceOpIr, context: &Context) -> Option<CubeTensor> {
+    let (mut view, extents) =
+        (peek(context, tensor).filter(|it| it.dtype.is_float() && !it.meta.is_tiled())?, shape(context, out));
+    let from_the_start = |(it, extent): (&Slice, &usize)| {
+        Some(range(context, it)).is_some_and(|it| it.step == 1 && it.to_range(*extent).start == 0)
+    };
+    let keeps_rows = extents.last() == view.meta.shape().last() && !extents.contains(&0) && view.is_contiguous();
+    (keeps_rows && ranges.iter().zip(view.meta.shape().iter()).all(from_the_start)).then_some(())?;
+    let last: usize =
+        extents.iter().zip(view.meta.strides().iter()).map(|(extent, stride)| (extent - 1) * stride).sum();
+    let unused = view.handle.size_in_used().checked_sub(((last + 1) * view.dtype.size()).next_multiple_of(4) as u64)?;
+    *view.meta = Metadata::new(extents.clone(), view.meta.strides().clone());
+    view.handle = view.handle.offset_end(unused);
+    is_readable(&view).then_some(view)
 }
 
 /// Burn would pair such a view's codes with other blocks' scales.

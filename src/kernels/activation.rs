@@ -49,7 +49,7 @@ fn gate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> (Vect
 }
 
 #[cube]
-fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
+pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) -> Vector<f32, N> {
     let zero = Vector::<f32, N>::new(0.0f32);
     match comptime![activation] {
         Activation::Identity => x,

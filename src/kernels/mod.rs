@@ -6,6 +6,7 @@ pub mod attention;
 pub mod convolution;
 pub mod copy;
 pub mod custom;
+pub mod formula;
 pub mod loss;
 pub mod matmul;
 pub mod norm;

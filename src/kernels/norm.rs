@@ -5,6 +5,7 @@
 
 use cubecl::prelude::*;
 
+use super::reduce::add_terms;
 use crate::tile::{
     Combiner, Dense, Element, Finish, Optional, PartialState, Pass, ReadOnly, Spot, Terms, View, rounded,
 };
@@ -60,29 +61,16 @@ impl Summed {
 impl Pass for Summed {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         let values = pass.at_each(spots);
-        let mut squares = Terms::new(0.0f32);
-        if comptime![state.combiner == Combiner::Moments] {
-            let (pivot, count) = (values[0usize], Terms::new(comptime![spots.len() as f32]));
-            let mut distance = Terms::new(0.0f32);
-            #[unroll]
-            for nth in 1..spots.len() {
-                distance += values[nth] - pivot;
-            }
-            distance /= count;
-            #[unroll]
-            for nth in 0..spots.len() {
-                let centred = (values[nth] - pivot) - distance;
-                squares += centred * centred;
-            }
-            let step = state.like(pivot, squares, count, distance);
-            state.merge(step);
-        } else {
-            #[unroll]
-            for nth in 0..spots.len() {
-                squares += values[nth] * values[nth];
-            }
-            state.a += squares;
+        let mut terms = Sequence::<Terms>::new();
+        #[unroll]
+        for nth in 0..spots.len() {
+            terms.push(if comptime![state.combiner == Combiner::Moments] {
+                values[nth]
+            } else {
+                values[nth] * values[nth]
+            });
         }
+        add_terms(state, &terms);
     }
 }
 

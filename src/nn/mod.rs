@@ -13,13 +13,17 @@
 //! ```
 
 mod attention;
+mod gated;
 mod head;
 mod linear;
 mod norm;
 mod packed;
+mod rotary;
 
 pub use attention::{MhaInput, MultiHeadAttention};
+pub use gated::{GatedMlp, SwiGlu};
 pub use head::LossHead;
 pub use linear::Linear;
 pub use norm::{LayerNorm, RmsNorm};
 pub use packed::PackedLinear;
+pub use rotary::RotaryEncoding;

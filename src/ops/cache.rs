@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::ops::AttentionModuleOptions;
-use burn::tensor::{DType, Int, Tensor, TensorData, s};
+use burn::tensor::{DType, Int, Tensor, TensorData};
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
@@ -92,21 +92,57 @@ impl KvCache {
             )));
         }
         let spans = spans(ranges.iter().map(|it| [it.end, it.start + added]), &new[0]);
-        let call = |tensors: [Tensor<4>; 2]| {
-            let floats = tensors.into_iter().chain(new.clone()).map(Tensor::into_dispatch);
-            Call::new(Append { ranges: ranges.clone() }, floats.chain([spans.clone().into_dispatch()]))
-        };
         let empty = |like: Tensor<4>| {
             let [batch, heads, _, size] = like.dims();
             Tensor::zeros([batch, heads, self.capacity, size], (&like.device(), like.dtype()))
         };
-        let call = call(self.held.as_ref().map_or_else(|| new.clone().map(empty), |it| it.tensors.clone()))?;
+        let cached = self.held.as_ref().map_or_else(|| new.clone().map(empty), |it| it.tensors.clone());
+        let tensors = self.write(cached, new, &spans)?;
+        self.held = Some(Held { tensors, spans });
+        self.lengths = ranges.iter().map(|it| it.end).collect();
+        Ok(())
+    }
+
+    /// Writes one new position of each sequence at `positions`, and attends with `query` over each sequence up to it.
+    ///
+    /// It uploads nothing and changes nothing on the host, so `burn::tensor::capture` can record it once for all tokens.
+    /// [`lengths`](Self::lengths) does not follow it. A position that is negative or past the capacity writes nothing.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] before the first `append` or unless there is one position, and otherwise as
+    /// [`append`](Self::append) and [`attend`](Self::attend).
+    pub fn attend_at(
+        &mut self,
+        positions: Tensor<1, Int>,
+        [query, key, value]: [Tensor<4>; 3],
+        options: AttentionModuleOptions,
+    ) -> Result<Tensor<4>, Error> {
+        let ([batch, _, added, _], [count]) = (key.dims(), positions.dims());
+        if (added, count) != (1, batch) {
+            return Err(refused(format!("{count} positions are given for {batch} sequences of {added} new ones")));
+        }
+        let held = self.held.as_ref().ok_or_else(|| refused("nothing has been appended".into()))?;
+        let ones = Tensor::<2, Int>::ones([batch, 2], (&positions.device(), DType::I32));
+        let spans = (ones + positions.reshape([batch, 1]).cast(DType::I32)).clamp_min(0).reshape([2 * batch]);
+        let (tensors, own) = (held.tensors.clone(), held.spans.clone());
+        let tensors = self.write(tensors, [key, value].map(Tensor::without_autodiff), &spans)?;
+        let [keys, values] = self.held.insert(Held { tensors, spans: own }).tensors.clone();
+        Attend::call([query, keys, values], options, Extras { spans: Some(spans), ..Extras::default() })
+    }
+
+    /// `cached` with `new` where the spans say. Unless it fails, the cache then holds nothing.
+    fn write(
+        &mut self,
+        cached: [Tensor<4>; 2],
+        new: [Tensor<4>; 2],
+        spans: &Tensor<1, Int>,
+    ) -> Result<[Tensor<4>; 2], Error> {
+        let floats = cached.into_iter().chain(new).map(Tensor::into_dispatch);
+        let call = Call::new(Append {}, floats.chain([spans.clone().into_dispatch()]))?;
         // The call now holds the only references, so it writes in place.
         self.held = None;
         let mut results = call.results::<4>().into_iter().map(Tensor::from_dispatch);
-        self.held = Some(Held { tensors: [(); 2].map(|()| results.next().expect("it gives both")), spans });
-        self.lengths = ranges.iter().map(|it| it.end).collect();
-        Ok(())
+        Ok([(); 2].map(|()| results.next().expect("it gives both")))
     }
 
     /// [`attention`](super::attention) of `query` on what each sequence holds. Under a causal mask, the queries are
@@ -159,11 +195,7 @@ fn spans(each: impl Iterator<Item = [usize; 2]>, like: &Tensor<4>) -> Tensor<1, 
 /// Takes the cached keys and values, the new ones, and the spans. It gives the cached ones again.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op")]
-pub(super) struct Append {
-    /// What the spans say, for a backend that cannot be given them.
-    #[serde(skip)]
-    ranges: Vec<Range<usize>>,
-}
+pub(super) struct Append {}
 
 impl Op for Append {
     fn name(&self) -> &'static str {
@@ -209,14 +241,19 @@ impl Op for Append {
     }
 
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let spans = Tensor::<1, Int>::from_dispatch(inputs[4].clone());
         let mut cached: Vec<Tensor<4>> = inputs.into_iter().take(4).map(Tensor::from_dispatch).collect();
         let new = cached.split_off(2);
         let write = |(cached, new): (Tensor<4>, Tensor<4>)| {
-            let ranges = self.ranges.iter().cloned().enumerate().filter(|(_, range)| !range.is_empty());
-            ranges.fold(cached, |cached, (nth, range)| {
-                let own = new.clone().slice(s![nth..nth + 1, .., ..range.len()]);
-                cached.slice_assign(s![nth..nth + 1, .., range], own)
-            })
+            let (shape @ [batch, _, capacity, _], added) = (cached.dims(), new.dims()[2] as i64);
+            if new.shape().num_elements() == 0 {
+                return cached;
+            }
+            let positions = Tensor::<1, Int>::arange(0..capacity as i64, &new.device()).reshape([1, 1, capacity, 1]);
+            let spans = spans.clone().cast(positions.dtype()).reshape([batch, 1, 1, 2]);
+            let among_new = positions.clone() - spans.clone().narrow(3, 1, 1) + added;
+            let is_new = among_new.clone().greater_equal_scalar(0).bool_and(positions.lower(spans.narrow(3, 0, 1)));
+            cached.mask_where(is_new.expand(shape), new.gather(2, among_new.clamp(0, added - 1).expand(shape)))
         };
         cached.into_iter().zip(new).map(write).map(Tensor::into_dispatch).collect()
     }

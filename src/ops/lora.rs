@@ -33,7 +33,9 @@ pub fn lora_linear<const D: usize>(
         let cause = format!("a is {of_a:?} and b is {of_b:?}, whose product is not the base's {of_base:?}");
         return Err(Error::Shape { operation: "lora_linear", cause });
     }
-    let frozen = linear_with(input.clone(), base.detach().set_require_grad(false), bias, Activation::Identity)?;
+    // Detaching a quantized tensor would dequantize it.
+    let base = if base.dtype().is_float() { base.detach().set_require_grad(false) } else { base };
+    let frozen = linear_with(input.clone(), base, bias, Activation::Identity)?;
     let narrow = linear_with(input, a, None, Activation::Identity)? * scale;
     match D {
         1 => Ok(frozen + linear_with(narrow, b, None, Activation::Identity)?),

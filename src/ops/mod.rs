@@ -9,6 +9,7 @@ mod cache;
 mod convolution;
 mod custom;
 mod dispatch;
+mod gated;
 mod linear;
 mod lora;
 mod loss;
@@ -17,6 +18,7 @@ mod norm;
 mod packed;
 #[cfg(feature = "remote")]
 pub mod remote;
+mod rotary;
 #[cfg(test)]
 pub(crate) mod samples;
 mod softmax;
@@ -29,6 +31,7 @@ pub use cache::KvCache;
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub(crate) use dispatch::{leave_to_burn, or_panic};
+pub use gated::gated_linear;
 pub(crate) use linear::activate;
 pub use linear::{linear, linear_with};
 pub use lora::lora_linear;
@@ -39,6 +42,7 @@ pub use loss::{
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
 pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm, try_layer_norm, try_rms_norm};
 pub use packed::{PackedWeight, pack, pack_with, packed_linear};
+pub use rotary::{Pairing, rotary};
 pub use softmax::{log_softmax, softmax, try_log_softmax, try_softmax};
 
 pub use crate::kernels::activation::Activation;

@@ -32,7 +32,7 @@ use serde::Deserialize;
 
 pub use super::dispatch::remote::attach;
 use super::dispatch::{Op, server};
-use super::{attention, cache, convolution, linear, loss, matmul, norm, packed, softmax};
+use super::{attention, cache, convolution, gated, linear, loss, matmul, norm, packed, rotary, softmax};
 
 /// The server's side of the custom ops, for `RemoteServer::with_custom_ops`. Register any of your own in it.
 ///
@@ -65,6 +65,7 @@ known![
     attention::Attend,
     cache::Append,
     convolution::Convolve,
+    gated::Gated,
     linear::Linear,
     loss::CrossEntropy,
     loss::LinearCrossEntropy,
@@ -74,5 +75,6 @@ known![
     packed::Pack,
     packed::PackedLinear,
     packed::Unpack,
+    rotary::Rotary,
     softmax::Softmax,
 ];

@@ -3,7 +3,6 @@
 use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn::tensor::activation::relu;
 use burn_std::Metadata;
 use cubecl::zspace::Tiling;
 
@@ -102,24 +101,6 @@ fn integers_run_on_burn() {
         let x = Tensor::<2, Int>::from_data([[1, 2], [3, 4]], &Device::default());
         assert_eq!(x.clone().matmul(x).into_data().iter::<i32>().collect::<Vec<_>>(), [7, 10, 15, 22]);
         assert_on_burn("the operands are integers");
-    });
-}
-
-#[test]
-fn quantized_weights_run_on_burn_with_its_fusion() {
-    installed(FORCED, || {
-        let (x, w, b) = (Host::integers([4, 16], 1), Host::integers([16, 8], 2), Host::integers([1, 8], 3));
-        let scheme = Device::default().settings().quantization.scheme;
-        let weights = w.upload().quantize_dynamic(&scheme);
-        let expected =
-            x.matmul(&Host::read(weights.clone().dequantize())).map(|index, sum| (sum + b.values[index % 8]).max(0.0));
-        let (x, b) = (x.upload(), b.upload());
-        let layer = || relu(x.clone().matmul(weights.clone()) + b.clone());
-        expected.assert_near(layer(), 0.05);
-        assert_on_burn("an operand is quantized");
-        // Unfused, the product, the sum and the two halves of relu would be four.
-        let (_, kernels) = launches(layer);
-        assert!((1..=2).contains(&kernels.len()), "{kernels:?}");
     });
 }
 

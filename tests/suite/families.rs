@@ -8,7 +8,7 @@ use burn_tile::ops::{self, Activation};
 
 use crate::custom_kernel::WeightedGram;
 use crate::reference::Host;
-use crate::support::calls_on_tiles;
+use crate::support::{calls_on_tiles, plans_of};
 
 #[derive(Clone, Copy)]
 pub struct Family {
@@ -56,7 +56,17 @@ pub const SUMS: [Family; 6] = [
 ];
 
 /// Each row of the result comes from one row of terms, which is not empty.
-pub const ROWS: [Family; 7] = [
+pub const ROWS: [Family; 10] = [
+    drop_in("softmax", |x| softmax(x / 4.0, 1)),
+    drop_in("sum-and-sweep", |x| x.clone() * (x / 64.0).mean_dim(1)),
+    custom(
+        "rotary",
+        |x| {
+            let table = || like(&x, [1, x.dims()[1]]);
+            ops::rotary(x.clone().repeat_dim(1, 2), table(), table() * 0.5, ops::Pairing::Halves).unwrap()
+        },
+        |x| Tensor::cat([-0.5, 0.5].map(|sin| (x.clone() + x.clone() * sin) * like(&x, [1, x.dims()[1]])).into(), 1),
+    ),
     drop_in("mean", |x| x.mean_dim(1)),
     drop_in("max", |x| x.max_dim(1)),
     custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
@@ -146,7 +156,13 @@ impl Family {
         let expected = Host::read(self.on_burn(values.upload_as(DType::F64, &Device::flex())));
         let largest = expected.values.iter().filter(|it| it.is_finite()).fold(1e-3, |most: f64, it| most.max(it.abs()));
         // The second part is the drift of a long f32 sum, and a device's approximate exponential.
-        let allowed = (result.dtype().finfo().unwrap().epsilon / 2.0 + 2e-5) * largest;
+        // Integers are exact in tf32, and an attention's weights are not.
+        let in_tf32 = if plans_of(self.name).iter().any(|it| it.contains("mma")) && self.name == "attention" {
+            5e-4
+        } else {
+            0.0
+        };
+        let allowed = (result.dtype().finfo().unwrap().epsilon / 2.0 + 2e-5 + in_tf32) * largest;
         let distance = expected.distance(&Host::read(result));
         assert!(distance <= allowed, "{} of {:?} is off by {distance} of {largest}", self.name, values.shape);
     }

@@ -14,13 +14,15 @@ use walkdir::WalkDir;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::pretrained::Pretrained;
 use crate::finetune;
-use crate::gpt2::{publish, rewrite_weights};
-use crate::process::{Cache, Variables, as_child};
+use crate::gpt2::{config, publish, publish_as, rewrite_weights};
+use crate::process::{Cache, FORCED, Variables, as_child};
 use crate::runs::RunFolder;
 
 pub const ON_HOST: Variables<'static> = &[("BURN_DEVICE", "flex")];
 /// A model, a text, and `run/step-2` from them.
 const FORMAT_2: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/gpt2-format-2");
+/// `step-2` of `--data a.txt --quantize q4 --learning-rate 0.03`, on the model of [`Desk::quantizable`].
+const FORMAT_3: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/gpt2-format-3");
 
 #[derive(Parser)]
 struct Command {
@@ -46,6 +48,14 @@ impl Desk {
         publish(&desk.path("model"));
         desk.write("a.txt", "1 2 3 4 5 ".repeat(9));
         desk.write("b.txt", "6 7 8 9 ".repeat(9));
+        desk
+    }
+
+    fn quantizable() -> Self {
+        let (desk, mut config) = (Self::new(), config());
+        (config["n_embd"], config["n_inner"]) = (32.into(), 32.into());
+        fs::remove_file(desk.path("model/model.safetensors")).unwrap();
+        publish_as(&desk.path("model"), &config);
         desk
     }
 
@@ -174,6 +184,29 @@ fn a_stored_checkpoint_of_format_2_opens_and_knows_its_origin() {
     let resumed = last_loss();
     fs::remove_dir_all(desk.path("run")).unwrap();
     assert!((resumed - last_loss()).abs() < 2e-3);
+}
+
+#[test]
+fn adapters_on_quantized_weights_learn_and_go_on_from_a_stored_checkpoint_of_format_3() {
+    let desk = Desk::quantizable();
+    let train = |steps: usize| {
+        let outcome = desk.0.run(&format!("--data a.txt --quantize q4 --learning-rate 0.03 --steps {steps}"), FORCED);
+        assert_eq!(outcome.answer, "", "{}", outcome.log);
+        outcome.log
+    };
+    let perplexities = |log: &str| -> Vec<f32> {
+        log.split("perplexity on a.txt: ").skip(1).map(|it| it.split(' ').next().unwrap().parse().unwrap()).collect()
+    };
+    let [before, after] = perplexities(&train(2))[..] else { panic!("two perplexities are printed") };
+    assert!(after < before, "{before} to {after}");
+    desk.assert_refused("--data a.txt --steps 4", "began with --quantize q4");
+
+    fs::remove_dir_all(desk.path("run")).unwrap();
+    fs::create_dir(desk.path("run")).unwrap();
+    FORMAT_3.extract(desk.path("run")).unwrap();
+    let log = train(6);
+    assert!(log.contains("going on from") && !log.contains("warning") && perplexities(&log)[0] < 0.8 * before, "{log}");
+    Desk::new().assert_refused("--data a.txt --quantize q8", "multiples of 32");
 }
 
 #[test]

@@ -29,14 +29,19 @@ pub fn config() -> serde_json::Value {
 
 /// Writes a model's files as the hub has them, with a token for each number.
 pub fn publish(folder: &Path) {
+    publish_as(folder, &config());
+}
+
+pub fn publish_as(folder: &Path, config: &serde_json::Value) {
     let vocabulary: serde_json::Map<_, _> = (0..VOCABULARY).map(|id| (id.to_string(), id.into())).collect();
     let model = json!({"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"});
     let truncation = json!({"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0});
     let tokenizer = json!({"pre_tokenizer": {"type": "Whitespace"}, "truncation": truncation, "model": model});
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    fs::write(folder.join("config.json"), config().to_string()).unwrap();
+    fs::write(folder.join("config.json"), config.to_string()).unwrap();
 
-    let mut model = serde_json::from_value::<crate::engine::model::Gpt2Config>(config()).unwrap().init(&Device::flex());
+    let mut model =
+        serde_json::from_value::<crate::engine::model::Gpt2Config>(config.clone()).unwrap().init(&Device::flex());
     let mut random = fastrand::Rng::with_seed(0);
     let draw = |it: Stored| {
         let values = (0..it.shape.num_elements()).map(|_| random.f32() - 0.5).collect();

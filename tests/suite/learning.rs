@@ -71,6 +71,6 @@ fn gradient_checkpointing_and_accumulation_pass_through_the_fused_ops() {
         let expected =
             fit(config.init(&host).load_record(weights), &[host], ("host", 2), |it| it.grads_accumulation(2));
         assert_same_curve(&actual, &expected);
-        assert_eq!(calls_on_tiles("softmax-backward"), 2 * STEPS);
+        assert_eq!(calls_on_tiles("attention-key-gradients"), 2 * STEPS);
     });
 }

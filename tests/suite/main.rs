@@ -43,17 +43,24 @@ mod gpt;
 mod gpt2;
 mod half_precision;
 mod hard_cases;
+#[path = "../../examples/common/hub.rs"]
+mod hub;
 mod install;
 #[path = "../../examples/common/learner/mod.rs"]
 mod learner;
 mod learner_runs;
 mod learning;
 mod limits;
+mod llama;
+#[path = "../../examples/llama/engine/mod.rs"]
+#[allow(dead_code, reason = "the tests have no command line")]
+mod llama_engine;
 mod losses;
 mod machinery;
 mod model_files;
 mod modules;
 mod packed_weights;
+mod patterns;
 mod picture_folders;
 #[path = "../../examples/common/pictures/mod.rs"]
 mod pictures;

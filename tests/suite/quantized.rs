@@ -326,7 +326,7 @@ fn lora_is_burns_without_a_tensor_of_the_weights_size() {
             crate::twin::assert_close("LoRA", &ours, &theirs, DType::F32);
             assert!(bytes < 256 * 512 && theirs[0].values.iter().any(|it| *it != 0.0), "{bytes} bytes");
         }
-        assert_eq!(calls_on_tiles(NAME), 2);
+        assert_eq!(calls_on_tiles(NAME), 3);
         let zeros = |shape| Tensor::<2>::zeros(shape, &Device::default());
         let error =
             ops::lora_linear(zeros([1, 8]), zeros([8, 3]), None, [zeros([8, 2]), zeros([2, 4])], 1.0).unwrap_err();

@@ -109,7 +109,10 @@ fn the_fused_model_follows_the_stock_loss_curve() {
         let actual = losses(FusedGpt::new(&config, &device).load_record(weights.clone()), &device);
         let expected = losses(config.init(&host).load_record(weights), &host);
         assert_same_curve(&actual, &expected);
-        assert_eq!(["layer-norm", "softmax", "cross-entropy-mean"].map(calls_on_tiles), [5 * STEPS, 2 * STEPS, STEPS]);
+        assert_eq!(
+            ["layer-norm", "attention", "cross-entropy-mean"].map(calls_on_tiles),
+            [5 * STEPS, 2 * STEPS, STEPS]
+        );
     });
 }
 

@@ -2,7 +2,6 @@
 
 pub mod checkpoint;
 pub mod decoder;
-mod files;
 pub mod finetuning;
 pub mod model;
 pub mod pretrained;

@@ -1,16 +1,15 @@
 //! A model as `transformers` saves it: its config, its tokenizer and its weights.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use super::files::{fetch, read_json};
 use super::model::{Gpt2, Gpt2Config};
 use super::tokenizing;
 use super::weights::Weights;
+use crate::hub::{self, fetch, read_json};
 use crate::runs::Origin;
-use crate::text;
 
 pub struct Pretrained {
     name: String,
@@ -24,11 +23,7 @@ impl Pretrained {
     pub fn find(model: &str) -> Result<Self> {
         let path = fetch(model, "config.json")?;
         let config = parse_config(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))?;
-        let path = fetch(model, "tokenizer.json")?;
-        let mut tokenizer: Tokenizer =
-            text::read(&path)?.parse().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
-        // Fine-tuned models often keep the settings that cut their examples to one length.
-        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        let (path, tokenizer) = (fetch(model, "tokenizer.json")?, hub::tokenizer(model)?);
         let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
         ensure!(known <= embedded, "{} has {known} tokens, and the model only {embedded}", path.display());
         Ok(Self { name: model.into(), weights: Weights::find(model, &config)?, config, tokenizer })

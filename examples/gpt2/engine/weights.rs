@@ -1,28 +1,23 @@
 //! A model's tensors, from one safetensors file or several.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_store::burn_pack::Tensor as Stored;
-use burn_store::{FloatCastAdapter, ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
-use serde::Deserialize;
+use burn_store::{FloatCastAdapter, ModuleSnapshot, bridge};
 
-use super::files::{fetch, read_json};
 use super::model::{Gpt2, Gpt2Config};
+use crate::hub;
 
 const EMBEDDING: &str = "wte.weight";
 const HEAD: &str = "lm_head.weight";
 /// Attention's causal mask, which `transformers` used to save among the weights.
 const MASKS: [&str; 2] = [".attn.bias", ".attn.masked_bias"];
-
-#[derive(Deserialize)]
-struct Index {
-    /// Each tensor's file.
-    weight_map: BTreeMap<String, String>,
-}
+const RENAMES: [(&str, &str); 3] =
+    [(r"^transformer\.", ""), (r"(ln_\w+)\.weight$", "$1.gamma"), (r"(ln_\w+)\.bias$", "$1.beta")];
 
 pub struct Weights {
     /// The one file, or the index of several.
@@ -33,18 +28,8 @@ pub struct Weights {
 
 impl Weights {
     pub fn find(model: &str, config: &Gpt2Config) -> Result<Self> {
-        let (path, files) = match fetch(model, "model.safetensors") {
-            Ok(path) => (path.clone(), vec![path]),
-            Err(absent) => {
-                let index = fetch(model, "model.safetensors.index.json").or(Err(absent))?;
-                let files = fetch_listed(model, &index)?;
-                (index, files)
-            }
-        };
-        let mut tensors = BTreeMap::new();
-        for file in files {
-            read_into(&mut tensors, &file).with_context(|| format!("cannot use {}", file.display()))?;
-        }
+        let (path, mut tensors) = hub::tensors(model, &RENAMES)?;
+        tensors.retain(|name, _| !MASKS.iter().any(|mask| name.ends_with(mask)));
         let mut weights = Self { path, tensors };
         weights.tie_head().and_then(|()| weights.ensure_sizes(config)).with_context(|| weights.refusal())?;
         Ok(weights)
@@ -106,27 +91,4 @@ impl Weights {
             None => Ok(model),
         }
     }
-}
-
-fn fetch_listed(model: &str, index: &Path) -> Result<Vec<PathBuf>> {
-    let files = BTreeSet::from_iter(read_json::<Index>(index)?.weight_map.into_values());
-    let fetch_beside = |file: &String| {
-        let is_beside = Path::new(file).file_name() == Some(file.as_ref());
-        ensure!(is_beside, "{} lists {file}, which is not in the model's folder", index.display());
-        fetch(model, file)
-    };
-    files.iter().map(fetch_beside).collect()
-}
-
-fn read_into(tensors: &mut BTreeMap<String, Stored>, file: &Path) -> Result<()> {
-    let mut store = SafetensorsStore::from_file(file)
-        .with_key_remapping(r"^transformer\.", "")
-        .with_key_remapping(r"(ln_\w+)\.weight$", "$1.gamma")
-        .with_key_remapping(r"(ln_\w+)\.bias$", "$1.beta");
-    for (name, tensor) in store.get_all_tensors()? {
-        if !MASKS.iter().any(|mask| name.ends_with(mask)) {
-            ensure!(tensors.insert(name.clone(), tensor.clone()).is_none(), "its {name} is in another file too");
-        }
-    }
-    Ok(())
 }

@@ -11,6 +11,7 @@ use burn_ir::{
 };
 
 use crate::bridge::element;
+use crate::fusion::patterns::Turn;
 use crate::fusion::trace::ONE;
 
 /// This many other operations in a row end the wait.
@@ -66,8 +67,7 @@ struct Repeat {
 
 #[derive(Clone)]
 pub struct Pattern {
-    pub start: usize,
-    /// For each operation since, whether it is one of its own.
+    /// For each operation since its start, whether it is one of its own.
     is_own: Vec<bool>,
     /// How many came up to the output.
     until_output: usize,
@@ -83,10 +83,9 @@ pub struct Pattern {
 
 impl Pattern {
     /// One that has yet to [take](Self::take) `operation`, if that could be its first.
-    pub fn starting(start: usize, operation: &OperationIr) -> Option<Self> {
+    pub fn starting(operation: &OperationIr) -> Option<Self> {
         let (is_own, repeats, alive, reads) = Default::default();
         let new = Self {
-            start,
             is_own,
             until_output: 0,
             stage: Stage::Nothing,
@@ -103,7 +102,7 @@ impl Pattern {
         self.stage == Stage::Output && self.alive.is_empty()
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.is_own.len()
     }
 
@@ -111,18 +110,18 @@ impl Pattern {
         self.found.clone()
     }
 
-    /// The positions of the operations that run before it, of its own, and of those that run after it.
-    pub fn order(&self) -> [Vec<usize>; 3] {
-        let (own, others): (Vec<usize>, Vec<usize>) = (0..self.len()).partition(|nth| self.is_own[*nth]);
-        let (before, after) = others.into_iter().partition(|nth| *nth < self.until_output);
-        [before, own, after]
+    /// None until it is whole.
+    pub fn turns(&self) -> Vec<Turn> {
+        let turn = |(nth, is_own): (usize, &bool)| match (is_own, nth < self.until_output) {
+            (true, _) => Turn::Own,
+            (false, true) => Turn::Before,
+            (false, false) => Turn::After,
+        };
+        self.is_own.iter().enumerate().filter(|_| self.is_whole()).map(turn).collect()
     }
 
     /// Whether it may still become an attention.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
-        if self.is_whole() {
-            return true;
-        }
         let (is_pending, is_drop) = (self.stage != Stage::Output, matches!(operation, OperationIr::Drop(_)));
         let ends = |it: &TensorIr| is_drop || it.status == TensorStatus::ReadWrite;
         let reads_its_result = operation.inputs().any(|it| self.alive.contains(&it.id));

@@ -6,7 +6,6 @@ use burn::backend::{DType, ExecutionError};
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use burn_fusion::stream::ScalarId;
 use burn_ir::{OperationIr, ScalarIr, TensorError, TensorIr};
 use burn_std::Metadata;
 use derive_new::new;
@@ -16,7 +15,7 @@ use crate::Reason;
 use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
 use crate::bridge::layout::readable;
 use crate::bridge::{element, record_unplanned};
-use crate::fusion::context::{peek, register};
+use crate::fusion::context::{peek, register, scalar};
 use crate::fusion::parts::Parts;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::kernels::attention::{Extents, Scores};
@@ -114,7 +113,7 @@ impl Tensors {
 
 impl Segment {
     fn scores(&self, tensors: &Tensors, key_size: usize, context: &Context) -> Option<Scores> {
-        let scalar = |it: ScalarIr| Some(context.scalars.get(&ScalarId { value: it.elem() })?.elem::<f64>());
+        let scalar = |it: ScalarIr| scalar(context, it);
         let product = |factors: &[Factor]| {
             factors
                 .iter()

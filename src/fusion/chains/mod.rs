@@ -5,8 +5,7 @@ mod recipe;
 use burn::backend::ops::FloatTensorOps;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use burn_fusion::stream::ScalarId;
-use burn_ir::{OperationIr, ScalarIr};
+use burn_ir::OperationIr;
 
 use self::recipe::From::{Operand, Step};
 use self::recipe::Kind::*;
@@ -15,7 +14,7 @@ use super::context::{peek, register};
 use super::replay::Replays;
 use super::segment::{self, Context, Fallback};
 use crate::bridge::norm::Norm;
-use crate::bridge::{element, linear, norm};
+use crate::bridge::{element, is_same_tensor, linear, norm};
 use crate::kernels::activation::Activation;
 use crate::tune::Tuner;
 
@@ -110,7 +109,7 @@ impl Segment {
     fn compute(&self, context: &Context) -> Option<CubeTensor> {
         let mut epsilon = 0.0;
         for (scalar, constant) in &self.found.scalars {
-            let value = context.scalars.get(&ScalarId { value: ScalarIr::elem(*scalar) })?.elem::<f64>();
+            let value = super::context::scalar(context, *scalar)?;
             match constant {
                 Some(constant) => (value == *constant).then_some(())?,
                 None => epsilon = value as f32,
@@ -154,12 +153,6 @@ impl segment::Segment for Segment {
             None => self.replays.run(&self.device, &self.operations, (0..self.len()).collect(), context, fallback),
         }
     }
-}
-
-/// A tensor from another thread has a new id at each use.
-fn is_same_tensor(first: &CubeTensor, other: &CubeTensor) -> bool {
-    let place = |it: &CubeTensor| (it.handle.stream, it.handle.memory.descriptor().id, it.handle.offset_start);
-    place(first) == place(other) && first.meta == other.meta
 }
 
 /// For a type that tile kernels lack.

@@ -63,6 +63,7 @@ pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
         operation.inputs().any(|it| matches!(it.dtype, DType::QFloat(_)) && !matches!(operation, OperationIr::Drop(_)));
     let is_matrix = operation.inputs().any(|it| it.shape.iter().filter(|extent| **extent != ONE).count() > 1);
     if loses_a_rounding(operation, earlier)
+        || super::appending::as_append(operation).is_some()
         || (takes_codes && (as_base(operation).is_some() || (is_matrix && !earlier.is_empty())))
     {
         return false;

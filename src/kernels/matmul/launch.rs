@@ -17,7 +17,7 @@ pub struct Launch<'a> {
     /// terms, and the bits are the same, however the operands are aligned.
     pub(super) kernel: Plan,
     /// Elements in a line of each operand, and at most in one of the result.
-    widths: [usize; 3],
+    pub(super) widths: [usize; 3],
 }
 
 impl<'a> Launch<'a> {
@@ -52,6 +52,27 @@ impl<'a> Launch<'a> {
         Ok(executor.stand_in_memory(self.kernel.load != Load::Direct, grid.cubes, bytes, element)?.into())
     }
 
+    /// The operands of `product`, whose lines are like those of this launch's own.
+    pub(super) fn factors<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
+        &self,
+        Product { lhs, rhs, .. }: &Product,
+    ) -> FactorsLaunch<A, B, S, L, R> {
+        let (plan, hardware, [left, right, _]) = (&self.kernel, &self.launcher.executor.hardware, self.widths);
+        let p = &plan.partitioning;
+        FactorsLaunch::new(lhs.argument(p.m, plan, left, hardware), rhs.argument(p.n, plan, right, hardware))
+    }
+
+    /// The same, if it is quantized.
+    pub(super) fn quantized_factors<A: Numeric, S: Numeric, L: Size>(
+        &self,
+        product @ Product { lhs, rhs, quantization, .. }: &Product,
+    ) -> Option<QuantizedFactorsLaunch<A, S, L>> {
+        let (plan, hardware, [left, right, _]) = (&self.kernel, &self.launcher.executor.hardware, self.widths);
+        let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right, hardware);
+        let codes = quantization.as_ref()?.argument(rhs, product.codes_in_line(plan)?, shape);
+        Some(QuantizedFactorsLaunch::new(lhs.argument(plan.partitioning.m, plan, left, hardware), codes))
+    }
+
     /// The types that the operands are stored and staged as.
     fn types(&self) -> [ElemType; 3] {
         let (element, hardware) = (self.product.element(), &self.launcher.executor.hardware);
@@ -63,6 +84,10 @@ impl<'a> Launch<'a> {
 }
 
 impl Product {
+    pub(super) fn index_range(&self) -> usize {
+        self.lhs.index_range().max(self.rhs.index_range()).max(self.space.k)
+    }
+
     pub(super) fn suits_loader(&self, plan: &Plan) -> bool {
         match plan.load {
             Load::Direct | Load::Staged(_) => true,
@@ -128,26 +153,19 @@ impl Producer for Launch<'_> {
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let (Launcher { executor, grid, .. }, Product { lhs, rhs, space, .. }) = (&self.launcher, self.product);
+        let Launcher { executor, grid, .. } = &self.launcher;
         let (plan @ Plan { partitioning: p, instruction, load, .. }, hardware) = (&self.kernel, &executor.hardware);
         let ring = Ring { load: *load, units: plan.units(hardware), depth: p.k.tile(), operands: 2 };
         let planes = Planes::of(hardware);
         let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
-        let address = hardware.address_type(lhs.index_range().max(rhs.index_range()).max(space.k))?.max(address);
+        let address = hardware.address_type(self.product.index_range())?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
         let on = (executor, grid.cubes, ring.units);
         let schedule = grid.argument();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {
-            if let Some((quantization, codes)) =
-                self.product.quantization.as_ref().zip(self.product.codes_in_line(plan))
-            {
-                let shape = rhs.stage_shape(rhs.projection.runs_along_k(), p.n, plan, right, hardware);
-                let factors = QuantizedFactorsLaunch::new(
-                    lhs.argument(p.m, plan, left, hardware),
-                    quantization.argument(rhs, codes, shape),
-                );
+            if let Some(factors) = self.quantized_factors(self.product) {
                 let types = [types[0], types[2]];
                 launch!(
                     on,
@@ -164,10 +182,7 @@ impl Producer for Launch<'_> {
                     )
                 );
             } else {
-                let factors = FactorsLaunch::new(
-                    lhs.argument(p.m, plan, left, hardware),
-                    rhs.argument(p.n, plan, right, hardware),
-                );
+                let factors = self.factors(self.product);
                 launch!(
                     on,
                     tile_product::<K>(

@@ -1,8 +1,10 @@
 //! The matrix product.
 
 mod cost;
+mod group;
 #[cfg(test)]
 mod h100_tests;
+mod joined;
 mod kernel;
 mod launch;
 mod plans;
@@ -14,6 +16,8 @@ mod self_check;
 mod tests;
 mod tunable;
 
+pub use group::{Group, GroupLaunch};
+pub use joined::{GateLaunch, Joined, JoinedLaunch};
 pub use launch::Launch;
 pub use plans::ProductFamily;
 pub use problem::{Product, Strided, result_shape, result_space};

@@ -7,6 +7,16 @@ use crate::signature::{Notation, Signature};
 use crate::tile::{Destination, Element, Executor, Plan, Producer, Refusal, Rows, Space};
 use crate::tune::{Family, Tunable};
 
+impl Product {
+    pub(super) fn product_family(&self) -> ProductFamily {
+        match &self.quantization {
+            Some(it) => ProductFamily::Quantized { scheme: it.scheme, along_k: self.rhs.projection.runs_along_k() },
+            None if self.operation == Self::PLAIN => ProductFamily::AnyLoad,
+            None => ProductFamily::Gathered,
+        }
+    }
+}
+
 impl Tunable for Product {
     fn signature(&self) -> Signature {
         let (element, along_k) = (self.element(), [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()));
@@ -24,11 +34,7 @@ impl Tunable for Product {
     }
 
     fn family(&self) -> Arc<dyn Family> {
-        Arc::new(match &self.quantization {
-            Some(it) => ProductFamily::Quantized { scheme: it.scheme, along_k: self.rhs.projection.runs_along_k() },
-            None if self.operation == Self::PLAIN => ProductFamily::AnyLoad,
-            None => ProductFamily::Gathered,
-        })
+        Arc::new(self.product_family())
     }
 
     fn result(&self) -> ([usize; 2], Element) {

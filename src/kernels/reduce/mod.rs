@@ -111,5 +111,36 @@ impl<S: Source> Pass for Values<S> {
     }
 }
 
+/// Adds one step's terms to a sum, to exponentials or to moments.
+#[cube]
+pub fn add_terms(state: &mut PartialState, terms: &Sequence<Terms>) {
+    let zero = Terms::new(0.0f32);
+    if comptime![matches!(state.combiner, Combiner::Exponentials { .. })] {
+        let step = state.of_exponentials(terms);
+        state.merge(step);
+    } else if comptime![state.combiner == Combiner::Moments] {
+        let (mut offset, mut squares, count) = (zero, zero, comptime![terms.len() as f32]);
+        #[unroll]
+        for nth in 1..terms.len() {
+            offset += terms[nth] - terms[0usize];
+        }
+        offset /= Terms::new(count);
+        #[unroll]
+        for nth in 0..terms.len() {
+            let distance = terms[nth] - terms[0usize] - offset;
+            squares += distance * distance;
+        }
+        let step = state.like(terms[0usize], squares, Terms::new(count), offset);
+        state.merge(step);
+    } else {
+        let mut sum = zero;
+        #[unroll]
+        for nth in 0..terms.len() {
+            sum += terms[nth];
+        }
+        state.a += sum;
+    }
+}
+
 #[cfg(test)]
 mod tests;

@@ -18,9 +18,9 @@ impl Attend {
             (query.dims(), value.dims(), query.device());
         if keys == 0 {
             // Zeros that depend on every input, which so gets a gradient.
-            let nothing =
-                [query, key, value].into_iter().chain(bias).map(|it| it.slice_dim(3, 0..0).sum()).reduce(Tensor::add);
-            return nothing.expect("there are three").unsqueeze::<4>().expand([batch, heads, queries, value_size]);
+            let total = bias.into_iter().chain([key, value]).fold(query.sum(), |total, it| total + it.sum());
+            let zero = total.mask_fill(Tensor::<1, Bool>::from_data([true], &device), 0.0);
+            return zero.unsqueeze::<4>().expand([batch, heads, queries, value_size]);
         }
 
         let count = |extent: usize| Tensor::<1, Int>::arange(0..extent as i64, &device);

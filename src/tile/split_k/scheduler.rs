@@ -41,6 +41,25 @@ pub struct Job {
     pub whole: bool,
 }
 
+#[cube]
+impl Job {
+    pub fn in_later_batch(&self, by: usize) -> Job {
+        Job {
+            tile: self.tile,
+            batch: self.batch + by,
+            m: self.m,
+            n: self.n,
+            first: self.first,
+            end: self.end,
+            edge: self.edge,
+            first_k: self.first_k,
+            end_k: self.end_k,
+            part: self.part,
+            whole: self.whole,
+        }
+    }
+}
+
 /// A [`Grid`] on the device.
 #[derive(CubeType, CubeLaunch)]
 pub struct Schedule {

@@ -140,7 +140,9 @@ fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
             let input = x.upload();
             let [(first, tuning), (_, usual)] = [(); 2].map(|()| peak_bytes(|| (family.function)(input.clone())));
             family.assert_value(&x, first);
-            assert!(tuning < usual + 200_000, "{}: {tuning} bytes against {usual}", family.name);
+            // Few queries are timed with their keys pushed out of the caches.
+            let eviction = if family.name == "attention" { 32 << 20 } else { 0 };
+            assert!(tuning < usual + eviction + 200_000, "{}: {tuning} bytes against {usual}", family.name);
         }
         assert_all_tuned(11);
     });

@@ -1,0 +1,117 @@
+//! Where a model's files are: in a folder, or on the Hugging Face hub.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use burn_store::burn_pack::Tensor as Stored;
+use burn_store::{ModuleStore, SafetensorsStore};
+use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokenizers::Tokenizer;
+
+use crate::text;
+
+/// `model` is a folder, or else a name on the hub.
+pub fn fetch(model: &str, file: &str) -> Result<PathBuf> {
+    let folder = Path::new(model);
+    if folder.exists() || folder.is_absolute() || model.starts_with('.') {
+        ensure!(folder.is_dir(), "{model} is not a folder");
+        ensure!(folder.join(file).is_file(), "{model} has no {file}");
+        return Ok(folder.join(file));
+    }
+    let (owner, name) = hf_hub::split_id(model);
+    let repository = HFClientSync::new()?.model(owner, name);
+    let get = |from_cache| {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}").expect("it is a template");
+        let bar = ProgressBar::no_length()
+            .with_style(style)
+            .with_message(file.to_owned())
+            .with_finish(ProgressFinish::AndClear);
+        repository.download_file().filename(file).local_files_only(from_cache).progress(Progress::new(Bar(bar))).send()
+    };
+    // The client turns to its cache when the hub is down, and not when the hub limits its rate.
+    let found = match get(false) {
+        Err(cause @ HFError::RateLimited { .. }) => get(true).or(Err(cause)),
+        outcome => outcome,
+    };
+    found.map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&text::read(path)?).with_context(|| format!("cannot use {}", path.display()))
+}
+
+pub fn tokenizer(model: &str) -> Result<Tokenizer> {
+    let path = fetch(model, "tokenizer.json")?;
+    let mut tokenizer: Tokenizer =
+        text::read(&path)?.parse().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
+    // Fine-tuned models often keep the settings that cut their examples to one length.
+    tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+    Ok(tokenizer)
+}
+
+/// The path of the one safetensors file or of the index of several, and the tensors, whose bytes are read on demand.
+/// `renames` are patterns with their replacements.
+pub fn tensors(model: &str, renames: &[(&str, &str)]) -> Result<(PathBuf, BTreeMap<String, Stored>)> {
+    let (path, files) = match fetch(model, "model.safetensors") {
+        Ok(path) => (path.clone(), vec![path]),
+        Err(absent) => {
+            let index = fetch(model, "model.safetensors.index.json").or(Err(absent))?;
+            let files = fetch_listed(model, &index)?;
+            (index, files)
+        }
+    };
+    let mut tensors = BTreeMap::new();
+    for file in files {
+        let mut store = renames
+            .iter()
+            .fold(SafetensorsStore::from_file(&file), |store, (from, to)| store.with_key_remapping(from, *to));
+        let refusal = || format!("cannot use {}", file.display());
+        for (name, tensor) in store.get_all_tensors().with_context(refusal)? {
+            ensure!(
+                tensors.insert(name.clone(), tensor.clone()).is_none(),
+                "{}: its {name} is in another file too",
+                refusal()
+            );
+        }
+    }
+    Ok((path, tensors))
+}
+
+#[derive(Deserialize)]
+struct Index {
+    /// Each tensor's file.
+    weight_map: BTreeMap<String, String>,
+}
+
+fn fetch_listed(model: &str, index: &Path) -> Result<Vec<PathBuf>> {
+    let files = BTreeSet::from_iter(read_json::<Index>(index)?.weight_map.into_values());
+    let fetch_beside = |file: &String| {
+        let is_beside = Path::new(file).file_name() == Some(file.as_ref());
+        ensure!(is_beside, "{} lists {file}, which is not in the model's folder", index.display());
+        fetch(model, file)
+    };
+    files.iter().map(fetch_beside).collect()
+}
+
+struct Bar(ProgressBar);
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let [done, total] = match event {
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                [*bytes_completed, *total_bytes]
+            }
+            ProgressEvent::Download(DownloadEvent::Progress { files }) if !files.is_empty() => {
+                [files[0].bytes_completed, files[0].total_bytes]
+            }
+            _ => return,
+        };
+        self.0.set_length(total);
+        self.0.set_position(done);
+    }
+}

@@ -1,0 +1,68 @@
+//! Chats with a model of the Llama family.
+
+mod engine;
+#[path = "../common/flags.rs"]
+mod flags;
+#[path = "../common/hub.rs"]
+mod hub;
+mod measure;
+mod talk;
+#[path = "../common/text.rs"]
+mod text;
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use burn::prelude::*;
+use clap::Parser;
+use engine::matrix::Precision;
+use engine::pretrained::Pretrained;
+use engine::runner::{Form, Runner};
+
+/// Chats with a model of the Llama family on tile kernels. BURN_TILE=off runs it on stock Burn.
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    measure: Option<measure::Measure>,
+    #[command(flatten)]
+    talk: talk::Options,
+    /// A name on the Hugging Face hub, a folder as `transformers` saves it, or a GGUF file
+    #[arg(long, global = true, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// Take the tokenizer and the chat template from this name or folder
+    #[arg(long, global = true, value_name = "MODEL")]
+    tokenizer: Option<String>,
+    /// How the model is written
+    #[arg(long, global = true, default_value = "fused")]
+    form: Form,
+    /// How the weights are stored [default: as in a GGUF file, and otherwise f32]
+    #[arg(long, global = true)]
+    weights: Option<Precision>,
+    /// The most tokens in a conversation, if the model takes as many
+    #[arg(long, global = true, default_value = "2048")]
+    context: NonZeroUsize,
+    /// Print what ran where at the end
+    #[arg(long, global = true)]
+    report: bool,
+}
+
+fn main() -> ExitCode {
+    env_logger::init();
+    let outcome = run(&Arguments::parse());
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    burn_tile::install()?;
+    let pretrained = Pretrained::find(&arguments.model, arguments.tokenizer.as_deref(), arguments.weights)?;
+    let load = || Runner::load(&pretrained, arguments.form, arguments.context.get(), &Device::default());
+    match &arguments.measure {
+        Some(measure) => measure.run(&pretrained, &mut load()?)?,
+        None => talk::run(&arguments.talk, &pretrained, load)?,
+    }
+    if arguments.report {
+        eprintln!("{}", burn_tile::report());
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+use std::io::{IsTerminal, Write, stdin, stdout};
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use anyhow::{Error, Result};
+
+use crate::engine::chat::Message;
+use crate::engine::pretrained::Pretrained;
+use crate::engine::runner::Runner;
+use crate::engine::sampling::Sampling;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Answer this and stop. Without it, each line of the input is a turn
+    #[arg(long)]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(long, conflicts_with = "raw")]
+    system: Option<String>,
+    /// Continue each text as it is, with no chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in an answer
+    #[arg(long, default_value = "256")]
+    tokens: NonZeroUsize,
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+pub fn run(options: &Options, pretrained: &Pretrained, load: impl FnOnce() -> Result<Runner>) -> Result<()> {
+    let template = (!options.raw).then(|| pretrained.template()).transpose()?;
+    let (mut runner, mut random) = (load()?, fastrand::Rng::with_seed(options.sampling.seed));
+    let mut messages: Vec<Message> =
+        options.system.iter().map(|it| Message { role: "system", content: it.clone() }).collect();
+    let turns: Box<dyn Iterator<Item = std::io::Result<String>>> = match &options.prompt {
+        Some(prompt) => Box::new([Ok(prompt.clone())].into_iter()),
+        None => Box::new(std::iter::from_fn(ask).filter(|it| !matches!(it, Ok(line) if line.trim().is_empty()))),
+    };
+    for turn in turns {
+        let content = turn?;
+        messages.push(Message { role: "user", content: content.clone() });
+        let text = template.as_ref().map_or(Ok(content), |it| it.render(&messages))?;
+        let content = answer(pretrained.encode(&text, !options.raw)?, options, pretrained, &mut runner, &mut random)?;
+        messages.push(Message { role: "assistant", content });
+    }
+    Ok(())
+}
+
+fn ask() -> Option<std::io::Result<String>> {
+    if stdin().is_terminal() {
+        eprint!("> ");
+    }
+    stdin().lines().next()
+}
+
+/// Prints each token as it comes.
+fn answer(
+    mut text: Vec<u32>,
+    options: &Options,
+    pretrained: &Pretrained,
+    runner: &mut Runner,
+    random: &mut fastrand::Rng,
+) -> Result<String> {
+    let (mut speaker, mut answer, mut times, start) =
+        (pretrained.tokenizer.decode_stream(true), String::new(), Vec::new(), Instant::now());
+    while times.len() < options.tokens.get() && (times.is_empty() || text.len() <= runner.capacity) {
+        let token = options.sampling.draw(&runner.logits(&text, 1)?[0], random);
+        times.push(start.elapsed().as_secs_f64());
+        if pretrained.config.end_tokens.contains(&token) {
+            break;
+        }
+        let piece = speaker.step(token).map_err(Error::from_boxed)?.unwrap_or_default();
+        write!(stdout(), "{piece}").and_then(|()| stdout().flush())?;
+        answer += &piece;
+        text.push(token);
+    }
+    writeln!(stdout())?;
+    if text.len() > runner.capacity {
+        eprintln!("the context of {} tokens is full", runner.capacity);
+    }
+    // The second token compiles the kernels of all later ones.
+    match times[..] {
+        [first, second, .., last] => eprintln!(
+            "first token after {first:.1} s, later ones at {:.1} a second",
+            (times.len() - 2) as f64 / (last - second)
+        ),
+        _ => eprintln!("first token after {:.1} s", times[0]),
+    }
+    Ok(answer)
+}

@@ -1,0 +1,140 @@
+//! Layers that take the same few tokens, in one launch.
+
+use std::sync::Arc;
+
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+
+use super::layout::dense;
+use super::matmul::layer_product;
+use super::quantized::{Weight, is_quantized};
+use super::{compute, element, whole_buffer};
+use crate::kernels::formula::Formula;
+use crate::kernels::matmul::{GateLaunch, Group, GroupLaunch, Joined, JoinedLaunch, Launch, Product};
+use crate::signature::Signature;
+use crate::tile::{Destination, Element, Executor, Plan, Producer, Refusal, Rows, Space, StoreLaunch};
+use crate::tune::{Family, Tunable, Tuner};
+use crate::{Config, Determinism, Reason};
+
+pub struct Layers<'a> {
+    tuner: &'a Tuner,
+    tokens: &'a CubeTensor,
+    weights: &'a [CubeTensor],
+    /// None, or one for each weight.
+    biases: Vec<CubeTensor>,
+    /// What joins two layers, with its last node.
+    gate: Option<(Formula, usize)>,
+    group: Group,
+}
+
+impl<'a> Layers<'a> {
+    /// If one launch serves them. A weight is a matrix, and a bias a row, each with any leading dimensions of 1.
+    pub fn new(
+        tuner: &'a Tuner,
+        tokens: &'a CubeTensor,
+        weights: &'a [CubeTensor],
+        biases: &[CubeTensor],
+        gate: Option<(Formula, usize)>,
+    ) -> Option<Self> {
+        let (bytes, properties) = (element(tokens.dtype, tokens.dtype).ok()?.bytes(), tokens.client.properties());
+        let features = *tokens.meta.shape().last()?;
+        let has_few_rows = tokens.meta.num_elements() <= Group::MAX_ROWS * features && !tokens.meta.is_tiled();
+        (has_few_rows && Config::active().ok()?.determinism != Determinism::BatchInvariant).then_some(())?;
+        let member = |weight: &CubeTensor| {
+            let [leading @ .., inputs, _] = &weight.meta.shape()[..] else { return None };
+            let is_readable = match is_quantized(weight) {
+                true => Weight::of(weight, &tuner.hardware).is_ok(),
+                false => weight.dtype == tokens.dtype && !weight.meta.is_tiled(),
+            };
+            (is_readable && *inputs == features && leading.iter().all(|it| *it == 1))
+                .then(|| layer_product(tuner, tokens, weight, false))
+        };
+        let members: Vec<_> = weights.iter().map(member).collect::<Option<_>>()?;
+        let suits = |(bias, member): (&CubeTensor, &Product)| {
+            bias.dtype == tokens.dtype
+                && [bias.meta.num_elements(), *bias.meta.shape().last().unwrap_or(&0)] == [member.space.n; 2]
+        };
+        (biases.is_empty() || (biases.len() == weights.len() && biases.iter().zip(&members).all(suits)))
+            .then_some(())?;
+        // Each member binds the tokens, its weight and two kinds of scales. The sink and the scalars take three more.
+        (4 * members.len() + biases.len() + 3 <= properties.hardware.max_bindings as usize).then_some(())?;
+
+        let widest = members.iter().map(|it| it.space.n).max()?;
+        let group = match gate {
+            Some(_) => members
+                .iter()
+                .all(|it| it.space.n == widest)
+                .then(|| Group::new("gated-matmul", members, widest, true))??,
+            // Each result is a view, which must start where a buffer can be bound.
+            None => {
+                let columns = widest.next_multiple_of((properties.memory.alignment as usize).max(16) / bytes);
+                Group::new("matmul-group", members, columns, false)?
+            }
+        };
+        tuner.hardware.check_space(&group.lead.space, Element::F32).ok()?;
+        Some(Self { tuner, tokens, weights, biases: biases.iter().cloned().map(dense).collect(), gate, group })
+    }
+
+    /// Each layer's result, or their joined one.
+    pub fn compute(&self) -> Result<Vec<CubeTensor>, Reason> {
+        let inputs: Vec<&CubeTensor> = self.weights.iter().chain(&self.biases).chain([self.tokens]).collect();
+        let buffer = compute(self.tuner, self, &inputs, None, |plan, result| self.run(self.tuner, plan, result))?;
+        let (Space { batch, m, n: columns, .. }, bytes) = (self.group.lead.space, self.tokens.dtype.size());
+        let result = |nth: usize| {
+            let (mut shape, n) = (self.tokens.meta.shape().clone(), self.group.members[nth].space.n);
+            let (last, mut strides) = (shape.rank() - 1, vec![1; shape.rank()]);
+            shape[last] = n;
+            for dim in (0..last).rev() {
+                strides[dim] = if dim + 1 == last && m > 1 { columns } else { strides[dim + 1] * shape[dim + 1] };
+            }
+            let start = nth * m * columns * bytes;
+            let spare = (buffer.size_in_used() as usize - start)
+                .saturating_sub((((m - 1) * columns + n) * bytes).next_multiple_of(4));
+            let view = buffer.clone().offset_start(start as u64).offset_end(spare as u64);
+            let CubeTensor { client, device, dtype, .. } = self.tokens;
+            CubeTensor::new(client.clone(), view, Metadata::new(shape, strides), device.clone(), *dtype)
+        };
+        Ok((0..batch).map(result).collect())
+    }
+}
+
+impl Tunable for Layers<'_> {
+    fn signature(&self) -> Signature {
+        self.group.signature()
+    }
+
+    fn family(&self) -> Arc<dyn Family> {
+        self.group.family()
+    }
+
+    fn result(&self) -> ([usize; 2], Element) {
+        self.group.lead.result()
+    }
+
+    fn has_cold_operand(&self) -> bool {
+        self.group.lead.has_cold_operand()
+    }
+
+    fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
+        let launch = GroupLaunch { lead: Launch::new(executor, &self.group.lead, plan)?, group: &self.group };
+        if self.biases.is_empty() && self.gate.is_none() {
+            return launch.store_rows(result, Destination::Replace);
+        }
+        let (Space { m, n, .. }, bytes) = (self.group.lead.space, result.element.bytes());
+        let cut = |it: &CubeTensor| it.meta.num_elements() | (it.handle.offset_start.unwrap_or(0) as usize / bytes);
+        let most = 1 << self.biases.iter().map(cut).fold(launch.width(), |all, it| all | it).trailing_zeros();
+        let gate = self.gate.as_ref().map(|(formula, last)| {
+            GateLaunch::new(executor.rows(m, n, Element::F32).argument(), formula.argument(*last))
+        });
+        launch.store(result.sink::<Joined>(most, &executor.hardware, |width| {
+            JoinedLaunch::new(
+                StoreLaunch::new(result.argument(), false),
+                self.biases.iter().map(whole_buffer).collect(),
+                self.biases.iter().map(|it| it.meta.num_elements() / width).collect(),
+                n / width,
+                m * n / width,
+                gate.into(),
+            )
+        })?)
+    }
+}

@@ -1,0 +1,76 @@
+//! Adds a position to a cache without copying those that it holds.
+
+use burn::backend::ops::FloatTensorOps;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use burn_ir::{BaseOperationIr, CatOpIr, OperationIr, SliceAssignOpIr, TensorIr, TensorStatus};
+
+use super::context::{peek, range, register};
+use super::segment::{self, Context, Fallback};
+use super::trace::ONE;
+use super::unfused;
+use crate::bridge::growing::appended;
+use crate::bridge::layout::readable;
+
+/// A `cat` of one more position onto several.
+pub fn as_append(operation: &OperationIr) -> Option<&CatOpIr> {
+    let OperationIr::BaseFloat(BaseOperationIr::Cat(it)) = operation else { return None };
+    let [cache, new] = &it.tensors[..] else { return None };
+    let grows = cache.shape[it.dim] != ONE && new.shape[it.dim] == ONE && it.dim + 1 < cache.shape.rank();
+    (grows && cache.dtype.is_float() && cache.dtype == new.dtype).then_some(it)
+}
+
+/// A `slice_assign` that Burn would make on a copy.
+fn as_assignment(operation: &OperationIr) -> Option<&SliceAssignOpIr> {
+    let OperationIr::BaseFloat(BaseOperationIr::SliceAssign(it)) = operation else { return None };
+    (it.tensor.status == TensorStatus::ReadOnly && it.tensor.id != it.value.id).then_some(it)
+}
+
+/// How many operations from the first are a write into a cache. `cache = cache.clone().slice_assign(..)` is two, since
+/// the old tensor is dropped only afterwards.
+pub fn len(operations: &[OperationIr]) -> Option<usize> {
+    match operations {
+        [first, OperationIr::Drop(old), ..] if as_assignment(first).is_some_and(|it| it.tensor.id == old.id) => Some(2),
+        [first, ..] => as_append(first).map(|_| 1),
+        [] => None,
+    }
+}
+
+pub fn may_grow(operations: &[OperationIr]) -> bool {
+    matches!(operations, [only] if as_assignment(only).is_some())
+}
+
+pub struct Segment(Vec<OperationIr>);
+
+impl Segment {
+    /// The queue begins with such a write.
+    pub fn new(queue: &[OperationIr]) -> Self {
+        Self(queue[..len(queue).expect("the write was found")].to_vec())
+    }
+
+    fn write(&self, context: &mut Context) -> Option<(&TensorIr, CubeTensor)> {
+        let plain = |it: &TensorIr| peek(context, it).filter(|it| !it.meta.is_tiled());
+        if let Some(CatOpIr { tensors, dim, out }) = as_append(&self.0[0]) {
+            let is_alone = context.handles.get_handle_ref(&context.tensors[&tensors[0].id].id)?.handle.can_mut();
+            return Some((out, appended(&plain(&tensors[0])?, &plain(&tensors[1])?, *dim, is_alone)?));
+        }
+        let SliceAssignOpIr { tensor, ranges, value, out } = as_assignment(&self.0[0])?;
+        let (cache, value) = (plain(tensor)?, readable(plain(value)?));
+        let ranges: Vec<_> = ranges.iter().map(|it| range(context, it)).collect();
+        drop(context.handles.remove_handle(context.tensors[&tensor.id].id));
+        Some((out, CubeBackend::float_slice_assign(cache, &ranges, value)))
+    }
+}
+
+impl segment::Segment for Segment {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
+        match self.write(context) {
+            Some((result, tensor)) => register(context, result, tensor),
+            None => self.0.iter().enumerate().for_each(|(nth, it)| unfused::run(it, context, &|_| fallback(nth))),
+        }
+    }
+}

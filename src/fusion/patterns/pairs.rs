@@ -1,0 +1,115 @@
+//! Burn's `RotaryEncoding`: each pair of features times a 2 × 4 matrix, then times a table, and summed in twos.
+//!
+//! The kernel reads the matrix like any operand, so its values need not be Burn's signs.
+
+use burn_cubecl::tensor::CubeTensor;
+use burn_ir::{BaseOperationIr, FloatOperationIr, NumericOperationIr, OperationIr, TensorIr};
+use burn_std::Metadata;
+use burn_std::tensor::contiguous_strides;
+
+use super::arithmetic::has_served_types;
+use super::trail::{Trail, survivors};
+use crate::bridge::formula::{Columns, RowFormula};
+use crate::fusion::context::{peek, shape};
+use crate::fusion::segment::Context;
+use crate::fusion::trace::ONE;
+use crate::kernels::formula::Binary;
+use crate::tile::Axis;
+use crate::tune::Tuner;
+
+#[derive(Clone, Default)]
+pub struct Pairs {
+    pub trail: Trail,
+    /// How many of the product, the multiplication and the sum have come. Reshapes may lie between.
+    steps: usize,
+    /// The queue's name for an extent of 2.
+    two: usize,
+    latest: Option<TensorIr>,
+}
+
+impl Pairs {
+    pub fn starting(operation: &OperationIr) -> Option<Self> {
+        let OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) = operation else { return None };
+        let two = *it.out.shape.last().filter(|last| **last != ONE && Some(*last) != it.input.shape.last())?;
+        has_served_types(operation).then(|| Self { two, latest: Some(it.input.clone()), ..Self::default() })
+    }
+
+    /// Whether it goes on.
+    pub fn take(&mut self, operation: &OperationIr) -> bool {
+        let is_latest = |it: &TensorIr| self.latest.as_ref().is_some_and(|latest| latest.id == it.id);
+        let is_table = |it: &TensorIr| self.trail.maker(it).is_none();
+        let takes_pairs = |it: &TensorIr| is_latest(it) && it.shape.last() == Some(&self.two);
+        let steps = match (self.steps, operation) {
+            (_, OperationIr::BaseFloat(BaseOperationIr::Reshape(it))) if is_latest(&it.input) => self.steps,
+            (0, OperationIr::Float(_, FloatOperationIr::Matmul(it)))
+                if takes_pairs(&it.lhs)
+                    && is_table(&it.rhs)
+                    && it.rhs.shape.iter().rev().skip(2).all(|it| *it == ONE) =>
+            {
+                1
+            }
+            (1, OperationIr::NumericFloat(_, NumericOperationIr::Mul(it)))
+                if takes_pairs(&it.lhs) && is_table(&it.rhs) && it.lhs.shape == it.out.shape =>
+            {
+                2
+            }
+            (2, OperationIr::NumericFloat(_, NumericOperationIr::SumDim(it)))
+                if is_latest(&it.input) && it.axis + 1 == it.input.shape.rank() =>
+            {
+                3
+            }
+            _ => return self.steps < 3 && self.trail.pass(operation, false),
+        };
+        (self.steps, self.latest) = (steps, operation.outputs().next().cloned());
+        let goes_on =
+            has_served_types(operation) && self.trail.adopt(operation) && survivors(&self.trail.own).count() == 1;
+        if goes_on && steps == 3 {
+            self.trail.mark();
+        }
+        goes_on
+    }
+}
+
+pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> Option<Vec<(TensorIr, CubeTensor)>> {
+    let mut factors = operations.iter().filter_map(|it| match it {
+        OperationIr::Float(_, FloatOperationIr::Matmul(it)) => Some((&it.rhs, &it.out)),
+        OperationIr::NumericFloat(_, NumericOperationIr::Mul(it)) => Some((&it.rhs, &it.out)),
+        _ => None,
+    });
+    let ((matrix, _), (table, terms), result) = (factors.next()?, factors.next()?, survivors(operations).next()?);
+    let plain = |it: &TensorIr| peek(context, it).filter(|it| !it.meta.is_tiled());
+    let [input, matrix, table] = [plain(operations[0].inputs().next()?)?, plain(matrix)?, plain(table)?];
+    let (terms, (&features, rows)) = (shape(context, terms), input.meta.shape().split_last()?);
+    let is_rotary =
+        matrix.meta.shape().ends_with(&[2, 4]) && terms.ends_with(&[features, 2]) && features.is_multiple_of(2);
+    (is_rotary && !terms.contains(&0)).then_some(())?;
+
+    let mut turned = RowFormula::new(rows, features / 2);
+    let pair = [0, 1].map(|first| turned.read(&input, Columns { first, step: 2 }));
+    let strides = |it: &CubeTensor| {
+        let dimensions = it.meta.shape().iter().zip(it.meta.strides().iter());
+        dimensions.map(|(&extent, &stride)| if extent == 1 { 0 } else { stride }).collect::<Vec<_>>()
+    };
+    let (of_matrix, of_table) = (strides(&matrix), strides(&table));
+    let ([.., down, across], [of_rows @ .., feature, term]) = (&of_matrix[..], &of_table[..]) else { return None };
+    let (everywhere, by_row) =
+        (Axis::new([(rows.iter().product(), 0)]), Axis::new(terms.iter().copied().zip(of_rows.iter().copied())));
+    let sum_of_products = |rows: &mut RowFormula, [a, b, c, d]: [usize; 4]| {
+        let formula = &mut rows.program.formula;
+        let [first, second] = [(a, b), (c, d)].map(|(lhs, rhs)| formula.binary(Binary::Mul, lhs, rhs));
+        formula.binary(Binary::Add, first, second)
+    };
+    let parts = [0, 1].map(|first| {
+        let [[a, b], [c, d]] = [0, 1].map(|nth| {
+            let signs = [0, 1]
+                .map(|row| turned.read_at(&matrix, everywhere.clone(), row * down + (2 * first + nth) * across, 0));
+            let mixed = sum_of_products(&mut turned, [pair[0], signs[0], pair[1], signs[1]]);
+            [mixed, turned.read_at(&table, by_row.clone(), first * feature + nth * term, 2 * feature)]
+        });
+        (sum_of_products(&mut turned, [a, b, c, d]), Columns { first, step: 2 })
+    });
+    turned.write(features, result.dtype, &parts).ok().filter(|()| turned.fits(tuner))?;
+    let (mut output, shape) = (turned.run(tuner, "rotary", &input).ok()?.remove(0), shape(context, result));
+    *output.meta = Metadata::new(shape.clone(), contiguous_strides(shape));
+    Some(vec![(result.clone(), output)])
+}

@@ -1,0 +1,55 @@
+//! The sink of a group of products.
+
+use cubecl::prelude::*;
+
+use crate::kernels::formula::Evaluator;
+use crate::tile::{Line, Optional, ReadOnly, Sink, Store, Stored, Width};
+
+/// Makes one result of two members, which the same unit must write in turn.
+#[derive(CubeType, CubeLaunch)]
+pub struct Gate {
+    /// Where the first member's lines wait.
+    first: Box<[Line]>,
+    /// Its totals are the two members.
+    formula: Evaluator,
+}
+
+/// Adds each member's bias. All counts are in lines.
+#[derive(CubeType, CubeLaunch)]
+pub struct Joined {
+    result: Store,
+    biases: ReadOnly<Sequence<Box<[Vector<Stored, Width>]>>>,
+    bias_lines: Sequence<usize>,
+    row: usize,
+    member: usize,
+    gate: Optional<Gate>,
+}
+
+#[cube]
+impl Sink for Joined {
+    fn write(sink: &mut Self, index: usize, line: Line) {
+        let (member, column) = (index / sink.member, index % sink.row);
+        let mut total = line;
+        #[unroll]
+        for nth in 0..sink.bias_lines.len() {
+            // Clamped, not skipped: what lies past a member's last column is never read.
+            let bias = Line::cast_from(sink.biases.inner.index(nth)[min(column, sink.bias_lines[nth] - 1)]);
+            total = select(member == nth, total + bias, total);
+        }
+        #[comptime]
+        match &mut sink.gate.value {
+            ComptimeOption::Some(gate) => {
+                let cell = index - member * sink.member;
+                if member == 0 {
+                    gate.first[cell] = total;
+                } else {
+                    let mut totals = Sequence::new();
+                    totals.push(gate.first[cell]);
+                    totals.push(total);
+                    Store::write(&mut sink.result, cell, gate.formula.last::<Width>(&Sequence::new(), &totals));
+                }
+            }
+            ComptimeOption::None => Store::write(&mut sink.result, index, total),
+        }
+    }
+}

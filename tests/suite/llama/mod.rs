@@ -1,0 +1,175 @@
+//! The Llama example on a tiny model, as `transformers` and as llama.cpp would save it.
+
+mod files;
+
+use std::fs;
+
+use burn::prelude::*;
+use serde_json::json;
+
+use self::files::{LAYERS, publish, write_gguf};
+use crate::gpt2::rewrite_weights;
+use crate::llama_engine::chat::Message;
+use crate::llama_engine::matrix::Precision;
+use crate::llama_engine::pretrained::Pretrained;
+use crate::llama_engine::runner::{Form, Runner};
+use crate::llama_engine::sampling::{Sampling, greedy};
+use crate::process::{FORCED, installed, isolated};
+use crate::support::{calls_on_tiles, launches};
+
+const TEXT: [u32; 10] = [1, 5, 9, 30, 2, 17, 4, 4, 23, 11];
+/// From `transformers` in f64, on the files that [`publish`] writes: the logits after each token of [`TEXT`].
+const EXPECTED: &str = include_str!("../../stored/llama-logits.json");
+
+/// A prompt, then single tokens, then two at once.
+fn logits(runner: &mut Runner) -> Vec<f32> {
+    [(4, 4), (5, 1), (6, 1), (7, 1), (8, 1), (10, 2)]
+        .into_iter()
+        .flat_map(|(length, last)| runner.logits(&TEXT[..length], last).unwrap())
+        .flatten()
+        .collect()
+}
+
+fn load(model: &str, form: Form, precision: Option<Precision>) -> anyhow::Result<Runner> {
+    Runner::load(&Pretrained::find(model, None, precision)?, form, 12, &Device::default())
+}
+
+#[track_caller]
+fn assert_near(actual: &[f32], expected: &[f32], tolerance: f32) {
+    let distance = actual.iter().zip(expected).fold(0f32, |most, (a, b)| most.max((a - b).abs()));
+    assert!(actual.len() == expected.len() && distance < tolerance, "off by {distance}");
+}
+
+fn expected() -> Vec<f32> {
+    serde_json::from_str(EXPECTED).unwrap()
+}
+
+#[test]
+fn every_form_gives_the_logits_of_transformers() {
+    installed(FORCED, || {
+        publish();
+        for (precision, tolerance) in [(Precision::F32, 5e-3), (Precision::F16, 3e-2)] {
+            for form in [Form::Plain, Form::Fused, Form::Graph] {
+                let mut runner = load(".", form, Some(precision)).unwrap();
+                // The second time, it starts from an empty cache.
+                (0..2).for_each(|_| assert_near(&logits(&mut runner), &expected(), tolerance));
+                let error = runner.logits(&[1; 13], 1).unwrap_err().to_string();
+                assert_eq!(error, "13 tokens pass the context of 12");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_layer_of_the_unmodified_model_takes_few_launches() {
+    installed(FORCED, || {
+        publish();
+        write_gguf("model.gguf", Precision::F16, |_| {});
+        for model in [".", "model.gguf"] {
+            let mut runner = load(model, Form::Plain, Some(Precision::F32)).unwrap();
+            (4..=6).for_each(|length| drop(runner.logits(&TEXT[..length], 1).unwrap()));
+            let before = ["rms-norm", "matmul-group", "rotary", "attention", "gated-matmul"].map(calls_on_tiles);
+            let (_, kernels) = launches(|| runner.logits(&TEXT[..7], 1));
+            let after = ["rms-norm", "matmul-group", "rotary", "attention", "gated-matmul"].map(calls_on_tiles);
+            assert_eq!(
+                [0, 1, 2, 3, 4].map(|nth| after[nth] - before[nth]),
+                [2 * LAYERS + 1, LAYERS, 2 * LAYERS, LAYERS, LAYERS]
+            );
+            assert!(kernels.len() <= 14 * LAYERS, "{kernels:#?}");
+        }
+    });
+}
+
+#[test]
+fn a_gguf_file_gives_what_its_values_give() {
+    installed(FORCED, || {
+        publish();
+        for (precision, tolerance) in [(Precision::F16, 3e-2), (Precision::Q8, 0.15), (Precision::Q4, 2.0)] {
+            write_gguf("model.gguf", precision, |_| {});
+            let quantized_here = logits(&mut load(".", Form::Fused, Some(precision)).unwrap());
+            assert_near(&quantized_here, &expected(), tolerance);
+            let dequantized = logits(&mut load("model.gguf", Form::Fused, Some(Precision::F32)).unwrap());
+            for found in [Form::Plain, Form::Graph].map(|form| logits(&mut load("model.gguf", form, None).unwrap())) {
+                assert_near(&found, &quantized_here, 3e-2);
+                assert_near(&found, &dequantized, 3e-2);
+            }
+        }
+        assert!(calls_on_tiles("quantized-matmul") > 0);
+    });
+}
+
+#[test]
+fn a_chat_is_the_same_text_and_tokens_from_either_kind_of_file() {
+    isolated(&[], || {
+        publish();
+        write_gguf("model.gguf", Precision::F16, |_| {});
+        for model in [".", "model.gguf"] {
+            let pretrained = Pretrained::find(model, None, None).unwrap();
+            let (template, says) =
+                (pretrained.template().unwrap(), |role| [Message { role, content: " ab{{ c ".into() }]);
+            let text = template.render(&says("user")).unwrap();
+            assert_eq!(text, "<s>ab{{ c</s><s>");
+            assert_eq!(pretrained.encode("<s>abc</s>", true).unwrap(), [0, 28, 4, 1]);
+            assert!(format!("{:#}", template.render(&says("system")).unwrap_err()).contains("no system"));
+            assert_eq!(pretrained.config.end_tokens, [1]);
+        }
+    });
+}
+
+#[test]
+fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
+    isolated(&[("BURN_DEVICE", "flex")], || {
+        let assert_refused = |model: &str, cause: &str| {
+            let message = format!("{:#}", load(model, Form::Plain, None).err().expect(cause));
+            assert!(message.contains(cause), "{message}");
+        };
+        for (key, value, cause) in [
+            ("model_type", json!("qwen2"), r#"its model_type is "qwen2""#),
+            ("rope_scaling", json!({"type": "yarn"}), "its rotary scaling is yarn"),
+            ("num_key_value_heads", json!(3), "4 heads are no multiple of its 3"),
+            ("intermediate_size", json!(32), "mlp.gate_proj.weight is [96, 64], and the config says [32, 64]"),
+            ("tie_word_embeddings", json!(false), "it has no lm_head.weight"),
+        ] {
+            publish();
+            let mut config = files::config();
+            config[key] = value;
+            fs::write("config.json", config.to_string()).unwrap();
+            assert_refused(".", cause);
+        }
+        publish();
+        write_gguf("other.gguf", Precision::F16, |it| it.architecture = "gemma");
+        assert_refused("other.gguf", "its architecture is gemma");
+        write_gguf("missing.gguf", Precision::F16, |it| it.tensors.retain(|it| it.0 != "blk.1.ffn_up.weight"));
+        assert_refused("missing.gguf", "it has no blk.1.ffn_up.weight");
+        write_gguf("k.gguf", Precision::F16, |it| {
+            it.tensors.push(("odd.weight".into(), vec![256], gguf_rs_lib::prelude::GGUFTensorType::Q4_K, vec![0; 144]))
+        });
+        assert_refused("k.gguf", "its odd.weight is in Q4_K");
+        write_gguf("whole.gguf", Precision::Q4, |_| {});
+        let whole = fs::read("whole.gguf").unwrap();
+        for (length, cause) in
+            [(whole.len() - 100, "it is cut off: its "), (300, "cut off in its header"), (0, "it is no GGUF file")]
+        {
+            fs::write("cut.gguf", &whole[..length]).unwrap();
+            assert_refused("cut.gguf", cause);
+        }
+        rewrite_weights(".".as_ref(), |it| drop(it.remove("model.norm.weight")));
+        assert_refused(".", "it has no model.norm.weight");
+    });
+}
+
+#[test]
+fn draws_keep_to_the_likeliest_tokens() {
+    let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
+    let counts = |top_k: usize, top_p: f64| {
+        let (sampling, mut random) =
+            (Sampling { temperature: 1.0, top_k: top_k.try_into().ok(), top_p, seed: 0 }, fastrand::Rng::with_seed(1));
+        let draws: Vec<u32> = (0..4000).map(|_| sampling.draw(&logits, &mut random)).collect();
+        [0, 1, 2, 3].map(|token| (draws.iter().filter(|it| **it == token).count() as f64 / 400.0).round() as usize)
+    };
+    assert_eq!(
+        [counts(0, 1.0), counts(1, 1.0), counts(0, 0.65), counts(2, 0.5)],
+        [[1, 4, 2, 3], [0, 10, 0, 0], [0, 6, 0, 4], [0, 10, 0, 0]]
+    );
+    assert_eq!(greedy(&logits), 1);
+}

@@ -1,0 +1,123 @@
+use burn::prelude::*;
+use burn::tensor::activation::{log_softmax, softmax};
+use burn::tensor::{DType, module};
+
+use super::{kernels_of, one};
+use crate::process::{FORCED, also_as_h100, installed};
+use crate::reference::Host;
+use crate::support::{calls_on_tiles, launches, plans_of};
+use crate::twin::{assert_agree, dtypes, flat, noise};
+
+/// As Burn's module has it.
+fn rms_norm(x: Tensor<3>, gamma: Tensor<3>) -> Tensor<3> {
+    let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let rms = (x.clone().cast(wide).square().mean_dim(2) + 1e-5).sqrt();
+    x.clone() / rms.cast(x.dtype()) * gamma
+}
+
+fn layer_norm(x: Tensor<3>, gamma: Tensor<3>) -> Tensor<3> {
+    module::layer_norm(x, flat(gamma.clone()), Some(flat(gamma)), 1e-5)
+}
+
+type Chain = fn(Tensor<3>, Tensor<3>) -> Tensor<3>;
+
+const CHAINS: [(&str, Chain); 7] = [
+    ("rms-norm", rms_norm),
+    ("rms-norm", |x, gamma| gamma * (x.clone() * (x.powf_scalar(2.0).mean_dim(2) + 1e-5).sqrt().recip())),
+    ("layer-norm", layer_norm),
+    ("layer-norm", |x, gamma| {
+        let (variance, mean) = x.clone().var_mean_bias(2);
+        (x - mean) / (variance + 1e-5).sqrt() * gamma
+    }),
+    ("softmax", |x, _| softmax(x * 0.5, 2)),
+    ("log-softmax", |x, _| log_softmax(x, 2)),
+    ("sum-and-sweep", |x, weights| (x.clone() - (x * weights.clone()).sum_dim(2)) * weights),
+];
+
+#[test]
+fn a_norm_or_a_softmax_is_one_launch_with_a_residual_added_first() {
+    also_as_h100(|| {
+        for (dtype, [rows, terms]) in dtypes().into_iter().flat_map(|it| [(it, [5, 64]), (it, [3, 29])]) {
+            for (name, chain) in CHAINS {
+                let (before, shape) = (calls_on_tiles(name), [2, rows, terms]);
+                let kernels = kernels_of(name, &[shape, shape, [1, 1, terms]], dtype, &|it| {
+                    let sum = it[0].clone() + it[1].clone();
+                    let result = chain(sum.clone(), it[2].clone());
+                    vec![flat(result), flat(sum)]
+                });
+                assert_eq!((kernels.len(), calls_on_tiles(name) - before), (1, 2), "{name}: {kernels:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_long_row_is_split_and_strides_do_not_matter() {
+    installed(FORCED, || {
+        for (name, chain) in CHAINS {
+            kernels_of(name, &[[1, 1, 200_001]; 2], DType::F32, &|it| one(chain(it[0].clone(), it[1].clone())));
+            assert!(plans_of(name).iter().any(|it| it.contains("workspace")), "{name}: {}", burn_tile::report());
+            let permuted = |it: &[Tensor<3>]| one(chain(it[0].clone().permute([2, 0, 1]), it[1].clone()));
+            kernels_of(name, &[[3, 12, 2], [1, 1, 12]], DType::F32, &permuted);
+        }
+    });
+}
+
+#[test]
+fn what_autodiff_keeps_is_written_by_the_same_pass() {
+    installed(FORCED, || {
+        for (name, chain) in CHAINS {
+            let leaves = [noise(6 * 32, DType::F32, 1), noise(32, DType::F32, 2)];
+            let shaped = |it: &[Tensor<1>]| (it[0].clone().reshape([2, 3, 32]), it[1].clone().reshape([1, 1, 32]));
+            let function = |it: &[Tensor<1>]| flat(chain(shaped(it).0, shaped(it).1) + shaped(it).1);
+            assert_agree(name, &leaves, DType::F32, &function, &function);
+            let tracked = leaves.map(|it| it.upload_as(DType::F32, &Device::default().autodiff()).require_grad());
+            let (_, kernels) = launches(|| function(&tracked));
+            assert_eq!(kernels.len(), 1, "{name}: {kernels:?}");
+        }
+    });
+}
+
+#[test]
+fn near_misses_keep_their_own_meaning() {
+    installed(FORCED, || {
+        let misses: [Chain; 6] = [
+            // The shift is another tensor's maximum, or mean.
+            |x, y| (x.clone() - y.max_dim(2)).exp().sum_dim(2) * x,
+            |x, y| (x.clone() - y.mean_dim(2)).square().mean_dim(2) * x,
+            // The distances are multiplied by something else, or scaled before their exponential.
+            |x, y| ((x.clone() - x.clone().mean_dim(2)) * y).mean_dim(2) * x,
+            |x, _| ((x.clone() - x.clone().max_dim(2)) * 2.0).exp().sum_dim(2) * x,
+            // The second reduction is along another dimension, and the first has no second.
+            |x, _| (x.clone() - x.clone().max_dim(2)).exp().sum_dim(1) * x,
+            |x, _| x.clone() - x.max_dim(2),
+        ];
+        for (nth, miss) in misses.into_iter().enumerate() {
+            kernels_of(&format!("miss {nth}"), &[[2, 8, 8]; 2], DType::F32, &|it| {
+                one(miss(it[0].clone(), it[1].clone()))
+            });
+        }
+        assert_eq!(["softmax", "layer-norm"].map(calls_on_tiles), [0, 0], "{}", burn_tile::report());
+    });
+}
+
+#[test]
+fn rows_that_are_not_finite_give_what_burn_gives() {
+    installed(FORCED, || {
+        let x = Host::from_fn([1, 5, 9], |at| match (at / 9, at % 9) {
+            (0, _) | (1, 0..4) => f64::NEG_INFINITY,
+            (2, 3) => f64::INFINITY,
+            (3, 8) => f64::NAN,
+            _ => (at % 4) as f64,
+        });
+        let logsumexp: Chain = |x, _| {
+            let most = x.clone().max_dim(2);
+            (x - most.clone()).exp().sum_dim(2).log() + most
+        };
+        for (name, chain) in CHAINS[4..6].iter().copied().chain([("log-softmax", logsumexp)]) {
+            let (before, on_host) = (calls_on_tiles(name), x.upload_as(DType::F64, &Device::flex()));
+            Host::read(chain(on_host.clone(), on_host)).assert_near(chain(x.upload(), x.upload()), 1e-5);
+            assert_eq!(calls_on_tiles(name), before + 1);
+        }
+    });
+}
