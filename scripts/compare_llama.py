@@ -90,7 +90,7 @@ def speed(arguments: argparse.Namespace) -> bool:
             rows = json.loads(output(["llama-bench", *flags, *placement], SOFTWARE_VULKAN if arguments.software else {}))
             prompt, decoding = (row["avg_ts"] for row in rows)
             print(f"{kind:8}{side:28}{prompt:9.1f}{decoding:10.2f}  {rows[0]['gpu_info'] if '99' in placement else ''}", flush=True)
-        sides = [("fused", "auto"), ("plain", "auto")] + [("plain", "off")] * (arguments.stock and kind == "F16")
+        sides = [("graph", "auto"), ("fused", "auto"), ("plain", "auto")] + [("plain", "off")] * (arguments.stock and kind == "F16")
         for form, mode in sides:
             flags = [f"--model={path}", f"--form={form}", f"--tokens={arguments.tokens}", f"--rounds={arguments.rounds}"]
             prompt = 128 if mode == "auto" else 0

@@ -34,7 +34,7 @@ struct Arguments {
     #[arg(long, global = true, value_name = "MODEL")]
     tokenizer: Option<String>,
     /// How the model is written
-    #[arg(long, global = true, default_value = "fused")]
+    #[arg(long, global = true, default_value = "graph")]
     form: Form,
     /// How the weights are stored [default: as in a GGUF file, and otherwise f32]
     #[arg(long, global = true)]

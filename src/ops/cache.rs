@@ -86,10 +86,7 @@ impl KvCache {
         let starts = self.lengths.iter().copied().chain(std::iter::repeat(0));
         let ranges: Vec<Range<usize>> = starts.zip(counts).map(|(start, count)| start..start + count).collect();
         if let Some(range) = ranges.iter().find(|it| it.end > self.capacity) {
-            let (held, count, capacity) = (range.start, range.len(), self.capacity);
-            return Err(refused(format!(
-                "a sequence of {held} positions has no room for {count} more, in a cache of {capacity}"
-            )));
+            return Err(self.no_room(range.start, range.len()));
         }
         let spans = spans(ranges.iter().map(|it| [it.end, it.start + added]), &new[0]);
         let empty = |like: Tensor<4>| {
@@ -106,7 +103,7 @@ impl KvCache {
     /// Writes one new position of each sequence at `positions`, and attends with `query` over each sequence up to it.
     ///
     /// It uploads nothing and changes nothing on the host, so `burn::tensor::capture` can record it once for all tokens.
-    /// [`lengths`](Self::lengths) does not follow it. A position that is negative or past the capacity writes nothing.
+    /// [`lengths`](Self::lengths) follows it only by [`advance`](Self::advance). A position that is negative or past the capacity writes nothing.
     ///
     /// # Errors
     /// [`Error::Shape`] before the first `append` or unless there is one position, and otherwise as
@@ -128,6 +125,29 @@ impl KvCache {
         let tensors = self.write(tensors, [key, value].map(Tensor::without_autodiff), &spans)?;
         let [keys, values] = self.held.insert(Held { tensors, spans: own }).tensors.clone();
         Attend::call([query, keys, values], options, Extras { spans: Some(spans), ..Extras::default() })
+    }
+
+    /// Counts `steps` more positions of each sequence as filled, after [`attend_at`](Self::attend_at) has written them.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if a sequence would pass the capacity.
+    pub fn advance(&mut self, steps: usize) -> Result<(), Error> {
+        if let Some(held) = self.lengths.iter().find(|held| held.saturating_add(steps) > self.capacity) {
+            return Err(self.no_room(*held, steps));
+        }
+        self.set_lengths(self.lengths.iter().map(|held| held + steps).collect());
+        Ok(())
+    }
+
+    fn set_lengths(&mut self, lengths: Vec<usize>) {
+        if let Some(held) = &mut self.held {
+            held.spans = spans(lengths.iter().map(|length| [*length; 2]), &held.tensors[0]);
+        }
+        self.lengths = lengths;
+    }
+
+    fn no_room(&self, held: usize, count: usize) -> Error {
+        refused(format!("a sequence of {held} positions has no room for {count} more, in a cache of {}", self.capacity))
     }
 
     /// `cached` with `new` where the spans say. Unless it fails, the cache then holds nothing.
@@ -174,10 +194,7 @@ impl KvCache {
         if lengths.len() != self.lengths.len() {
             return Err(refused(format!("the lengths are {lengths:?}, for {} sequences", self.lengths.len())));
         }
-        self.lengths.iter_mut().zip(lengths).for_each(|(own, most)| *own = *most.min(own));
-        if let Some(held) = &mut self.held {
-            held.spans = spans(self.lengths.iter().map(|length| [*length; 2]), &held.tensors[0]);
-        }
+        self.set_lengths(self.lengths.iter().zip(lengths).map(|(own, most)| *own.min(most)).collect());
         Ok(())
     }
 }

@@ -7,9 +7,11 @@ use burn_cubecl::tensor::CubeTensor;
 use super::attention::Attend;
 use super::convolution::Convolve;
 use super::dispatch::{Op, Saved, Spec};
+use super::gated::Gated;
 use super::linear::Linear;
 use super::loss::CrossEntropy;
 use super::norm::Normalise;
+use super::rotary::{Pairing, Rotary};
 use super::softmax::Softmax;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
@@ -54,6 +56,11 @@ pub fn run_named(
         "softmax" => (Box::new(Softmax { dim: 1, log: false }), floats(&[&[m, k]])),
         "layer-norm" => {
             (Box::new(Normalise { centred: true, adds: false, epsilon: 1e-5 }), floats(&[&[m, k], &[k], &[k]]))
+        }
+        "rotary" => (Box::new(Rotary { pairing: Pairing::Halves }), floats(&[&[m, k], &[m, k / 2], &[m, k / 2]])),
+        "gated-linear" => {
+            let op = Gated { activation: Activation::Silu, has_biases: false };
+            return drop(op.forward(tuner, floats(&[&[m, k], &[k, n], &[k, n]]), false).unwrap());
         }
         "cross-entropy" => {
             let op = CrossEntropy { smoothing: 0.0, ignores: false };

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use burn::prelude::*;
 use burn::tensor::{Graph, capture};
 
@@ -24,7 +24,7 @@ struct Recording {
     position: usize,
 }
 
-/// It runs a first prompt as usual, and every later token by the graph.
+/// It runs a prompt as usual, and single tokens by a graph. A device that records none runs their operations again.
 pub struct Captured {
     model: Rc<RefCell<Fused>>,
     recording: Option<Recording>,
@@ -35,6 +35,7 @@ impl Captured {
         Self { model: Rc::new(model.into()), recording: None }
     }
 
+    /// The next step overwrites the logits that it gives.
     fn step(&mut self, token: Tensor<3>) -> Result<Tensor<3>> {
         let device = token.device();
         let at = |position: usize| Tensor::<1, Int>::from_data([position as i32], &device);
@@ -46,7 +47,6 @@ impl Captured {
                 Box::new(move || model.borrow_mut().logits_at(read.borrow().token.clone(), &read.borrow().position));
             Recording { graph: capture(&device, step), inputs, position }
         });
-        ensure!(graph.is_hardware(), "this device cannot record a graph");
         inputs.borrow_mut().token.inplace(|old| old.slice_assign(s![.., .., ..], token));
         inputs.borrow_mut().position.inplace(|old| old.slice_assign(s![..], at(*position)));
         *position += 1;
@@ -54,18 +54,20 @@ impl Captured {
         device.sync()?;
         // SAFETY: the graph's closure owns the model and the inputs, and only this thread uses them.
         let logits = unsafe { graph.replay() }.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
-        // The next replay overwrites them.
-        Ok(logits.clone() + 0.0)
+        Ok(logits.clone())
     }
 }
 
 impl Model for Captured {
     fn logits(&mut self, tokens: Tensor<3>, last: usize) -> Result<Tensor<3>> {
-        if self.model.borrow().length() == 0 {
-            return self.model.borrow_mut().logits(tokens, last);
+        if tokens.dims()[1] == 1 && self.model.borrow().length() > 0 {
+            return self.step(tokens);
         }
-        let mut each = tokens.split(1, 1).into_iter().map(|it| self.step(it)).collect::<Result<Vec<_>>>()?;
-        Ok(Tensor::cat(each.split_off(each.len() - last), 1))
+        // The graph ends here, since the caches may move.
+        if let Some(position) = self.recording.take().map(|it| it.position) {
+            self.model.borrow_mut().catch_up(position)?;
+        }
+        self.model.borrow_mut().logits(tokens, last)
     }
 
     fn forget(&mut self) {

@@ -59,6 +59,13 @@ impl Fused {
         self.length
     }
 
+    /// Counts the tokens that [`Self::logits_at`] was given, up to this `length`.
+    pub fn catch_up(&mut self, length: usize) -> Result<()> {
+        self.layers.iter_mut().try_for_each(|it| it.cache.advance(length - self.length))?;
+        self.length = length;
+        Ok(())
+    }
+
     /// For one token whose position only the device knows.
     pub fn logits_at(&mut self, token: Tensor<3>, position: &Tensor<1, Int>) -> Result<Tensor<3>> {
         let tables = self.tables.clone().map(|it| it.select(0, position.clone()));

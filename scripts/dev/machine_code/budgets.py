@@ -16,6 +16,12 @@ OTHER_JOBS = [
     Job("sum", "f32", (64, 1, 1 << 20), "NN"),
     Job("softmax", "f32", (4096, 1, 1024), "NN"),
     Job("layer-norm", "f16", (4096, 1, 768), "NN"),
+    Job("attention", "f16", (4096, 64, 4096), "NN"),
+    Job("attention-decoding", "f16", (1, 128, 32768), "NN"),
+    Job("q4-matmul", "f16", (1, 14336, 4096), "NT"),
+    Job("q8-matmul", "f16", (4096, 4096, 4096), "NT"),
+    Job("rotary", "f16", (4096, 1, 128), "NN"),
+    Job("gated-linear", "f16", (1, 14336, 4096), "NN"),
     # Its indices take 64 bits.
     Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
 ]

@@ -102,6 +102,10 @@ impl Group {
     fn joins(&self, operation: &OperationIr) -> bool {
         let keeps_cells = match operation {
             OperationIr::BaseFloat(BaseOperationIr::Reshape(_)) => true,
+            // Burn's `matmul` puts a batch of single rows side by side, and back.
+            OperationIr::BaseFloat(BaseOperationIr::SwapDims(it)) => {
+                it.dim1.abs_diff(it.dim2) == 1 && [it.dim1, it.dim2].iter().any(|dim| it.input.shape[*dim] == ONE)
+            }
             other => {
                 Arithmetic::of(other).is_some() && other.nodes().windows(2).all(|pair| pair[0].shape == pair[1].shape)
             }

@@ -2,6 +2,7 @@
 //!
 //! The kernel reads the matrix like any operand, so its values need not be Burn's signs.
 
+use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, FloatOperationIr, NumericOperationIr, OperationIr, TensorIr};
 use burn_std::Metadata;
@@ -22,25 +23,40 @@ pub struct Pairs {
     pub trail: Trail,
     /// How many of the product, the multiplication and the sum have come. Reshapes may lie between.
     steps: usize,
-    /// The queue's name for an extent of 2.
-    two: usize,
     latest: Option<TensorIr>,
 }
 
 impl Pairs {
     pub fn starting(operation: &OperationIr) -> Option<Self> {
-        let OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) = operation else { return None };
-        let two = *it.out.shape.last().filter(|last| **last != ONE && Some(*last) != it.input.shape.last())?;
-        has_served_types(operation).then(|| Self { two, latest: Some(it.input.clone()), ..Self::default() })
+        let input = match operation {
+            OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) if it.out.shape.last() != it.input.shape.last() => {
+                &it.input
+            }
+            // Burn's module computes in the device's default type.
+            OperationIr::BaseFloat(BaseOperationIr::Cast(it)) if it.out.dtype == DType::F32 => &it.input,
+            _ => return None,
+        };
+        has_served_types(operation).then(|| Self { latest: Some(input.clone()), ..Self::default() })
     }
 
     /// Whether it goes on.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
         let is_latest = |it: &TensorIr| self.latest.as_ref().is_some_and(|latest| latest.id == it.id);
         let is_table = |it: &TensorIr| self.trail.maker(it).is_none();
-        let takes_pairs = |it: &TensorIr| is_latest(it) && it.shape.last() == Some(&self.two);
+        let pair = |it: &OperationIr| match it {
+            OperationIr::Float(_, FloatOperationIr::Matmul(it)) => it.lhs.shape.last().copied(),
+            _ => None,
+        };
+        let two = self.trail.own.iter().chain([operation]).find_map(pair);
+        let takes_pairs =
+            |it: &TensorIr| is_latest(it) && self.trail.maker(it).is_some() && it.shape.last() == two.as_ref();
+        let is_at_an_end =
+            self.trail.own.is_empty() || (self.steps == 3 && !self.trail.own.iter().skip(1).any(is_cast));
         let steps = match (self.steps, operation) {
             (_, OperationIr::BaseFloat(BaseOperationIr::Reshape(it))) if is_latest(&it.input) => self.steps,
+            (_, OperationIr::BaseFloat(BaseOperationIr::Cast(it))) if is_latest(&it.input) && is_at_an_end => {
+                self.steps
+            }
             (0, OperationIr::Float(_, FloatOperationIr::Matmul(it)))
                 if takes_pairs(&it.lhs)
                     && is_table(&it.rhs)
@@ -68,6 +84,10 @@ impl Pairs {
         }
         goes_on
     }
+}
+
+fn is_cast(operation: &OperationIr) -> bool {
+    matches!(operation, OperationIr::BaseFloat(BaseOperationIr::Cast(_)))
 }
 
 pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> Option<Vec<(TensorIr, CubeTensor)>> {

@@ -109,8 +109,7 @@ impl<V: Size> Block<V> {
         for across in 0..comptime![footprint.lines_across()] {
             #[unroll]
             for deep in 0..comptime![footprint.lines_deep()] {
-                let line = input.line(reader.origins.index(across), depths.index(deep));
-                lines.push(Vector::<f32, V>::cast_from(line));
+                lines.push(input.values(reader.origins.index(across), depths.index(deep)));
             }
         }
         Block::<V> { lines, footprint }

@@ -1,4 +1,5 @@
 use cubecl::prelude::*;
+use half::f16;
 
 use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds};
 use crate::tile::plan::{Cut, Hardware, Instruction, Load, Plan, StageShape};
@@ -62,7 +63,21 @@ impl Operand {
             k if k.steps_evenly(plan.partitioning.k.tile()) => Stepping::Even,
             _ => Stepping::Uneven,
         };
-        InputLaunch::new(self.buffer_argument(), batch, free, k, shift.into(), borders, map.into(), stage, stepping)
+        // SAFETY: the length is the buffer's own.
+        let pairs = (hardware.loads_pairs(self.element, width) && plan.load == Load::Direct)
+            .then(|| unsafe { BufferArg::from_raw_parts(self.buffer.clone(), self.len() / 2) });
+        InputLaunch::new(
+            self.buffer_argument(),
+            pairs.into(),
+            batch,
+            free,
+            k,
+            shift.into(),
+            borders,
+            map.into(),
+            stage,
+            stepping,
+        )
     }
 }
 
@@ -107,6 +122,8 @@ pub struct Depth {
 #[derive(CubeType, CubeLaunch)]
 pub struct Input<E: Numeric, S: Numeric, V: Size> {
     lines: Box<[Vector<E, V>]>,
+    /// The same buffer, where the device [loads pairs](Hardware::loads_pairs).
+    pairs: Optional<Box<[u32]>>,
     batch: AxisMap,
     free: AxisMap,
     pub(super) k: AxisMap,
@@ -210,6 +227,24 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
             select(self.exists(origin, depth), line, Vector::new(E::from_int(0)))
         } else {
             line
+        }
+    }
+
+    /// A line for a unit's own arithmetic.
+    pub fn values(&self, origin: &Displacement, depth: &Depth) -> Vector<f32, V> {
+        let (is_masked, width) = (self.is_masked(depth), comptime![self.shape.width]);
+        if comptime![self.pairs.is_some && !is_masked] {
+            let first = origin.offset * comptime![width / 2] + depth.displacement.offset / 2;
+            let mut values = Vector::<f32, V>::empty();
+            #[unroll]
+            for nth in 0..comptime![width / 2] {
+                let pair = Vector::<f16, Const<2>>::reinterpret(self.pairs.value.as_ref().unwrap()[first + nth]);
+                values.insert(comptime![2 * nth], f32::cast_from(pair.extract(0usize)));
+                values.insert(comptime![2 * nth + 1], f32::cast_from(pair.extract(1usize)));
+            }
+            values
+        } else {
+            Vector::<f32, V>::cast_from(self.line(origin, depth))
         }
     }
 

@@ -157,6 +157,12 @@ impl Hardware {
         }
     }
 
+    /// Whether lines of this width are loaded as words of two elements. A CPU's driver gathers each element of a vector
+    /// by itself, whatever its size.
+    pub fn loads_pairs(&self, element: Element, width: usize) -> bool {
+        self.class == Class::Cpu && element == Element::F16 && width > 1
+    }
+
     /// Whether kernels may hold PTX as text, which only the compiler with asynchronous copies takes.
     pub fn has_inline_ptx(&self) -> bool {
         self.copy_async && !self.stand_ins

@@ -21,9 +21,9 @@ const TEXT: [u32; 10] = [1, 5, 9, 30, 2, 17, 4, 4, 23, 11];
 /// From `transformers` in f64, on the files that [`publish`] writes: the logits after each token of [`TEXT`].
 const EXPECTED: &str = include_str!("../../stored/llama-logits.json");
 
-/// A prompt, then single tokens, then two at once.
+/// A prompt, then single tokens, then two at once, then single ones again.
 fn logits(runner: &mut Runner) -> Vec<f32> {
-    [(4, 4), (5, 1), (6, 1), (7, 1), (8, 1), (10, 2)]
+    [(4, 4), (5, 1), (6, 1), (8, 2), (9, 1), (10, 1)]
         .into_iter()
         .flat_map(|(length, last)| runner.logits(&TEXT[..length], last).unwrap())
         .flatten()
@@ -66,7 +66,7 @@ fn a_layer_of_the_unmodified_model_takes_few_launches() {
         publish();
         write_gguf("model.gguf", Precision::F16, |_| {});
         for model in [".", "model.gguf"] {
-            let mut runner = load(model, Form::Plain, Some(Precision::F32)).unwrap();
+            let mut runner = load(model, Form::Plain, Some(Precision::F16)).unwrap();
             (4..=6).for_each(|length| drop(runner.logits(&TEXT[..length], 1).unwrap()));
             let before = ["rms-norm", "matmul-group", "rotary", "attention", "gated-matmul"].map(calls_on_tiles);
             let (_, kernels) = launches(|| runner.logits(&TEXT[..7], 1));
@@ -77,6 +77,20 @@ fn a_layer_of_the_unmodified_model_takes_few_launches() {
             );
             assert!(kernels.len() <= 14 * LAYERS, "{kernels:#?}");
         }
+    });
+}
+
+#[test]
+fn a_graph_decodes_with_no_call_from_the_host() {
+    installed(FORCED, || {
+        publish();
+        let mut runner = load(".", Form::Graph, None).unwrap();
+        (4..=5).for_each(|length| drop(runner.logits(&TEXT[..length], 1).unwrap()));
+        let recorded = calls_on_tiles("attention");
+        let replayed: Vec<f32> =
+            (6..=10).flat_map(|length| runner.logits(&TEXT[..length], 1).unwrap().remove(0)).collect();
+        assert_near(&replayed, &expected()[5 * 32..], 5e-3);
+        assert!(recorded > 0 && calls_on_tiles("attention") == recorded, "{}", burn_tile::report());
     });
 }
 

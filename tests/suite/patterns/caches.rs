@@ -97,6 +97,7 @@ fn a_step_at_positions_on_the_device_attends_up_to_each() {
                 Host::read(ops::attention(own(&query), keys, values, None, None, Default::default()))
                     .assert_near(own(&attended), 1e-3);
             }
+            assert!(cache.advance(3).is_err() && cache.advance(1).is_ok() && cache.lengths() == [7, 7]);
             let error = cache.attend_at(Tensor::from_data([1], &device), step, Default::default()).unwrap_err();
             assert!(error.to_string().contains("1 positions are given for 2 sequences"), "{error}");
         }

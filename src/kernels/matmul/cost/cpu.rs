@@ -61,7 +61,12 @@ fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
         (0.6 * (excess(elements, 128) + kept), 4 * elements / if along_k { p.k } else { free }.run(p.width))
     } else {
         let operand = bucket.footprint()[nth] * (bucket.space.k * bytes) as f64;
-        (elements as f64 * (9.0 + 10.0 * operand / (operand + 2e6)), 8 * elements)
+        let in_pairs = plan.load == Load::Direct && bytes == 2 && if along_k { p.k } else { free }.run(p.width) > 1;
+        let gathers = if in_pairs { elements / 2 } else { elements };
+        (
+            gathers as f64 * (9.0 + 10.0 * operand / (operand + 2e6)) + (elements - gathers) as f64,
+            8 * gathers + elements - gathers,
+        )
     };
     // Rows that lie a kilobyte apart compete for cache sets and for the prefetcher.
     let (rivals, pitch, spill) = if along_k {
