@@ -86,13 +86,36 @@ def speed(arguments: argparse.Namespace) -> bool:
     for kind in arguments.kinds:
         path = gguf_file(arguments, kind)
         for side, placement in [("llama.cpp, device", ["-ngl", "99"]), ("llama.cpp, CPU backend", ["-dev", "none"])]:
-            flags = ["-m", str(path), "-p", "128", "-n", str(arguments.tokens), "-r", str(arguments.rounds), "-o", "json"]
-            rows = json.loads(output(["llama-bench", *flags, *placement], SOFTWARE_VULKAN if arguments.software else {}))
+            flags = [
+                "-m",
+                str(path),
+                "-p",
+                "128",
+                "-n",
+                str(arguments.tokens),
+                "-r",
+                str(arguments.rounds),
+                "-o",
+                "json",
+            ]
+            rows = json.loads(
+                output(["llama-bench", *flags, *placement], SOFTWARE_VULKAN if arguments.software else {})
+            )
             prompt, decoding = (row["avg_ts"] for row in rows)
-            print(f"{kind:8}{side:28}{prompt:9.1f}{decoding:10.2f}  {rows[0]['gpu_info'] if '99' in placement else ''}", flush=True)
-        sides = [("graph", "auto"), ("fused", "auto"), ("plain", "auto")] + [("plain", "off")] * (arguments.stock and kind == "F16")
+            print(
+                f"{kind:8}{side:28}{prompt:9.1f}{decoding:10.2f}  {rows[0]['gpu_info'] if '99' in placement else ''}",
+                flush=True,
+            )
+        sides = [("graph", "auto"), ("fused", "auto"), ("plain", "auto")] + [("plain", "off")] * (
+            arguments.stock and kind == "F16"
+        )
         for form, mode in sides:
-            flags = [f"--model={path}", f"--form={form}", f"--tokens={arguments.tokens}", f"--rounds={arguments.rounds}"]
+            flags = [
+                f"--model={path}",
+                f"--form={form}",
+                f"--tokens={arguments.tokens}",
+                f"--rounds={arguments.rounds}",
+            ]
             prompt = 128 if mode == "auto" else 0
             it = ours(arguments, "speed", *flags, f"--prompt-tokens={prompt}", "--context=256", mode=mode)
             side, mib = form if mode == "auto" else "plain, stock Burn", (it["device_bytes"] or 0) / 2**20

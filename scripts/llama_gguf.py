@@ -9,11 +9,17 @@ from safetensors.torch import load_file
 
 
 def convert(model: str, target: Path) -> None:
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
-    config, tokenizer, texts = (json.loads((folder / f"{it}.json").read_text()) for it in ["config", "tokenizer", "tokenizer_config"])
+    folder = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    )
+    config, tokenizer, texts = (
+        json.loads((folder / f"{it}.json").read_text()) for it in ["config", "tokenizer", "tokenizer_config"]
+    )
     steps = [it["type"] for it in (tokenizer["pre_tokenizer"] or {}).get("pretokenizers", [])]
     if steps != ["Digits", "ByteLevel"] or config.get("rope_scaling"):
-        raise SystemExit(f"{model} is unlike SmolLM: convert it with llama.cpp's own script, to {target.with_suffix('.gguf')}")
+        raise SystemExit(
+            f"{model} is unlike SmolLM: convert it with llama.cpp's own script, to {target.with_suffix('.gguf')}"
+        )
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])

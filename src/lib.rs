@@ -1,7 +1,7 @@
 //! Split-K tile kernels for [Burn](https://burn.dev).
 //!
-//! [`install`] runs an unmodified model's products, reductions and convolutions on tile kernels, forward
-//! and backward, fused with the element-wise operations around them. [`ops`] has these kernels and
+//! [`install`] runs an unmodified model's products, reductions, convolutions and attention on tile
+//! kernels, fused with the element-wise operations around them. [`ops`] has these kernels and
 //! fused ones as differentiable functions, [`nn`] has modules on them, [`report()`] tells what ran where, and
 //! [`profile()`] how long each launch took.
 //!
@@ -46,6 +46,7 @@ mod warm_up;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/using.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
+#[doc = include_str!("../docs/language-models.md")]
 #[doc = include_str!("../docs/tuning.md")]
 struct Docs;
 

@@ -16,7 +16,17 @@ from machine_code import counts, cuda
 from triton.backends.compiler import GPUTarget
 
 
-def attention(q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, length: tl.tensor, scale: tl.tensor, size: tl.constexpr, rows: tl.constexpr, keys: tl.constexpr) -> None:
+def attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    length: tl.tensor,
+    scale: tl.tensor,
+    size: tl.constexpr,
+    rows: tl.constexpr,
+    keys: tl.constexpr,
+) -> None:
     """The keys before the diagonal, which take no mask. That is the loop that both sides are judged by."""
     head, top = tl.program_id(1) * length * size, tl.program_id(0) * rows
     features = tl.arange(0, size)[None, :]

@@ -56,8 +56,8 @@ impl<'a> Layers<'a> {
         };
         (biases.is_empty() || (biases.len() == weights.len() && biases.iter().zip(&members).all(suits)))
             .then_some(())?;
-        // Each member binds the tokens, its weight and two kinds of scales. The sink and the scalars take three more.
-        (4 * members.len() + biases.len() + 3 <= properties.hardware.max_bindings as usize).then_some(())?;
+        // Each member binds the tokens twice, its weight and two kinds of scales. The sink and the scalars take three more.
+        (5 * members.len() + biases.len() + 3 <= properties.hardware.max_bindings as usize).then_some(())?;
 
         let widest = members.iter().map(|it| it.space.n).max()?;
         let group = match gate {

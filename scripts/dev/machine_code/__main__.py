@@ -12,7 +12,21 @@ from pathlib import Path
 from . import budgets, counts, cuda
 from .exporter import Job, export
 
-OPS = ["matmul", "matmul-bias-exp", "packed-matmul", "q4-matmul", "q8-matmul", "linear", "conv", "sum", "softmax", "layer-norm", "cross-entropy", "rotary", "gated-linear"]
+OPS = [
+    "matmul",
+    "matmul-bias-exp",
+    "packed-matmul",
+    "q4-matmul",
+    "q8-matmul",
+    "linear",
+    "conv",
+    "sum",
+    "softmax",
+    "layer-norm",
+    "cross-entropy",
+    "rotary",
+    "gated-linear",
+]
 OPS += ["attention", "attention-causal", "attention-decoding"]
 
 

@@ -17,6 +17,7 @@ OTHER_JOBS = [
     Job("softmax", "f32", (4096, 1, 1024), "NN"),
     Job("layer-norm", "f16", (4096, 1, 768), "NN"),
     Job("attention", "f16", (4096, 64, 4096), "NN"),
+    Job("attention", "f16", (4096, 128, 4096), "NN"),
     Job("attention-decoding", "f16", (1, 128, 32768), "NN"),
     Job("q4-matmul", "f16", (1, 14336, 4096), "NT"),
     Job("q8-matmul", "f16", (4096, 4096, 4096), "NT"),
@@ -25,6 +26,9 @@ OTHER_JOBS = [
     # Its indices take 64 bits.
     Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
 ]
+
+# The fewest instructions for each matrix one from `triton_attention.py`, by the size of a head.
+TRITON = {64: 4.55, 128: 3.72}
 
 
 def jobs(compiler: str) -> list[Job]:
@@ -44,6 +48,12 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
             rules["no matrix instructions"] = counts.has_matrix_instructions
         if compiler != "radv" and job not in OTHER_JOBS:
             rules |= h100_rules(side, is_half, counts)
+    if is_main and compiler != "radv" and job.op == "q4-matmul":
+        rules["over 4 instructions a weight"] = counts.instructions <= 4.0
+        rules["a spill"] = counts.spilled == 0
+    if is_main and compiler == "cpp" and job.op == "attention":
+        rules["over 1.25 times Triton's instructions"] = counts.instructions <= 1.25 * TRITON[job.extents[1]]
+        rules["a spill"] = counts.spilled == 0
     return [fault for fault, holds in rules.items() if not holds]
 
 

@@ -37,7 +37,7 @@ class Counts:
     has_matrix_instructions: bool
     summary: str
     warps: int = 0
-    # In the steady loop, for each matrix instruction.
+    # In the steady loop, for each matrix instruction, or with none for each multiply-add.
     instructions: float = 0
     integers: float = 0
     # The share of those that come between the step's first load and the first wait for one.
@@ -101,7 +101,7 @@ def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
     loads = [it.bytes() for it in loop if it.is_a("LDG", "LDGSTS")]
     asked = sum(it.bytes() for it in stretch if it.is_a("LDG"))
     in_flight = int(asked * threads * min(resident, cubes / PROCESSORS))
-    each = len(loop) / max(matrix, 1)
+    each = len(loop) / max(matrix or sum(it.is_a("FFMA") for it in loop), 1)
     integers = sum(bool(INTEGER.match(it.opcode)) for it in loop) / max(matrix, 1)
     overlap = 1 if copies else sum(it.is_a("HMMA") for it in stretch) / max(matrix, 1)
     if matrix:

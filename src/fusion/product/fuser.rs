@@ -11,6 +11,7 @@ use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
 use crate::fusion::trace::as_base;
+use crate::tile::Class;
 
 /// Views cost no bindings, so nothing else would end a run of them.
 const MAX_VIEWS: usize = 64;
@@ -49,8 +50,10 @@ fn is_view(operation: &OperationIr) -> bool {
 }
 
 fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {
-    // Two operands, and stream-K's two buffers where it can run.
-    Tracer::new(device, product, if device.client().features().device_memory_scope { 4 } else { 2 })
+    // Two operands, which a CPU binds twice, and stream-K's two buffers where it can run.
+    let client = device.client();
+    let operands = if Class::of(client.properties()) == Class::Cpu { 4 } else { 2 };
+    Tracer::new(device, product, operands + if client.features().device_memory_scope { 2 } else { 0 })
 }
 
 #[derive(Clone)]

@@ -9,7 +9,6 @@ use crate::tile::{
     OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
     SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
 };
-use crate::tune::Family;
 
 /// What is compiled into a kernel. Lengths, strides and split counts are not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,7 +115,7 @@ impl<'a> Launch<'a> {
     ) -> Result<Self, Refusal> {
         let hardware = &executor.hardware;
         plan.check(&problem.signature(pass).space, problem.element, hardware)?;
-        AttentionFamily::of(&problem.signature(pass), pass).check(&plan, hardware)?;
+        AttentionFamily::of(&problem.signature(pass), pass).admits(&plan, hardware)?;
         let load = if problem.suits_loader(pass, upstream, &plan) { plan.load } else { Load::FALLBACK };
         // A cube has all the features of its rows.
         let (p, space) = (plan.partitioning, problem.extents.space(pass));

@@ -7,6 +7,7 @@
 mod append;
 mod backward;
 mod cost;
+mod family;
 mod forward;
 mod launch;
 mod matrices;
@@ -20,6 +21,6 @@ mod self_check;
 mod tests;
 
 pub use append::append;
+pub use family::AttentionFamily;
 pub use launch::{BiasGradient, Launch, Upstream};
-pub use plans::AttentionFamily;
 pub use problem::*;

@@ -4,7 +4,6 @@ use cubecl::prelude::*;
 
 use super::{Attention, AttentionFamily, Extents, Heads, Launch, Pass, Scores};
 use crate::tile::{Element, Executor, Hardware, Merge, Path, Plan, Refusal};
-use crate::tune::Family;
 
 /// Ragged, with more than one tile of rows, and with enough steps to go round a ring in each split.
 const EXTENTS: Extents =
@@ -18,7 +17,7 @@ pub fn checked_plan(path: Path, hardware: &Hardware) -> Option<Plan> {
     let family = AttentionFamily { pass: Pass::Forward, element: path.element, size: EXTENTS.key_size };
     let suits = |it: &Plan| {
         let is_small = it.partitioning.m.tile() <= 32 && it.partitioning.k.tile() == 16;
-        is_small && (it.instruction, it.load) == (path.instruction, path.load) && family.check(it, hardware).is_ok()
+        is_small && (it.instruction, it.load) == (path.instruction, path.load) && family.admits(it, hardware).is_ok()
     };
     Some(family.on_matrices(hardware).into_iter().rfind(suits)?.with_merge(Merge::Workspace(2)))
 }

@@ -162,7 +162,7 @@ fn tile_quantized_product_group<K: Sink, A: Numeric, L: Size>(
     multiply_each::<K, QuantizedFactors<A, A, L>, MultiplyAdd>(output, members, turns, schedule);
 }
 
-/// A tile past a member's last column gives zeros.
+/// What lies past a member's last column is zero under every plan, so that the tuner can compare them.
 #[cube]
 fn multiply_each<K: Sink, F: CubeType, Direct: Arithmetic<F>>(
     output: &mut Output<K>,
@@ -180,6 +180,7 @@ fn multiply_each<K: Sink, F: CubeType, Direct: Arithmetic<F>>(
         for nth in 0..members.len() {
             if job.batch == nth && job.n < turns.columns[nth] {
                 direct_mainloop::<F, Direct>(&mut tile, members.index(nth), &job);
+                tile.clear_from(turns.columns[nth], job.n);
             }
         }
         tile.store::<K>(output, &job);

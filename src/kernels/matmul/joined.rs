@@ -32,9 +32,8 @@ impl Sink for Joined {
         let mut total = line;
         #[unroll]
         for nth in 0..sink.bias_lines.len() {
-            // Clamped, not skipped: what lies past a member's last column is never read.
             let bias = Line::cast_from(sink.biases.inner.index(nth)[min(column, sink.bias_lines[nth] - 1)]);
-            total = select(member == nth, total + bias, total);
+            total = select(member == nth && column < sink.bias_lines[nth], total + bias, total);
         }
         #[comptime]
         match &mut sink.gate.value {

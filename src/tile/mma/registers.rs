@@ -52,6 +52,16 @@ impl RegisterTile {
         RegisterTile { sums, place: Place::of_unit(p), partitioning: p }
     }
 
+    /// Zeroes the sums from a column on, where the job's tile starts at `first`.
+    pub(crate) fn clear_from(&mut self, end: usize, first: usize) {
+        let p = comptime![self.partitioning];
+        #[unroll]
+        for cell in 0..comptime![p.m.registers * p.n.registers] {
+            let column = first + self.place.n + comptime![p.n.register_offset(cell % p.n.registers, p.width)];
+            self.sums[cell] = select(column < end, self.sums[cell], 0.0f32);
+        }
+    }
+
     /// Each sum takes its terms in the order of `k`, whatever the tile's shape.
     pub(crate) fn add_products<L: Size, R: Size>(&mut self, rows: &Block<L>, columns: &Block<R>) {
         let p = comptime![self.partitioning];

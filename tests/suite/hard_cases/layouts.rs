@@ -246,6 +246,11 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
         let (mask, causal) = (it.frozen([1, 2, k, m]).greater_scalar(0.5).transpose(), AttentionModuleOptions { is_causal: true, ..Default::default() });
         ops::attention(query, key, value, Some(mask), Some(it.leaf([b, 1, m, k])), causal)
     };
+    "rotary", "bm": ops::rotary(it.leaf([b, m, 8]), it.frozen([1, m, 4]), it.frozen([b, 1, 4]), ops::Pairing::Neighbours).unwrap();
+    "gated_linear", "k": {
+        let [gate, up] = [(); 2].map(|()| (it.leaf([k, n]), Some(it.leaf([n]))));
+        ops::gated_linear(it.leaf([b, k]), gate, up, Activation::Relu).unwrap()
+    };
     "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
     "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
     "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
@@ -266,6 +271,11 @@ const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
     "attention", "": {
         let (query, key, value) = (it.frozen([b, 2, m, 4]), it.frozen([b, 2, k, 4]), it.frozen([b, 2, k, n]));
         module::attention(query, key, value, None, None, AttentionModuleOptions::default())
+    };
+    "softmax", "bm": burn::tensor::activation::softmax(it.leaf([b, m, n]) / 8.0, 2);
+    "a gated pair", "k": {
+        let x = it.frozen([b, k]);
+        x.clone().matmul(it.frozen([k, n])).abs() * x.matmul(it.frozen([k, n]))
     };
     "gelu", "bmn": burn::tensor::activation::gelu(it.leaf([b, m, n]));
     "conv1d", "b": module::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided());

@@ -7,7 +7,7 @@ use burn_tile::ops::{self, Activation};
 
 use super::{kernels_of, one};
 use crate::bits::Bits;
-use crate::process::{FORCED, TUNED, also_as_h100, installed, isolated};
+use crate::process::{Cache, FORCED, Outcome, TUNED, also_as_h100, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -73,8 +73,22 @@ fn a_gated_pair_of_few_tokens_is_one_launch() {
 }
 
 #[test]
-fn every_plan_that_is_timed_agrees_and_quantized_weights_are_read_in_place() {
-    installed(TUNED, || {
+fn the_plans_that_are_timed_agree_past_a_narrower_layers_end() {
+    as_child(|_| {
+        burn_tile::install().unwrap();
+        kernels_of("tuned", &shapes([1, 1], 32, [200, 12, 44]), DType::F32, &|it| projections(it, true));
+        burn_tile::report().to_string()
+    });
+    let Outcome { answer, log } = Cache::new().run("", TUNED);
+    assert!(
+        answer.contains("matmul-group") && answer.contains("(tuned)") && !log.contains("dropping"),
+        "{answer}{log}"
+    );
+}
+
+#[test]
+fn quantized_weights_are_read_in_place() {
+    installed(FORCED, || {
         let x = Host::noise([1, 1, 64], DType::F32, 1);
         let weights = [1, 2].map(|seed| Bits::Q4.quantize(Host::noise([64, 96], DType::F32, seed).upload()));
         let exact = weights

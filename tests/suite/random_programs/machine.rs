@@ -110,6 +110,9 @@ impl Machine<'_> {
             | Op::Round
             | Op::Assign
             | Op::AddSwapped => self.each_element(op, first, second, dim),
+            Op::Centre | Op::RotateHalf | Op::Append | Op::Gated | Op::Projections => {
+                self.pattern(op, first.clamped(), second, dim)
+            }
             Op::Gram if batch * rows * rows > MOST_ELEMENTS => first,
             _ => self.multiply(op, first.small(), second, dim),
         };
@@ -119,6 +122,38 @@ impl Machine<'_> {
             Fate::Read => {
                 self.read.push(Host::read(result.0.clone()).flat());
                 self.live.push(result);
+            }
+        }
+    }
+
+    /// What the drop-in runs as one launch.
+    fn pattern(&mut self, op: Op, Value(x, bound): Value, second: Pick, dim: usize) -> Value {
+        let mut shape @ [_, _, columns] = x.dims();
+        match op {
+            Op::Centre => {
+                let total = x.clone().sum_dim(2);
+                self.live.push(Value(total.clone(), bound * columns));
+                Value(x - total, bound * (columns + 1))
+            }
+            Op::RotateHalf if columns > 1 => {
+                let (first, last) = (x.clone().slice_dim(2, ..columns / 2), x.clone().slice_dim(2, columns / 2..));
+                Value(Tensor::cat(vec![-last, first], 2) * 2.0 + x, 3 * bound)
+            }
+            Op::RotateHalf | Op::Append => {
+                shape[dim] = 1;
+                let new = self.pick(second, shape, |other| other == shape);
+                Value(Tensor::cat(vec![x, new.0], dim), bound.max(new.1))
+            }
+            // The square of a longer sum is not exact.
+            _ if columns > 8 => Value(x, bound),
+            _ => {
+                let [gate, up] = [(); 2].map(|()| x.clone().matmul(self.leaf([1, columns, 2 + dim]).0));
+                let bound = 3 * bound * columns;
+                if matches!(op, Op::Gated) {
+                    return Value(gate.abs() * up, bound * bound);
+                }
+                self.live.push(Value(gate, bound));
+                Value(up, bound)
             }
         }
     }

@@ -75,6 +75,11 @@ pub enum Op {
     OffsetNorm,
     OffsetLoss,
     Attend,
+    Centre,
+    RotateHalf,
+    Append,
+    Gated,
+    Projections,
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
@@ -84,6 +89,7 @@ pub fn programs() -> impl Strategy<Value = Program> {
         5 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows, BatchedWindows, Crop][..]),
         4 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin, HalfSum][..]),
         4 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate, HalfMatmul][..]),
+        3 => select(&[Centre, RotateHalf, Append, Gated, Projections][..]),
         1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss, Attend][..]),
     ];
     let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
