@@ -7,18 +7,10 @@ use burn_ir::{BaseOperationIr, CatOpIr, OperationIr, SliceAssignOpIr, TensorIr, 
 
 use super::context::{peek, range, register};
 use super::segment::{self, Context, Fallback};
-use super::trace::ONE;
+use super::trace::as_append;
 use super::unfused;
 use crate::bridge::growing::appended;
 use crate::bridge::layout::readable;
-
-/// A `cat` of one more position onto several.
-pub fn as_append(operation: &OperationIr) -> Option<&CatOpIr> {
-    let OperationIr::BaseFloat(BaseOperationIr::Cat(it)) = operation else { return None };
-    let [cache, new] = &it.tensors[..] else { return None };
-    let grows = cache.shape[it.dim] != ONE && new.shape[it.dim] == ONE && it.dim + 1 < cache.shape.rank();
-    (grows && cache.dtype.is_float() && cache.dtype == new.dtype).then_some(it)
-}
 
 /// A `slice_assign` that Burn would make on a copy.
 fn as_assignment(operation: &OperationIr) -> Option<&SliceAssignOpIr> {

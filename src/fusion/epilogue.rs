@@ -9,7 +9,7 @@ use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
 use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
 
-use super::trace::{ONE, is_second_layout, loses_a_rounding};
+use super::trace::{ONE, as_append, is_second_layout, loses_a_rounding};
 use crate::bridge::element;
 use crate::tile::Element;
 
@@ -65,7 +65,7 @@ impl Tracer {
             return false;
         }
         if !is_second_layout(operation)
-            && super::appending::as_append(operation).is_none()
+            && as_append(operation).is_none()
             && !loses_a_rounding(operation, &self.operations)
             && self.fuser.can_fuse(operation)
         {

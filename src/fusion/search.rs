@@ -9,8 +9,8 @@ use burn_ir::OperationIr;
 
 use super::bids::{Bids, WINNING_SCORE};
 use super::parts::Parts;
-use super::patterns::{Pattern, Turn};
-use super::segment::{Context, Fallback, Runs, Segment};
+use super::patterns::Pattern;
+use super::segment::{Context, Fallback, Runs, Segment, Turn};
 use super::{streams, watch};
 use crate::bridge;
 

@@ -13,6 +13,14 @@ pub enum Runs {
     OnBurn,
 }
 
+/// When an operation runs that lies among a segment's own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    Before,
+    Own,
+    After,
+}
+
 /// Operations that run together. Burn caches it, and runs it again at other sizes.
 pub trait Segment: Send {
     /// How many operations it runs.

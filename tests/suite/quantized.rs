@@ -141,7 +141,8 @@ fn no_weight_is_written_out_in_floats() {
             Host::integers([512], 2),
         );
         let values = Host { shape: [1, 512, 512], values: weight.values.values.clone() };
-        let forms: [(fn(Tensor<3>, Tensor<2>) -> Tensor<3>, Host<3>); 3] = [
+        type Form = fn(Tensor<3>, Tensor<2>) -> Tensor<3>;
+        let forms: [(Form, Host<3>); 3] = [
             (|x, codes| module::linear(x, codes, None), values.clone()),
             (|x, codes| x.matmul(codes.dequantize().unsqueeze()), values.clone()),
             (|x, codes| x.matmul(codes.dequantize().transpose().unsqueeze()), values.transposed()),

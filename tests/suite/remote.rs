@@ -76,7 +76,7 @@ fn stock_and_fused_models_train_on_the_servers_tile_kernels() {
     on_loopback(true, client, || {
         assert!(calls_on_tiles("matmul") > 2 * STEPS * 7 * 3);
         assert_eq!(calls_on_tiles("attention-key-gradients"), STEPS);
-        assert_eq!(["layer-norm", "cross-entropy-mean", "packed-matmul"].map(calls_on_tiles), [3 * STEPS, STEPS, 1]);
+        assert_eq!(["layer-norm", "cross-entropy-mean", "packed-matmul"].map(calls_on_tiles), [6 * STEPS, STEPS, 1]);
     });
 }
 

@@ -11,7 +11,7 @@ use burn_ir::{
 };
 
 use crate::bridge::element;
-use crate::fusion::patterns::Turn;
+use crate::fusion::segment::Turn;
 use crate::fusion::trace::ONE;
 
 /// This many other operations in a row end the wait.

@@ -182,7 +182,10 @@ impl Segment {
         }
         let [[batch, heads, queries, _], [_, _, keys, _], _] = tensors.shapes();
         let scores = [heads, queries, keys, size_of::<f32>()].into_iter().fold(batch, usize::saturating_mul);
-        let on_burn = |_: &Rows| Ok::<(), Refusal>(drop(tensors.on_burn(options)));
+        let on_burn = |_: &Rows| {
+            tensors.on_burn(options);
+            Ok::<(), Refusal>(())
+        };
         // Burn may hold several tensors of scores.
         let rival = (1..=Tuner::of(&self.device.client()).hardware.max_buffer_bytes / 8)
             .contains(&scores)

@@ -163,8 +163,10 @@ pub fn compute_gated(
         nodes.insert(layer.result.id, stored(&mut formula, total, layer.result)?);
     }
     for operation in joins {
-        let (inputs, result): (Vec<usize>, _) =
-            (operation.inputs().map(|it| nodes[&it.id]).collect(), operation.outputs().next()?);
+        let (inputs, result): (Vec<usize>, _) = (
+            operation.inputs().map(|it| nodes.get(&it.id).copied()).collect::<Option<_>>()?,
+            operation.outputs().next()?,
+        );
         let node = match Arithmetic::of(operation) {
             Some(Arithmetic::Cast) | None => stored(&mut formula, inputs[0], result)?,
             Some(arithmetic) => arithmetic.apply(&mut formula, &inputs, context)?,

@@ -14,9 +14,8 @@ use self::group::Group;
 use self::pairs::Pairs;
 use self::rows::Rows;
 use self::segment::{Attempted, Compute};
-pub use self::trail::Turn;
 use super::attention;
-use super::segment::Segment;
+use super::segment::{Segment, Turn};
 
 /// What follows the queue from one operation on, until it knows what it has.
 #[derive(Clone)]

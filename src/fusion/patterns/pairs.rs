@@ -70,7 +70,7 @@ impl Pairs {
                 2
             }
             (2, OperationIr::NumericFloat(_, NumericOperationIr::SumDim(it)))
-                if is_latest(&it.input) && it.axis + 1 == it.input.shape.rank() =>
+                if takes_pairs(&it.input) && it.axis + 1 == it.input.shape.rank() =>
             {
                 3
             }

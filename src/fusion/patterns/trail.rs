@@ -2,17 +2,11 @@
 
 use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
 
+use crate::fusion::segment::Turn;
 use crate::fusion::trace::as_base;
 
 /// A pattern spans no more operations, which bounds its kernel and the queue's wait.
 const LONGEST: usize = 64;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Turn {
-    Before,
-    Own,
-    After,
-}
 
 #[derive(Clone, Default)]
 pub struct Trail {

@@ -5,7 +5,7 @@ mod inputs;
 
 pub use binder::{Bound, bind};
 use burn::backend::DType;
-use burn_ir::{BaseOperationIr, IntOperationIr, NumericOperationIr, OperationIr};
+use burn_ir::{BaseOperationIr, CatOpIr, IntOperationIr, NumericOperationIr, OperationIr};
 pub use inputs::{densify_indices, with_mended_inputs};
 
 /// In a queue's relative shapes, this id stands for an extent of 1.
@@ -17,6 +17,14 @@ pub fn as_base(operation: &OperationIr) -> Option<&BaseOperationIr> {
         OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => Some(base),
         _ => None,
     }
+}
+
+/// A `cat` of one more position onto several.
+pub fn as_append(operation: &OperationIr) -> Option<&CatOpIr> {
+    let OperationIr::BaseFloat(BaseOperationIr::Cat(it)) = operation else { return None };
+    let [cache, new] = &it.tensors[..] else { return None };
+    let grows = cache.shape[it.dim] != ONE && new.shape[it.dim] == ONE && it.dim + 1 < cache.shape.rank();
+    (grows && cache.dtype.is_float() && cache.dtype == new.dtype).then_some(it)
 }
 
 /// Whether this view, if traced, would read an input a second time in another layout. The engine then forgets that
@@ -63,7 +71,7 @@ pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
         operation.inputs().any(|it| matches!(it.dtype, DType::QFloat(_)) && !matches!(operation, OperationIr::Drop(_)));
     let is_matrix = operation.inputs().any(|it| it.shape.iter().filter(|extent| **extent != ONE).count() > 1);
     if loses_a_rounding(operation, earlier)
-        || super::appending::as_append(operation).is_some()
+        || as_append(operation).is_some()
         || (takes_codes && (as_base(operation).is_some() || (is_matrix && !earlier.is_empty())))
     {
         return false;

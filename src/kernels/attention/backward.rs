@@ -6,8 +6,7 @@
 
 use cubecl::prelude::*;
 
-use super::forward::{Statistics, keys_of_job, share};
-use super::launch::Blueprint;
+use super::forward::{Blueprint, Statistics, keys_of_job, share};
 use super::matrices::{Held, HeldWidth, Places};
 use super::scoring::{Query, Scoring, Span};
 use crate::tile::{

@@ -2,13 +2,20 @@
 
 use cubecl::prelude::*;
 
-use super::launch::Blueprint;
 use super::matrices::Held;
 use super::scoring::{Query, Score, Scoring, Span};
 use crate::tile::{
-    Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
+    Cells, Chain, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
     Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
 };
+
+/// What is compiled into a kernel. Lengths, strides and split counts are not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blueprint {
+    pub chain: Chain,
+    pub key_size: usize,
+    pub value_size: usize,
+}
 
 /// A row's greatest score, and the sum of its weights relative to that. One logarithm of both would lose the sum beside
 /// a large score.

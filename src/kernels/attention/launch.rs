@@ -1,6 +1,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use super::forward::Blueprint;
 use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, places};
 use super::results::to_heads;
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
@@ -9,14 +10,6 @@ use crate::tile::{
     OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
     SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
 };
-
-/// What is compiled into a kernel. Lengths, strides and split counts are not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blueprint {
-    pub chain: Chain,
-    pub key_size: usize,
-    pub value_size: usize,
-}
 
 /// What both backward passes start from.
 pub struct Upstream {

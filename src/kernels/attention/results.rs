@@ -31,6 +31,7 @@ pub fn to_heads(
 
 #[cube]
 impl Sink for ToHeads {
+    #[allow(clippy::if_same_then_else, reason = "the first condition decides whether the rest is expanded")]
     fn write(sink: &mut Self, index: usize, line: Line) {
         let width = Width::value().comptime();
         let (first, all) = (comptime![sink.sizes[0] / width], comptime![sink.sizes.iter().sum::<usize>() / width]);

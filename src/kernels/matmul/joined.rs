@@ -5,6 +5,8 @@ use cubecl::prelude::*;
 use crate::kernels::formula::Evaluator;
 use crate::tile::{Line, Optional, ReadOnly, Sink, Store, Stored, Width};
 
+type Bias = Box<[Vector<Stored, Width>]>;
+
 /// Makes one result of two members, which the same unit must write in turn.
 #[derive(CubeType, CubeLaunch)]
 pub struct Gate {
@@ -18,7 +20,7 @@ pub struct Gate {
 #[derive(CubeType, CubeLaunch)]
 pub struct Joined {
     result: Store,
-    biases: ReadOnly<Sequence<Box<[Vector<Stored, Width>]>>>,
+    biases: ReadOnly<Sequence<Bias>>,
     bias_lines: Sequence<usize>,
     row: usize,
     member: usize,

@@ -125,9 +125,9 @@ fn a_transposed_column_may_be_overwritten() {
 fn a_tensor_may_be_indexed_and_then_reduced() {
     for mode in ["force", "auto"] {
         installed(&[("BURN_TILE", mode), FORCED[1]], || {
-            assert_as_on_cpu("sum", |device| {
+            assert_as_on_cpu("max", |device| {
                 let (x, picks) = (input([4, 8], 1, device), Tensor::from_data([3, 0, 1, 1], device));
-                || x.clone().select(0, picks) + x.sum_dim(1)
+                || x.clone().select(0, picks) + x.max_dim(1)
             });
         });
     }

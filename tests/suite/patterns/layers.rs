@@ -122,6 +122,11 @@ fn near_misses_keep_their_own_meaning() {
             [1, 2].map(|nth| flat(relu(layer(&it[0], &it[nth], None)))).into()
         });
         assert_eq!(kernels.len(), 2);
+        kernels_of("before its bias", &few, DType::F32, &|it| {
+            let product = layer(&it[0], &it[1], None);
+            let (size, gate) = (product.clone().abs(), product + it[4].clone());
+            one(layer(&it[0], &it[2], Some(&it[5])) * gate * size)
+        });
         // The gate is read again, and the tokens are many.
         kernels_of("kept", &few, DType::F32, &|it| {
             let gate = layer(&it[0], &it[1], None);

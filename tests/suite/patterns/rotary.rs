@@ -77,6 +77,13 @@ fn near_misses_keep_their_own_meaning() {
             one((it[0].clone().reshape([1, 4, 2, 3]).matmul(it[1].clone()).reshape([1, 4, 4, 3]) * it[2].clone())
                 .sum_dim(3))
         });
+        // The same on pairs, but summed in longer or shorter rows.
+        for terms in [16, 1] {
+            kernels_of("rows", &[[1, 4, 8], [1, 2, 4], [4, 8, 2]], DType::F32, &|it| {
+                let mixed = it[0].clone().reshape([1, 16, 2]).matmul(it[1].clone()).reshape([4, 8, 2]);
+                one((mixed * it[2].clone()).reshape([64 / terms, terms]).sum_dim(1))
+            });
+        }
         assert_eq!(calls_on_tiles("rotary"), 0, "{}", burn_tile::report());
     });
 }

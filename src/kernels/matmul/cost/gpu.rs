@@ -3,7 +3,7 @@
 use super::quantized;
 use crate::signature::Signature;
 use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space};
-use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{DOUBT, Demand, GPU, L2_BYTES, SCHEDULERS};
 
 /// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
@@ -14,9 +14,6 @@ const REGISTER_FILE: usize = 1 << 16;
 const LEAST_MMA_PLANES: usize = 8;
 /// The assembler lets a unit wait for its first load after about three, however many its step has.
 const DIRECT_BYTES_IN_FLIGHT: usize = 3 * LINE_BYTES;
-/// The rates above are unmeasured, whereas instructions can be counted. So a loop that is not [lean](is_lean) has to
-/// lead by this factor.
-pub const DOUBT: f64 = 1.3;
 
 pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &Hardware) -> Option<Demand> {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());

@@ -1,9 +1,9 @@
 //! What a step costs if the right operand is quantized.
 
-use super::{cpu, gpu};
+use super::cpu;
 use crate::signature::Signature;
 use crate::tile::{BANK_ROW_BYTES, Hardware, LINE_BYTES, Load, Partitioning, Plan, Scheme};
-use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{DOUBT, Demand, GPU, L2_BYTES, SCHEDULERS};
 
 /// Instructions to get a code's value from its word.
 const DECODING: f64 = 2.2;
@@ -100,6 +100,6 @@ pub fn on_gpu(bucket: &Signature, plan: &Plan, scheme: Scheme, hardware: &Hardwa
         in_flight: step_bytes.min(units * 4 * LINE_BYTES) as f64,
         fixed: 100.0 + (2 * (p.k.workers() - 1) * p.m.registers * p.n.registers) as f64,
         resident,
-        doubt: if line == scheme.per_line() { 1.0 } else { gpu::DOUBT },
+        doubt: if line == scheme.per_line() { 1.0 } else { DOUBT },
     })
 }

@@ -199,7 +199,7 @@ impl Cells {
                     line.insert(lane, sum * factors[i]);
                 }
                 let feature = self.feature + comptime![chain.feature_offset(nth * width)];
-                if feature < size && self.column % sharers == 0 {
+                if feature < size && self.column.is_multiple_of(sharers) {
                     output.write(job, self.row + comptime![chain.row_offset(i)], left + feature, line);
                 }
             }
