@@ -1,13 +1,12 @@
 use burn::backend::DispatchTensor;
-use burn::backend::ops::FloatTensorOps;
 use burn::tensor::Tensor;
-use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
-use super::dispatch::{Call, Check, Op, Outline};
+use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, swept};
 use super::linear::{Linear, check_layer};
 use super::{Activation, linear_with};
+use crate::bridge::formula::{Columns, RowFormula};
 use crate::bridge::group::Layers;
 use crate::kernels::formula::{Binary, Formula, Node, Unary};
 use crate::kernels::matmul::Group;
@@ -60,7 +59,11 @@ pub fn gated_linear<const D: usize>(
             return Ok(call.result());
         }
     }
-    Ok(linear_with(input.clone(), gate.0, gate.1, activation)? * linear_with(input, up.0, up.1, Activation::Identity)?)
+    let (gate, up) = (
+        linear_with(input.clone(), gate.0, gate.1, activation)?,
+        linear_with(input, up.0, up.1, Activation::Identity)?,
+    );
+    Ok(Call::new(Multiply {}, [gate, up].map(Tensor::into_dispatch))?.result())
 }
 
 /// Takes the input, and then each layer's weight with any bias. It has no backward pass.
@@ -108,7 +111,7 @@ impl Op for Gated {
             return Ok(joined);
         }
         let [gate, up] = layers.map(|(layer, inputs)| layer.forward(tuner, inputs, false));
-        Ok(vec![CubeBackend::float_mul(gate?.remove(0), up?.remove(0))])
+        times_each(tuner, &gate?.remove(0), &[&up?.remove(0)])
     }
 
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -120,5 +123,51 @@ impl Op for Gated {
 
     fn reads_codes(&self, input: usize) -> bool {
         input == 1 || input == 2 + usize::from(self.has_biases)
+    }
+}
+
+/// The product of two tensors of one shape. Unlike Burn's, its backward pass reads a gradient of any layout, once.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op")]
+pub(super) struct Multiply {}
+
+/// `common` times each of `others`.
+fn times_each(tuner: &Tuner, common: &CubeTensor, others: &[&CubeTensor]) -> Result<Vec<CubeTensor>, Reason> {
+    let (&length, rows) = common.meta.shape().split_last().ok_or(Reason::EmptyAxis)?;
+    if common.meta.num_elements() == 0 {
+        return Ok(vec![common.clone(); others.len()]);
+    }
+    let mut products = RowFormula::new(rows, length);
+    for other in others {
+        let [lhs, rhs] = [common, other].map(|it| products.read(it, Columns::ALL));
+        let product = products.program.formula.binary(Binary::Mul, lhs, rhs);
+        products.write(length, common.dtype, &[(product, Columns::ALL)])?;
+    }
+    products.run(tuner, "gate", common)
+}
+
+impl Op for Multiply {
+    fn name(&self) -> &'static str {
+        "gated_linear"
+    }
+
+    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
+        let (gate, up) = (inputs.tensor("gate")?, inputs.tensor("what it gates")?);
+        inputs.require(gate.shape == up.shape, "the shapes differ", &gate, &up)?;
+        Ok(Outline::of_one(gate.spec(), swept(gate.shape, gate.shape.len() - 1)))
+    }
+
+    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
+        times_each(tuner, &inputs[0], &[&inputs[1]])
+    }
+
+    fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let [gate, up] = [0, 1].map(|nth| Tensor::<D>::from_dispatch(inputs[nth].clone()));
+        vec![(gate * up).into_dispatch()]
+    }
+
+    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
+        let others = [saved.get(Slot::Input(1))?, saved.get(Slot::Input(0))?];
+        Ok(times_each(tuner, saved.gradient()?, &others)?.into_iter().map(Some).collect())
     }
 }

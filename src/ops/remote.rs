@@ -66,6 +66,7 @@ known![
     cache::Append,
     convolution::Convolve,
     gated::Gated,
+    gated::Multiply,
     linear::Linear,
     loss::CrossEntropy,
     loss::LinearCrossEntropy,
