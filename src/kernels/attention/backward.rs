@@ -117,7 +117,15 @@ fn differentiate<K: Sink, E: Engine>(
     };
     let mut tile = Tile::<E>::new(&*context, span, job, blueprint);
     if first < end {
-        let stretch = Stretch { batch: job.batch, lhs_free: 0usize, rhs_free: 0usize, first, plain_end: end, end };
+        let stretch = Stretch {
+            is_plain: false,
+            batch: job.batch,
+            lhs_free: 0usize,
+            rhs_free: 0usize,
+            first,
+            plain_end: end,
+            end,
+        };
         E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, &mut scratch.value, chain);
     }
     let (key_size, value_size) = (comptime![blueprint.key_size], comptime![blueprint.value_size]);

@@ -87,6 +87,7 @@ pub fn keys_of_job(
     let end = scoring.keys_seen(span, job.m + comptime![blueprint.chain.partitioning.m.tile() - 1]);
     let (first, end) = share(0usize, end, job.part, parts, comptime![blueprint.chain.ring.depth]);
     Stretch {
+        is_plain: false,
         batch: job.batch,
         lhs_free: 0usize,
         rhs_free: 0usize,

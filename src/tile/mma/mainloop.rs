@@ -22,13 +22,24 @@ pub struct Stretch {
     /// A step that passes this term is taken as an [edge](Step::edge).
     pub plain_end: usize,
     pub end: usize,
+    /// Whether the two ends are one. The ring then takes one edge at most, and needs a register less for that.
+    #[cube(comptime)]
+    pub is_plain: bool,
 }
 
 #[cube]
 impl Stretch {
     pub fn of(job: &Job) -> Stretch {
         let end = job.end_k;
-        Stretch { batch: job.batch, lhs_free: job.m, rhs_free: job.n, first: job.first_k, plain_end: end, end }
+        Stretch {
+            batch: job.batch,
+            lhs_free: job.m,
+            rhs_free: job.n,
+            first: job.first_k,
+            plain_end: end,
+            end,
+            is_plain: true,
+        }
     }
 }
 
@@ -167,7 +178,8 @@ fn staged_mainloop<
 
     // `k` is where the next step to load starts, and `held` counts the steps in the ring.
     let end = stretch.end;
-    let edge_k = min(end, stretch.plain_end + ahead * depth) / depth * depth;
+    let plain_end = if comptime![stretch.is_plain] { end } else { min(end, stretch.plain_end + ahead * depth) };
+    let edge_k = plain_end / depth * depth;
     let mut k = stretch.first;
     let mut held = 0usize;
     if k < edge_k {
@@ -219,8 +231,10 @@ fn staged_mainloop<
             Right::issue(&mut to_right, rhs, &mut right, &step);
             Left::commit(&mut to_left, lhs, &mut left, &step);
             Right::commit(&mut to_right, rhs, &mut right, &step);
-            left.fill();
-            right.fill();
+            if comptime![!stretch.is_plain] {
+                left.fill();
+                right.fill();
+            }
             k += depth;
             held += 1;
         }
@@ -228,8 +242,13 @@ fn staged_mainloop<
         Right::wait(&mut to_right, rhs, &mut right, 0usize);
         left.memory.sync();
         T::add_step(tile, context, &left, &right, &Step { k: k - held * depth, end, edge: true });
-        left.release();
-        right.release();
+        if comptime![stretch.is_plain] {
+            left.rotate();
+            right.rotate();
+        } else {
+            left.release();
+            right.release();
+        }
         held -= 1;
         if held == 0 && k >= end {
             break;
