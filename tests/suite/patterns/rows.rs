@@ -119,5 +119,8 @@ fn rows_that_are_not_finite_give_what_burn_gives() {
             Host::read(chain(on_host.clone(), on_host)).assert_near(chain(x.upload(), x.upload()), 1e-5);
             assert_eq!(calls_on_tiles(name), before + 1);
         }
+        let (variance, mean) = x.upload().var_mean_bias(2);
+        Host::read(x.upload_as(DType::F64, &Device::flex()).mean_dim(2)).assert_near(mean, 1e-5);
+        assert!(Host::read(variance).values[2].is_nan());
     });
 }

@@ -102,7 +102,14 @@ impl Compiler<'_> {
         Some(value)
     }
 
+    /// Moments give NaN as the mean of a row with an infinity. That is right for the distances from it, and for no other use.
+    fn reads_mean(&self, nodes: &[usize]) -> bool {
+        matches!(self.rows.program.reduced, Some((Combiner::Moments, _)))
+            && self.total.is_some_and(|it| nodes.contains(&it))
+    }
+
     fn write(&mut self, result: &TensorIr, value: &Value) -> Option<()> {
+        (!self.reads_mean(value)).then_some(())?;
         let (length, terms) = (*shape(self.context, result).last()?, self.rows.terms());
         let columns = |side: usize| Columns { first: side * terms, step: usize::from(length > 1) };
         let parts: Vec<_> = value.iter().enumerate().map(|(side, node)| (*node, columns(side))).collect();
@@ -114,6 +121,7 @@ impl Compiler<'_> {
             Some(((_, term), total)) if arithmetic == Arithmetic::Binary(Binary::Sub) && inputs == [term, total] => {
                 self.distance()
             }
+            _ if self.reads_mean(inputs) => None,
             _ => arithmetic.apply(&mut self.rows.program.formula, inputs, self.context),
         }
     }
