@@ -1,13 +1,19 @@
 //! Formulas over the rows of Burn's tensors.
 
+use std::cmp::Reverse;
+
 use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use burn_std::tensor::contiguous_strides;
 
+use super::checked_element;
+use super::layout::broadcast_strides;
 use super::rows::{Axes, Task};
-use super::{checked_element, dense_tensor};
 use crate::Reason;
-use crate::kernels::formula::{Access, Binary, Node, Port, RowProgram};
-use crate::tile::{Axis, Combiner, Element, RowReduction};
+use crate::kernels::dropout::Dropout;
+use crate::kernels::formula::{Access, Node, Port, Read, RowProgram};
+use crate::tile::{Axis, Combiner, Element, Projection, RowReduction};
 use crate::tune::Tuner;
 
 /// Which elements of a tensor's last dimension are a row's terms.
@@ -21,67 +27,108 @@ impl Columns {
     pub const ALL: Self = Self { first: 0, step: 1 };
 }
 
-/// A [`RowProgram`] that is being put together. No extent is 0.
+/// A [`RowProgram`] that is being put together. No extent is 0, and its tensors are of types that tile kernels take.
 pub struct RowFormula {
     pub program: RowProgram,
-    /// The extents of the rows, and then the number of terms.
-    shape: Vec<usize>,
-    results: Vec<(Vec<usize>, DType)>,
+    axes: Axes,
+    /// Where the cells of a result for each term lie.
+    layout: Projection,
+    results: Vec<(Metadata, DType)>,
 }
 
 impl RowFormula {
+    /// Over the last dimension.
     pub fn new(rows: &[usize], terms: usize) -> Self {
-        Self { program: RowProgram::default(), shape: [rows, &[terms]].concat(), results: Vec::new() }
+        let shape = [rows, &[terms]].concat();
+        Self::over(&shape, &contiguous_strides(&shape), |dim| dim == rows.len())
+    }
+
+    /// Over any dimensions, for results with these `strides`, which leave no gaps.
+    pub fn over(shape: &[usize], strides: &[usize], is_reduced: impl Fn(usize) -> bool) -> Self {
+        let mut axes = Axes::new(shape, (0..shape.len()).filter(|dim| is_reduced(*dim)));
+        axes.reduced.sort_by_key(|&dim| Reverse(strides[dim]));
+        Self { program: RowProgram::default(), layout: axes.project(strides), axes, results: Vec::new() }
     }
 
     pub fn terms(&self) -> usize {
-        self.shape[self.shape.len() - 1]
+        self.layout.k.extent()
     }
 
-    /// Of a tensor of a type that tile kernels take, whose other dimensions broadcast to the rows.
+    pub fn rows(&self) -> usize {
+        self.layout.free.extent()
+    }
+
+    /// Of a tensor whose other dimensions broadcast to the rows, where the terms lie along the last.
     pub fn read(&mut self, tensor: &CubeTensor, columns: Columns) -> usize {
-        let dimensions = tensor.meta.shape().iter().zip(tensor.meta.strides().iter());
-        let mut strides: Vec<usize> =
-            dimensions.map(|(&extent, &stride)| if extent == 1 { 0 } else { stride }).collect();
-        let stride = strides.pop().expect("a tensor has a dimension");
-        let free = Axis::new(self.shape.iter().copied().zip(strides));
-        self.read_at(tensor, free, columns.first * stride, columns.step * stride)
+        let mut strides = broadcast_strides(tensor);
+        let last = strides.last_mut().expect("a tensor has a dimension");
+        let start = columns.first * std::mem::replace(last, columns.step * *last);
+        self.read_strided(tensor, &strides, start)
     }
 
-    /// The same by offsets, which the caller keeps within the tensor.
-    pub fn read_at(&mut self, tensor: &CubeTensor, free: Axis, start: usize, step: usize) -> usize {
-        let port = Port { element: checked_element(tensor), free, k: Axis::new([(self.terms(), step)]) };
-        let RowProgram { inputs, reads, formula, .. } = &mut self.program;
+    /// With a stride for each dimension, which the caller keeps within the tensor.
+    pub fn read_strided(&mut self, tensor: &CubeTensor, strides: &[usize], start: usize) -> usize {
+        let Projection { free, k, .. } = self.axes.project(strides);
+        self.read_along(tensor, [free, k], start)
+    }
+
+    /// The same with an axis for the rows and one for the terms.
+    pub fn read_along(&mut self, tensor: &CubeTensor, [free, k]: [Axis; 2], start: usize) -> usize {
+        let (port, inputs) = (Port { element: checked_element(tensor), free, k }, &mut self.program.inputs);
         let is_bound = |it: &(Port, _)| it.0 == port && super::is_same_memory(&it.1, &tensor.handle);
         let port = inputs.iter().position(is_bound).unwrap_or_else(|| {
             inputs.push((port, tensor.handle.clone()));
             inputs.len() - 1
         });
-        let nth = reads.iter().position(|it| *it == Access { port, start }).unwrap_or_else(|| {
-            reads.push(Access { port, start });
+        self.push(Read::Memory(Access { port, start }))
+    }
+
+    /// What `dropout` multiplies each term by, where the terms lie along the last dimension.
+    pub fn dropout(&mut self, dropout: Dropout) -> usize {
+        self.program.dropout = Some(dropout);
+        self.push(Read::Dropout)
+    }
+
+    fn push(&mut self, read: Read) -> usize {
+        let RowProgram { reads, formula, .. } = &mut self.program;
+        let nth = reads.iter().position(|it| *it == read).unwrap_or_else(|| {
+            reads.push(read);
             reads.len() - 1
         });
         formula.push(Node::Read(nth))
     }
 
-    /// Adds a dense result whose rows have `length` cells. Each of `parts` is a node with the columns that it fills, all
-    /// with one step, and together they fill the row. A step of 0 is for a node that is the same for all terms.
+    /// Adds a dense result whose rows have `length` cells, where the terms lie along the last dimension. Each of `parts`
+    /// is a node with the columns that it fills, all with one step, and together they fill the row.
     pub fn write(&mut self, length: usize, dtype: DType, parts: &[(usize, Columns)]) -> Result<(), Reason> {
-        let (rows, port) = (&self.shape[..self.shape.len() - 1], self.results.len());
-        let (free, k) = (Axis::new([(rows.iter().product(), length)]), Axis::new([(self.terms(), parts[0].1.step)]));
-        self.program.outputs.push(Port { element: super::element(dtype, dtype)?, free, k });
-        self.program.writes.extend(parts.iter().map(|(node, it)| (Access { port, start: it.first }, *node)));
-        self.results.push(([rows, &[length]].concat(), dtype));
-        Ok(())
+        let shape = [&self.axes.shape[..self.axes.kept.len()], &[length]].concat();
+        let axes = [Axis::new([(self.rows(), length)]), Axis::new([(self.terms(), parts[0].1.step)])];
+        self.add_result((dense(&shape), dtype), axes, parts.iter().map(|(node, it)| (it.first, *node)))
     }
 
-    /// The pair `[x, y]`, turned by an angle.
-    pub fn turned(&mut self, [x, y]: [usize; 2], [cos, sin]: [usize; 2]) -> [usize; 2] {
-        let formula = &mut self.program.formula;
-        [(x, Binary::Sub, y), (y, Binary::Add, x)].map(|(own, sign, other)| {
-            let [along, across] = [(own, cos), (other, sin)].map(|(lhs, rhs)| formula.binary(Binary::Mul, lhs, rhs));
-            formula.binary(sign, along, across)
-        })
+    /// Adds a result with a cell for each term. `metadata` names the memory that the formula's strides describe.
+    pub fn write_terms(&mut self, node: usize, metadata: Metadata, dtype: DType) -> Result<(), Reason> {
+        self.add_result((metadata, dtype), [self.layout.free.clone(), self.layout.k.clone()], [(0, node)])
+    }
+
+    /// Adds a dense result that holds all rows' values of the first node, then of the next. None varies within a row.
+    pub fn write_rows(&mut self, nodes: &[usize], shape: &[usize], dtype: DType) -> Result<(), Reason> {
+        let (rows, everywhere) = (self.rows(), Axis::new([(self.terms(), 0)]));
+        let parts = nodes.iter().enumerate().map(|(nth, node)| (nth * rows, *node));
+        self.add_result((dense(shape), dtype), [Axis::new([(rows, 1)]), everywhere], parts)
+    }
+
+    fn add_result(
+        &mut self,
+        result @ (_, dtype): (Metadata, DType),
+        [free, k]: [Axis; 2],
+        parts: impl IntoIterator<Item = (usize, usize)>,
+    ) -> Result<(), Reason> {
+        let port = self.results.len();
+        self.program.outputs.push(Port { element: super::element(dtype, dtype)?, free, k });
+        self.program.writes.extend(parts.into_iter().map(|(start, node)| (Access { port, start }, node)));
+        self.results.push(result);
+        Ok(())
     }
 
     /// Whether one launch can bind all its tensors, and take their types.
@@ -91,33 +138,45 @@ impl RowFormula {
         // Scalars take a binding too.
         program.bindings() < tuner.client.properties().hardware.max_bindings as usize
             && ports.all(|it| [Element::F32, element].contains(&it.element))
-            && self.results.iter().all(|(shape, dtype)| {
-                shape.iter().fold(dtype.size(), |all, it| all.saturating_mul(*it)) <= tuner.hardware.max_buffer_bytes
+            && self.results.iter().all(|(metadata, dtype)| {
+                let bytes = metadata.shape().iter().fold(dtype.size(), |all, it| all.saturating_mul(*it));
+                bytes <= tuner.hardware.max_buffer_bytes
             })
     }
 
     /// Its results, of which there is one at least, on the device of `like`.
     pub fn run(&self, tuner: &Tuner, name: &'static str, like: &CubeTensor) -> Result<Vec<CubeTensor>, Reason> {
-        let (program, axes) = (&self.program, Axes::tokens(&self.shape));
-        let combiner = program.reduced.map_or(Combiner::Sums(0), |it| it.0);
-        let mut reduction = RowReduction::new(combiner, program.element(), axes.dense(), true);
-        let cells: Vec<usize> = self.results.iter().map(|it| it.0.iter().product()).collect();
+        let (program, layout) = (&self.program, self.layout.clone());
+        let along_k = layout.runs_along_k() || self.axes.reduced == [self.axes.shape.len() - 1];
+        let combiner = program.reduced.as_ref().map_or(Combiner::Sums(0), |it| it.0);
+        let mut reduction = RowReduction::new(combiner, program.element(), layout, along_k);
+        let cells: Vec<usize> = self.results.iter().map(|it| it.0.num_elements()).collect();
         let read = program.inputs.iter().map(|(port, buffer)| buffer.size_in_used() as usize / port.element.bytes());
         reduction.index_range = read.chain(cells.iter().copied()).fold(reduction.index_range, usize::max);
-        reduction.width = program.width(reduction.width);
+        reduction.width = program.width(along_k, reduction.width);
 
-        let last = cells.len() - 1;
-        let task = Task::sweeping_as(tuner, name, reduction, &[])
-            .with_result([1, cells[last]], program.outputs[last].element)
-            .with_inputs(program.inputs.iter().map(|it| &it.1));
+        let task = match program.sweeps() {
+            true => Task::sweeping_as(tuner, name, reduction, &[]),
+            false => Task::reducing(tuner, name, reduction, &[]).merged_in_order(),
+        };
+        // The tuner compares plans by one result.
+        let main = program.outputs.iter().rposition(Port::varies_along_k).unwrap_or(0);
+        let inputs = program.inputs.iter().map(|it| &it.1).chain(program.dropout.iter().map(|it| &it.seed));
+        let task = task.with_result([1, cells[main]], program.outputs[main].element).with_inputs(inputs);
         let (_, buffers) = task.run(&|launch, result| {
-            let others =
-                program.outputs[..last].iter().zip(&cells).map(|(port, cells)| tuner.rows(1, *cells, port.element));
-            let buffers: Vec<_> = others.chain([result.clone()]).map(|it| it.buffer).collect();
+            let allocate = |(nth, port): (usize, &Port)| {
+                if nth == main { result.buffer.clone() } else { tuner.rows(1, cells[nth], port.element).buffer }
+            };
+            let buffers: Vec<_> = program.outputs.iter().enumerate().map(allocate).collect();
             program.run(launch, &buffers).map(|()| buffers)
         })?;
-        let tensor =
-            |((shape, dtype), buffer): (&(Vec<usize>, DType), _)| dense_tensor(like, shape.clone(), buffer, *dtype);
+        let tensor = |((metadata, dtype), buffer): (&(Metadata, DType), _)| {
+            CubeTensor::new(like.client.clone(), buffer, metadata.clone(), like.device.clone(), *dtype)
+        };
         Ok(self.results.iter().zip(buffers).map(tensor).collect())
     }
+}
+
+fn dense(shape: &[usize]) -> Metadata {
+    Metadata::new(shape.to_vec(), contiguous_strides(shape))
 }

@@ -13,6 +13,23 @@ use crate::kernels::copy::copy_elements;
 use crate::tile::Axis;
 use crate::tune::Tuner;
 
+/// Its strides, with 0 wherever its extent is 1.
+pub fn broadcast_strides(tensor: &CubeTensor) -> Vec<usize> {
+    let dimensions = tensor.meta.shape().iter().zip(tensor.meta.strides().iter());
+    dimensions.map(|(&extent, &stride)| if extent == 1 { 0 } else { stride }).collect()
+}
+
+/// A layout without gaps for a tensor like this `[batch, channels, ..]` one, with its channels last if this one's are.
+pub fn like_image(image: &CubeTensor) -> Metadata {
+    let (shape, own) = (image.meta.shape(), image.meta.strides());
+    let mut strides = contiguous_strides(shape).to_vec();
+    if own[1] == 1 && shape[1] > 1 {
+        let pixels = contiguous_strides(&shape[2..]);
+        strides.splice(1.., [1].into_iter().chain(pixels.iter().map(|it| it * shape[1])));
+    }
+    Metadata::new(shape.clone(), strides)
+}
+
 /// The most elements that Burn's kernels read of this tensor at once.
 pub fn widest_vector(tensor: &CubeTensor) -> usize {
     tensor.client.io_optimized_vector_sizes(tensor.dtype.size()).fold(1, usize::max)

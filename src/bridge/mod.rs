@@ -53,6 +53,14 @@ pub fn element(lhs: DType, rhs: DType) -> Result<Element, Reason> {
     }
 }
 
+/// The type that two operands are multiplied in: their own, or under mixed precision the one that is not f32.
+pub fn common_type(lhs: DType, rhs: DType) -> Option<DType> {
+    match (lhs, rhs) {
+        (half @ (DType::F16 | DType::BF16), DType::F32) | (DType::F32, half @ (DType::F16 | DType::BF16)) => Some(half),
+        _ => (lhs == rhs).then_some(lhs),
+    }
+}
+
 /// The type of a tensor that is known to have one that tile kernels take.
 pub fn checked_element(tensor: &CubeTensor) -> Element {
     element(tensor.dtype, tensor.dtype).expect("callers check the type")

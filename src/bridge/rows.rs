@@ -50,7 +50,7 @@ impl Axes {
         Operand { buffer: tensor.handle.clone(), element, projection: self.project(&strides) }
     }
 
-    fn project(&self, strides: &[usize]) -> Projection {
+    pub fn project(&self, strides: &[usize]) -> Projection {
         Projection::of_rows(&self.shape, strides, &self.kept, &self.reduced)
     }
 }

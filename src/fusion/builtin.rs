@@ -11,7 +11,7 @@ use burn_fusion::{FuserStatus, NumOperations, OperationFuser};
 use burn_ir::OperationIr;
 
 use super::segment::{self, Context, Fallback};
-use super::trace::{may_follow, with_mended_inputs};
+use super::trace::{is_alias, may_follow, with_mended_inputs};
 
 #[derive(Clone, Copy)]
 pub enum Builtin {
@@ -67,7 +67,9 @@ impl Fuser {
 
     /// What fusing would save, or 0 if it has nothing to run.
     pub fn score(&self) -> u64 {
-        Some(self.burns.properties()).filter(|bid| bid.ready).map_or(0, |bid| bid.score)
+        let is_free = |it: &OperationIr| is_alias(it) || matches!(it, OperationIr::Drop(_));
+        let only_copies = self.operations.iter().any(is_alias) && self.operations.iter().take(self.len()).all(is_free);
+        Some(self.burns.properties()).filter(|bid| bid.ready && !only_copies).map_or(0, |bid| bid.score)
     }
 
     pub fn len(&self) -> usize {

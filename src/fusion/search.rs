@@ -11,6 +11,7 @@ use super::bids::{Bids, WINNING_SCORE};
 use super::parts::Parts;
 use super::patterns::Pattern;
 use super::segment::{Context, Fallback, Runs, Segment, Turn};
+use super::trace::simplified;
 use super::{streams, watch};
 use crate::bridge;
 
@@ -90,6 +91,7 @@ impl OperationFuser<CubeOptimization> for Search {
         if !self.open {
             return;
         }
+        let operation = &simplified(operation);
         self.patterns.extend(Pattern::starting(self.operations.len(), operation));
         self.patterns.retain_mut(|it| it.take(operation));
         self.operations.push(operation.clone());

@@ -8,7 +8,7 @@ use burn_std::{Metadata, Shape, Slice};
 
 use super::context::{peek, range, register, shape, with_stand_ins};
 use super::segment::{Context, Fallback, Segment};
-use super::trace::as_base;
+use super::trace::{as_base, is_alias};
 use crate::bridge::layout::{
     compact, followed_by_zero, for_burns_convolution, is_readable, suits_vectors, widest_vector,
 };
@@ -37,6 +37,10 @@ pub fn run(operation: &OperationIr, context: &mut Context, fallback: Fallback<'_
         },
         Some(BaseOperationIr::Slice(it)) => match leading_rows(it, context) {
             Some(view) => register(context, &it.out, view),
+            None => on_burn(context),
+        },
+        Some(BaseOperationIr::Reshape(it)) if is_alias(operation) => match peek(context, &it.input) {
+            Some(input) => register(context, &it.out, input),
             None => on_burn(context),
         },
         Some(BaseOperationIr::Reshape(it)) => {

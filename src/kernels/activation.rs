@@ -58,6 +58,24 @@ pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) 
     }
 }
 
+/// The gradient of an activation's input `x`, from that of its result.
+#[cube]
+pub fn deactivate<N: Size>(
+    x: Vector<f32, N>,
+    gradient: Vector<f32, N>,
+    #[comptime] activation: Activation,
+) -> Vector<f32, N> {
+    let zero = Vector::<f32, N>::new(0.0f32);
+    match comptime![activation] {
+        Activation::Identity => gradient,
+        Activation::Relu => select_many(x.less_equal(&zero), zero, gradient),
+        _ => {
+            let (gate, slope) = gate::<N>(x, activation);
+            gradient * (gate + x * slope)
+        }
+    }
+}
+
 /// Writes `activation(sum + bias)`, and for the backward pass `sum + bias` too.
 #[derive(CubeType, CubeLaunch)]
 pub struct Activate {
@@ -99,14 +117,7 @@ pub struct Deactivate {
 #[cube]
 impl Source for Deactivate {
     fn read(source: &mut Self, spot: Spot) -> Terms {
-        let (x, gradient) = (source.before.at(spot), source.gradient.at(spot));
-        let zero = Terms::new(0.0f32);
-        let result = if comptime![source.activation == Activation::Relu] {
-            select_many(x.less_equal(&zero), zero, gradient)
-        } else {
-            let (gate, slope) = gate(x, comptime![source.activation]);
-            gradient * (gate + x * slope)
-        };
+        let result = deactivate(source.before.at(spot), source.gradient.at(spot), comptime![source.activation]);
         source.result.write(spot, result);
         result
     }

@@ -6,10 +6,10 @@ pub mod attention;
 pub mod convolution;
 pub mod copy;
 pub mod custom;
+pub mod dropout;
 pub mod formula;
 pub mod loss;
 pub mod matmul;
-pub mod norm;
 pub mod reduce;
 pub mod softmax;
 

@@ -3,12 +3,13 @@ mod composed;
 use burn::backend::DispatchTensor;
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::ops::AttentionModuleOptions;
-use burn::tensor::{Bool, DType, Distribution, Int, Tensor};
+use burn::tensor::{Bool, DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic};
+use super::dropout;
 use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
 use crate::bridge::layout::dense;
 use crate::kernels::attention::{Extents, Pass, Scores};
@@ -106,12 +107,10 @@ impl Attend {
             _ => it,
         });
         let verdict = extents([&query, &key, &value].map(Tensor::dims)).map_or(Ok(()), |it| it.is_served());
-        // From Burn's generator, so that `Device::seed` decides it.
-        let seed =
-            dropout.map(|_| Tensor::<1, Int>::random([1], Distribution::Uniform(0.0, 2e9), (&device, DType::I32)));
+        let seed = dropout.map(|_| dropout::seed(&device));
         let floats = [query, key, value].into_iter().chain(bias).map(Tensor::into_dispatch);
         let masks = masks.into_iter().map(|(mask, _)| mask.into_dispatch());
-        let inputs = floats.chain(masks).chain(spans.into_iter().chain(seed).map(Tensor::into_dispatch));
+        let inputs = floats.chain(masks).chain(spans.map(Tensor::into_dispatch)).chain(seed);
         Ok(Call::new(op, inputs)?.unless(verdict).result())
     }
 
@@ -124,17 +123,16 @@ impl Attend {
         let extents = extents(operands.map(|it| it.meta.shape().dims())).map_err(|it| Reason::Invalid(it.0.into()))?;
         let bias = self.has_bias.then(|| rest.next()).flatten().map(heads);
         let masks = self.fills.iter().zip(&mut rest).map(|(fill, mask)| (heads(mask), f32::from_bits(*fill))).collect();
-        let mut words = rest.map(|it| dense(it.clone()).handle);
         let scores = Scores {
             scale: self.scale(extents.key_size) as f32,
             softcap: self.options.softcap.map(|it| it as f32),
             bias,
             masks,
             is_causal: self.options.is_causal,
-            spans: self.has_spans.then(|| words.next()).flatten(),
+            spans: self.has_spans.then(|| rest.next()).flatten().map(|it| dense(it.clone()).handle),
             is_quiet: self.is_quiet,
             empty_row: if self.keeps_nan { f32::NAN } else { 0.0 },
-            dropout: self.dropout.map(|it| it as f32).zip(words.next()),
+            dropout: dropout::on_tiles(self.dropout, rest.next()),
         };
         Attending::new(tuner, extents, operands, scores)
     }
@@ -166,21 +164,15 @@ impl Op for Attend {
             inputs.require(it.dtype == masks[0].1.dtype, "the types differ", &masks[0].1, it)
         })?;
         inputs.option(masks.len() <= 2, || format!("{} masks are too many", masks.len()))?;
-        for (name, count) in [self.has_spans.then_some(("spans", 2 * extents.batch)), self.dropout.map(|_| ("seed", 1))]
-            .into_iter()
-            .flatten()
-        {
-            let words = inputs.indices(name)?;
-            inputs.shape(words.shape == [count], || format!("{name} is {:?}, not [{count}]", words.shape))?;
+        if self.has_spans {
+            let (spans, count) = (inputs.indices("spans")?, 2 * extents.batch);
+            inputs.shape(spans.shape == [count], || format!("spans is {:?}, not [{count}]", spans.shape))?;
         }
+        dropout::check(inputs, self.dropout)?;
         let (scale, softcap) = (self.scale(extents.key_size) as f32, self.options.softcap.unwrap_or(1.0) as f32);
         inputs.option(scale.is_finite(), || format!("the scale is {scale}, and must be finite"))?;
         inputs.option(softcap > 0.0 && softcap.is_finite(), || {
             format!("the softcap is {softcap}, and must be positive and finite")
-        })?;
-        let dropout = self.dropout.unwrap_or(0.0) as f32;
-        inputs.option((0.0..1.0).contains(&dropout), || {
-            format!("the dropout is {dropout}, and must be from 0 to below 1")
         })?;
         Ok(Outline {
             results: vec![Spec::new(extents.query_shape(extents.value_size), query.dtype)],

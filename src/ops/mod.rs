@@ -9,6 +9,7 @@ mod cache;
 mod convolution;
 mod custom;
 mod dispatch;
+mod dropout;
 mod gated;
 mod linear;
 mod lora;
@@ -40,7 +41,7 @@ pub use loss::{
     sharded_linear_cross_entropy,
 };
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
-pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm, try_layer_norm, try_rms_norm};
+pub use norm::{BatchNormOutput, add_layer_norm, add_rms_norm, batch_norm, dropout_add_layer_norm, group_norm, layer_norm, rms_norm, try_layer_norm, try_rms_norm};
 pub use packed::{PackedWeight, pack, pack_with, packed_linear};
 pub use rotary::{Pairing, rotary};
 pub use softmax::{log_softmax, softmax, try_log_softmax, try_softmax};

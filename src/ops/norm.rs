@@ -1,15 +1,12 @@
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{DispatchTensor, Slice};
-use burn::tensor::{DType, Tensor, module};
-use burn_cubecl::CubeBackend;
-use burn_cubecl::tensor::CubeTensor;
-use serde::{Deserialize, Serialize};
+mod op;
 
-use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic, swept};
-use crate::bridge::norm::{self, Norm};
-use crate::kernels::norm::STATISTICS;
-use crate::tune::Tuner;
-use crate::{Error, Reason};
+use burn::tensor::Tensor;
+pub(super) use op::Normalise;
+
+use super::dispatch::{Call, or_panic};
+use super::dropout;
+use crate::Error;
+use crate::bridge::norm::Kind;
 
 /// Layer norm over the last dimension, in one kernel. Statistics are f32 whatever the type, and the
 /// backward pass keeps three of them a token beside the input.
@@ -46,7 +43,7 @@ pub fn try_layer_norm<const D: usize>(
     beta: Option<Tensor<1>>,
     epsilon: f64,
 ) -> Result<Tensor<D>, Error> {
-    Ok(normalise(true, (input, None), (gamma, beta), epsilon)?.result())
+    Ok(normalise(Normalise::new(Kind::Layer, epsilon), (input, None), [Some(gamma), beta])?.result())
 }
 
 /// RMS norm over the last dimension, like [`layer_norm`].
@@ -63,7 +60,7 @@ pub fn rms_norm<const D: usize>(input: Tensor<D>, gamma: Tensor<1>, epsilon: f64
 /// # Errors
 /// As [`try_layer_norm`].
 pub fn try_rms_norm<const D: usize>(input: Tensor<D>, gamma: Tensor<1>, epsilon: f64) -> Result<Tensor<D>, Error> {
-    Ok(normalise(false, (input, None), (gamma, None), epsilon)?.result())
+    Ok(normalise(Normalise::new(Kind::Rms, epsilon), (input, None), [Some(gamma), None])?.result())
 }
 
 /// The [`layer_norm`] of `input + residual`, and that sum, from one kernel. Both are differentiable.
@@ -77,7 +74,7 @@ pub fn add_layer_norm<const D: usize>(
     beta: Option<Tensor<1>>,
     epsilon: f64,
 ) -> Result<(Tensor<D>, Tensor<D>), Error> {
-    normalise(true, (input, Some(residual)), (gamma, beta), epsilon).map(with_sum)
+    dropout_add_layer_norm(input, 0.0, residual, gamma, beta, epsilon)
 }
 
 /// The [`rms_norm`] of `input + residual`, and that sum.
@@ -90,113 +87,90 @@ pub fn add_rms_norm<const D: usize>(
     gamma: Tensor<1>,
     epsilon: f64,
 ) -> Result<(Tensor<D>, Tensor<D>), Error> {
-    normalise(false, (input, Some(residual)), (gamma, None), epsilon).map(with_sum)
+    normalise(Normalise::new(Kind::Rms, epsilon), (input, Some(residual)), [Some(gamma), None]).map(with_sum)
+}
+
+/// [`add_layer_norm`] with dropout on `input`: each value is dropped with this `probability`, and the rest are scaled up.
+/// No mask is stored, since the backward pass makes it again from a seed. `Device::seed` decides that seed.
+///
+/// # Errors
+/// [`Error::Option`] unless the probability is from 0 to below 1, and otherwise as [`add_layer_norm`].
+pub fn dropout_add_layer_norm<const D: usize>(
+    input: Tensor<D>,
+    probability: f64,
+    residual: Tensor<D>,
+    gamma: Tensor<1>,
+    beta: Option<Tensor<1>>,
+    epsilon: f64,
+) -> Result<(Tensor<D>, Tensor<D>), Error> {
+    let op = Normalise { dropout: (probability != 0.0).then_some(probability), ..Normalise::new(Kind::Layer, epsilon) };
+    normalise(op, (input, Some(residual)), [Some(gamma), beta]).map(with_sum)
+}
+
+/// What [`batch_norm`] gives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BatchNormOutput<const D: usize> {
+    /// The normalised input.
+    pub output: Tensor<D>,
+    /// Each channel's, in gamma's type. No gradient passes through it.
+    pub mean: Tensor<1>,
+    /// The same. It is divided by the count of values, as Burn's is.
+    pub variance: Tensor<1>,
+}
+
+/// Burn's `batch_norm_train` of `[batch, channels, ..]`, in one kernel each way. The channels may lie first or last in
+/// memory, and the result's lie as the input's do.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let device = Device::default();
+/// let x = Tensor::<2>::from_data([[1.0], [5.0]], &device);
+/// let norm = burn_tile::ops::batch_norm(x, Tensor::ones([1], &device), Tensor::zeros([1], &device), 0.0)?;
+/// assert_eq!(norm.output.into_data().iter().collect::<Vec<f32>>(), [-1.0, 1.0]);
+/// assert_eq!(norm.variance.into_scalar::<f32>(), 4.0);
+/// # Ok::<(), burn_tile::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Shape`] if the input has no dimension of channels or no value, and otherwise as [`try_layer_norm`].
+pub fn batch_norm<const D: usize>(
+    input: Tensor<D>,
+    gamma: Tensor<1>,
+    beta: Tensor<1>,
+    epsilon: f64,
+) -> Result<BatchNormOutput<D>, Error> {
+    let mut results = normalise(Normalise::new(Kind::Batch, epsilon), (input, None), [Some(gamma), Some(beta)])?.results::<D>();
+    let [mean, variance] = [(); 2].map(|()| Tensor::from_dispatch(results.remove(1)).detach());
+    Ok(BatchNormOutput { output: Tensor::from_dispatch(results.remove(0)), mean, variance })
+}
+
+/// Normalises each sample of `[batch, channels, ..]` in `groups` runs of channels, as Burn's `GroupNorm` does.
+/// `affine` is gamma and beta. Channels may lie first or last, as for [`batch_norm`].
+///
+/// # Errors
+/// [`Error::Shape`] unless the groups divide the channels, and otherwise as [`try_layer_norm`].
+pub fn group_norm<const D: usize>(
+    input: Tensor<D>,
+    groups: usize,
+    affine: Option<(Tensor<1>, Tensor<1>)>,
+    epsilon: f64,
+) -> Result<Tensor<D>, Error> {
+    Ok(normalise(Normalise::new(Kind::Groups(groups), epsilon), (input, None), affine.unzip().into())?.result())
 }
 
 fn normalise<const D: usize>(
-    centred: bool,
+    op: Normalise,
     (input, residual): (Tensor<D>, Option<Tensor<D>>),
-    (gamma, beta): (Tensor<1>, Option<Tensor<1>>),
-    epsilon: f64,
+    parameters: [Option<Tensor<1>>; 2],
 ) -> Result<Call<Normalise>, Error> {
-    let op = Normalise { centred, adds: residual.is_some(), epsilon };
-    let parameters = [gamma].into_iter().chain(beta).map(Tensor::into_dispatch);
-    Call::new(op, [input].into_iter().chain(residual).map(Tensor::into_dispatch).chain(parameters))
+    let (seed, op) = (op.dropout.map(|_| dropout::seed(&input.device())), Normalise { adds: residual.is_some(), ..op });
+    let parameters = parameters.into_iter().flatten().map(Tensor::into_dispatch);
+    Call::new(op, [input].into_iter().chain(residual).map(Tensor::into_dispatch).chain(parameters).chain(seed))
 }
 
 fn with_sum<const D: usize>(call: Call<Normalise>) -> (Tensor<D>, Tensor<D>) {
     let mut results = call.results::<D>();
     (Tensor::from_dispatch(results.remove(0)), Tensor::from_dispatch(results.remove(0)))
-}
-
-/// Takes the input, a residual if it `adds` one, gamma and any beta. Gives the norm, and any sum.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "op")]
-pub(super) struct Normalise {
-    /// Layer norm if so, and RMS norm if not.
-    pub centred: bool,
-    pub adds: bool,
-    pub epsilon: f64,
-}
-
-impl Normalise {
-    /// The position of gamma among the inputs.
-    fn gamma(&self) -> usize {
-        1 + usize::from(self.adds)
-    }
-
-    /// The tensor that is normalised.
-    fn subject(&self) -> Slot {
-        if self.adds { Slot::Result(1) } else { Slot::Input(0) }
-    }
-}
-
-impl Op for Normalise {
-    fn name(&self) -> &'static str {
-        match (self.adds, self.centred) {
-            (false, true) => "layer_norm",
-            (false, false) => "rms_norm",
-            (true, true) => "add_layer_norm",
-            (true, false) => "add_rms_norm",
-        }
-    }
-
-    fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        let input = inputs.tensor("input")?;
-        if self.adds {
-            let residual = inputs.tensor("residual")?;
-            let fits = residual.shape == input.shape;
-            inputs.require(fits, "the residual is not shaped like the input", &input, &residual)?;
-        }
-        for parameter in [inputs.of_rank(1, "gamma")?].into_iter().chain(inputs.optional_vector("beta")?) {
-            let fits = parameter.shape[0] == input.last_extent();
-            inputs.require(fits, "a parameter is not as long as the last dimension", &input, &parameter)?;
-        }
-        inputs.option((self.epsilon as f32).is_finite(), || {
-            format!("epsilon is {:?}, which is no finite f32", self.epsilon)
-        })?;
-        let space = swept(input.shape, input.shape.len() - 1);
-        let intermediates = vec![Spec::new([space.n, STATISTICS], DType::F32)];
-        Ok(Outline { results: vec![input.spec(); self.gamma()], intermediates, space })
-    }
-
-    fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
-        let (norm, gamma) = (Norm { centred: self.centred, epsilon: self.epsilon as f32 }, self.gamma());
-        norm::forward(tuner, norm, (&inputs[0], inputs[1..gamma].first()), (&inputs[gamma], inputs.get(gamma + 1)))
-    }
-
-    fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
-        let parameters = inputs.split_off(self.gamma());
-        let sum = inputs.into_iter().map(Tensor::<D>::from_dispatch).reduce(Tensor::add).expect("there is an input");
-        let (dtype, wide) = (sum.dtype(), if sum.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-        let mut parameters = parameters.into_iter().map(|it| Tensor::<1>::from_dispatch(it).cast(wide));
-        let (x, gamma) = (sum.clone().cast(wide), parameters.next().expect("there is a gamma"));
-        let output = match self.centred {
-            true => module::layer_norm(x, gamma, parameters.next(), self.epsilon),
-            false => x.clone() / (x.square().mean_dim(D - 1) + self.epsilon).sqrt() * gamma.unsqueeze(),
-        };
-        [output.cast(dtype), sum].into_iter().take(self.gamma()).map(Tensor::into_dispatch).collect()
-    }
-
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        [self.subject(), Slot::Input(self.gamma()), Slot::Intermediate(0)].contains(&slot)
-    }
-
-    fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
-        let (x, dy, statistics) = (saved.get(self.subject())?, saved.gradient()?, saved.get(Slot::Intermediate(0))?);
-        let (gamma, of_sum) = (saved.get(Slot::Input(self.gamma()))?, saved.upstream.get(1).and_then(Option::as_ref));
-        let (addends, parameters) = saved.wanted.split_at(self.gamma());
-        let dx = addends
-            .contains(&true)
-            .then(|| norm::input_gradient(tuner, self.centred, [x, dy, statistics, gamma], of_sum));
-        let mut gradients = vec![dx.transpose()?; addends.len()];
-        if parameters.contains(&true) {
-            let stacked = norm::parameter_gradients(tuner, [x, dy, statistics])?;
-            let row =
-                |nth: usize| CubeBackend::float_slice(stacked.clone(), &[Slice::from(nth..nth + 1), Slice::full()]);
-            let vector = |nth| CubeBackend::float_reshape(row(nth), gamma.meta.shape().clone());
-            gradients.extend(parameters.iter().enumerate().map(|(nth, wanted)| wanted.then(|| vector(nth))));
-        }
-        Ok(gradients)
-    }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, swept};
 use crate::bridge::formula::{Columns, RowFormula};
-use crate::kernels::formula::Unary;
+use crate::kernels::formula::{Binary, Unary};
 use crate::tune::Tuner;
 use crate::{Error, Reason};
 
@@ -64,10 +64,14 @@ impl Rotary {
             Pairing::Neighbours => Columns { first: side, step: 2 },
             Pairing::Halves => Columns { first: side * features / 2, step: 1 },
         });
-        let (pair, [cos, sin]) =
+        let ([x, y], [cos, sin]) =
             (sides.map(|it| turned.read(input, it)), [cos, sin].map(|it| turned.read(it, Columns::ALL)));
-        let sin = if is_back { turned.program.formula.unary(Unary::Neg, sin) } else { sin };
-        let [first, second] = turned.turned(pair, [cos, sin]);
+        let formula = &mut turned.program.formula;
+        let sin = if is_back { formula.unary(Unary::Neg, sin) } else { sin };
+        let [first, second] = [(x, Binary::Sub, y), (y, Binary::Add, x)].map(|(own, sign, other)| {
+            let [along, across] = [(own, cos), (other, sin)].map(|(lhs, rhs)| formula.binary(Binary::Mul, lhs, rhs));
+            formula.binary(sign, along, across)
+        });
         turned.write(features, input.dtype, &[(first, sides[0]), (second, sides[1])])?;
         Ok(turned.run(tuner, if is_back { "rotary-backward" } else { "rotary" }, input)?.remove(0))
     }

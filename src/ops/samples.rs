@@ -13,6 +13,7 @@ use super::loss::CrossEntropy;
 use super::norm::Normalise;
 use super::rotary::{Pairing, Rotary};
 use super::softmax::Softmax;
+use crate::bridge::norm::Kind;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
 use crate::tune::Tuner;
@@ -55,7 +56,7 @@ pub fn run_named(
         "linear" => (Box::new(Linear { activation: Activation::Gelu }), floats(&[&[m, k], &[k, n], &[n]])),
         "softmax" => (Box::new(Softmax { dim: 1, log: false }), floats(&[&[m, k]])),
         "layer-norm" => {
-            (Box::new(Normalise { centred: true, adds: false, epsilon: 1e-5 }), floats(&[&[m, k], &[k], &[k]]))
+            (Box::new(Normalise::new(Kind::Layer, 1e-5)), floats(&[&[m, k], &[k], &[k]]))
         }
         "rotary" => (Box::new(Rotary { pairing: Pairing::Halves }), floats(&[&[m, k], &[m, k / 2], &[m, k / 2]])),
         "gated-linear" => {

@@ -15,6 +15,7 @@ use super::loss::{CrossEntropy, LinearCrossEntropy};
 use super::norm::Normalise;
 use super::samples::forward_and_backward;
 use super::softmax::Softmax;
+use crate::bridge::norm::Kind;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
 use crate::testing::{device, for_each_sample, guards, random_plan, read, upload, wgsl_client};
@@ -50,7 +51,7 @@ fn cases(tokens: usize, features: usize, classes: usize) -> [Case; OPS] {
     [
         case(Softmax { dim: 1, log: false }, &[rows]),
         case(Softmax { dim: 0, log: true }, &[rows]),
-        Case { results: 2, ..case(Normalise { centred: true, adds: true, epsilon: 1e-5 }, &[rows, rows, each, each]) },
+        Case { results: 2, ..case(Normalise { adds: true, ..Normalise::new(Kind::Layer, 1e-5) }, &[rows, rows, each, each]) },
         case(Linear { activation: Activation::Gelu }, &[hidden, weight, each]),
         Case { is_loss: true, ..case(loss(), &[rows]) },
         Case { is_loss: true, ..case(LinearCrossEntropy { loss: loss(), is_sharded: false }, &[hidden, weight, each]) },

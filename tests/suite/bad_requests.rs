@@ -32,7 +32,7 @@ fn a_bad_request_gets_an_error_and_the_next_one_its_answer() {
         let (device, forward) = (open(name), |op: &str| format!(r#"[{op},{{"Forward":{{"training":false}}}}]"#));
         let linear = forward(r#"{"op":"Linear","activation":"Identity"}"#);
         let norm = |epsilon: &str| {
-            forward(&format!(r#"{{"op":"Normalise","centred":true,"adds":false,"epsilon":{epsilon}}}"#))
+            forward(&format!(r#"{{"op":"Normalise","kind":"Layer","adds":false,"epsilon":{epsilon}}}"#))
         };
         let layer: [&[usize]; 3] = [&[2, 3], &[3, 256], &[256]];
         let cases: [(String, &[&[usize]], &str); 10] = [

@@ -13,8 +13,8 @@ use self::recipe::{Match, Recipe};
 use super::context::{peek, register};
 use super::replay::Replays;
 use super::segment::{self, Context, Fallback};
-use crate::bridge::norm::Norm;
-use crate::bridge::{element, is_same_tensor, linear, norm};
+use crate::bridge::norm::{Kind, Norm, Prelude};
+use crate::bridge::{element, is_same_tensor, linear};
 use crate::kernels::activation::Activation;
 use crate::tune::Tuner;
 
@@ -132,10 +132,10 @@ impl Segment {
                 Some(on_tiles.and_then(Result::ok).unwrap_or_else(|| gelu_gradient_on_burn(input, upstream)))
             }
             (Chain::LayerNorm { .. }, [gamma, beta @ ..]) if is_served => {
-                let features = input.meta.shape().last().filter(|count| **count > 0)?;
+                let features = input.meta.shape().last().filter(|_| input.meta.num_elements() > 0)?;
                 operands[1..].iter().all(|it| it.meta.shape()[0] == *features).then_some(())?;
-                let norm = Norm { centred: true, epsilon };
-                Some(norm::forward(&tuner, norm, (input, None), (gamma, beta.first())).ok()?.remove(0))
+                let norm = Norm::new(&tuner, Kind::Layer, input, Some(gamma));
+                Some(norm.forward(Prelude::default(), beta.first(), epsilon, false).ok()?.remove(0))
             }
             _ => None,
         }

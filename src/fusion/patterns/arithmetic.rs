@@ -53,10 +53,7 @@ impl Arithmetic {
             Self::Cast => inputs[0],
             Self::Unary(function) => formula.unary(function, inputs[0]),
             Self::Binary(function) => formula.binary(function, inputs[0], inputs[1]),
-            Self::WithScalar(function, it) => {
-                let scalar = formula.scalar(scalar(context, it)? as f32);
-                formula.binary(function, inputs[0], scalar)
-            }
+            Self::WithScalar(function, it) => formula.with_scalar(function, inputs[0], scalar(context, it)? as f32),
         })
     }
 }

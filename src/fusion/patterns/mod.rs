@@ -42,7 +42,8 @@ impl Pattern {
             Group::starting(operation, true).map(Kind::Group),
             Group::starting(operation, false).map(Kind::Group),
             Pairs::starting(operation).map(Kind::Pairs),
-            Rows::starting(operation).map(Kind::Rows),
+            Rows::starting(operation, true).map(Kind::Rows),
+            Rows::starting(operation, false).map(Kind::Rows),
         ];
         kinds.into_iter().flatten().map(move |kind| Self { start, is_open: true, kind })
     }
@@ -65,7 +66,12 @@ impl Pattern {
     }
 
     pub fn is_found(&self) -> bool {
-        !self.turns().is_empty()
+        match &self.kind {
+            Kind::Attention(it) => it.is_whole(),
+            Kind::Group(Group { trail, .. }) | Kind::Pairs(Pairs { trail, .. }) | Kind::Rows(Rows { trail, .. }) => {
+                !trail.found().is_empty()
+            }
+        }
     }
 
     /// When each operation runs, up to the last of what it has found.
@@ -84,7 +90,8 @@ impl Pattern {
             Kind::Group(it) if it.is_gated => group::compute_gated,
             Kind::Group(_) => group::compute_apart,
             Kind::Pairs(_) => pairs::compute,
-            Kind::Rows(_) => rows::compute,
+            Kind::Rows(it) if it.is_by_channel() => rows::compute_by_channel,
+            Kind::Rows(_) => rows::compute_by_token,
         };
         Box::new(Attempted::new(device.clone(), own, compute))
     }

@@ -11,6 +11,7 @@ use burn_std::tensor::contiguous_strides;
 use super::arithmetic::has_served_types;
 use super::trail::{Trail, survivors};
 use crate::bridge::formula::{Columns, RowFormula};
+use crate::bridge::layout::broadcast_strides;
 use crate::fusion::context::{peek, shape};
 use crate::fusion::segment::Context;
 use crate::fusion::trace::ONE;
@@ -106,14 +107,10 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
 
     let mut turned = RowFormula::new(rows, features / 2);
     let pair = [0, 1].map(|first| turned.read(&input, Columns { first, step: 2 }));
-    let strides = |it: &CubeTensor| {
-        let dimensions = it.meta.shape().iter().zip(it.meta.strides().iter());
-        dimensions.map(|(&extent, &stride)| if extent == 1 { 0 } else { stride }).collect::<Vec<_>>()
-    };
-    let (of_matrix, of_table) = (strides(&matrix), strides(&table));
+    let (of_matrix, of_table) = (broadcast_strides(&matrix), broadcast_strides(&table));
     let ([.., down, across], [of_rows @ .., feature, term]) = (&of_matrix[..], &of_table[..]) else { return None };
-    let (everywhere, by_row) =
-        (Axis::new([(rows.iter().product(), 0)]), Axis::new(terms.iter().copied().zip(of_rows.iter().copied())));
+    let (everywhere, by_row) = (vec![0; rows.len() + 1], Axis::new(terms.iter().copied().zip(of_rows.iter().copied())));
+    let of_table = [by_row, Axis::new([(features / 2, 2 * feature)])];
     let sum_of_products = |rows: &mut RowFormula, [a, b, c, d]: [usize; 4]| {
         let formula = &mut rows.program.formula;
         let [first, second] = [(a, b), (c, d)].map(|(lhs, rhs)| formula.binary(Binary::Mul, lhs, rhs));
@@ -122,9 +119,9 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
     let parts = [0, 1].map(|first| {
         let [[a, b], [c, d]] = [0, 1].map(|nth| {
             let signs = [0, 1]
-                .map(|row| turned.read_at(&matrix, everywhere.clone(), row * down + (2 * first + nth) * across, 0));
+                .map(|row| turned.read_strided(&matrix, &everywhere, row * down + (2 * first + nth) * across));
             let mixed = sum_of_products(&mut turned, [pair[0], signs[0], pair[1], signs[1]]);
-            [mixed, turned.read_at(&table, by_row.clone(), first * feature + nth * term, 2 * feature)]
+            [mixed, turned.read_along(&table, of_table.clone(), first * feature + nth * term)]
         });
         (sum_of_products(&mut turned, [a, b, c, d]), Columns { first, step: 2 })
     });

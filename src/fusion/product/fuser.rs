@@ -10,7 +10,7 @@ use super::dequantized::Dequantized;
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
-use crate::fusion::trace::as_base;
+use crate::fusion::trace::{as_base, is_alias};
 use crate::tile::Class;
 
 /// Views cost no bindings, so nothing else would end a run of them.
@@ -35,6 +35,7 @@ fn as_batch_sum<'a>(operation: &'a OperationIr, product: &TensorIr) -> Option<(&
     let (input, dimensions, out) = match operation {
         OperationIr::NumericFloat(_, NumericOperationIr::SumDim(it)) => (&it.input, slice::from_ref(&it.axis), &it.out),
         OperationIr::NumericFloat(_, NumericOperationIr::SumDims(it)) => (&it.input, &it.axes[..], &it.out),
+        OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) if is_alias(operation) => (&it.input, &[][..], &it.out),
         _ => return None,
     };
     let is_batch = |dimension: &usize| dimension + 2 < input.shape.rank();

@@ -5,7 +5,7 @@ mod inputs;
 
 pub use binder::{Bound, bind};
 use burn::backend::DType;
-use burn_ir::{BaseOperationIr, CatOpIr, IntOperationIr, NumericOperationIr, OperationIr};
+use burn_ir::{BaseOperationIr, CatOpIr, IntOperationIr, NumericOperationIr, OperationIr, ShapeOpIr};
 pub use inputs::{densify_indices, with_mended_inputs};
 
 /// In a queue's relative shapes, this id stands for an extent of 1.
@@ -16,6 +16,24 @@ pub fn as_base(operation: &OperationIr) -> Option<&BaseOperationIr> {
     match operation {
         OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => Some(base),
         _ => None,
+    }
+}
+
+/// A reshape to the same shape.
+pub fn is_alias(operation: &OperationIr) -> bool {
+    matches!(operation, OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) if it.input.shape == it.out.shape)
+}
+
+/// A sum or a mean of single values as an [alias](is_alias), which launches nothing and breaks no fusion. Autodiff makes
+/// one for the gradient of each sum along a dimension.
+pub fn simplified(operation: &OperationIr) -> OperationIr {
+    use NumericOperationIr::{Mean, MeanDim, Sum, SumDim, SumDims};
+    let is_sum = matches!(operation, OperationIr::NumericFloat(_, Sum(_) | SumDim(_) | SumDims(_) | Mean(_) | MeanDim(_)));
+    match operation.inputs().next().zip(operation.outputs().next()) {
+        Some((input, out)) if is_sum && input.shape == out.shape && input.dtype == out.dtype => {
+            OperationIr::BaseFloat(BaseOperationIr::Reshape(ShapeOpIr { input: input.clone(), out: out.clone() }))
+        }
+        _ => operation.clone(),
     }
 }
 

@@ -1,6 +1,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use crate::kernels::dropout::Dropout;
 use crate::signature::{Notation, Signature};
 use crate::tile::{Axis, Element, Projection, Space};
 
@@ -97,8 +98,8 @@ pub struct Scores {
     pub is_quiet: bool,
     /// What a row gets if all its scores are -inf.
     pub empty_row: f32,
-    /// The probability that a weight is dropped, and one i32 that decides which are.
-    pub dropout: Option<(f32, Handle)>,
+    /// On the weights.
+    pub dropout: Option<Dropout>,
 }
 
 impl Scores {
@@ -138,7 +139,7 @@ impl Attention {
     /// Every buffer that it reads.
     pub fn inputs(&self) -> impl Iterator<Item = &Handle> {
         let Scores { spans, dropout, .. } = &self.scores;
-        self.tensors().map(|it| &it.buffer).chain(spans).chain(dropout.iter().map(|it| &it.1))
+        self.tensors().map(|it| &it.buffer).chain(spans).chain(dropout.iter().map(|it| &it.seed))
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Heads> {

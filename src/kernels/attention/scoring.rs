@@ -1,11 +1,11 @@
 //! From the product of a query and a key to its score, alike in every pass.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
 use super::matrices::{Matrices, Plain, matrices};
 use super::{Attention, Heads};
-use crate::tile::{Axis, AxisMap, Optional, Single, scaled_exp};
+use crate::kernels::dropout::{Dropout, DropoutMask};
+use crate::tile::{Axis, AxisMap, Optional, Single, scaled_exp, words};
 
 define_scalar!(pub Flag);
 
@@ -13,14 +13,6 @@ define_scalar!(pub Flag);
 pub struct Mask {
     flags: Matrices<Flag, Single>,
     fill: f32,
-}
-
-#[derive(CubeType, CubeLaunch)]
-pub struct Dropout {
-    seed: Box<[u32]>,
-    /// A weight is kept if its hash reaches this.
-    threshold: u32,
-    gain: f32,
 }
 
 /// [`Scores`](super::Scores) on the device.
@@ -31,7 +23,7 @@ pub struct Scoring {
     bias: Optional<Matrices<Plain, Single>>,
     masks: Sequence<Mask>,
     spans: Optional<Box<[u32]>>,
-    dropout: Optional<Dropout>,
+    dropout: Optional<DropoutMask>,
     /// From a row to its query's position.
     positions: AxisMap,
     pub group: usize,
@@ -50,12 +42,6 @@ impl Attention {
     pub(super) fn scoring(&self, inline_ptx: bool) -> ScoringLaunch {
         let (scores, extents) = (&self.scores, &self.extents);
         let by_score = |tensor: &Heads| extents.by_query(tensor.strides, extents.keys);
-        // SAFETY: the length is the buffer's own.
-        let words = |it: &Handle| unsafe { BufferArg::from_raw_parts(it.clone(), it.size_in_used() as usize / 4) };
-        let dropout = scores.dropout.as_ref().map(|(probability, seed)| {
-            let threshold = (f64::from(*probability) * 2f64.powi(32)) as u32;
-            DropoutLaunch::new(words(seed), threshold, 1.0 / (1.0 - probability))
-        });
         ScoringLaunch::new(
             scores.scale,
             scores.softcap.into(),
@@ -66,7 +52,7 @@ impl Attention {
                 .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1), *fill))
                 .collect(),
             scores.spans.as_ref().map(words).into(),
-            dropout.into(),
+            scores.dropout.as_ref().map(Dropout::argument).into(),
             Axis::new([(extents.queries, 1), (extents.group, 0)]).argument(),
             extents.group,
             extents.queries,
@@ -161,7 +147,7 @@ impl Scoring {
         let mut salt = 0u32;
         #[comptime]
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
-            salt = scramble(scramble((span.batch * self.rows() + row) as u32) ^ dropout.seed[0]);
+            salt = dropout.salt(span.batch * self.rows() + row);
         }
         Query { end: select(row < self.rows(), self.keys_seen(span, row), 0usize), bias, masks, salt }
     }
@@ -197,8 +183,7 @@ impl Scoring {
         }
         #[comptime]
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
-            kept =
-                select(scramble(query.salt + key as u32 * 0x9E37_79B9u32) >= dropout.threshold, dropout.gain, 0.0f32);
+            kept = dropout.factor(query.salt, key);
         }
         Score { value, is_live, slope, kept }
     }
@@ -213,12 +198,4 @@ impl Scoring {
 #[cube]
 fn bounded_tanh(value: f32) -> f32 {
     select(value.abs() > 10.0f32, select(value > 0.0f32, 1.0f32, -1.0f32), value.tanh())
-}
-
-/// Each bit of the result depends on every bit of `word`.
-#[cube]
-fn scramble(word: u32) -> u32 {
-    let once = (word ^ (word >> 16)) * 0x85EB_CA6Bu32;
-    let twice = (once ^ (once >> 13)) * 0xC2B2_AE35u32;
-    twice ^ (twice >> 16)
 }

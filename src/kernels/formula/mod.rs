@@ -1,13 +1,15 @@
 //! Element-wise arithmetic as data, which a row reduction or a product's sink compiles in.
 
+mod ports;
 mod rows;
 
 use std::sync::Arc;
 
 use cubecl::prelude::*;
-pub use rows::{Access, Port, RowProgram};
+pub use ports::{Access, Port};
+pub use rows::{Read, RowProgram};
 
-use super::activation::{Activation, activate};
+use super::activation::{Activation, activate, deactivate};
 use crate::tile::{Element, rounded};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +32,12 @@ pub enum Binary {
     Sub,
     Mul,
     Div,
+    Pow,
+    Max,
+    /// The first value, or zero where the second is not. A product with a mask would keep a NaN.
+    Unless,
+    /// From an activation's input and its result's gradient, its input's gradient.
+    Deactivate(Activation),
 }
 
 /// A value in f32. It refers to earlier nodes by position.
@@ -71,6 +79,25 @@ impl Formula {
     pub fn scalar(&mut self, value: f32) -> usize {
         self.scalars.push(value);
         self.push(Node::Scalar(self.scalars.len() - 1))
+    }
+
+    pub fn with_scalar(&mut self, function: Binary, lhs: usize, rhs: f32) -> usize {
+        let rhs = self.scalar(rhs);
+        self.binary(function, lhs, rhs)
+    }
+
+    /// Whether any of `roots` comes of this read.
+    pub fn needs(&self, roots: impl IntoIterator<Item = usize>, read: usize) -> bool {
+        let mut comes_of_it = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            comes_of_it.push(match *node {
+                Node::Read(nth) => nth == read,
+                Node::Total(_) | Node::Scalar(_) => false,
+                Node::Unary(_, of) => comes_of_it[of],
+                Node::Binary(_, lhs, rhs) => comes_of_it[lhs] || comes_of_it[rhs],
+            });
+        }
+        roots.into_iter().any(|it| comes_of_it[it])
     }
 
     /// The nodes up to `last`.
@@ -137,5 +164,9 @@ fn binary<N: Size>(lhs: Vector<f32, N>, rhs: Vector<f32, N>, #[comptime] functio
         Binary::Sub => lhs - rhs,
         Binary::Mul => lhs * rhs,
         Binary::Div => lhs / rhs,
+        Binary::Pow => lhs.powf(rhs),
+        Binary::Max => max(lhs, rhs),
+        Binary::Unless => select_many(rhs.equal(&Vector::new(0.0f32)), lhs, Vector::new(0.0f32)),
+        Binary::Deactivate(activation) => deactivate::<N>(lhs, rhs, activation),
     }
 }

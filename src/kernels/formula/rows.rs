@@ -1,28 +1,23 @@
-//! A formula over rows: one pass reduces a node, and a second writes any others.
+//! A formula over rows: one pass reduces some nodes, and the others are written once for each row or for each term.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Evaluator, Formula};
+use super::ports::Memory;
+use super::{Access, Evaluator, Formula, Port};
+use crate::kernels::dropout::{Dropout, DropoutMask};
 use crate::kernels::reduce::add_terms;
 use crate::tile::{
-    Axis, AxisMap, Combiner, Element, Held, Lanes, Operand, Optional, PartialState, Pass, Projection, ReadOnly,
-    ReductionLaunch, Refusal, Spot, Terms, are_nan,
+    Combiner, Element, Finish, Lanes, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal, Spot, Terms,
+    are_nan,
 };
 
-/// A tensor over the rows and the terms, or several that lie at different starts of one buffer.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Port {
-    pub element: Element,
-    pub free: Axis,
-    pub k: Axis,
-}
-
-/// Where a value is read or written.
+/// What a [`Node::Read`](super::Node::Read) is.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Access {
-    pub port: usize,
-    pub start: usize,
+pub enum Read {
+    Memory(Access),
+    /// What dropout multiplies a term by. Lines must run along `k`.
+    Dropout,
 }
 
 /// All ports are in f32 or in one other type.
@@ -30,39 +25,15 @@ pub struct Access {
 pub struct RowProgram {
     pub formula: Formula,
     pub inputs: Vec<(Port, Handle)>,
-    /// What each [`Node::Read`](super::Node::Read) is.
-    pub reads: Vec<Access>,
-    /// The node whose values are the terms. [`Node::Total`](super::Node::Total) is then a field of their state.
-    pub reduced: Option<(Combiner, usize)>,
-    /// One that does not move along `k` is written once for each row.
+    pub dropout: Option<Dropout>,
+    pub reads: Vec<Read>,
+    /// The nodes whose values are the terms, of which only sums have several. [`Node::Total`](super::Node::Total) is
+    /// then a field of their state.
+    pub reduced: Option<(Combiner, Vec<usize>)>,
+    /// One that does not vary along `k` is written once for each row.
     pub outputs: Vec<Port>,
     /// Each with its node.
     pub writes: Vec<(Access, usize)>,
-}
-
-impl Port {
-    fn moves(&self) -> bool {
-        self.k.stride() != Some(0)
-    }
-
-    fn operand(&self, buffer: &Handle) -> Operand {
-        Operand::new(buffer.clone(), self.element, Projection::new(Axis::default(), self.free.clone(), self.k.clone()))
-    }
-
-    fn argument(&self, buffer: &Handle) -> MemoryLaunch {
-        let operand = self.operand(buffer);
-        let as_ = |is_f32: bool, moves: bool| {
-            ((self.element == Element::F32, self.moves()) == (is_f32, moves)).then(|| operand.buffer_argument())
-        };
-        MemoryLaunch::new(
-            as_(false, true).into(),
-            as_(true, true).into(),
-            as_(false, false).into(),
-            as_(true, false).into(),
-            self.free.argument(),
-            self.k.argument(),
-        )
-    }
 }
 
 impl RowProgram {
@@ -73,177 +44,210 @@ impl RowProgram {
     }
 
     /// The widest line, up to `most`, that every port allows.
-    pub fn width(&self, most: usize) -> usize {
-        let read = self.reads.iter().map(|it| (it, &self.inputs[it.port].0, Some(&self.inputs[it.port].1)));
-        let written = self.writes.iter().map(|(it, _)| (it, &self.outputs[it.port], None));
-        read.chain(written).filter(|(_, port, _)| port.moves()).fold(most, |most, (access, port, buffer)| {
-            let offset = buffer.and_then(|it| it.offset_start).unwrap_or(0) as usize / port.element.bytes();
-            let aligned = 1 << (access.start | offset | most).trailing_zeros();
-            Projection::new(Axis::default(), port.free.clone(), port.k.clone()).whole_lines(true, aligned)
-        })
+    pub fn width(&self, along_k: bool, most: usize) -> usize {
+        let read = self.accesses().map(|(_, it)| {
+            let (port, buffer) = &self.inputs[it.port];
+            (port, it.start | (buffer.offset_start.unwrap_or(0) as usize / port.element.bytes()))
+        });
+        let written = self.writes.iter().map(|(it, _)| (&self.outputs[it.port], it.start));
+        read.chain(written).fold(most, |most, (port, start)| port.width(along_k, start, most))
+    }
+
+    /// Whether it writes anything for each term. Where it reduces nothing, a sweep writes all.
+    pub fn sweeps(&self) -> bool {
+        self.writes(true).next().is_some()
     }
 
     /// The buffers that a launch binds, with one for a split's partial states.
     pub fn bindings(&self) -> usize {
-        self.inputs.len() + self.outputs.len() + self.reduced.map_or(0, |_| self.inputs.len() + 1)
+        let nodes = |sweeping| self.writes(sweeping).map(|it| it.1).collect();
+        let passes: [Vec<usize>; 3] = [self.terms().to_vec(), nodes(false), nodes(true)];
+        let read = passes.iter().map(|it| self.ports_under(it).len() + usize::from(self.dropout.is_some()));
+        read.sum::<usize>() + self.outputs.len() + usize::from(self.reduced.is_some())
     }
 
     /// There is a buffer for each output.
     pub fn run(&self, launch: &ReductionLaunch<'_>, outputs: &[Handle]) -> Result<(), Refusal> {
-        let cell = |it: &Access| CellLaunch::new(it.start, it.port);
-        let inputs = || {
-            let ports = self.inputs.iter().map(|(port, buffer)| port.argument(buffer));
-            InputsLaunch::new(ports.collect(), self.reads.iter().map(cell).collect())
+        let along_k = launch.reduction.along_k;
+        let results = |sweeping: bool| {
+            let (ports, nodes): (Vec<usize>, Vec<usize>) = self.writes(sweeping).map(|it| (it.0.port, it.1)).unzip();
+            let own: Vec<usize> = (0..outputs.len()).filter(|it| ports.contains(it)).collect();
+            let ports = own.iter().map(|&nth| self.outputs[nth].argument(&outputs[nth], along_k)).collect();
+            let cells = self.writes(sweeping).map(|(access, _)| access.among(&own)).collect();
+            ResultsLaunch::new(self.values(nodes, along_k), ports, cells, along_k)
         };
-        let results = ResultsLaunch::new(
-            inputs(),
-            self.formula.argument(self.writes.iter().map(|it| it.1).max().unwrap_or(0)),
-            self.outputs.iter().zip(outputs).map(|(port, buffer)| port.argument(buffer)).collect(),
-            self.writes.iter().map(|(access, node)| WriteLaunch::new(cell(access), *node)).collect(),
-        );
-        match self.reduced {
-            Some((_, node)) => {
-                let terms = ReducedLaunch::new(inputs(), self.formula.argument(node));
-                launch.run::<Reduced, (), Results>(terms, (), results)
+        match (&self.reduced, self.sweeps()) {
+            (None, _) => launch.run::<(), (), Results>((), (), results(true)),
+            (Some((_, terms)), true) => {
+                launch.run::<Values, Results, Results>(self.values(terms.clone(), along_k), results(false), results(true))
             }
-            None => launch.run::<(), (), Results>((), (), results),
-        }
-    }
-}
-
-/// A [`Port`]'s buffer, as the one of these that suits it.
-#[derive(CubeType, CubeLaunch)]
-struct Memory {
-    lines: Optional<Box<[Vector<Held, Lanes>]>>,
-    f32_lines: Optional<Box<[Terms]>>,
-    cells: Optional<Box<[Held]>>,
-    f32_cells: Optional<Box<[f32]>>,
-    free: AxisMap,
-    k: AxisMap,
-}
-
-#[cube]
-impl Memory {
-    fn moves(&self) -> comptime_type!(bool) {
-        comptime![self.lines.is_some || self.f32_lines.is_some]
-    }
-
-    fn index(&self, start: usize, spot: Spot) -> usize {
-        let row = start + self.free.offset(spot.row);
-        if self.moves() { (row + self.k.offset(spot.k)) / Lanes::value().comptime() } else { row }
-    }
-
-    fn read(&self, start: usize, spot: Spot) -> Terms {
-        let index = self.index(start, spot);
-        if comptime![self.lines.is_some] {
-            Terms::cast_from(self.lines.value.as_ref().unwrap()[index])
-        } else if comptime![self.f32_lines.is_some] {
-            self.f32_lines.value.as_ref().unwrap()[index]
-        } else if comptime![self.cells.is_some] {
-            Terms::new(f32::cast_from(self.cells.value.as_ref().unwrap()[index]))
-        } else {
-            Terms::new(self.f32_cells.value.as_ref().unwrap()[index])
+            (Some((_, terms)), false) => {
+                launch.run::<Values, Results, ()>(self.values(terms.clone(), along_k), results(false), ())
+            }
         }
     }
 
-    fn write(&mut self, start: usize, spot: Spot, values: Terms) {
-        let index = self.index(start, spot);
-        if comptime![self.lines.is_some] {
-            self.lines.value.as_mut().unwrap()[index] = Vector::cast_from(values);
-        } else if comptime![self.f32_lines.is_some] {
-            self.f32_lines.value.as_mut().unwrap()[index] = values;
-        } else if comptime![self.cells.is_some] {
-            self.cells.value.as_mut().unwrap()[index] = Held::cast_from(values.extract(0usize));
-        } else {
-            self.f32_cells.value.as_mut().unwrap()[index] = values.extract(0usize);
-        }
+    fn terms(&self) -> &[usize] {
+        self.reduced.as_ref().map_or(&[], |it| &it.1)
+    }
+
+    /// Those of the sweep, or the others.
+    fn writes(&self, sweeping: bool) -> impl Iterator<Item = &(Access, usize)> {
+        let is_swept = |it: &Access| self.reduced.is_none() || self.outputs[it.port].varies_along_k();
+        self.writes.iter().filter(move |it| is_swept(&it.0) == sweeping)
+    }
+
+    fn accesses(&self) -> impl Iterator<Item = (usize, Access)> {
+        self.reads.iter().enumerate().filter_map(|(nth, it)| if let Read::Memory(it) = it { Some((nth, *it)) } else { None })
+    }
+
+    /// The inputs that `nodes` come of.
+    fn ports_under(&self, nodes: &[usize]) -> Vec<usize> {
+        let needed = self.accesses().filter(|(nth, _)| self.formula.needs(nodes.iter().copied(), *nth));
+        let mut ports: Vec<usize> = needed.map(|(_, it)| it.port).collect();
+        ports.sort_unstable();
+        ports.dedup();
+        ports
+    }
+
+    fn values(&self, nodes: Vec<usize>, along_k: bool) -> ValuesLaunch {
+        let own = self.ports_under(&nodes);
+        let cell = |read: &Read| match read {
+            Read::Memory(access) => access.among(&own),
+            Read::Dropout => CellLaunch::new(0, None),
+        };
+        ValuesLaunch::new(
+            own.iter().map(|&nth| self.inputs[nth].0.argument(&self.inputs[nth].1, along_k)).collect(),
+            self.dropout.as_ref().filter(|_| !nodes.is_empty()).map(Dropout::argument).into(),
+            self.reads.iter().map(cell).collect(),
+            self.formula.argument(nodes.iter().copied().max().unwrap_or(0)),
+            nodes,
+        )
     }
 }
 
-/// An [`Access`] on the device.
+impl Access {
+    fn among(&self, ports: &[usize]) -> CellLaunch {
+        CellLaunch::new(self.start, ports.iter().position(|it| *it == self.port))
+    }
+}
+
+/// An [`Access`] on the device. A read without a port is dropout's, or one that its pass does not need.
 #[derive(CubeType, CubeLaunch)]
 struct Cell {
     start: usize,
     #[cube(comptime)]
-    port: usize,
+    port: Option<usize>,
 }
 
+/// Some nodes of the formula. As a pass, it reduces them.
 #[derive(CubeType, CubeLaunch)]
-struct Write {
-    cell: Cell,
-    #[cube(comptime)]
-    node: usize,
-}
-
-#[derive(CubeType, CubeLaunch)]
-struct Inputs {
+struct Values {
     ports: ReadOnly<Sequence<Memory>>,
+    dropout: Optional<DropoutMask>,
     reads: Sequence<Cell>,
+    formula: Evaluator,
+    #[cube(comptime)]
+    nodes: Vec<usize>,
 }
 
 #[cube]
-impl Inputs {
-    fn at(&self, spot: Spot) -> Sequence<Terms> {
+impl Values {
+    /// Each node's value at each spot.
+    fn at_each(&self, spots: &Sequence<Spot>, totals: &Sequence<Terms>) -> Sequence<Sequence<Terms>> {
+        let mut all = Sequence::<Sequence<Terms>>::new();
+        #[unroll]
+        for nth in 0..spots.len() {
+            all.push(self.formula.values::<Lanes>(&self.reads_at(spots[nth]), totals));
+        }
+        let mut own = Sequence::<Sequence<Terms>>::new();
+        #[unroll]
+        for position in 0..comptime![self.nodes.len()] {
+            let mut values = Sequence::<Terms>::new();
+            #[unroll]
+            for nth in 0..spots.len() {
+                values.push(all.index(nth)[comptime![self.nodes[position]]]);
+            }
+            own.push(values);
+        }
+        own
+    }
+
+    fn reads_at(&self, spot: Spot) -> Sequence<Terms> {
+        let mut kept = Terms::new(0.0f32);
+        #[comptime]
+        if let ComptimeOption::Some(mask) = &self.dropout.value {
+            let salt = mask.salt(spot.row);
+            #[unroll]
+            for lane in 0..kept.vector_size() {
+                kept.insert(lane, mask.factor(salt, spot.k + lane));
+            }
+        }
         let mut values = Sequence::new();
         #[unroll]
         for nth in 0..self.reads.len() {
             let cell = self.reads.index(nth);
-            values.push(self.ports.inner.index(comptime![cell.port]).read(cell.start, spot));
+            if comptime![cell.port.is_some()] {
+                values.push(self.ports.inner.index(comptime![cell.port.unwrap()]).read(cell.start, spot));
+            } else {
+                values.push(kept);
+            }
         }
         values
     }
 }
 
-#[derive(CubeType, CubeLaunch)]
-struct Reduced {
-    inputs: Inputs,
-    formula: Evaluator,
-}
-
 #[cube]
-impl Pass for Reduced {
+impl Pass for Values {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
-        let mut terms = Sequence::<Terms>::new();
+        // A formula may hold totals before its last term, which then comes of none of them.
+        let terms = pass.at_each(spots, &totals(&*state));
         #[unroll]
-        for nth in 0..spots.len() {
-            terms.push(pass.formula.last::<Lanes>(&pass.inputs.at(spots[nth]), &Sequence::new()));
+        for nth in 0..terms.len() {
+            add_terms(state, terms.index(nth), nth);
         }
-        add_terms(state, &terms);
     }
 }
 
 #[derive(CubeType, CubeLaunch)]
 struct Results {
-    inputs: Inputs,
-    formula: Evaluator,
+    values: Values,
     ports: Sequence<Memory>,
-    writes: Sequence<Write>,
+    cells: Sequence<Cell>,
+    #[cube(comptime)]
+    along_k: bool,
+}
+
+#[cube]
+impl Results {
+    /// All loads come before any store, which a compiler would otherwise have to keep them behind.
+    fn write(&mut self, spots: &Sequence<Spot>, state: &PartialState) {
+        let values = self.values.at_each(spots, &totals(state));
+        #[unroll]
+        for position in 0..self.cells.len() {
+            let cell = self.cells.index(position);
+            let (start, port) = (cell.start, self.ports.index_mut(comptime![cell.port.unwrap()]));
+            #[unroll]
+            for nth in 0..spots.len() {
+                port.write(start, spots[nth], values.index(position)[nth]);
+            }
+        }
+    }
 }
 
 #[cube]
 impl Pass for Results {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
-        let totals = totals(&*state);
-        // All loads come before any store, which a compiler would otherwise have to keep them behind.
-        let mut values = Sequence::<Sequence<Terms>>::new();
-        #[unroll]
-        for nth in 0..spots.len() {
-            values.push(pass.formula.values::<Lanes>(&pass.inputs.at(spots[nth]), &totals));
-        }
-        #[unroll]
-        for position in 0..pass.writes.len() {
-            let write = pass.writes.index(position);
-            let (start, node) = (write.cell.start, comptime![write.node]);
-            let port = pass.ports.index_mut(comptime![write.cell.port]);
-            if port.moves() {
-                #[unroll]
-                for nth in 0..spots.len() {
-                    port.write(start, spots[nth], values.index(nth)[node]);
-                }
-            } else if spots[0usize].k == 0 {
-                port.write(start, spots[0usize], values.index(0usize)[node]);
-            }
-        }
+        pass.write(spots, &*state);
+    }
+}
+
+#[cube]
+impl Finish for Results {
+    fn finish(results: &mut Self, row: usize, _part: usize, state: PartialState, #[comptime] _cells: usize) {
+        let mut spots = Sequence::new();
+        spots.push(Spot { row, k: 0usize, line: 0usize, along_k: comptime![results.along_k] });
+        results.write(&spots, &state);
     }
 }
 

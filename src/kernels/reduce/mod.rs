@@ -111,9 +111,9 @@ impl<S: Source> Pass for Values<S> {
     }
 }
 
-/// Adds one step's terms to a sum, to exponentials or to moments.
+/// Adds one step's terms to exponentials, to moments, or to the sum in this `field`.
 #[cube]
-pub fn add_terms(state: &mut PartialState, terms: &Sequence<Terms>) {
+pub fn add_terms(state: &mut PartialState, terms: &Sequence<Terms>, #[comptime] field: usize) {
     let zero = Terms::new(0.0f32);
     if comptime![matches!(state.combiner, Combiner::Exponentials { .. })] {
         let step = state.of_exponentials(terms);
@@ -138,7 +138,13 @@ pub fn add_terms(state: &mut PartialState, terms: &Sequence<Terms>) {
         for nth in 0..terms.len() {
             sum += terms[nth];
         }
-        state.a += sum;
+        if comptime![field == 0] {
+            state.a += sum;
+        } else if comptime![field == 1] {
+            state.b += sum;
+        } else {
+            state.c += sum;
+        }
     }
 }
 

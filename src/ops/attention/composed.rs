@@ -2,9 +2,10 @@
 
 use burn::backend::DispatchTensor;
 use burn::tensor::activation::{quiet_softmax, softmax};
-use burn::tensor::{Bool, Distribution, Int, Tensor};
+use burn::tensor::{Bool, Int, Tensor};
 
 use super::Attend;
+use crate::ops::dropout;
 
 impl Attend {
     pub(super) fn composed(&self, inputs: Vec<DispatchTensor>) -> Tensor<4> {
@@ -56,9 +57,6 @@ impl Attend {
             let sees_nothing = scores.clone().detach().max_dim(3).equal_scalar(f32::NEG_INFINITY);
             softmax(scores.mask_fill(sees_nothing.clone(), 0.0), 3).mask_fill(sees_nothing, 0.0)
         };
-        let drop = |weights: Tensor<4>, rate: &f64| {
-            weights.random_like(Distribution::Bernoulli(1.0 - rate)) * weights / (1.0 - rate)
-        };
-        self.dropout.iter().fold(weights, drop).matmul(value)
+        dropout::on_burn(weights, self.dropout).matmul(value)
     }
 }

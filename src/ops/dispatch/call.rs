@@ -78,7 +78,7 @@ impl<O: Op> Call<O> {
                 if outline.results[0].shape.contains(&0) && inputs[0].dtype().is_float() {
                     empty(&outline, inputs)
                 } else {
-                    op.compose::<D>(inputs)
+                    composed::<D>(&op, &outline, inputs)
                 }
             }
         }
@@ -90,16 +90,26 @@ impl<O: Op> Call<O> {
     }
 }
 
+/// Burn's operations take one type, so mixed precision is composed in f32. That leaves a weight's gradient unrounded too.
+fn composed<const D: usize>(op: &impl Op, outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+    let types = || inputs.iter().map(DispatchTensor::dtype).filter(DType::is_float);
+    if types().all(|it| it == DType::F32) || types().all(|it| it != DType::F32) {
+        return op.compose::<D>(inputs);
+    }
+    let cast = |it: DispatchTensor, dtype: DType| if it.dtype().is_float() { Dispatch::float_cast(it, dtype.into()) } else { it };
+    let results = op.compose::<D>(inputs.into_iter().map(|it| cast(it, DType::F32)).collect());
+    results.into_iter().zip(&outline.results).map(|(it, spec)| cast(it, spec.dtype)).collect()
+}
+
 /// Empty results that depend on every input, which so gets a gradient of zeros. Burn's own operations take an extent
 /// of 0 for "unchanged" in a reshape, and crash on it in a broadcast product.
 fn empty(outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
-    let sums = inputs.into_iter().filter(|it| it.dtype().is_float()).map(Dispatch::float_sum);
+    let sum = |it: DispatchTensor| Dispatch::float_cast(Dispatch::float_sum(it), outline.results[0].dtype.into());
+    let sums = inputs.into_iter().filter(|it| it.dtype().is_float()).map(sum);
     let total = sums.reduce(Dispatch::float_add).expect("an op has a float input");
-    let spread = |Spec { shape, .. }: &Spec| {
-        Dispatch::float_expand(
-            Dispatch::float_reshape(total.clone(), vec![1; shape.len()].into()),
-            shape.clone().into(),
-        )
+    let spread = |Spec { shape, dtype }: &Spec| {
+        let total = Dispatch::float_cast(total.clone(), (*dtype).into());
+        Dispatch::float_expand(Dispatch::float_reshape(total, vec![1; shape.len()].into()), shape.clone().into())
     };
     outline.results.iter().map(spread).collect()
 }

@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::bridge::common_type;
 use crate::tile::Space;
 
 /// A tensor's shape and type.
@@ -67,7 +68,8 @@ pub fn describe(tensor: &DispatchTensor) -> (Spec, Device) {
     (Spec::of(tensor), Device::new(tensor.device()).without_autodiff())
 }
 
-/// The inputs that an op has yet to take. All are on one device, and all plain floats are of one type.
+/// The inputs that an op has yet to take. All are on one device, and all plain floats are of the first one's type, but for
+/// f32 [parameters](Self::parameter) of half-precision activations.
 pub struct Check<'a> {
     operation: &'static str,
     left: &'a [(Spec, Device)],
@@ -94,18 +96,45 @@ impl<'a> Check<'a> {
 
     /// The next input, a float tensor of any rank.
     pub fn tensor(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
-        self.next(name, "a float tensor", |spec| spec.is_float() && !spec.shape.is_empty())
+        let tensor = self.float(name, None)?;
+        self.of_type(tensor, |first, own| first == own)
     }
 
     pub fn of_rank(&mut self, rank: usize, name: &'static str) -> Result<Named<'a>, Error> {
-        let tensor = self.tensor(name)?;
+        let tensor = self.float(name, Some(rank))?;
+        self.of_type(tensor, |first, own| first == own)
+    }
+
+    /// The same, or in f32 after a first input in half precision.
+    pub fn parameter(&mut self, rank: usize, name: &'static str) -> Result<Named<'a>, Error> {
+        let tensor = self.float(name, Some(rank))?;
+        self.of_type(tensor, |first, own| common_type(first, own) == Some(first))
+    }
+
+    /// The same, where either of the two may be the one in f32.
+    pub fn factor(&mut self, rank: usize, name: &'static str) -> Result<Named<'a>, Error> {
+        let tensor = self.float(name, Some(rank))?;
+        self.of_type(tensor, |first, own| common_type(first, own).is_some())
+    }
+
+    /// The next input, a parameter, if a float one is left.
+    pub fn optional_vector(&mut self, name: &'static str) -> Result<Option<Named<'a>>, Error> {
+        (self.floats_left() > 0).then(|| self.parameter(1, name)).transpose()
+    }
+
+    /// Of any float type.
+    pub fn float(&mut self, name: &'static str, rank: Option<usize>) -> Result<Named<'a>, Error> {
+        let tensor = self.next(name, "a float tensor", |spec| spec.is_float() && !spec.shape.is_empty())?;
+        let rank = rank.unwrap_or(tensor.shape.len());
         self.shape(tensor.shape.len() == rank, || format!("{name} is {:?}, not of rank {rank}", tensor.shape))?;
         Ok(tensor)
     }
 
-    /// The next input, if a float one is left.
-    pub fn optional_vector(&mut self, name: &'static str) -> Result<Option<Named<'a>>, Error> {
-        (self.floats_left() > 0).then(|| self.of_rank(1, name)).transpose()
+    fn of_type(&self, tensor: Named<'a>, agrees: impl Fn(DType, DType) -> bool) -> Result<Named<'a>, Error> {
+        let first = self.first.as_ref().unwrap_or(&tensor);
+        let differ = first.dtype.is_float() && tensor.dtype.is_float() && !agrees(first.dtype, tensor.dtype);
+        self.require(!differ, "the types differ", first, &tensor)?;
+        Ok(tensor)
     }
 
     pub fn indices(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
@@ -124,8 +153,6 @@ impl<'a> Check<'a> {
         let named = Named { name, shape: &spec.shape, dtype: spec.dtype, device };
         let first = self.first.get_or_insert_with(|| named.clone()).clone();
         self.require(first.device == device, "the devices differ", &first, &named)?;
-        let differ = first.dtype != named.dtype && first.dtype.is_float() && named.dtype.is_float();
-        self.require(!differ, "the types differ", &first, &named)?;
         Ok(named)
     }
 

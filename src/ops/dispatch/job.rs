@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use burn::backend::ops::FloatTensorOps;
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
@@ -53,6 +55,10 @@ impl Job {
 
     /// Gives at least the [outputs](Self::outputs).
     pub fn run(&self, tuner: &Tuner, tensors: Vec<CubeTensor>) -> Result<Vec<CubeTensor>, Reason> {
+        if self.op.is_trivial(&self.outline) {
+            let zeros = |it: Spec| CubeBackend::float_zeros(it.shape.into(), &tensors[0].device, it.dtype.into());
+            return Ok(self.outputs().into_iter().map(zeros).collect());
+        }
         let readable = |nth: usize, tensor| match tensor {
             _ if is_quantized(&tensor) => readable_weight(tuner, tensor, self.outline.results[0].dtype),
             _ if self.op.reads_tiles(nth) => tensor,

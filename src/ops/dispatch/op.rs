@@ -46,6 +46,11 @@ pub trait Op: Wire + Debug + Send + Sync + 'static {
         on_kernels(saved)
     }
 
+    /// Whether all its results and gradients are empty or zero, so that neither pass is called.
+    fn is_trivial(&self, _outline: &Outline) -> bool {
+        false
+    }
+
     /// Whether it reads this input in stored tiles. Any other is laid out as rows first.
     fn reads_tiles(&self, _input: usize) -> bool {
         false

@@ -15,6 +15,12 @@ pub struct Operand {
     pub projection: Projection,
 }
 
+/// A whole buffer of 32-bit words, as a kernel's argument.
+pub fn words(buffer: &Handle) -> BufferArg {
+    // SAFETY: the length is the buffer's own.
+    unsafe { BufferArg::from_raw_parts(buffer.clone(), buffer.size_in_used() as usize / size_of::<u32>()) }
+}
+
 impl Operand {
     pub fn len(&self) -> usize {
         self.buffer.size_in_used() as usize / self.element.bytes()

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr};
+use burn_std::Metadata;
 
 use super::Step;
+use crate::bridge::layout::{broadcast_strides, like_image};
 use crate::bridge::element;
 use crate::bridge::formula::{Columns, RowFormula};
 use crate::fusion::context::{peek, range, shape};
 use crate::fusion::patterns::arithmetic::Arithmetic;
 use crate::fusion::patterns::trail::survivors;
 use crate::fusion::segment::Context;
-use crate::kernels::formula::{Binary, Node, Unary};
+use crate::kernels::formula::{Binary, Node, RowProgram, Unary};
 use crate::kernels::reduce::Reducer;
 use crate::tile::{Combiner, Element};
 use crate::tune::Tuner;
@@ -23,6 +25,8 @@ type Value = Vec<usize>;
 struct Compiler<'a> {
     context: &'a Context,
     rows: RowFormula,
+    /// The layout of the results for each term, if the rows are channels.
+    image: Option<Metadata>,
     /// Of the last dimension.
     length: usize,
     /// As later operations see them.
@@ -32,23 +36,46 @@ struct Compiler<'a> {
     an_input: Option<CubeTensor>,
 }
 
-pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> Option<Vec<(TensorIr, CubeTensor)>> {
-    let steps: Vec<(Step, &OperationIr)> = operations.iter().filter_map(|it| Some((Step::of(it)?, it))).collect();
+type Results = Option<Vec<(TensorIr, CubeTensor)>>;
+
+pub fn compute_by_token(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> Results {
+    compute(tuner, operations, context, false)
+}
+
+pub fn compute_by_channel(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> Results {
+    compute(tuner, operations, context, true)
+}
+
+/// Its name in the report, and what its partial states are. Sums are counted as they come.
+fn classify(steps: &[(Step, &OperationIr)], by_channel: bool) -> (&'static str, Combiner) {
+    let (mut dependent, mut is_nested) = (Vec::new(), false);
+    for (step, operation) in steps {
+        let (depends, reduces) = (operation.inputs().any(|it| dependent.contains(&it.id)), matches!(step, Step::Reduce(_)));
+        dependent.extend(operation.outputs().map(|it| it.id).filter(|_| depends || reduces));
+        is_nested |= depends && reduces;
+    }
     let has = |step: Step| steps.iter().any(|it| it.0 == step);
-    let whole = shape(context, steps[0].0.whole(steps[0].1)?);
-    let (&length, rows) = whole.split_last().filter(|_| !whole.contains(&0))?;
-    let (name, combiner) = match steps.iter().filter(|it| matches!(it.0, Step::Reduce(_))).count() {
-        0 => ("rotary", Combiner::Sums(0)),
-        1 if has(Step::Arithmetic(Arithmetic::Unary(Unary::Sqrt))) => ("rms-norm", Combiner::Sums(1)),
-        1 => ("sum-and-sweep", Combiner::Sums(1)),
-        _ if !has(Step::Reduce(Reducer::Max)) => ("layer-norm", Combiner::Moments),
-        _ if has(Step::Arithmetic(Arithmetic::Unary(Unary::Log))) => {
-            ("log-softmax", Combiner::Exponentials { weighed: false })
-        }
-        _ => ("softmax", Combiner::Exponentials { weighed: false }),
+    let [has_root, has_log] = [Unary::Sqrt, Unary::Log].map(|it| has(Step::Arithmetic(Arithmetic::Unary(it))));
+    match (is_nested, has(Step::Reduce(Reducer::Max))) {
+        (true, true) => (if has_log { "log-softmax" } else { "softmax" }, Combiner::Exponentials { weighed: false }),
+        (true, false) => (if by_channel { "batch-norm" } else { "layer-norm" }, Combiner::Moments),
+        _ if dependent.is_empty() => ("rotary", Combiner::Sums(0)),
+        _ if by_channel => ("batch-norm-backward", Combiner::Sums(0)),
+        _ => (if has_root { "rms-norm" } else { "sum-and-sweep" }, Combiner::Sums(0)),
+    }
+}
+
+fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context, by_channel: bool) -> Results {
+    let steps: Vec<(Step, &OperationIr)> = operations.iter().filter_map(|it| Some((Step::of(it)?, it))).collect();
+    let (whole, (name, combiner)) = (shape(context, steps[0].0.whole(steps[0].1)?), classify(&steps, by_channel));
+    let (&length, tokens) = whole.split_last().filter(|_| !whole.contains(&0))?;
+    let image = by_channel.then(|| peek(context, steps[0].1.inputs().next()?).filter(|it| !it.meta.is_tiled()));
+    let image = image.map_or(Some(None), |it| it.map(|it| Some(like_image(&it))))?;
+    let rows = match &image {
+        Some(layout) => RowFormula::over(whole, layout.strides(), |dim| dim != 1),
+        None => RowFormula::new(tokens, if steps.iter().any(|it| it.0 == Step::Join) { length / 2 } else { length }),
     };
-    let rows = RowFormula::new(rows, if has(Step::Join) { length / 2 } else { length });
-    let mut compiler = Compiler { context, rows, length, values: HashMap::new(), total: None, an_input: None };
+    let mut compiler = Compiler { context, rows, image, length, values: HashMap::new(), total: None, an_input: None };
     let results: Vec<TensorIr> = survivors(operations).cloned().collect();
     for (step, operation) in steps {
         let (value, result) = (compiler.value_of(step, operation, combiner)?, operation.outputs().next()?);
@@ -66,6 +93,7 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
         compiler.values.insert(result.id, seen.collect());
     }
     (!results.is_empty() && compiler.rows.fits(tuner)).then_some(())?;
+    let name = if compiler.rows.program.sweeps() { name } else { "sums" };
     Some(results.into_iter().zip(compiler.rows.run(tuner, name, &compiler.an_input?).ok()?).collect())
 }
 
@@ -78,6 +106,7 @@ impl Compiler<'_> {
                 let each = |side: usize| inputs.iter().map(|it| it[side.min(it.len() - 1)]).collect::<Vec<_>>();
                 sides.map(|side| self.apply(arithmetic, &each(side))).collect()
             }
+            (Step::Ones, _) => Some(vec![self.rows.program.formula.scalar(1.0); self.sides()]),
             (Step::Reduce(reducer), _) => Some(vec![self.reduce(reducer, inputs[0][0], combiner)?]),
             (Step::Half, OperationIr::BaseFloat(BaseOperationIr::Slice(it))) => {
                 let (ranges, half) =
@@ -96,29 +125,52 @@ impl Compiler<'_> {
             return Some(value.clone());
         }
         let tensor = peek(self.context, tensor).filter(|it| !it.meta.is_tiled())?;
-        let firsts = (0..*tensor.meta.shape().last()?).step_by(self.rows.terms());
-        let value = firsts.map(|first| self.rows.read(&tensor, Columns { first, step: 1 })).collect();
+        let value = match &self.image {
+            Some(image) if image.shape() == tensor.meta.shape() => vec![self.rows.read_strided(&tensor, tensor.meta.strides(), 0)],
+            Some(image) => {
+                let mut strides = vec![0; image.rank()];
+                strides[1] = broadcast_strides(&tensor).into_iter().sum();
+                vec![self.rows.read_strided(&tensor, &strides, 0)]
+            }
+            None => {
+                let firsts = (0..*tensor.meta.shape().last()?).step_by(self.rows.terms());
+                firsts.map(|first| self.rows.read(&tensor, Columns { first, step: 1 })).collect()
+            }
+        };
         self.an_input = Some(tensor);
         Some(value)
     }
 
-    /// Moments give NaN as the mean of a row with an infinity. That is right for the distances from it, and for no other use.
+    /// The nodes in the value of a tensor for each term.
+    fn sides(&self) -> usize {
+        if self.image.is_some() { 1 } else { self.length / self.rows.terms() }
+    }
+
+    /// Moments give NaN as the mean of a row with an infinity. That is right for the distances from it. A batch norm hands
+    /// it on too, but beside a variance that is NaN either way.
     fn reads_mean(&self, nodes: &[usize]) -> bool {
         matches!(self.rows.program.reduced, Some((Combiner::Moments, _)))
+            && self.image.is_none()
             && self.total.is_some_and(|it| nodes.contains(&it))
     }
 
     fn write(&mut self, result: &TensorIr, value: &Value) -> Option<()> {
         (!self.reads_mean(value)).then_some(())?;
-        let (length, terms) = (*shape(self.context, result).last()?, self.rows.terms());
+        let (shape, terms) = (shape(self.context, result), self.rows.terms());
+        match &self.image {
+            Some(image) if image.shape() == shape => return self.rows.write_terms(value[0], image.clone(), result.dtype).ok(),
+            Some(_) => return self.rows.write_rows(value, shape, result.dtype).ok(),
+            None => {}
+        }
+        let length = *shape.last()?;
         let columns = |side: usize| Columns { first: side * terms, step: usize::from(length > 1) };
         let parts: Vec<_> = value.iter().enumerate().map(|(side, node)| (*node, columns(side))).collect();
         self.rows.write(length, result.dtype, &parts).ok()
     }
 
     fn apply(&mut self, arithmetic: Arithmetic, inputs: &[usize]) -> Option<usize> {
-        match self.rows.program.reduced.zip(self.total) {
-            Some(((_, term), total)) if arithmetic == Arithmetic::Binary(Binary::Sub) && inputs == [term, total] => {
+        match self.rows.program.reduced.as_ref().zip(self.total) {
+            Some(((_, terms), total)) if arithmetic == Arithmetic::Binary(Binary::Sub) && inputs == [terms[0], total] => {
                 self.distance()
             }
             _ if self.reads_mean(inputs) => None,
@@ -129,32 +181,36 @@ impl Compiler<'_> {
     /// A term less the first reduction's result. A mean is taken off in two parts, which keeps the digits that a large
     /// common offset would take.
     fn distance(&mut self) -> Option<usize> {
-        let ((combiner, term), formula) = (self.rows.program.reduced?, &mut self.rows.program.formula);
+        let ((combiner, terms), formula) = (self.rows.program.reduced.clone()?, &mut self.rows.program.formula);
         let parts = if combiner == Combiner::Moments {
             [0, 3].map(|it| formula.push(Node::Total(it))).to_vec()
         } else {
             vec![self.total?]
         };
-        Some(parts.into_iter().fold(term, |rest, part| formula.binary(Binary::Sub, rest, part)))
+        Some(parts.into_iter().fold(terms[0], |rest, part| formula.binary(Binary::Sub, rest, part)))
     }
 
-    /// `None` if a second reduction is of other terms than the first one's.
+    /// `None` if a reduction of what comes of the first is of other terms than the first one's.
     fn reduce(&mut self, reducer: Reducer, term: usize, combiner: Combiner) -> Option<usize> {
-        let (distance, count) = (self.distance(), self.length as f32);
-        let program = &mut self.rows.program;
-        let formula = &mut program.formula;
-        let mut total = formula.push(Node::Total(usize::from(distance.is_some())));
-        match (distance, combiner) {
-            (Some(it), Combiner::Moments) => (term == formula.binary(Binary::Mul, it, it)).then_some(())?,
-            (Some(it), _) => (term == formula.unary(Unary::Exp, it)).then_some(())?,
-            (None, _) => program.reduced = Some((combiner, term)),
-        }
-        if distance.is_none() && combiner == Combiner::Moments {
+        let (distance, count) = (self.distance(), self.rows.terms() as f32);
+        let RowProgram { formula, reduced, .. } = &mut self.rows.program;
+        let (own, terms) = reduced.get_or_insert_with(|| (combiner, vec![term]));
+        let field = match (combiner, distance) {
+            (Combiner::Sums(_), _) => {
+                terms.extend((!terms.contains(&term)).then_some(term));
+                *own = Combiner::Sums(terms.len());
+                terms.iter().position(|it| *it == term)?
+            }
+            (_, None) => 0,
+            (Combiner::Moments, Some(it)) => (term == formula.binary(Binary::Mul, it, it)).then_some(1)?,
+            (_, Some(it)) => (term == formula.unary(Unary::Exp, it)).then_some(1)?,
+        };
+        let mut total = formula.push(Node::Total(field));
+        if (combiner, field) == (Combiner::Moments, 0) {
             let offset = formula.push(Node::Total(3));
             total = formula.binary(Binary::Add, total, offset);
         } else if reducer == Reducer::Mean {
-            let count = formula.scalar(count);
-            total = formula.binary(Binary::Div, total, count);
+            total = formula.with_scalar(Binary::Div, total, count);
         }
         self.total.get_or_insert(total);
         Some(total)
