@@ -13,6 +13,8 @@ mod footprint;
 mod gpt;
 #[path = "common/learner/mod.rs"]
 mod learner;
+#[path = "common/mixed.rs"]
+mod mixed;
 #[path = "common/runs/mod.rs"]
 mod runs;
 #[path = "common/text.rs"]
@@ -25,7 +27,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use clap::Parser;
 use footprint::Footprint;
@@ -33,6 +34,7 @@ use footprint::transformer::Transformer;
 use gpt::fused::FusedGpt;
 use gpt::{GptConfig, LanguageModel, VOCABULARY, byte_tensor};
 use learner::{Course, Student};
+use mixed::{Mixed, Optimizer};
 use trainer::Trainer;
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
@@ -45,6 +47,12 @@ struct Arguments {
     /// Use the fused modules of burn_tile::nn, from the same initial weights
     #[arg(long)]
     fused: bool,
+    /// Keep activations in this type, and weights in f32. It implies --fused
+    #[arg(long, value_name = "TYPE")]
+    mixed: Option<Mixed>,
+    /// Replace each feed-forward network by this many experts, of which a token takes two. It implies --fused
+    #[arg(long, value_parser = clap::value_parser!(u32).range(2..))]
+    experts: Option<u32>,
     #[arg(long, help = devices::HELP)]
     device: Vec<String>,
     /// Train under Burn's Learner, as several devices always do, with its logs and checkpoints here
@@ -101,7 +109,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     let can_compare = is_plain && !remote.contains(&true);
     ensure!(can_compare || !arguments.trainer.compares(), "--compare takes one local device, and no --learner");
     ensure!(can_compare || !arguments.trainer.profiles(), "--profile takes one local device, and no --learner");
-    let fused = arguments.fused && !arguments.trainer.is_baseline();
+    let has_extras = arguments.mixed.is_some() || arguments.experts.is_some();
+    ensure!(is_plain || !has_extras, "--mixed and --experts take one device, and no --learner");
+    let is_baseline = arguments.trainer.is_baseline();
+    let (fused, mixed) = ((arguments.fused || has_extras) && !is_baseline, arguments.mixed.filter(|_| !is_baseline));
     let devices: Vec<Device> = devices::open(&arguments.device)?.into_iter().map(Device::autodiff).collect();
     for (device, _) in devices.iter().zip(remote).filter(|(_, is_remote)| fused && *is_remote) {
         burn_tile::ops::remote::attach(device)?;
@@ -110,11 +121,20 @@ fn run(arguments: &Arguments) -> Result<()> {
     // Drawn on the host and all at once, the weights depend on neither the device nor `--fused`.
     let (config, host) = (GptConfig::new(context, width, heads, arguments.layers.get()), Device::flex());
     ensure_fits(arguments, &devices, fused, !is_plain)?;
+    mixed::ensure_supported(mixed, &devices[0])?;
     host.seed(arguments.seed);
-    let weights = config.init(&host).into_record();
-    match fused {
-        true => train(FusedGpt::new(&config, &devices[0]).load_record(weights), &config, &text, arguments, devices),
-        false => train(config.init(&devices[0]).load_record(weights), &config, &text, arguments, devices),
+    let (lesson, activations) = (Lesson { config: &config, text: &text, arguments, mixed }, mixed::activations(mixed));
+    if let Some(count) = arguments.experts {
+        let weights = config.init_with_experts(count as usize, &host)?.into_record();
+        let model = config.init_with_experts(count as usize, &devices[0])?.load_record(weights);
+        return lesson.alone(model.with_activations(activations), &devices[0]);
+    }
+    let model = config.init(&devices[0]).load_record(config.init(&host).into_record());
+    match (fused, is_plain) {
+        (true, true) => lesson.alone(FusedGpt::from(model).with_activations(activations), &devices[0]),
+        (true, false) => lesson.under_learner(FusedGpt::from(model), devices),
+        (false, true) => lesson.alone(model, &devices[0]),
+        (false, false) => lesson.under_learner(model, devices),
     }
 }
 
@@ -125,6 +145,13 @@ fn ensure_fits(arguments: &Arguments, devices: &[Device], fused: bool, is_learne
     let inner = width.saturating_mul(4);
     let model = Transformer { vocabulary: VOCABULARY, width, inner, heads, layers, keeps_logits: !fused };
     let mut footprint = model.footprint(batch, context);
+    if let Some(experts) = arguments.experts {
+        // Each has three layers, and each weight a gradient and two moments.
+        let matrix = f64::from(experts) * 2.0 * width as f64 * width as f64;
+        footprint.largest_tensor = footprint.largest_tensor.max(matrix);
+        footprint.on_each_device += 12.0 * layers as f64 * matrix;
+        flags += &format!(" --experts {experts}");
+    }
     if is_learner {
         // It holds where each window of an epoch starts, in eight bytes.
         footprint.on_host += 2.0 * steps as f64 * batch as f64 * devices.len() as f64;
@@ -134,38 +161,54 @@ fn ensure_fits(arguments: &Arguments, devices: &[Device], fused: bool, is_learne
     Footprint::on_host(sample as f64 / 4.0).ensure_fits(&format!("--sample {sample}"), &[])
 }
 
-fn train(
-    model: impl LanguageModel + Student,
-    config: &GptConfig,
-    text: &[u8],
-    arguments: &Arguments,
-    devices: Vec<Device>,
-) -> Result<()> {
-    let (steps, batch, context) = (arguments.steps.get(), arguments.batch.get(), arguments.context.get());
-    let &Arguments { learning_rate, seed, .. } = arguments;
-    let (mut random, device) = (fastrand::Rng::with_seed(seed), devices[0].clone());
+struct Lesson<'a> {
+    config: &'a GptConfig,
+    text: &'a [u8],
+    arguments: &'a Arguments,
+    mixed: Option<Mixed>,
+}
 
-    let model = if arguments.learner.is_some() || devices.len() > 1 {
-        let (text_name, epochs) = (&corpus::name(arguments.data.as_deref()), arguments.epochs.get());
-        let course = Course { text, text_name, config, batch, steps, epochs, learning_rate, seed };
-        let scratch = tempfile::tempdir()?;
-        course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?
-    } else {
-        let mut optimizer = AdamWConfig::new().init();
-        arguments.trainer.train(model, steps, (batch * context, "tokens"), &device, |model, _| {
+impl Lesson<'_> {
+    fn alone(&self, model: impl LanguageModel, device: &Device) -> Result<()> {
+        let (&Self { text, arguments, .. }, context) = (self, self.config.context);
+        let (steps, batch, mut random) =
+            (arguments.steps.get(), arguments.batch.get(), fastrand::Rng::with_seed(arguments.seed));
+        let mut optimizer = Optimizer::new(self.mixed, device);
+        let model = arguments.trainer.train(model, steps, (batch * context, "tokens"), device, |model, _| {
             let windows: Vec<&[u8]> =
                 (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
-            model.learn(&windows, &mut optimizer, learning_rate, &device)
-        })?
-    };
+            model.learn(&windows, &mut optimizer, arguments.learning_rate, device)
+        })?;
+        if let Optimizer::Scaled(optimizer) = optimizer {
+            let scaling = optimizer.scaling();
+            println!(
+                "{} steps overflowed and were skipped; the loss scale is {}",
+                scaling.skipped_steps, scaling.scale
+            );
+        }
+        self.show(&model, &mut random, device)
+    }
 
-    let (model, device) = (model.valid(), device.without_autodiff());
-    // No loss has yet seen the last step's weights.
-    let logits = model.logits(byte_tensor([&text[..context]].into_iter(), &device)).into_data();
-    ensure!(logits.iter().all(f32::is_finite), "training diverged; try a lower --learning-rate");
-    let sample = generate(&model, &text[..context], arguments.sample, &mut random, &device);
-    println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());
-    Ok(())
+    fn under_learner(&self, model: impl LanguageModel + Student, devices: Vec<Device>) -> Result<()> {
+        let (&Self { config, text, arguments, .. }, device) = (self, devices[0].clone());
+        let &Arguments { learning_rate, seed, .. } = arguments;
+        let [batch, steps, epochs] = [arguments.batch, arguments.steps, arguments.epochs].map(usize::from);
+        let (text_name, scratch) = (&corpus::name(arguments.data.as_deref()), tempfile::tempdir()?);
+        let course = Course { text, text_name, config, batch, steps, epochs, learning_rate, seed };
+        let model = course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?;
+        self.show(&model, &mut fastrand::Rng::with_seed(seed), &device)
+    }
+
+    fn show(&self, model: &impl LanguageModel, random: &mut fastrand::Rng, device: &Device) -> Result<()> {
+        let (model, device, prompt) =
+            (model.valid(), device.clone().without_autodiff(), &self.text[..self.config.context]);
+        // No loss has yet seen the last step's weights.
+        let logits = model.logits(byte_tensor([prompt].into_iter(), &device)).into_data();
+        ensure!(logits.iter().all(f32::is_finite), "training diverged; try a lower --learning-rate");
+        let sample = generate(&model, prompt, self.arguments.sample, random, &device);
+        println!("\n{}\n\n{}", String::from_utf8_lossy(&sample), burn_tile::report());
+        Ok(())
+    }
 }
 
 /// Continues `prompt`. The window keeps its length, so every step has the same shapes.

@@ -31,6 +31,7 @@ mod lock;
 mod machine_code;
 pub mod nn;
 pub mod ops;
+pub mod optim;
 mod reason;
 mod report;
 mod signature;
@@ -47,6 +48,7 @@ mod warm_up;
 #[doc = include_str!("../docs/using.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/language-models.md")]
+#[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/tuning.md")]
 struct Docs;
 

@@ -30,7 +30,7 @@ pub enum Reason {
     StorageTiled,
     #[error("an empty axis has no extreme")]
     EmptyAxis,
-    #[error("tile kernels serve plain 1-D and 2-D convolutions")]
+    #[error("tile kernels serve no deformable convolution")]
     OtherConvolution,
     #[error("the loss has class weights, or takes probabilities")]
     OtherLoss,

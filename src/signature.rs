@@ -9,10 +9,14 @@ use crate::tile::{Element, Scheme, Space};
 pub enum Notation {
     /// `MxNxK`, the layouts of two operands, and any batch.
     Matrices,
+    /// The same, and then the types that the operands are cast from.
+    Cast([Element; 2]),
     /// The same, and then the scheme of the right operand.
     Quantized(Scheme),
     /// Rows by terms, the layout of one operand, and then these words.
     Rows(&'static str),
+    /// Entries by the values of each.
+    Entries,
     /// Rows that are held by rows that are streamed, the features of each, and then these words.
     Heads(&'static str),
 }
@@ -50,7 +54,19 @@ impl Signature {
         match self.notation {
             Notation::Heads(_) => [n; 2],
             Notation::Quantized(scheme) => [m, n * scheme.bits() as f64 / (8 * self.element.bytes()) as f64],
-            Notation::Matrices | Notation::Rows(_) => [m, n],
+            Notation::Cast(stored) => {
+                [0, 1].map(|nth| [m, n][nth] * stored[nth].bytes() as f64 / self.element.bytes() as f64)
+            }
+            Notation::Matrices | Notation::Rows(_) | Notation::Entries => [m, n],
+        }
+    }
+
+    /// The type that an operand is stored in, if it is cast from that.
+    pub fn cast_from(&self, operand: usize) -> Option<Element> {
+        if let Notation::Cast(stored) = self.notation {
+            Some(stored[operand]).filter(|it| *it != self.element)
+        } else {
+            None
         }
     }
 
@@ -74,8 +90,10 @@ impl fmt::Display for Signature {
         write!(f, "{} {} ", self.operation, self.element)?;
         match self.notation {
             Notation::Matrices => write!(f, "{m}x{n}x{k} {lhs}{rhs}"),
+            Notation::Cast([left, right]) => write!(f, "{m}x{n}x{k} {lhs}{rhs} from {left} and {right}"),
             Notation::Quantized(scheme) => write!(f, "{m}x{n}x{k} {lhs}{rhs} {scheme}"),
             Notation::Rows(words) => write!(f, "{n}x{k} {lhs}{words}"),
+            Notation::Entries => write!(f, "{m}x{n}"),
             Notation::Heads(words) => write!(f, "{m}x{k} of {n}{words}"),
         }?;
         if batch != 1 {

@@ -1,6 +1,9 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
+#[path = "../../examples/embed/engine/mod.rs"]
+#[allow(dead_code, reason = "only the example has a command line")]
+mod bert;
 #[path = "../../examples/common/bits.rs"]
 mod bits;
 #[path = "../../examples/common/cells.rs"]
@@ -15,9 +18,13 @@ mod engine;
 #[path = "../../examples/common/gpt/mod.rs"]
 mod gpt;
 mod gpt2;
+#[path = "../../examples/common/greedy.rs"]
+mod greedy;
 #[path = "../../examples/common/hub.rs"]
 mod hub;
 mod measure;
+#[path = "../../examples/common/mixed.rs"]
+mod mixed;
 mod operations;
 mod packing;
 mod picks;
@@ -31,6 +38,7 @@ mod scaling;
 #[path = "../../examples/common/shapes/mod.rs"]
 mod shapes;
 mod startup;
+mod suites;
 mod table;
 #[path = "../../examples/common/text.rs"]
 mod text;

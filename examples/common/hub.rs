@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use burn::module::Module;
 use burn_store::burn_pack::Tensor as Stored;
-use burn_store::{ModuleStore, SafetensorsStore};
+use burn_store::{ModuleAdapter, ModuleSnapshot, ModuleStore, SafetensorsStore};
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -17,11 +18,14 @@ use crate::text;
 
 /// `model` is a folder, or else a name on the hub.
 pub fn fetch(model: &str, file: &str) -> Result<PathBuf> {
+    fetch_if_any(model, file)?.with_context(|| format!("{model} has no {file}"))
+}
+
+pub fn fetch_if_any(model: &str, file: &str) -> Result<Option<PathBuf>> {
     let folder = Path::new(model);
     if folder.exists() || folder.is_absolute() || model.starts_with('.') {
         ensure!(folder.is_dir(), "{model} is not a folder");
-        ensure!(folder.join(file).is_file(), "{model} has no {file}");
-        return Ok(folder.join(file));
+        return Ok(Some(folder.join(file)).filter(|it| it.is_file()));
     }
     let (owner, name) = hf_hub::split_id(model);
     let repository = HFClientSync::new()?.model(owner, name);
@@ -36,9 +40,10 @@ pub fn fetch(model: &str, file: &str) -> Result<PathBuf> {
     // The client turns to its cache when the hub is down, and not when the hub limits its rate.
     let found = match get(false) {
         Err(cause @ HFError::RateLimited { .. }) => get(true).or(Err(cause)),
+        Err(HFError::EntryNotFound { .. }) => return Ok(None),
         outcome => outcome,
     };
-    found.map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
+    found.map(Some).map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -80,6 +85,18 @@ pub fn tensors(model: &str, renames: &[(&str, &str)]) -> Result<(PathBuf, BTreeM
         }
     }
     Ok((path, tensors))
+}
+
+/// Gives each of the model's parameters its tensor. None may be missing, and none left over.
+#[allow(dead_code, reason = "a Llama converts each matrix as it loads")]
+pub fn apply<M: Module>(mut model: M, tensors: Vec<Stored>, adapter: impl ModuleAdapter + 'static) -> Result<M> {
+    let outcome = model.apply(tensors, None, Some(Box::new(adapter)), false);
+    let missing = outcome.missing.iter().map(|(name, _)| format!("it has no {name}"));
+    let unused = outcome.unused.iter().min().map(|name| format!("its {name} has no place in the config's model"));
+    match outcome.errors.iter().map(ToString::to_string).chain(missing).chain(unused).next() {
+        Some(fault) => Err(anyhow!(fault)),
+        None => Ok(model),
+    }
 }
 
 #[derive(Deserialize)]

@@ -17,6 +17,12 @@ pub fn read(path: &Path) -> Result<String> {
     String::from_utf8(read_bytes(path)?).with_context(|| format!("cannot read {}; save it as UTF-8", path.display()))
 }
 
+/// The lines that are not blank, trimmed, each with its number. They may end as on any system.
+#[allow(dead_code, reason = "only sentences come in lines")]
+pub fn numbered_lines(text: &str) -> Vec<(usize, &str)> {
+    (1..).zip(text.lines().flat_map(|it| it.split('\r')).map(str::trim)).filter(|it| !it.1.is_empty()).collect()
+}
+
 fn decode(mut bytes: Vec<u8>) -> Result<Vec<u8>> {
     if let Some((encoding, mark)) = Encoding::for_bom(&bytes) {
         let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);

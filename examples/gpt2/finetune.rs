@@ -12,6 +12,7 @@ use crate::engine::finetuning::{Finetuning, windows};
 use crate::engine::model::Gpt2Config;
 use crate::engine::pretrained::Pretrained;
 use crate::footprint::transformer::Transformer;
+use crate::mixed::{self, Mixed};
 use crate::runs::RunFolder;
 use crate::{flags, text};
 
@@ -45,6 +46,9 @@ pub struct Options {
     /// Freeze the model with its blocks quantized, and train low-rank adapters beside them
     #[arg(long)]
     quantize: Option<Bits>,
+    /// Keep activations in this type, and weights in f32
+    #[arg(long, value_name = "TYPE")]
+    mixed: Option<Mixed>,
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -54,6 +58,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     let (name, text) = (options.data.display().to_string(), text::read(&options.data)?);
     let (pretrained, device) = (Pretrained::find(model)?, Device::default().autodiff());
     ensure_fits(&pretrained.config, batch, context, &device)?;
+    mixed::ensure_supported(options.mixed, &device)?;
     options.quantize.map_or(Ok(()), |_| pretrained.config.ensure_quantizable())?;
     let folder = RunFolder::open(&options.checkpoint)?;
     let tokens = pretrained.encode(&text)?;
@@ -68,7 +73,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
             let (path, began) = (found.path.display(), found.bits(&pretrained)?);
             let flag = began.map_or("no --quantize".into(), |it| format!("--quantize {it}"));
             ensure!(began == bits, "{path} began with {flag}; use another folder for a new run");
-            let resumed = found.resume(&pretrained, &origin, &device)?;
+            let resumed = found.resume(&pretrained, &origin, options.mixed, &device)?;
             if found.step >= steps {
                 println!("nothing was trained: {} has already reached --steps {steps}", found.path.display());
                 return Ok(());
@@ -79,9 +84,9 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
         (None, Some(bits)) => {
             let model =
                 pretrained.load(&device)?.quantized_and_scored(bits, (&name, &tokens), &pretrained.config, &device)?;
-            Finetuning::of_adapters(model, bits)
+            Finetuning::of_adapters(model, bits, options.mixed)
         }
-        (None, None) => Finetuning::new(pretrained.load(&device)?),
+        (None, None) => Finetuning::new(pretrained.load(&device)?, options.mixed),
     };
     ctrlc::set_handler(|| match INTERRUPTED.swap(true, Ordering::Relaxed) {
         false => eprintln!("saving after this step; Ctrl-C again stops at once"),

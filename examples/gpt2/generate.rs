@@ -8,10 +8,11 @@ use burn::prelude::*;
 
 use crate::bits::Bits;
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::decoder::Decoder;
 use crate::engine::model::{Gpt2, Layer};
 use crate::engine::pretrained::Pretrained;
 use crate::flags;
+use crate::greedy::greedy;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]

@@ -2,9 +2,10 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use serde_json::json;
 
-use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::decoder::Decoder;
 use crate::engine::model::tokens;
 use crate::engine::pretrained::Pretrained;
+use crate::greedy::greedy;
 
 #[derive(clap::Args)]
 pub struct Options {

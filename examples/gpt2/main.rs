@@ -9,9 +9,13 @@ mod flags;
 #[path = "../common/footprint/mod.rs"]
 mod footprint;
 mod generate;
+#[path = "../common/greedy.rs"]
+mod greedy;
 #[path = "../common/hub.rs"]
 mod hub;
 mod inspect;
+#[path = "../common/mixed.rs"]
+mod mixed;
 #[path = "../common/runs/mod.rs"]
 mod runs;
 #[path = "../common/text.rs"]

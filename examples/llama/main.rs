@@ -3,6 +3,8 @@
 mod engine;
 #[path = "../common/flags.rs"]
 mod flags;
+#[path = "../common/greedy.rs"]
+mod greedy;
 #[path = "../common/hub.rs"]
 mod hub;
 mod measure;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::engine::pretrained::Pretrained;
 use crate::engine::runner::Runner;
-use crate::engine::sampling::greedy;
+use crate::greedy::greedy;
 use crate::text;
 
 #[derive(clap::Subcommand)]

@@ -9,13 +9,14 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 use cubecl::ir::{ElemType, UIntKind};
+use cubecl::prelude::CubeElement;
 use cubecl::server::Handle;
 
 use super::{Reduce, dense_tensor, element};
 use crate::kernels::attention::*;
 use crate::kernels::reduce::Reducer;
 use crate::signature::Signature;
-use crate::tile::{Element, Executor, Plan, Refusal, Rows};
+use crate::tile::{Element, Executor, Plan, Refusal, Rows, Space};
 use crate::tune::{Family, Rival, Tunable, Tuner};
 use crate::{Config, Determinism, Reason};
 
@@ -80,6 +81,8 @@ pub struct Attending<'a> {
     tuner: &'a Tuner,
     like: &'a CubeTensor,
     problem: Attention,
+    /// Those of the tensors. Sequences that lie end to end give the problem others.
+    stored: Extents,
 }
 
 impl<'a> Attending<'a> {
@@ -94,7 +97,18 @@ impl<'a> Attending<'a> {
         let element = element(like.dtype, like.dtype)?;
         extents.is_served()?;
         tuner.hardware.check_space(&extents.space(Pass::Forward), element)?;
-        Ok(Self { tuner, like, problem: Attention { extents, element, query, key, value, scores } })
+        Ok(Self { tuner, like, problem: Attention { extents, element, query, key, value, scores }, stored: extents })
+    }
+
+    /// Each sequence attends to itself alone. The `offsets` rise from 0 to the positions of the one batch entry.
+    pub fn of_sequences(mut self, offsets: &[usize]) -> Result<Self, Reason> {
+        let words: Vec<u32> = offsets.iter().map(|it| *it as u32).collect();
+        self.problem.scores.offsets = Some(self.tuner.client.create_from_slice(u32::as_bytes(&words)));
+        self.problem.extents = self.stored.of_sequences(offsets);
+        let rows = Space { n: 4, ..self.problem.extents.space(Pass::Forward) };
+        self.tuner.hardware.check_space(&rows, Element::F32)?;
+        self.tuner.hardware.address_type(self.problem.extents.space(Pass::KeyGradients).cells() * self.stored.group)?;
+        Ok(self)
     }
 
     /// The output, and its rows' statistics.
@@ -105,7 +119,7 @@ impl<'a> Attending<'a> {
             launch.forward(output, &statistics).map(|()| statistics.buffer)
         })?;
         let statistics = dense_tensor(self.like, extents.query_shape(2), statistics, DType::F32);
-        Ok([self.tensor(extents.query_shape(extents.value_size), output), statistics])
+        Ok([self.tensor(self.stored.query_shape(extents.value_size), output), statistics])
     }
 
     /// From what [`Self::forward`] gave, and the output's gradient. There is a key, and the output is not empty.
@@ -157,14 +171,14 @@ impl<'a> Attending<'a> {
             Ok::<_, Reason>(cast(dense_tensor(self.like, shape, cells, DType::F32), self.like.dtype))
         };
         Ok((
-            self.tensor(extents.query_shape(extents.key_size), gradient),
+            self.tensor(self.stored.query_shape(extents.key_size), gradient),
             bias.zip(written).zip(cells).map(summed).transpose()?,
         ))
     }
 
     /// The keys' gradient and the values'.
     pub fn key_gradients(&self, upstream: &Upstream) -> Result<[CubeTensor; 2], Reason> {
-        let Extents { batch, key_heads, keys, key_size, value_size, .. } = self.problem.extents;
+        let Extents { batch, key_heads, keys, key_size, value_size, .. } = self.stored;
         let (for_keys, for_values) = self.run((Pass::KeyGradients, Some(upstream)), None, &|launch, for_keys| {
             let for_values = self.tuner.rows(batch * key_heads * keys, value_size, self.problem.element);
             launch.backward(&[for_keys, &for_values], None).map(|()| for_values.buffer)
@@ -180,7 +194,7 @@ impl<'a> Attending<'a> {
         rival: Option<Rival<'_>>,
         body: Body<'_, R>,
     ) -> Result<(Handle, R), Reason> {
-        let timed = Timed { problem: &self.problem, pass, body };
+        let timed = Timed { problem: &self.problem, stored: self.stored, pass, body };
         self.tuner.run(&timed, Config::active()?, rival, |attempt| {
             attempt.reads(self.problem.inputs().chain(pass.1.map(Upstream::buffer)));
             let ([rows, columns], element) = timed.result();
@@ -201,6 +215,7 @@ type Body<'a, R> = &'a (dyn Fn(&Launch<'_>, &Rows) -> Result<R, Refusal> + Sync)
 
 struct Timed<'a, R> {
     problem: &'a Attention,
+    stored: Extents,
     pass: (Pass, Option<&'a Upstream>),
     body: Body<'a, R>,
 }
@@ -215,7 +230,7 @@ impl<R> Tunable for Timed<'_, R> {
     }
 
     fn result(&self) -> ([usize; 2], Element) {
-        let (extents, space) = (&self.problem.extents, self.problem.extents.space(self.pass.0));
+        let (extents, space) = (&self.stored, self.stored.space(self.pass.0));
         let columns = if self.pass.0 == Pass::Forward { extents.value_size } else { extents.key_size };
         ([space.batch * space.m, columns], self.problem.element)
     }

@@ -1,29 +1,29 @@
 //! Convolutions of Burn's tensors.
 
-use burn::backend::TensorMetadata;
-use burn::backend::ops::{ConvOptions, ModuleOps};
-use burn_cubecl::CubeBackend;
+mod on_burn;
+
+use burn::backend::{DType, TensorMetadata};
 use burn_cubecl::ops::{permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
 use burn_cubecl::tensor::CubeTensor;
+pub use on_burn::options;
 
-use super::layout::{dense, for_burns_convolution};
-use super::{compute, dense_tensor, element, record_unplanned};
+use super::{bias_row, checked_element, compute, dense_tensor, element, mixed_element, record_unplanned};
 use crate::Reason;
-use crate::kernels::convolution::{Convolution, Geometry, Image, Part};
-use crate::tile::{Element, Refusal, Rows};
+use crate::kernels::convolution::{Convolution, Geometry, Image, Part, SIDES};
+use crate::tile::{Refusal, Rows};
 use crate::tune::Tuner;
 
 /// An input's gradient takes a launch for each remainder of the strides, and no more than this many.
 const MAX_PHASES: usize = 16;
 
-/// The tensors of one part of a convolution, whose shapes [`Geometry::output`] accepts.
+/// The tensors of one part of a convolution, whose shapes pass its [check](Self::check).
 #[derive(derive_new::new)]
 pub struct Convolving<'a> {
     part: Part,
     geometry: Geometry,
     input: &'a CubeTensor,
     weight: &'a CubeTensor,
-    /// The bias for the output, and otherwise the output's gradient.
+    /// The bias for an output, and otherwise the output's gradient.
     third: Option<&'a CubeTensor>,
 }
 
@@ -36,85 +36,87 @@ impl Convolving<'_> {
     /// With `rivalled`, the tuner may prefer Burn's kernel.
     pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Reason> {
         let Self { part, input, weight, .. } = *self;
-        let (problem, element) = self.problem(tuner).inspect_err(|reason| {
+        let problem = self.problem(tuner).inspect_err(|reason| {
             record_unplanned(&tuner.name, part.name(), input.dtype, &[&input.shape(), &weight.shape()], reason.clone());
         })?;
-        let bias = self.third.filter(|_| part == Part::Output).map(|bias| {
-            let columns = bias.meta.num_elements();
-            Rows { buffer: dense(bias.clone()).handle, element, columns, pitch: columns }
-        });
+        let bias = self.third.filter(|_| matches!(part, Part::Output | Part::Transposed(_))).map(bias_row);
         let on_burn = |_: &Rows| {
             self.on_burn();
             Ok(())
         };
-        let buffer = compute(tuner, &problem, &self.tensors(), rivalled.then_some(&on_burn), |plan, result| {
+        let inputs: Vec<_> = self.tensors().map(|it| &it.handle).collect();
+        let buffer = compute(tuner, &problem, &inputs, rivalled.then_some(&on_burn), |plan, result| {
             problem.run_biased(tuner, plan, result, bias.as_ref())
         })?;
-        let shape: Vec<usize> =
-            (0..4).filter(|dim| *dim != 2 || input.rank() == 4).map(|dim| problem.shape[dim]).collect();
+        let shape = [&problem.shape[..2], &problem.shape[4 + SIDES - input.rank()..]].concat();
         Ok(match problem.channels_last {
-            true => {
-                permute_nhwc_to_nchw(dense_tensor(input, permute_nchw_to_nhwc_shape(shape.into()), buffer, input.dtype))
-            }
-            false => dense_tensor(input, shape, buffer, input.dtype),
+            true => permute_nhwc_to_nchw(dense_tensor(
+                input,
+                permute_nchw_to_nhwc_shape(shape.into()),
+                buffer,
+                self.dtype(),
+            )),
+            false => dense_tensor(input, shape, buffer, self.dtype()),
         })
     }
 
-    fn on_burn(&self) -> CubeTensor {
-        type B = CubeBackend;
-        let [input, weight] = [self.input, self.weight].map(|it| for_burns_convolution(it.clone()));
-        let third = self.third.cloned().map(for_burns_convolution);
-        let gradient = || third.clone().expect("a backward pass has a gradient");
-        match (self.part, input.rank()) {
-            (Part::Output, 3) => B::conv1d(input, weight, third, options(&self.geometry)),
-            (Part::Output, _) => B::conv2d(input, weight, third, options(&self.geometry)),
-            (Part::InputGradient, 3) => B::conv1d_x_backward(input, weight, gradient(), options(&self.geometry)),
-            (Part::InputGradient, _) => B::conv2d_x_backward(input, weight, gradient(), options(&self.geometry)),
-            (Part::WeightGradient, 3) => B::conv1d_weight_backward(input, weight, gradient(), options(&self.geometry)),
-            (Part::WeightGradient, _) => B::conv2d_weight_backward(input, weight, gradient(), options(&self.geometry)),
+    /// The result's.
+    fn dtype(&self) -> DType {
+        if self.part == Part::WeightGradient { self.weight.dtype } else { self.input.dtype }
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &CubeTensor> {
+        [self.input, self.weight].into_iter().chain(self.third)
+    }
+
+    /// The shapes of the plain convolution's input and output. A transposed one goes from the second to the first.
+    fn images(&self) -> Result<[Vec<usize>; 2], String> {
+        let (given, weight) = (self.input.meta.shape().to_vec(), self.weight.meta.shape());
+        match self.part {
+            Part::Transposed(longer) => Ok([self.geometry.transposed_output(&given, weight, longer)?, given]),
+            _ => Ok([given.clone(), self.geometry.output(&given, weight)?]),
         }
     }
 
-    fn tensors(&self) -> Vec<&CubeTensor> {
-        [self.input, self.weight].into_iter().chain(self.third).collect()
+    /// What is wrong with the shapes, if anything is.
+    pub fn check(&self) -> Result<(), String> {
+        self.images().map(drop)
     }
 
-    fn problem(&self, tuner: &Tuner) -> Result<(Convolution, Element), Reason> {
+    fn problem(&self, tuner: &Tuner) -> Result<Convolution, Reason> {
         let Self { part, geometry, input, weight, third } = self;
-        let element = element(input.dtype, weight.dtype)?;
-        third.map_or(Ok(element), |third| super::element(input.dtype, third.dtype))?;
-        if self.tensors().iter().any(|it| it.meta.is_tiled()) {
+        self.tensors().try_for_each(|it| mixed_element(input.dtype, it.dtype).map(drop))?;
+        if self.tensors().any(|it| it.meta.is_tiled()) {
             return Err(Reason::StorageTiled);
         }
-        let output = geometry.output(input.meta.shape(), weight.meta.shape()).map_err(Reason::Invalid)?;
-        let expected = if *part == Part::Output { &output[1..2] } else { &output[..] };
+        let [source, target] = self.images().map_err(Reason::Invalid)?;
+        let expected = match part {
+            Part::Output => &target[1..2],
+            Part::Transposed(_) => &source[1..2],
+            Part::InputGradient | Part::WeightGradient => &target,
+        };
         if third.is_some_and(|it| it.meta.shape()[..] != *expected) {
             return Err(Reason::Invalid("the bias or the gradient is not shaped like the output".into()));
         }
-        let positions = geometry.padded_extent(input.meta.shape());
-        Refusal::unless_within("positions in a padded row", positions, i32::MAX as usize)?;
+        Refusal::unless_within("positions in a padded row", geometry.padded_extent(&source), i32::MAX as usize)?;
 
-        let image = |it: &CubeTensor| Image::new(it.handle.clone(), element, it.meta.shape(), it.meta.strides());
+        let image =
+            |it: &CubeTensor| Image::new(it.handle.clone(), checked_element(it), it.meta.shape(), it.meta.strides());
         let gradient = || image(third.expect("a backward pass has a gradient"));
         let problem = match part {
-            Part::Output => Convolution::output(geometry, &image(input), &image(weight), Image::lifted(&output, 1)),
-            Part::InputGradient => {
-                let phases = geometry.motions[0].stride * geometry.motions[1].stride;
+            Part::Output => Convolution::output(geometry, &image(input), &image(weight), Image::lifted(&target, 1)),
+            Part::InputGradient | Part::Transposed(_) => {
+                let phases = geometry.motions.iter().fold(1, |all: usize, it| all.saturating_mul(it.stride));
                 Refusal::unless_within("launches, one for each remainder of the strides", phases, MAX_PHASES)?;
-                Convolution::input_gradient(geometry, &gradient(), &image(weight), image(input).shape)
+                let spread = if *part == Part::InputGradient { gradient() } else { image(input) };
+                Convolution::input_gradient(*part, geometry, &spread, &image(weight), Image::lifted(&source, 1))
             }
             Part::WeightGradient => {
                 Convolution::weight_gradient(geometry, &image(input), &gradient(), image(weight).shape)
             }
         };
-        tuner.hardware.check_space(&problem.longest().space, element)?;
-        Ok((problem, element))
+        let problem = problem.giving(element(self.dtype(), self.dtype())?);
+        tuner.hardware.check_space(&problem.longest().space, problem.longest().result)?;
+        Ok(problem)
     }
-}
-
-pub fn options<const N: usize>(geometry: &Geometry) -> ConvOptions<N> {
-    let motions: [_; N] = std::array::from_fn(|dim| geometry.motions[2 - N + dim]);
-    let (stride, padding, dilation) =
-        (motions.map(|it| it.stride), motions.map(|it| it.padding), motions.map(|it| it.dilation));
-    ConvOptions::new_with_padding(stride, padding, dilation, geometry.groups)
 }

@@ -1,14 +1,14 @@
-//! Layers that take the same few tokens, in one launch.
+//! Layers that take the same tokens, in one launch.
 
 use std::sync::Arc;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
-use super::layout::dense;
 use super::matmul::layer_product;
 use super::quantized::{Weight, is_quantized};
-use super::{compute, element, whole_buffer};
+use super::{bias_row, common_type, compute, element};
+use crate::kernels::activation::Bias;
 use crate::kernels::formula::Formula;
 use crate::kernels::matmul::{GateLaunch, Group, GroupLaunch, Joined, JoinedLaunch, Launch, Product};
 use crate::signature::Signature;
@@ -21,7 +21,7 @@ pub struct Layers<'a> {
     tokens: &'a CubeTensor,
     weights: &'a [CubeTensor],
     /// None, or one for each weight.
-    biases: Vec<CubeTensor>,
+    biases: Vec<Rows>,
     /// What joins two layers, with its last node.
     gate: Option<(Formula, usize)>,
     group: Group,
@@ -38,20 +38,20 @@ impl<'a> Layers<'a> {
     ) -> Option<Self> {
         let (bytes, properties) = (element(tokens.dtype, tokens.dtype).ok()?.bytes(), tokens.client.properties());
         let features = *tokens.meta.shape().last()?;
-        let has_few_rows = tokens.meta.num_elements() <= Group::MAX_ROWS * features && !tokens.meta.is_tiled();
-        (has_few_rows && Config::active().ok()?.determinism != Determinism::BatchInvariant).then_some(())?;
+        let is_parameter = |it: &CubeTensor| common_type(tokens.dtype, it.dtype) == Some(tokens.dtype);
+        (!tokens.meta.is_tiled() && Config::active().ok()?.determinism != Determinism::BatchInvariant).then_some(())?;
         let member = |weight: &CubeTensor| {
             let [leading @ .., inputs, _] = &weight.meta.shape()[..] else { return None };
             let is_readable = match is_quantized(weight) {
                 true => Weight::of(weight, &tuner.hardware).is_ok(),
-                false => weight.dtype == tokens.dtype && !weight.meta.is_tiled(),
+                false => is_parameter(weight) && !weight.meta.is_tiled(),
             };
             (is_readable && *inputs == features && leading.iter().all(|it| *it == 1))
                 .then(|| layer_product(tuner, tokens, weight, false))
         };
         let members: Vec<_> = weights.iter().map(member).collect::<Option<_>>()?;
         let suits = |(bias, member): (&CubeTensor, &Product)| {
-            bias.dtype == tokens.dtype
+            is_parameter(bias)
                 && [bias.meta.num_elements(), *bias.meta.shape().last().unwrap_or(&0)] == [member.space.n; 2]
         };
         (biases.is_empty() || (biases.len() == weights.len() && biases.iter().zip(&members).all(suits)))
@@ -67,17 +67,25 @@ impl<'a> Layers<'a> {
                 .then(|| Group::new("gated-matmul", members, widest, true))??,
             // Each result is a view, which must start where a buffer can be bound.
             None => {
-                let columns = widest.next_multiple_of((properties.memory.alignment as usize).max(16) / bytes);
+                let (alignment, rows) = ((properties.memory.alignment as usize).max(16) / bytes, members[0].space.m);
+                let is_aligned = rows > Group::MAX_ROWS && (rows * widest).is_multiple_of(alignment);
+                let columns = if is_aligned { widest } else { widest.next_multiple_of(alignment) };
                 Group::new("matmul-group", members, columns, false)?
             }
         };
         tuner.hardware.check_space(&group.lead.space, Element::F32).ok()?;
-        Some(Self { tuner, tokens, weights, biases: biases.iter().cloned().map(dense).collect(), gate, group })
+        Some(Self { tuner, tokens, weights, biases: biases.iter().map(bias_row).collect(), gate, group })
     }
 
     /// Each layer's result, or their joined one.
     pub fn compute(&self) -> Result<Vec<CubeTensor>, Reason> {
-        let inputs: Vec<&CubeTensor> = self.weights.iter().chain(&self.biases).chain([self.tokens]).collect();
+        let inputs: Vec<_> = self
+            .weights
+            .iter()
+            .chain([self.tokens])
+            .map(|it| &it.handle)
+            .chain(self.biases.iter().map(|it| &it.buffer))
+            .collect();
         let buffer = compute(self.tuner, self, &inputs, None, |plan, result| self.run(self.tuner, plan, result))?;
         let (Space { batch, m, n: columns, .. }, bytes) = (self.group.lead.space, self.tokens.dtype.size());
         let result = |nth: usize| {
@@ -120,17 +128,16 @@ impl Tunable for Layers<'_> {
         if self.biases.is_empty() && self.gate.is_none() {
             return launch.store_rows(result, Destination::Replace);
         }
-        let (Space { m, n, .. }, bytes) = (self.group.lead.space, result.element.bytes());
-        let cut = |it: &CubeTensor| it.meta.num_elements() | (it.handle.offset_start.unwrap_or(0) as usize / bytes);
-        let most = 1 << self.biases.iter().map(cut).fold(launch.width(), |all, it| all | it).trailing_zeros();
+        let (Space { m, n, .. }, most) =
+            (self.group.lead.space, self.biases.iter().fold(launch.width(), |most, it| it.width(most)));
         let gate = self.gate.as_ref().map(|(formula, last)| {
             GateLaunch::new(executor.rows(m, n, Element::F32).argument(), formula.argument(*last))
         });
         launch.store(result.sink::<Joined>(most, &executor.hardware, |width| {
             JoinedLaunch::new(
                 StoreLaunch::new(result.argument(), false),
-                self.biases.iter().map(whole_buffer).collect(),
-                self.biases.iter().map(|it| it.meta.num_elements() / width).collect(),
+                self.biases.iter().map(|it| Bias::argument(Some(it))).collect(),
+                self.biases.iter().map(|it| it.columns / width).collect(),
                 n / width,
                 m * n / width,
                 gate.into(),

@@ -1,8 +1,8 @@
+use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::layout::dense;
 use super::rows::{Axes, Task};
-use super::{Choice, Matmul, dense_tensor, whole_buffer};
+use super::{Choice, Matmul, bias_row, dense_tensor, element};
 use crate::Reason;
 use crate::kernels::activation::*;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch};
@@ -17,19 +17,18 @@ pub fn forward(
     keep: bool,
 ) -> Result<Vec<CubeTensor>, Reason> {
     let tuner = matmul.tuner;
-    let (space, element) = (matmul.product.space, matmul.product.element());
-    let bias = bias.cloned().map(dense);
+    let (space, element) = (matmul.product.space, matmul.product.result);
+    let bias = bias.map(bias_row);
     let buffers = matmul.run(Choice::Tile, |launch, attempt| {
         let new = || tuner.rows(space.m, space.n, element);
         let (output, before) = (new(), keep.then(new));
-        let aligned = bias.as_ref().map(|bias| Rows { buffer: bias.handle.clone(), ..output.clone() });
-        let most = aligned.map_or(launch.width(), |bias| bias.width(launch.width()));
+        let most = bias.as_ref().map_or(launch.width(), |bias| bias.width(launch.width()));
         let sink = output.sink::<Activate>(most, &tuner.hardware, |width| {
             let before = before.as_ref().map(Rows::argument).into();
-            let bias = bias.as_ref().map(whole_buffer).into();
+            let bias = Bias::argument(bias.as_ref());
             ActivateLaunch::new(output.argument(), before, bias, space.n / width, activation)
         })?;
-        attempt.reads(bias.iter().map(|it| &it.handle));
+        attempt.reads(bias.iter().map(|it| &it.buffer));
         launch.store(sink)?;
         attempt.wrote([&output.buffer])?;
         Ok([output].into_iter().chain(before))
@@ -37,23 +36,25 @@ pub fn forward(
     Ok(buffers.map(|rows| matmul.tensor(rows.buffer)).collect())
 }
 
-/// The bias's gradient, and the gradient before the activation.
+/// The bias's gradient as `dtype`, and the gradient before the activation.
 pub fn deactivate(
     tuner: &Tuner,
     [before, gradient]: [&CubeTensor; 2],
     activation: Activation,
+    dtype: DType,
 ) -> Result<(CubeTensor, CubeTensor), Reason> {
     let axes = Axes::features(before.meta.shape());
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let reduction = RowReduction::new(Reducer::Sum.combiner(), x.element, axes.dense(), false);
     let space = reduction.space();
-    let (sums, result) = Task::reducing(tuner, "activation-backward", reduction, &[&x, &dy]).run(&|launch, sums| {
+    let task = Task::reducing(tuner, "activation-backward", reduction, &[&x, &dy]);
+    let (sums, result) = task.with_result([1, space.n], element(dtype, dtype)?).run(&|launch, sums| {
         let result = tuner.rows(space.k, space.n, x.element);
         let source = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
         launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
         Ok(result.buffer)
     })?;
-    Ok((dense_tensor(before, [space.n], sums, before.dtype), dense_tensor(before, axes.shape, result, before.dtype)))
+    Ok((dense_tensor(before, [space.n], sums, dtype), dense_tensor(before, axes.shape, result, before.dtype)))
 }
 
 /// The gradient before the activation alone.

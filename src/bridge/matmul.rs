@@ -1,7 +1,7 @@
 //! Products of Burn's tensors.
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Shape, TensorMetadata};
+use burn::backend::{DType, Shape, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 use burn_cubecl::tensor::CubeTensor;
@@ -9,7 +9,7 @@ use burn_std::Metadata;
 use cubecl::server::Handle;
 
 use super::quantized::{Weight, is_quantized};
-use super::{checked_element, element, record_unplanned, strided};
+use super::{checked_element, dtype, element, record_unplanned, strided};
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
 use crate::tune::{Attempt, Tunable, Tuner};
@@ -36,6 +36,7 @@ pub struct Matmul<'a> {
     rhs: &'a CubeTensor,
     summed: &'a [usize],
     shape: Shape,
+    dtype: DType,
 }
 
 impl<'a> Matmul<'a> {
@@ -54,16 +55,17 @@ impl<'a> Matmul<'a> {
             if is_quantized(rhs) && summed.is_empty() {
                 return Self::with_codes(tuner, lhs, rhs);
             }
-            let (element, [left, right]) = (element(lhs.dtype, rhs.dtype)?, [lhs, rhs].map(strided));
+            let (stored, [left, right]) =
+                ([element(lhs.dtype, lhs.dtype)?, element(rhs.dtype, rhs.dtype)?], [lhs, rhs].map(strided));
             let mut shape =
                 result_shape(&left.shape(), &right.shape()).map_err(|cause| Reason::Invalid(cause.into()))?;
             summed.iter().for_each(|&dim| shape[dim] = 1);
-            let mut product = Product::new(&left, &right, summed, element);
+            let mut product = Product::new(&left, &right, summed, stored);
             if lhs.meta.is_tiled() || rhs.meta.is_tiled() {
                 product.operation = PACKED;
             }
-            tuner.hardware.check_space(&product.space, element)?;
-            Ok(Self { tuner, product, lhs, rhs, summed, shape: shape.into() })
+            tuner.hardware.check_space(&product.space, product.result)?;
+            Ok(Self::of(tuner, product, [lhs, rhs], summed, shape.into()))
         };
         served().inspect_err(|reason| {
             record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone())
@@ -77,7 +79,7 @@ impl<'a> Matmul<'a> {
         let shape = result_shape(&left.shape(), &weight.shape()).map_err(|cause| Reason::Invalid(cause.into()))?;
         let product = weight.product(&left, element);
         tuner.hardware.check_space(&product.space, element)?;
-        Ok(Self { tuner, product, lhs, rhs, summed: &[], shape: shape.into() })
+        Ok(Self::of(tuner, product, [lhs, rhs], &[], shape.into()))
     }
 
     /// The first `columns` of each token times a weight, or times its transpose. A packed weight is padded with zeros
@@ -95,15 +97,38 @@ impl<'a> Matmul<'a> {
         if weight.meta.is_tiled() {
             product.operation = PACKED;
         }
-        Self { tuner, shape, product, lhs: tokens, rhs: weight, summed: &[] }
+        Self::of(tuner, product, [tokens, weight], &[], shape)
     }
 
     /// The sum over all tokens of each one's features in `lhs` times those in `rhs`: a layer's weight gradient.
     pub fn over_tokens(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Self {
         let mut features = token_rows(lhs);
         features.axes.reverse();
-        let product = Product::new(&features, &token_rows(rhs), &[], checked_element(lhs));
-        Self { tuner, shape: [product.space.m, product.space.n].into(), product, lhs, rhs, summed: &[] }
+        let product = Product::new(&features, &token_rows(rhs), &[], [lhs, rhs].map(checked_element));
+        let shape = [product.space.m, product.space.n].into();
+        Self::of(tuner, product, [lhs, rhs], &[], shape)
+    }
+
+    pub(super) fn of(
+        tuner: &'a Tuner,
+        product: Product,
+        [lhs, rhs]: [&'a CubeTensor; 2],
+        summed: &'a [usize],
+        shape: Shape,
+    ) -> Self {
+        Self { tuner, dtype: dtype(product.result), product, lhs, rhs, summed, shape }
+    }
+
+    /// Casts its operands to `dtype` as it reads them.
+    pub fn in_type(self, dtype: DType) -> Result<Self, Reason> {
+        Self { product: self.product.in_type(element(dtype, dtype)?), ..self }.giving(dtype)
+    }
+
+    /// Rounds its sums to `dtype`, whatever type it multiplies in.
+    pub fn giving(self, dtype: DType) -> Result<Self, Reason> {
+        let product = Product { result: element(dtype, dtype)?, ..self.product };
+        self.tuner.hardware.check_space(&product.space, product.result)?;
+        Ok(Self { product, dtype, ..self })
     }
 
     /// Has `execute` run the chosen plan, and others if that one fails.
@@ -115,7 +140,7 @@ impl<'a> Matmul<'a> {
         let (config, tuner) = (Config::active()?, self.tuner);
         let mut attempt = |attempt: &mut Attempt<'_>| {
             let launch = Launch::new(tuner, &self.product, attempt.plan)?;
-            attempt.reads([&self.lhs.handle, &self.rhs.handle]);
+            attempt.reads([&self.lhs.handle, &self.rhs.handle].into_iter().chain(self.product.indices()));
             execute(&launch, attempt)
         };
         let on_burn = |result: &Rows| {
@@ -128,7 +153,9 @@ impl<'a> Matmul<'a> {
         match choice {
             // Burn reads stored tiles only with matrix instructions, and only those that its plan can stage.
             // Its tuning of a quantized product may end the process.
-            Choice::Any if self.product.operation == Product::PLAIN => {
+            Choice::Any
+                if self.product.operation == Product::PLAIN && [self.lhs.dtype, self.rhs.dtype] == [self.dtype; 2] =>
+            {
                 tuner.run(&self.product, config, Some(&on_burn), attempt)
             }
             Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),
@@ -146,8 +173,7 @@ impl<'a> Matmul<'a> {
     pub fn compute(&self, choice: Choice) -> Result<CubeTensor, Reason> {
         self.run(choice, |launch, attempt| {
             let (rows, columns) = (self.product.space.batch * self.product.space.m, self.product.space.n);
-            let element = self.product.element();
-            let result = self.tuner.pitched_rows(rows, columns, element);
+            let result = self.tuner.pitched_rows(rows, columns, self.product.result);
             launch.store_rows(&result, Destination::Replace)?;
             attempt.wrote([&result.buffer])?;
             Ok(self.pitched_tensor(result.buffer, result.pitch))
@@ -157,7 +183,7 @@ impl<'a> Matmul<'a> {
     /// Adds the product to `target`, which the caller alone holds, in dense row-major order.
     pub fn add_to(&self, target: &CubeTensor) -> Result<(), Reason> {
         let columns = self.product.space.n;
-        let rows = Rows { buffer: target.handle.clone(), element: self.product.element(), columns, pitch: columns };
+        let rows = Rows { buffer: target.handle.clone(), element: self.product.result, columns, pitch: columns };
         self.run(Choice::Tile, |launch, attempt| {
             attempt.reads([&rows.buffer]);
             launch.store_rows(&rows, Destination::AddTo)?;
@@ -178,7 +204,7 @@ impl<'a> Matmul<'a> {
             strides[dim - 1] = if dim == rank - 1 { pitch } else { strides[dim] * self.shape[dim] };
         }
         let metadata = Metadata::new(self.shape.clone(), strides);
-        CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.lhs.dtype)
+        CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.dtype)
     }
 }
 
@@ -192,7 +218,7 @@ pub(super) fn layer_product(tuner: &Tuner, tokens: &CubeTensor, weight: &CubeTen
         return if transposed { weight.transposed() } else { weight }.product(&rows, element);
     }
     matrix.axes[rank - 2..].rotate_left(usize::from(transposed));
-    Product::new(&rows, &matrix, &[], element)
+    Product::new(&rows, &matrix, &[], [element, checked_element(weight)])
 }
 
 /// A tensor as a matrix, with all dimensions but the last on one axis.

@@ -2,8 +2,10 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod experts;
 pub mod formula;
 pub mod group;
+pub mod grouped;
 pub mod growing;
 pub mod layout;
 pub mod linear;
@@ -14,6 +16,7 @@ pub mod packing;
 pub mod quantized;
 mod reduce;
 pub mod rows;
+pub mod scatter;
 
 use std::sync::Arc;
 
@@ -53,12 +56,25 @@ pub fn element(lhs: DType, rhs: DType) -> Result<Element, Reason> {
     }
 }
 
+pub fn dtype(element: Element) -> DType {
+    match element {
+        Element::F32 => DType::F32,
+        Element::F16 => DType::F16,
+        Element::Bf16 => DType::BF16,
+    }
+}
+
 /// The type that two operands are multiplied in: their own, or under mixed precision the one that is not f32.
 pub fn common_type(lhs: DType, rhs: DType) -> Option<DType> {
     match (lhs, rhs) {
         (half @ (DType::F16 | DType::BF16), DType::F32) | (DType::F32, half @ (DType::F16 | DType::BF16)) => Some(half),
         _ => (lhs == rhs).then_some(lhs),
     }
+}
+
+/// The type that tile kernels multiply operands of these types in, or why they do not.
+pub fn mixed_element(lhs: DType, rhs: DType) -> Result<Element, Reason> {
+    common_type(lhs, rhs).map_or_else(|| element(lhs, rhs), |it| element(it, it))
 }
 
 /// The type of a tensor that is known to have one that tile kernels take.
@@ -80,12 +96,12 @@ pub fn strided(tensor: &CubeTensor) -> Strided<'_> {
 pub fn compute(
     tuner: &Tuner,
     problem: &dyn Tunable,
-    inputs: &[&CubeTensor],
+    inputs: &[&Handle],
     rival: Option<Rival<'_>>,
     launch: impl Fn(Plan, &Rows) -> Result<(), Refusal>,
 ) -> Result<Handle, Reason> {
     tuner.run(problem, Config::active()?, rival, |attempt| {
-        attempt.reads(inputs.iter().map(|it| &it.handle));
+        attempt.reads(inputs.iter().copied());
         let ([rows, columns], element) = problem.result();
         let result = tuner.rows(rows, columns, element);
         launch(attempt.plan, &result)?;
@@ -107,6 +123,12 @@ pub fn is_same_tensor(first: &CubeTensor, other: &CubeTensor) -> bool {
 /// A row-major tensor over `buffer`, on the device of `like`.
 pub fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, dtype: DType) -> CubeTensor {
     CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape.into(), buffer, dtype)
+}
+
+/// A bias as one dense row.
+fn bias_row(bias: &CubeTensor) -> Rows {
+    let columns = bias.meta.num_elements();
+    Rows { buffer: layout::dense(bias.clone()).handle, element: checked_element(bias), columns, pitch: columns }
 }
 
 /// The elements of a tensor that is known to be dense.

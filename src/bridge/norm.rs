@@ -11,9 +11,9 @@ use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 use serde::{Deserialize, Serialize};
 
+use super::checked_element;
 use super::formula::RowFormula;
 use super::layout::{dense, like_image};
-use super::checked_element;
 use crate::Reason;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::formula::Binary::{Add, Div, Mul, Sub};
@@ -83,7 +83,9 @@ impl<'a> Norm<'a> {
     pub fn new(tuner: &'a Tuner, kind: Kind, input: &'a CubeTensor, gamma: Option<&'a CubeTensor>) -> Self {
         let (mut shape, last) = (input.meta.shape().to_vec(), input.meta.rank() - 1);
         let (layout, rows, features) = match kind {
-            Kind::Layer | Kind::Rms => (Metadata::new(shape.clone(), contiguous_strides(&shape)), 0..last, last..last + 1),
+            Kind::Layer | Kind::Rms => {
+                (Metadata::new(shape.clone(), contiguous_strides(&shape)), 0..last, last..last + 1)
+            }
             Kind::Batch => (like_image(input), 1..2, 1..2),
             Kind::Groups(groups) => {
                 shape.splice(1..2, [groups, shape[1] / groups]);
@@ -145,7 +147,8 @@ impl<'a> Norm<'a> {
         dropout: Option<Dropout>,
     ) -> Result<Vec<CubeTensor>, Reason> {
         let mut rows = self.formula(&self.rows);
-        let ([normal, inverse], upstream) = (self.normalised_again(&mut rows, statistics), self.read(&mut rows, upstream));
+        let ([normal, inverse], upstream) =
+            (self.normalised_again(&mut rows, statistics), self.read(&mut rows, upstream));
         let gamma = self.gamma.map(|it| self.read_parameter(&mut rows, it));
         let (directly, kept) = (directly.map(|it| self.read(&mut rows, it)), dropout.map(|it| rows.dropout(it)));
         let (share, formula) = (1.0 / rows.terms() as f32, &mut rows.program.formula);
@@ -155,7 +158,8 @@ impl<'a> Norm<'a> {
             Some(gamma) => (formula.binary(Mul, upstream, gamma), inverse),
             None => (upstream, inverse),
         };
-        let terms = [formula.binary(Mul, scaled, normal), scaled][..if self.kind == Kind::Rms { 1 } else { 2 }].to_vec();
+        let terms =
+            [formula.binary(Mul, scaled, normal), scaled][..if self.kind == Kind::Rms { 1 } else { 2 }].to_vec();
         let sums = [0, 1].map(|field| formula.push(Node::Total(field)));
         let [along, mean] = sums.map(|it| formula.with_scalar(Mul, it, share));
         let parts = [formula.binary(Mul, normal, along), mean];
@@ -165,7 +169,10 @@ impl<'a> Norm<'a> {
         let masked = kept.map(|it| formula.binary(Mul, gradient, it));
 
         rows.program.reduced = Some((Combiner::Sums(terms.len()), terms));
-        [gradient].into_iter().chain(masked).try_for_each(|it| rows.write_terms(it, self.layout.clone(), self.input.dtype))?;
+        [gradient]
+            .into_iter()
+            .chain(masked)
+            .try_for_each(|it| rows.write_terms(it, self.layout.clone(), self.input.dtype))?;
         if self.kind == Kind::Batch {
             sums.into_iter().try_for_each(|it| rows.write_rows(&[it], &[self.shape[1]], self.parameter_type()))?;
         }
@@ -176,7 +183,8 @@ impl<'a> Norm<'a> {
     pub fn parameter_gradients(&self, [statistics, upstream]: [&CubeTensor; 2]) -> Result<Vec<CubeTensor>, Reason> {
         let mut rows = self.formula(&self.features);
         let ([normal, _], upstream) = (self.normalised_again(&mut rows, statistics), self.read(&mut rows, upstream));
-        rows.program.reduced = Some((Combiner::Sums(2), vec![rows.program.formula.binary(Mul, upstream, normal), upstream]));
+        rows.program.reduced =
+            Some((Combiner::Sums(2), vec![rows.program.formula.binary(Mul, upstream, normal), upstream]));
         for field in 0..2 {
             let sum = rows.program.formula.push(Node::Total(field));
             rows.write_rows(&[sum], &[rows.rows()], self.parameter_type())?;

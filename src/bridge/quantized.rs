@@ -109,7 +109,7 @@ impl<'a> Weight<'a> {
 
     /// `lhs` times it. The shapes go together.
     pub fn product(self, lhs: &Strided<'_>, element: Element) -> Product {
-        let (product, shape, left) = (Product::new(lhs, &self.codes, &[], element), self.shape(), lhs.shape());
+        let (product, shape, left) = (Product::new(lhs, &self.codes, &[], [element; 2]), self.shape(), lhs.shape());
         let rank = shape.len();
         // Later batch dimensions have become rows.
         let kept = (0..rank - 2).rposition(|dim| shape[dim] > 1).map_or(0, |last| last + 1);

@@ -10,8 +10,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::dense_tensor;
 use super::rows::{Axes, Task};
+use super::{dense_tensor, element};
 use crate::Reason;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch, Work};
 use crate::tile::{Element, MarksLaunch, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
@@ -123,9 +123,15 @@ impl<'a> Reduce<'a> {
     }
 }
 
-/// The sum of a layer's gradient over all but its channels.
-pub fn bias_gradient(tuner: &Tuner, gradient: &CubeTensor, channels: usize) -> Result<CubeTensor, Reason> {
+/// The sum of a layer's gradient over all but its channels, as `dtype`.
+pub fn bias_gradient(
+    tuner: &Tuner,
+    gradient: &CubeTensor,
+    channels: usize,
+    dtype: DType,
+) -> Result<CubeTensor, Reason> {
     let others: Vec<usize> = (0..gradient.meta.shape().rank()).filter(|dim| *dim != channels).collect();
-    let sums = Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others).compute()?;
-    Ok(dense_tensor(gradient, [gradient.meta.shape()[channels]], sums, gradient.dtype))
+    let (mut sum, count) = (Reduce::of_tensor(tuner, Reducer::Sum, gradient, &others), gradient.meta.shape()[channels]);
+    sum.task = sum.task.with_result([1, count], element(dtype, dtype)?);
+    Ok(dense_tensor(gradient, [count], sum.compute()?, dtype))
 }

@@ -13,7 +13,7 @@ use crate::tile::{
     Class, Combiner, Element, Executor, Operand, Plan, Projection, ReductionLaunch, Refusal, RowReduction, Rows,
 };
 use crate::tune::{Attempt, Family, Rival, Tunable, Tuner};
-use crate::{Config, Reason};
+use crate::{Config, Determinism, Reason};
 
 /// Which dimensions of a shape are a row reduction's rows, and which hold each row's terms.
 pub struct Axes {
@@ -47,7 +47,7 @@ impl Axes {
         let mut strides = vec![0; self.shape.len() - tensor.meta.strides().len()];
         strides.extend(tensor.meta.strides().iter());
         let element = checked_element(tensor);
-        Operand { buffer: tensor.handle.clone(), element, projection: self.project(&strides) }
+        Operand::new(tensor.handle.clone(), element, self.project(&strides))
     }
 
     pub fn project(&self, strides: &[usize]) -> Projection {
@@ -73,6 +73,7 @@ impl<'a> Task<'a> {
     /// A row reduction whose result has a cell for each row.
     pub fn reducing(tuner: &'a Tuner, name: &'static str, reduction: RowReduction, operands: &[&Operand]) -> Self {
         let mut reduction = reduction.reading(operands.iter().copied());
+        reduction.by_position = Config::active().is_ok_and(|it| it.determinism == Determinism::BatchInvariant);
         // On a CPU, half a line does not repay the compile of its own kernel.
         if tuner.hardware.class == Class::Cpu && reduction.width < tuner.hardware.line(reduction.element) {
             reduction.width = 1;

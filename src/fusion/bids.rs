@@ -9,6 +9,7 @@ use super::chains::{self, Chain};
 use super::convolution::{self, Convolution};
 use super::product::ProductFuser;
 use super::reduction::ReductionFuser;
+use super::scatter::{self, Addition};
 use super::segment::{Runs, Segment};
 use super::unfused::Unfused;
 use crate::tune::Tuner;
@@ -23,6 +24,7 @@ enum Winner {
     Product,
     Reduction,
     Convolution,
+    ScatterAdd,
     /// A write into a cache.
     Append,
     /// One of Burn's fusers, by its position.
@@ -61,6 +63,7 @@ impl Bids {
             .or_else(|| Some((Winner::Product, self.product.len()?)))
             .or_else(|| Some((Winner::Reduction, self.reduction.len()?)))
             .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)))
+            .or_else(|| Addition::of(self.operations.first()?).map(|_| (Winner::ScatterAdd, 1)))
             .or_else(|| Some((Winner::Append, appending::len(&self.operations)?)));
         if let Some((winner, len)) = ours {
             return (winner, WINNING_SCORE + len as u64, len);
@@ -79,6 +82,7 @@ impl Bids {
             Winner::Convolution => {
                 (Box::new(convolution::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles)
             }
+            Winner::ScatterAdd => (Box::new(scatter::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles),
             Winner::Append => (Box::new(appending::Segment::new(&self.operations)), Runs::OnTiles),
             Winner::Builtin(nth) => (Box::new(self.builtins[nth].segment()), Runs::OnBurn),
             Winner::Nobody => (Box::new(Unfused(self.operations[0].clone())), Runs::OnBurn),

@@ -13,7 +13,7 @@ use super::segment::{self, Context, Fallback};
 use super::unfused;
 use crate::bridge::convolution::Convolving;
 use crate::bridge::{bias_gradient, element};
-use crate::kernels::convolution::{Geometry, Part};
+use crate::kernels::convolution::{Geometry, Part, SIDES};
 use crate::tune::Tuner;
 
 /// One of Burn's operations that this fuser takes.
@@ -24,15 +24,18 @@ pub enum Convolution<'a> {
 
 impl<'a> Convolution<'a> {
     pub fn of(operation: &'a OperationIr) -> Option<Self> {
-        use ModuleOperationIr::*;
+        use {ModuleOperationIr::*, Part::*};
         macro_rules! windowed {
-            ($part:ident, $it:ident, $third:expr) => {{
-                let options = &$it.options;
-                let geometry = Geometry::new(options.stride, options.padding, options.dilation, options.groups);
-                Self::Windowed { part: Part::$part, geometry, input: &$it.x, weight: &$it.weight, third: $third }
+            ($part:expr, $it:ident, $third:expr) => {{
+                let (options, padding) = (&$it.options, $it.options.padding.map(Padding::both_ends));
+                let geometry = Geometry::new(options.stride, padding, options.dilation, options.groups);
+                Self::Windowed { part: $part, geometry, input: &$it.x, weight: &$it.weight, third: $third }
             }};
         }
-        let OperationIr::Module(operation) = operation else { return None };
+        let dtype = operation.outputs().next()?.dtype;
+        let (OperationIr::Module(operation), true) = (operation, operation.inputs().all(|it| it.dtype == dtype)) else {
+            return None;
+        };
         let sum =
             |gradient: &'a TensorIr| element(gradient.dtype, gradient.dtype).ok().map(|_| Self::BiasGradient(gradient));
         Some(match operation {
@@ -42,6 +45,13 @@ impl<'a> Convolution<'a> {
             Conv2dXBackward(it) => windowed!(InputGradient, it, Some(&it.output_grad)),
             Conv1dWeightBackward(it) => windowed!(WeightGradient, it, Some(&it.output_grad)),
             Conv2dWeightBackward(it) => windowed!(WeightGradient, it, Some(&it.output_grad)),
+            Conv3d(it) => windowed!(Output, it, it.bias.as_ref()),
+            Conv3dXBackward(it) => windowed!(InputGradient, it, Some(&it.output_grad)),
+            Conv3dWeightBackward(it) => windowed!(WeightGradient, it, Some(&it.output_grad)),
+            ConvTranspose1d(it) => windowed!(transposed(&it.options.padding_out), it, it.bias.as_ref()),
+            ConvTranspose2d(it) => windowed!(transposed(&it.options.padding_out), it, it.bias.as_ref()),
+            ConvTranspose3d(it) => windowed!(transposed(&it.options.padding_out), it, it.bias.as_ref()),
+            Conv3dBiasBackward(it) => sum(&it.output_grad)?,
             Conv1dBiasBackward(it) => sum(&it.output_grad)?,
             Conv2dBiasBackward(it) => sum(&it.output_grad)?,
             _ => return None,
@@ -51,21 +61,45 @@ impl<'a> Convolution<'a> {
     /// `None` leaves it to Burn. An error is one that Burn would meet with an empty or an enormous result.
     fn run(&self, tuner: &Tuner, context: &Context) -> Option<Result<CubeTensor, String>> {
         let result = match *self {
-            Self::BiasGradient(gradient) => bias_gradient(tuner, &untile(peek(context, gradient)?), 1),
+            Self::BiasGradient(gradient) => bias_gradient(tuner, &untile(peek(context, gradient)?), 1, gradient.dtype),
             Self::Windowed { part, geometry, input, weight, third } => {
                 let (input, weight) = (&peek(context, input)?, &peek(context, weight)?);
                 let third = match third {
                     Some(third) => Some(peek(context, third)?),
                     None => None,
                 };
-                if let Err(cause) = geometry.output(input.meta.shape(), weight.meta.shape()) {
+                let convolving = Convolving::new(part, geometry, input, weight, third.as_ref());
+                if let Err(cause) = convolving.check() {
                     return Some(Err(format!("{}: {cause}", part.name())));
                 }
-                Convolving::new(part, geometry, input, weight, third.as_ref()).on_tiles(tuner, true)
+                convolving.on_tiles(tuner, true)
             }
         };
         result.ok().map(Ok)
     }
+}
+
+/// Burn has two numbers for each side of a 1-D or 2-D convolution, and one for any other.
+trait Padding {
+    fn both_ends(self) -> (usize, usize);
+}
+
+impl Padding for usize {
+    fn both_ends(self) -> (usize, usize) {
+        (self, self)
+    }
+}
+
+impl Padding for (usize, usize) {
+    fn both_ends(self) -> Self {
+        self
+    }
+}
+
+fn transposed(padding_out: &[usize]) -> Part {
+    let mut longer = [0; SIDES];
+    longer[SIDES - padding_out.len()..].copy_from_slice(padding_out);
+    Part::Transposed(longer)
 }
 
 #[derive(new)]

@@ -14,6 +14,7 @@ mod patterns;
 mod product;
 mod reduction;
 mod replay;
+mod scatter;
 mod search;
 mod segment;
 mod sink;

@@ -80,12 +80,6 @@ impl OnBurn {
             OperationIr::Module(module) => match (Convolution::of(operation), module) {
                 (Some(Convolution::Windowed { part, .. }), _) => (part.name(), Reason::PassedOver, 2),
                 (Some(Convolution::BiasGradient(_)), _) => ("sum", Reason::PassedOver, 2),
-                (None, Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_)) => {
-                    ("conv3d", Reason::OtherConvolution, 2)
-                }
-                (None, ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_)) => {
-                    ("conv-transpose", Reason::OtherConvolution, 2)
-                }
                 (None, Attention(_)) => ("attention", Reason::PassedOver, 2),
                 (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => {
                     ("deform-conv", Reason::OtherConvolution, 2)

@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::tile::{
-    Dense, Line, Optional, PartialState, Pass, ReadOnlyLines, Sink, Source, Spot, Stored, Terms, View, Width,
+    Dense, Element, Line, Optional, PartialState, Pass, ReadOnlyLines, Rows, Sink, Source, Spot, Stored, Terms, View,
+    Width,
 };
 
 /// The slope of both GELUs' inner functions at zero, √(2/π).
@@ -76,12 +77,40 @@ pub fn deactivate<N: Size>(
     }
 }
 
+/// A row that a sink adds, in the result's type or in f32. It may be absent.
+#[derive(CubeType, CubeLaunch)]
+pub struct Bias {
+    stored: Optional<ReadOnlyLines<Stored>>,
+    in_f32: Optional<ReadOnlyLines<f32>>,
+}
+
+impl Bias {
+    pub fn argument(bias: Option<&Rows>) -> BiasLaunch {
+        let [stored, in_f32] = [false, true].map(|is_f32| bias.filter(|it| (it.element == Element::F32) == is_f32));
+        BiasLaunch::new(stored.map(Rows::argument).into(), in_f32.map(Rows::argument).into())
+    }
+}
+
+#[cube]
+impl Bias {
+    /// `line` plus its own line at `index`.
+    pub fn added(&self, line: Line, index: usize) -> Line {
+        if comptime![self.stored.is_some] {
+            line + Line::cast_from(self.stored.value.as_ref().unwrap().inner[index])
+        } else if comptime![self.in_f32.is_some] {
+            line + self.in_f32.value.as_ref().unwrap().inner[index]
+        } else {
+            line
+        }
+    }
+}
+
 /// Writes `activation(sum + bias)`, and for the backward pass `sum + bias` too.
 #[derive(CubeType, CubeLaunch)]
 pub struct Activate {
     output: Box<[Vector<Stored, Width>]>,
     before: Optional<Box<[Vector<Stored, Width>]>>,
-    bias: Optional<ReadOnlyLines<Stored>>,
+    bias: Bias,
     lines_in_row: usize,
     #[cube(comptime)]
     activation: Activation,
@@ -90,11 +119,7 @@ pub struct Activate {
 #[cube]
 impl Sink for Activate {
     fn write(sink: &mut Self, index: usize, line: Line) {
-        let mut sum = line;
-        #[comptime]
-        if let ComptimeOption::Some(bias) = &sink.bias.value {
-            sum += Line::cast_from(bias.inner[index % sink.lines_in_row]);
-        }
+        let sum = sink.bias.added(line, index % sink.lines_in_row);
         #[comptime]
         if let ComptimeOption::Some(before) = &mut sink.before.value {
             before[index] = Vector::cast_from(sum);

@@ -8,6 +8,7 @@ pub mod copy;
 pub mod custom;
 pub mod dropout;
 pub mod formula;
+pub mod indexed;
 pub mod loss;
 pub mod matmul;
 pub mod reduce;

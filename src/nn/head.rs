@@ -2,6 +2,7 @@ use burn::module::Param;
 use burn::nn::LinearConfig;
 use burn::nn::loss::{CrossEntropyLoss, CrossEntropyLossConfig};
 use burn::prelude::*;
+use burn::tensor::DType;
 
 use crate::Reason;
 use crate::ops::{self, LossOptions, leave_to_burn, or_panic};
@@ -26,8 +27,7 @@ impl LossHead {
     /// # Panics
     /// Where `loss.init(device)` does.
     pub fn new(linear: &LinearConfig, loss: &CrossEntropyLossConfig, device: &Device) -> Self {
-        let stock = linear.init(device);
-        Self { weight: stock.weight, bias: stock.bias, loss: loss.init(device) }
+        (linear.init(device), loss.init(device)).into()
     }
 
     /// The mean loss of `hidden [tokens, features]` against `targets [tokens]`.
@@ -39,7 +39,8 @@ impl LossHead {
         let loss = &self.loss;
         if loss.weights.is_some() || !loss.logits {
             leave_to_burn("cross_entropy", &hidden, Reason::OtherLoss);
-            return loss.forward(self.logits(hidden), targets);
+            let dtype = Some(self.weight.val().dtype()).filter(DType::is_float).unwrap_or(hidden.dtype());
+            return loss.forward(self.logits(hidden).cast(dtype), targets);
         }
         let options = LossOptions::default().with_smoothing(loss.smoothing.unwrap_or(0.0));
         let options = loss.pad_tokens.iter().flatten().fold(options, |options, &pad| options.with_ignored(pad as i64));
@@ -54,5 +55,11 @@ impl LossHead {
     #[track_caller]
     pub fn logits<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
         ops::linear(hidden, self.weight.val(), self.bias.as_ref().map(Param::val))
+    }
+}
+
+impl From<(burn::nn::Linear, CrossEntropyLoss)> for LossHead {
+    fn from((linear, loss): (burn::nn::Linear, CrossEntropyLoss)) -> Self {
+        Self { weight: linear.weight, bias: linear.bias, loss }
     }
 }

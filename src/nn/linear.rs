@@ -31,6 +31,12 @@ impl Linear {
         Self { activation, ..self }
     }
 
+    /// Its weight and its bias, if it is no more than those.
+    pub(super) fn plain(&self) -> Option<(Tensor<2>, Option<Tensor<1>>)> {
+        let is_plain = self.activation == Activation::Identity && self.weight.adapter().is_none();
+        is_plain.then(|| (self.weight.val(), self.bias.as_ref().map(Param::val)))
+    }
+
     /// `[.., inputs]` to `[.., outputs]`.
     ///
     /// # Panics

@@ -66,6 +66,49 @@ pub fn try_attention(
     Attend::call([query, key, value], options, Extras { bias, masks, ..Extras::default() })
 }
 
+/// [`attention`] of sequences that lie end to end, with no work for padding. Each attends to itself alone.
+///
+/// The operands and the result are `[tokens, heads, size]`, and sequence `i` is the tokens `offsets[i]..offsets[i + 1]`.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let device = Device::default();
+/// let (zeros, value) = (Tensor::zeros([3, 1, 1], &device), Tensor::from_data([[[2.0]], [[4.0]], [[9.0]]], &device));
+/// let output = burn_tile::ops::varlen_attention(zeros.clone(), zeros, value, &[0, 2, 3], Default::default())?;
+/// assert_eq!(output.into_data().iter().collect::<Vec<f32>>(), [3.0, 3.0, 9.0]);
+/// # Ok::<(), burn_tile::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Shape`] unless the offsets go from 0 to the number of tokens and never fall, and otherwise as
+/// [`try_attention`].
+pub fn varlen_attention(
+    query: Tensor<3>,
+    key: Tensor<3>,
+    value: Tensor<3>,
+    offsets: &[usize],
+    options: AttentionModuleOptions,
+) -> Result<Tensor<3>, Error> {
+    let operands = [query, key, value].map(|it| it.unsqueeze::<4>().swap_dims(1, 2));
+    let output = Attend::call(operands, options, Extras { offsets: Some(offsets.to_vec()), ..Extras::default() })?;
+    Ok(output.swap_dims(1, 2).squeeze_dim(0))
+}
+
+/// What is wrong with the offsets of sequences in this many tokens, if anything is.
+pub(super) fn check_offsets(offsets: &[usize], tokens: usize) -> Result<(), String> {
+    if let Some(pair) = offsets.windows(2).find(|pair| pair[0] > pair[1]) {
+        return Err(format!("the offsets fall from {} to {}", pair[0], pair[1]));
+    }
+    match offsets.first().zip(offsets.last()) {
+        Some((0, last)) if *last == tokens => Ok(()),
+        Some((first, last)) => {
+            Err(format!("the offsets go from {first} to {last}, and not from 0 to the {tokens} tokens"))
+        }
+        None => Err("there are no offsets".into()),
+    }
+}
+
 /// What an attention may take besides its three operands.
 #[derive(Default)]
 pub(crate) struct Extras {
@@ -74,6 +117,8 @@ pub(crate) struct Extras {
     pub masks: Vec<(Tensor<4, Bool>, f64)>,
     /// See [`Scores::spans`].
     pub spans: Option<Tensor<1, Int>>,
+    /// Those of sequences that lie end to end in one batch entry.
+    pub offsets: Option<Vec<usize>>,
     pub dropout: Option<f64>,
     pub is_quiet: bool,
     /// Whether a row of -inf gives NaN, as under Burn's `softmax`.
@@ -89,6 +134,7 @@ pub(crate) struct Attend {
     /// As bits, since JSON has no infinity.
     pub(super) fills: Vec<u32>,
     pub(super) has_spans: bool,
+    pub(super) offsets: Option<Vec<usize>>,
     pub(super) dropout: Option<f64>,
     pub(super) is_quiet: bool,
     pub(super) keeps_nan: bool,
@@ -96,11 +142,20 @@ pub(crate) struct Attend {
 
 impl Attend {
     pub fn call(operands: [Tensor<4>; 3], options: AttentionModuleOptions, extras: Extras) -> Result<Tensor<4>, Error> {
-        let ([query, key, value], Extras { bias, masks, spans, dropout, is_quiet, keeps_nan }) = (operands, extras);
+        let ([query, key, value], Extras { bias, masks, spans, offsets, dropout, is_quiet, keeps_nan }) =
+            (operands, extras);
         let (device, [batch, ..]) = (query.device(), query.dims());
         let fills = masks.iter().map(|(_, fill)| rounded_fill(*fill, query.dtype()).to_bits()).collect();
-        let op =
-            Self { options, has_bias: bias.is_some(), fills, has_spans: spans.is_some(), dropout, is_quiet, keeps_nan };
+        let op = Self {
+            options,
+            has_bias: bias.is_some(),
+            fills,
+            has_spans: spans.is_some(),
+            offsets,
+            dropout,
+            is_quiet,
+            keeps_nan,
+        };
         // Burn's own backward pass then sums over the batch.
         let [key, value] = [key, value].map(|it| match it.dims() {
             [1, heads, keys, size] if batch > 1 && heads * keys * size > 0 => it.expand([batch, heads, keys, size]),
@@ -130,11 +185,20 @@ impl Attend {
             masks,
             is_causal: self.options.is_causal,
             spans: self.has_spans.then(|| rest.next()).flatten().map(|it| dense(it.clone()).handle),
+            offsets: None,
             is_quiet: self.is_quiet,
             empty_row: if self.keeps_nan { f32::NAN } else { 0.0 },
             dropout: dropout::on_tiles(self.dropout, rest.next()),
         };
-        Attending::new(tuner, extents, operands, scores)
+        let attending = Attending::new(tuner, extents, operands, scores)?;
+        self.sequences().iter().try_fold(attending, |it, offsets| it.of_sequences(offsets))
+    }
+
+    /// The offsets of those that are not empty.
+    fn sequences(&self) -> Option<Vec<usize>> {
+        let mut offsets = self.offsets.clone()?;
+        offsets.dedup();
+        Some(offsets)
     }
 }
 
@@ -169,6 +233,13 @@ impl Op for Attend {
             inputs.shape(spans.shape == [count], || format!("spans is {:?}, not [{count}]", spans.shape))?;
         }
         dropout::check(inputs, self.dropout)?;
+        if let Some(offsets) = &self.offsets {
+            let is_plain = extents.batch == 1 && bias.is_none() && masks.is_empty() && !self.has_spans;
+            inputs.option(is_plain, || "sequences that lie end to end take no batch, bias or mask".into())?;
+            inputs.require(extents.queries == extents.keys, "the tokens differ", query, &others[0])?;
+            check_offsets(offsets, extents.queries).map_err(|cause| inputs.bad_shape(cause))?;
+        }
+        let padded = self.sequences().map_or(extents, |it| extents.of_sequences(&it));
         let (scale, softcap) = (self.scale(extents.key_size) as f32, self.options.softcap.unwrap_or(1.0) as f32);
         inputs.option(scale.is_finite(), || format!("the scale is {scale}, and must be finite"))?;
         inputs.option(softcap > 0.0 && softcap.is_finite(), || {
@@ -176,7 +247,7 @@ impl Op for Attend {
         })?;
         Ok(Outline {
             results: vec![Spec::new(extents.query_shape(extents.value_size), query.dtype)],
-            intermediates: vec![Spec::new(extents.query_shape(2), DType::F32)],
+            intermediates: vec![Spec::new(padded.query_shape(2), DType::F32)],
             space: extents.space(Pass::Forward),
         })
     }

@@ -81,9 +81,9 @@ impl Op for Convolve {
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        let is_known = self.rank == 4 || (self.rank == 3 && self.geometry.is_one_row());
+        let is_known = self.rank <= 4 && self.geometry.suits(self.rank);
         inputs.option(is_known, || format!("{:?} does not suit a rank of {}", self.geometry, self.rank))?;
-        let (input, weight) = (inputs.of_rank(self.rank, "input")?, inputs.of_rank(self.rank, "weight")?);
+        let (input, weight) = (inputs.of_rank(self.rank, "input")?, inputs.parameter(self.rank, "weight")?);
         let output = self.geometry.output(input.shape, weight.shape).map_err(|cause| inputs.bad_shape(cause))?;
         if let Some(bias) = inputs.optional_vector("bias")? {
             let fits = bias.shape[0] == weight.shape[0];
@@ -119,6 +119,6 @@ impl Op for Convolve {
         let run = |part| Ok(Convolving::new(part, self.geometry, input, weight, Some(upstream)).run(tuner));
         let for_input = saved.if_wanted(0, || run(Part::InputGradient))?;
         let for_weight = saved.if_wanted(1, || run(Part::WeightGradient))?;
-        Ok(vec![for_input, for_weight, saved.if_wanted(2, || bias_gradient(tuner, upstream, 1))?])
+        Ok(vec![for_input, for_weight, saved.if_wanted(2, || bias_gradient(tuner, upstream, 1, saved.specs[2].dtype))?])
     }
 }

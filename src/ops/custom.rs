@@ -145,7 +145,7 @@ impl<C: Custom> Op for UsersKernel<C> {
             Space { batch: 1, m: extent(Role::Rows), n: extent(Role::Columns), k: operands[0].projection.k.extent() };
         let problem = Contraction::<C> { name: C::NAME, roles: C::ROLES, operands, space, kernel: PhantomData };
         let run = |plan, result: &Rows| problem.run(tuner, plan, result);
-        let buffer = compute(tuner, &problem, &inputs.iter().collect::<Vec<_>>(), None, run)?;
+        let buffer = compute(tuner, &problem, &inputs.iter().map(|it| &it.handle).collect::<Vec<_>>(), None, run)?;
         Ok(vec![dense_tensor(&inputs[0], [space.m, space.n], buffer, inputs[0].dtype)])
     }
 

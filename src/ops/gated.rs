@@ -89,12 +89,12 @@ impl Op for Gated {
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        let (input, gate) = (inputs.tensor("input")?, inputs.of_rank(2, "gate")?);
+        let (input, gate) = (inputs.tensor("input")?, inputs.parameter(2, "gate")?);
         if self.has_biases {
-            let bias = inputs.of_rank(1, "the gate's bias")?;
+            let bias = inputs.parameter(1, "the gate's bias")?;
             inputs.require(bias.shape == &gate.shape[1..], "the bias is not one for each output", &gate, &bias)?;
         }
-        let (up, has_bias) = (inputs.of_rank(2, "weight")?, inputs.floats_left() > 0);
+        let (up, has_bias) = (inputs.parameter(2, "weight")?, inputs.floats_left() > 0);
         inputs.require(gate.shape == up.shape && has_bias == self.has_biases, "the layers differ", &gate, &up)?;
         Ok(Linear { activation: Activation::Identity }.outline(&input, check_layer(inputs, &input, &up)?))
     }

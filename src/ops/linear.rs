@@ -12,7 +12,7 @@ use crate::tune::Tuner;
 use crate::{Error, Reason};
 
 /// `input @ weight + bias` over the last dimension of `input`, with `weight` shaped `[inputs, outputs]`.
-/// The weight may be quantized, and then gets no gradient.
+/// The weight may be quantized, and then gets no gradient. With an input in f16 or bf16, the weight and the bias may be f32.
 ///
 /// # Panics
 /// Where [`linear_with`] gives an error.
@@ -94,7 +94,7 @@ impl Op for Linear {
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        let (input, weight) = (inputs.tensor("input")?, inputs.of_rank(2, "weight")?);
+        let (input, weight) = (inputs.tensor("input")?, inputs.parameter(2, "weight")?);
         Ok(self.outline(&input, check_layer(inputs, &input, &weight)?))
     }
 
@@ -121,17 +121,23 @@ impl Op for Linear {
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let upstream = saved.gradient()?;
+        let of_bias = saved.specs.get(2).map_or(upstream.dtype, |it| it.dtype);
         let (for_bias, gradient) = match self.activated() {
             Some(slot) => {
-                let (sums, gradient) = linear::deactivate(tuner, [saved.get(slot)?, upstream], self.activation)?;
+                let (sums, gradient) =
+                    linear::deactivate(tuner, [saved.get(slot)?, upstream], self.activation, of_bias)?;
                 (Some(sums), gradient)
             }
-            None => {
-                (saved.if_wanted(2, || bias_gradient(tuner, upstream, upstream.meta.rank() - 1))?, upstream.clone())
-            }
+            None => (
+                saved.if_wanted(2, || bias_gradient(tuner, upstream, upstream.meta.rank() - 1, of_bias))?,
+                upstream.clone(),
+            ),
         };
-        let for_weight = saved
-            .if_wanted(1, || Matmul::over_tokens(tuner, saved.get(Slot::Input(0))?, &gradient).compute(Choice::Tile))?;
+        let for_weight = saved.if_wanted(1, || {
+            Matmul::over_tokens(tuner, saved.get(Slot::Input(0))?, &gradient)
+                .giving(saved.specs[1].dtype)?
+                .compute(Choice::Tile)
+        })?;
         let features = saved.specs[0].shape[gradient.meta.rank() - 1];
         let for_input = saved.if_wanted(0, || {
             Matmul::layer(tuner, &gradient, saved.get(Slot::Input(1))?, true, features).compute(Choice::Tile)
@@ -162,9 +168,20 @@ fn linear_on_burn<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Opt
 
 /// Takes any bias, and gives the space of the layer's product.
 pub(super) fn check_layer(inputs: &mut Check<'_>, input: &Named<'_>, weight: &Named<'_>) -> Result<Space, Error> {
+    let bias = inputs.optional_vector("bias")?;
+    check_features(inputs, input, weight, bias)
+}
+
+/// The same for a bias that has been taken.
+pub(super) fn check_features(
+    inputs: &Check<'_>,
+    input: &Named<'_>,
+    weight: &Named<'_>,
+    bias: Option<Named<'_>>,
+) -> Result<Space, Error> {
     let tokens = swept(input.shape, input.shape.len() - 1);
     inputs.require(tokens.k == weight.shape[0], "the inner dimensions differ", input, weight)?;
-    if let Some(bias) = inputs.optional_vector("bias")? {
+    if let Some(bias) = bias {
         inputs.require(bias.shape[0] == weight.shape[1], "the bias is not as long as the outputs", weight, &bias)?;
     }
     Ok(Space { m: tokens.n, n: weight.shape[1], ..tokens })

@@ -177,7 +177,11 @@ impl CrossEntropy {
             format!("smoothing is {}, not from 0 to 1", self.smoothing)
         })?;
         let intermediates = vec![Spec::new([tokens.shape[0], 2], DType::F32), Spec::new([1], DType::F32)];
-        Ok(Outline { results: vec![Spec::new([1], tokens.dtype)], intermediates, space })
+        Ok(Outline {
+            results: vec![Spec::new([1], if classes.dtype == DType::F32 { DType::F32 } else { tokens.dtype })],
+            intermediates,
+            space,
+        })
     }
 
     fn on_burn(&self, logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
@@ -242,7 +246,7 @@ pub(super) struct LinearCrossEntropy {
 }
 
 impl LinearCrossEntropy {
-    fn heads<'a>(&self, tuner: &'a Tuner, inputs: &[&'a CubeTensor]) -> (Loss<'a>, Vec<Head<'a>>) {
+    fn heads<'a>(&self, tuner: &'a Tuner, inputs: &[&'a CubeTensor]) -> Result<(Loss<'a>, Vec<Head<'a>>), Reason> {
         let [hidden, layer @ .., labels] = inputs else { unreachable!("the inputs were checked") };
         let (weights, bias) = layer.split_at(if self.is_sharded { layer.len() } else { 1 });
         let mut classes = 0;
@@ -252,7 +256,8 @@ impl LinearCrossEntropy {
             Head::new(hidden, weight, bias.first().copied(), first)
         };
         let heads = weights.iter().map(head).collect();
-        (Loss::new(tuner, labels, classes, self.loss.smoothing), heads)
+        let loss = Loss::new(tuner, labels, classes, self.loss.smoothing);
+        Ok((if self.loss.ignores { loss.skipping_ignored()? } else { loss }, heads))
     }
 }
 
@@ -265,8 +270,8 @@ impl Op for LinearCrossEntropy {
         let hidden = inputs.of_rank(2, "hidden")?;
         inputs.shape(inputs.floats_left() > 0, || "there are no shards".into())?;
         let weights = match self.is_sharded {
-            true => (0..inputs.floats_left()).map(|_| inputs.of_rank(2, "a shard")).collect::<Result<_, _>>()?,
-            false => vec![inputs.of_rank(2, "weight")?],
+            true => (0..inputs.floats_left()).map(|_| inputs.parameter(2, "a shard")).collect::<Result<_, _>>()?,
+            false => vec![inputs.parameter(2, "weight")?],
         };
         let mut space = Space { batch: 1, m: hidden.shape[0], n: 0, k: hidden.shape[1] };
         for weight in &weights {
@@ -277,7 +282,7 @@ impl Op for LinearCrossEntropy {
     }
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
-        let (loss, heads) = self.heads(tuner, &inputs.iter().collect::<Vec<_>>());
+        let (loss, heads) = self.heads(tuner, &inputs.iter().collect::<Vec<_>>())?;
         loss.of_heads(&heads)
     }
 
@@ -294,7 +299,7 @@ impl Op for LinearCrossEntropy {
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let inputs = (0..saved.specs.len()).map(|nth| saved.get(Slot::Input(nth))).collect::<Result<Vec<_>, _>>()?;
-        let ((loss, heads), wanted) = (self.heads(tuner, &inputs), &saved.wanted);
+        let ((loss, heads), wanted) = (self.heads(tuner, &inputs)?, &saved.wanted);
         let mut gradients = vec![None; inputs.len()];
         for (weight, head) in (1..).zip(&heads) {
             let wants_bias = !self.is_sharded && inputs.len() == 4 && wanted[2];

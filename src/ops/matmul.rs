@@ -1,5 +1,5 @@
 use burn::backend::ops::{FloatTensorOps, QTensorOps};
-use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::backend::{DType, Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::Tensor;
 use burn_autodiff::ops::broadcast_shape;
 use burn_cubecl::CubeBackend;
@@ -11,12 +11,14 @@ use super::dispatch::{
 };
 use crate::bridge::layout::{compact, dense, readable};
 use crate::bridge::quantized::dequantized;
-use crate::bridge::{self, Choice};
+use crate::bridge::{self, Choice, common_type};
 use crate::kernels::matmul::{ProductFamily, result_shape, result_space};
 use crate::tune::{Candidate, Tuner};
 use crate::{Config, Error, Plan, Reason};
 
 /// `lhs @ rhs` over the last two dimensions, on a tile kernel. Leading dimensions broadcast.
+///
+/// If one operand is f32 and the other f16 or bf16, it is multiplied in that type, which the result has too.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -42,7 +44,7 @@ pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Tensor<D> {
 /// [`Error::UnsupportedDtype`] if the device lacks the type, [`Error::TooLarge`] past its limits,
 /// and [`Error::UnknownSetting`] for a bad environment variable.
 pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tensor<D>, Error> {
-    Ok(Call::new(Matmul { plan: None }, [lhs, rhs].map(Tensor::into_dispatch))?.result())
+    Ok(Call::new(PRODUCT, [lhs, rhs].map(Tensor::into_dispatch))?.result())
 }
 
 /// [`matmul`] with a pinned plan, whatever the tuner or the determinism mode would choose. The
@@ -63,7 +65,7 @@ pub fn try_matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>) -> Result<Tens
 /// plan; and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_with<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, plan: Plan) -> Result<Tensor<D>, Error> {
     refuse_codes(&rhs)?;
-    let call = Call::new(Matmul { plan: Some(plan) }, [lhs, rhs].map(Tensor::into_dispatch))?;
+    let call = Call::new(Matmul { plan: Some(plan), ..PRODUCT }, [lhs, rhs].map(Tensor::into_dispatch))?;
     let (tuner, element) = call.here()?;
     let refused = |refusal| Error::Plan { plan: Box::new(plan), device: tuner.name.to_string(), refusal };
     plan.check(&call.space(), element, &tuner.hardware).map_err(refused)?;
@@ -91,7 +93,7 @@ pub fn matmul_accumulate<const D: usize>(
 /// Those of [`try_matmul`], and [`Error::NotServed`] where no tile kernel can run.
 pub fn matmul_plans<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) -> Result<Vec<Candidate>, Error> {
     refuse_codes(rhs)?;
-    let call = Call::new(Matmul { plan: None }, [lhs, rhs].map(|it| it.clone().into_dispatch()))?;
+    let call = Call::new(PRODUCT, [lhs, rhs].map(|it| it.clone().into_dispatch()))?;
     let ((tuner, _), [lhs, rhs]) = (call.here()?, [resolve(lhs)?, resolve(rhs)?]);
     let matmul = bridge::Matmul::new(tuner, &lhs, &rhs).map_err(|reason| Error::NotServed(reason.to_string()))?;
     Ok(tuner.candidates(&matmul.product, Config::active()?))
@@ -114,6 +116,9 @@ fn resolve<const D: usize>(tensor: &Tensor<D>) -> Result<CubeTensor, Error> {
 pub(super) struct Matmul {
     #[serde(skip)]
     plan: Option<Plan>,
+    /// As the gradient of an f32 factor does, whatever its own factors are.
+    #[serde(default)]
+    gives_f32: bool,
 }
 
 impl Op for Matmul {
@@ -122,13 +127,18 @@ impl Op for Matmul {
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        Ok(check_product(inputs)?.0)
+        let (mut outline, _) = check_product(inputs)?;
+        if self.gives_f32 {
+            outline.results[0].dtype = DType::F32;
+        }
+        Ok(outline)
     }
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let (lhs, rhs, choice) = (&inputs[0], &inputs[1], self.plan.map_or(Choice::Tile, Choice::Pinned));
-        let product = bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.compute(choice));
-        Ok(vec![product.unwrap_or_else(|_| on_burns_kernel(lhs, rhs))])
+        let dtype = if self.gives_f32 { DType::F32 } else { common_type(lhs.dtype, rhs.dtype).unwrap_or(lhs.dtype) };
+        let product = bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.giving(dtype)?.compute(choice));
+        Ok(vec![product.unwrap_or_else(|_| on_burns_kernel(lhs, rhs, dtype))])
     }
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -146,7 +156,8 @@ impl Op for Matmul {
         let (upstream, mut saved) = (upstream.remove(0).expect("the product has a gradient"), inputs.into_iter());
         let [lhs, rhs] = [saved.next(), saved.next()].map(|it| it.flatten().map(transposed));
         let gradient = |nth: usize, factors| {
-            broadcast_shape::<Dispatch>(run_unchecked(Self { plan: None }, factors), &specs[nth].shape.clone().into())
+            let product = Self { gives_f32: specs[nth].dtype == DType::F32, ..PRODUCT };
+            broadcast_shape::<Dispatch>(run_unchecked(product, factors), &specs[nth].shape.clone().into())
         };
         vec![rhs.map(|rhs| gradient(0, vec![upstream.clone(), rhs])), lhs.map(|lhs| gradient(1, vec![lhs, upstream]))]
     }
@@ -169,7 +180,7 @@ impl Op for Matmul {
 #[serde(tag = "op")]
 pub(super) struct Accumulate {}
 
-const PRODUCT: Matmul = Matmul { plan: None };
+const PRODUCT: Matmul = Matmul { plan: None, gives_f32: false };
 
 impl Op for Accumulate {
     fn name(&self) -> &'static str {
@@ -177,7 +188,13 @@ impl Op for Accumulate {
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
-        let ((outline, [lhs, rhs]), target) = (check_product(inputs)?, inputs.tensor("target")?);
+        let ((outline, [lhs, rhs]), target) = (check_product(inputs)?, inputs.float("target", None)?);
+        inputs.require(
+            target.dtype == outline.results[0].dtype || !lhs.dtype.is_float(),
+            "the types differ",
+            &lhs,
+            &target,
+        )?;
         let factor = if target.last_extent() == rhs.last_extent() { &lhs } else { &rhs };
         let fits = target.shape == outline.results[0].shape;
         inputs.require(fits, "the target is not shaped like the product", &target, factor)?;
@@ -190,7 +207,7 @@ impl Op for Accumulate {
             (if target.handle.can_mut() { target } else { compact(&target, 1) }, &inputs[0], &inputs[1]);
         Ok(vec![match bridge::Matmul::new(tuner, lhs, rhs).and_then(|it| it.add_to(&target)) {
             Ok(()) => target,
-            Err(_) => CubeBackend::float_add(target, on_burns_kernel(lhs, rhs)),
+            Err(_) => CubeBackend::float_add(target.clone(), on_burns_kernel(lhs, rhs, target.dtype)),
         }])
     }
 
@@ -229,12 +246,16 @@ fn refuse_codes<const D: usize>(rhs: &Tensor<D>) -> Result<(), Error> {
 
 fn check_product<'a>(inputs: &mut Check<'a>) -> Result<(Outline, [Named<'a>; 2]), Error> {
     let lhs = inputs.tensor("lhs")?;
-    let rhs = inputs.of_rank(lhs.shape.len(), "rhs")?;
+    let rhs = inputs.factor(lhs.shape.len(), "rhs")?;
     let shape = result_shape(lhs.shape, rhs.shape).map_err(|cause| inputs.mismatch(cause, &lhs, &rhs))?;
     let space = result_space(&shape, lhs.last_extent());
-    Ok((Outline::of_one(Spec::new(shape, lhs.dtype), space), [lhs, rhs]))
+    Ok((Outline::of_one(Spec::new(shape, common_type(lhs.dtype, rhs.dtype).unwrap_or(lhs.dtype)), space), [lhs, rhs]))
 }
 
-fn on_burns_kernel(lhs: &CubeTensor, rhs: &CubeTensor) -> CubeTensor {
-    CubeBackend::float_matmul(readable(lhs.clone()), readable(dequantized(rhs.clone(), lhs.dtype)))
+/// Mixed precision runs in f32.
+fn on_burns_kernel(lhs: &CubeTensor, rhs: &CubeTensor, result: DType) -> CubeTensor {
+    let factors = [lhs.clone(), dequantized(rhs.clone(), lhs.dtype)].map(readable);
+    let common = if factors.iter().all(|it| it.dtype == result) { result } else { DType::F32 };
+    let [lhs, rhs] = factors.map(|it| CubeBackend::float_cast(it, common.into()));
+    CubeBackend::float_cast(CubeBackend::float_matmul(lhs, rhs), result.into())
 }

@@ -10,13 +10,17 @@ mod convolution;
 mod custom;
 mod dispatch;
 mod dropout;
+mod experts;
 mod gated;
+mod grouped;
 mod linear;
 mod lora;
 mod loss;
 mod matmul;
 mod norm;
 mod packed;
+mod pooling;
+mod projections;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod rotary;
@@ -27,12 +31,14 @@ mod softmax;
 mod tests;
 
 pub(crate) use attention::{Attend, Extras};
-pub use attention::{attention, try_attention};
+pub use attention::{attention, try_attention, varlen_attention};
 pub use cache::KvCache;
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub(crate) use dispatch::{leave_to_burn, or_panic};
+pub use experts::gated_experts;
 pub use gated::gated_linear;
+pub use grouped::{grouped_matmul, try_grouped_matmul};
 pub(crate) use linear::activate;
 pub use linear::{linear, linear_with};
 pub use lora::lora_linear;
@@ -41,8 +47,13 @@ pub use loss::{
     sharded_linear_cross_entropy,
 };
 pub use matmul::{matmul, matmul_accumulate, matmul_plans, matmul_with, try_matmul};
-pub use norm::{BatchNormOutput, add_layer_norm, add_rms_norm, batch_norm, dropout_add_layer_norm, group_norm, layer_norm, rms_norm, try_layer_norm, try_rms_norm};
+pub use norm::{
+    BatchNormOutput, add_layer_norm, add_rms_norm, batch_norm, dropout_add_layer_norm, group_norm, layer_norm,
+    rms_norm, try_layer_norm, try_rms_norm,
+};
 pub use packed::{PackedWeight, pack, pack_with, packed_linear};
+pub use pooling::{masked_mean, varlen_mean};
+pub(crate) use projections::projections;
 pub use rotary::{Pairing, rotary};
 pub use softmax::{log_softmax, softmax, try_log_softmax, try_softmax};
 

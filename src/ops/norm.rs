@@ -141,7 +141,8 @@ pub fn batch_norm<const D: usize>(
     beta: Tensor<1>,
     epsilon: f64,
 ) -> Result<BatchNormOutput<D>, Error> {
-    let mut results = normalise(Normalise::new(Kind::Batch, epsilon), (input, None), [Some(gamma), Some(beta)])?.results::<D>();
+    let mut results =
+        normalise(Normalise::new(Kind::Batch, epsilon), (input, None), [Some(gamma), Some(beta)])?.results::<D>();
     let [mean, variance] = [(); 2].map(|()| Tensor::from_dispatch(results.remove(1)).detach());
     Ok(BatchNormOutput { output: Tensor::from_dispatch(results.remove(0)), mean, variance })
 }

@@ -229,7 +229,7 @@ impl Op for PackedLinear {
 
 /// Takes a stored weight, and describes it without its padding.
 fn take_packed<'i: 'd, 'd>(inputs: &mut Check<'i>, dims: &'d [usize; 2]) -> Result<Named<'d>, Error> {
-    let mut weight: Named<'d> = inputs.of_rank(2, "the packed weight")?;
+    let mut weight: Named<'d> = inputs.parameter(2, "the packed weight")?;
     let holds = weight.shape.iter().zip(dims).all(|(stored, extent)| stored >= extent);
     inputs.shape(holds, || format!("the packed weight is {:?}, which cannot hold {dims:?}", weight.shape))?;
     weight.shape = dims;

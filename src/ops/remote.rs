@@ -32,7 +32,10 @@ use serde::Deserialize;
 
 pub use super::dispatch::remote::attach;
 use super::dispatch::{Op, server};
-use super::{attention, cache, convolution, gated, linear, loss, matmul, norm, packed, rotary, softmax};
+use super::{
+    attention, cache, convolution, experts, gated, grouped, linear, loss, matmul, norm, packed, pooling, projections,
+    rotary, softmax,
+};
 
 /// The server's side of the custom ops, for `RemoteServer::with_custom_ops`. Register any of your own in it.
 ///
@@ -65,8 +68,10 @@ known![
     attention::Attend,
     cache::Append,
     convolution::Convolve,
+    experts::GatedExperts,
     gated::Gated,
     gated::Multiply,
+    grouped::GroupedMatmul,
     linear::Linear,
     loss::CrossEntropy,
     loss::LinearCrossEntropy,
@@ -76,6 +81,8 @@ known![
     packed::Pack,
     packed::PackedLinear,
     packed::Unpack,
+    pooling::MaskedMean,
+    projections::Projections,
     rotary::Rotary,
     softmax::Softmax,
 ];

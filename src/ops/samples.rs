@@ -55,9 +55,7 @@ pub fn run_named(
     let (op, inputs): (Box<dyn Op>, _) = match name {
         "linear" => (Box::new(Linear { activation: Activation::Gelu }), floats(&[&[m, k], &[k, n], &[n]])),
         "softmax" => (Box::new(Softmax { dim: 1, log: false }), floats(&[&[m, k]])),
-        "layer-norm" => {
-            (Box::new(Normalise::new(Kind::Layer, 1e-5)), floats(&[&[m, k], &[k], &[k]]))
-        }
+        "layer-norm" => (Box::new(Normalise::new(Kind::Layer, 1e-5)), floats(&[&[m, k], &[k], &[k]])),
         "rotary" => (Box::new(Rotary { pairing: Pairing::Halves }), floats(&[&[m, k], &[m, k / 2], &[m, k / 2]])),
         "gated-linear" => {
             let op = Gated { activation: Activation::Silu, has_biases: false };

@@ -51,7 +51,10 @@ fn cases(tokens: usize, features: usize, classes: usize) -> [Case; OPS] {
     [
         case(Softmax { dim: 1, log: false }, &[rows]),
         case(Softmax { dim: 0, log: true }, &[rows]),
-        Case { results: 2, ..case(Normalise { adds: true, ..Normalise::new(Kind::Layer, 1e-5) }, &[rows, rows, each, each]) },
+        Case {
+            results: 2,
+            ..case(Normalise { adds: true, ..Normalise::new(Kind::Layer, 1e-5) }, &[rows, rows, each, each])
+        },
         case(Linear { activation: Activation::Gelu }, &[hidden, weight, each]),
         Case { is_loss: true, ..case(loss(), &[rows]) },
         Case { is_loss: true, ..case(LinearCrossEntropy { loss: loss(), is_sharded: false }, &[hidden, weight, each]) },

@@ -188,7 +188,7 @@ pub fn product(signature: &Signature, mut buffer: impl FnMut(usize) -> Handle) -
         &Strided::new(&lhs, &Metadata::new([m, k], left)),
         &Strided::new(&rhs, &Metadata::new([k, n], [right[1], right[0]])),
         &[],
-        signature.element,
+        [signature.element; 2],
     )
 }
 

@@ -67,6 +67,10 @@ pub fn eviction_bytes(hardware: &Hardware) -> usize {
     hardware.max_buffer_bytes.min(if hardware.class == Class::Gpu { 128 << 20 } else { 32 << 20 })
 }
 
+pub fn launch_cycles(hardware: &Hardware) -> f64 {
+    rates(hardware).launch
+}
+
 pub fn launch(hardware: &Hardware) -> Duration {
     Duration::from_secs_f64(rates(hardware).launch / rates(hardware).hertz)
 }

@@ -43,6 +43,11 @@ pub trait Family: Send + Sync {
     /// Every unsplit plan worth ranking, with what one step of it asks. The tuner tries each with every merge.
     fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)>;
 
+    /// Whether those plans come with their own merges, so that no other is tried.
+    fn names_merges(&self) -> bool {
+        false
+    }
+
     /// The plans, with their merges, under which a row's bits do not depend on its batch.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)>;
 

@@ -34,6 +34,8 @@ pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determ
     };
     if determinism == Determinism::BatchInvariant {
         family.batch_invariant(bucket, hardware).iter().for_each(|(plan, demand)| consider(*plan, demand));
+    } else if family.names_merges() {
+        family.kernels(bucket, hardware).iter().for_each(|(plan, demand)| consider(*plan, demand));
     } else {
         for (kernel, demand) in family.kernels(bucket, hardware) {
             merges(&kernel.partitioning, bucket, hardware)

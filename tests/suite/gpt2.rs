@@ -10,10 +10,11 @@ use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
 use serde_json::json;
 
 use crate::engine::checkpoint::Checkpoint;
-use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::decoder::Decoder;
 use crate::engine::finetuning::{Finetuning, windows};
 use crate::engine::model::{Gpt2, tokens};
 use crate::engine::pretrained::Pretrained;
+use crate::greedy::greedy;
 use crate::process::{FORCED, installed};
 use crate::runs::{Origin, RunFolder};
 use crate::support::calls_on_tiles;
@@ -125,15 +126,15 @@ fn fine_tuning_goes_on_from_a_checkpoint_as_if_it_had_never_stopped() {
     installed(FORCED, || {
         let ([sharded, whole], [device, host]) =
             (published(), [Device::default(), Device::flex()].map(Device::autodiff));
-        let expected = learn(Finetuning::new(whole.load(&host).unwrap()), 5, &host).1;
-        let (training, first) = learn(Finetuning::new(sharded.load(&device).unwrap()), 2, &device);
+        let expected = learn(Finetuning::new(whole.load(&host).unwrap(), None), 5, &host).1;
+        let (training, first) = learn(Finetuning::new(sharded.load(&device).unwrap(), None), 2, &device);
         assert_same_curve(&first, &expected[..2]);
 
         save(&training, Path::new("saved"), &sharded).unwrap();
         STORED.extract("stored").unwrap();
         for (folder, stays) in [(Path::new("saved"), false), (Path::new("stored"), true)] {
             let latest = Checkpoint::latest(folder).unwrap().unwrap();
-            let resumed = latest.resume(&sharded, &Origin::default(), &device).unwrap();
+            let resumed = latest.resume(&sharded, &Origin::default(), None, &device).unwrap();
             let (training, later) = learn(resumed, 3, &device);
             assert_same_curve(&later, &expected[2..]);
             save(&training, folder, &sharded).unwrap();
@@ -151,7 +152,7 @@ fn a_checkpoint_gives_way_to_no_spoiled_weights_and_fits_no_other_model() {
     let path = folder.path();
     publish(path);
     let mut pretrained = Pretrained::find(path.to_str().unwrap()).unwrap();
-    let training = learn(Finetuning::new(pretrained.load(&host).unwrap()), 1, &host).0;
+    let training = learn(Finetuning::new(pretrained.load(&host).unwrap(), None), 1, &host).0;
     let folder = RunFolder::open(path).unwrap();
     Checkpoint::save(&training, &folder, &pretrained, &Origin::default()).unwrap();
 
@@ -159,7 +160,7 @@ fn a_checkpoint_gives_way_to_no_spoiled_weights_and_fits_no_other_model() {
     let refusal = Checkpoint::save(&spoiled, &folder, &pretrained, &Origin::default()).unwrap_err();
     assert!(format!("{refusal:#}").contains("no longer finite"));
     let kept = Checkpoint::latest(path).unwrap().unwrap();
-    assert_eq!(kept.resume(&pretrained, &Origin::default(), &host).unwrap().step, 1);
+    assert_eq!(kept.resume(&pretrained, &Origin::default(), None, &host).unwrap().step, 1);
 
     pretrained.config.n_head = 4;
     assert!(format!("{:#}", kept.load(&pretrained, &host).unwrap_err()).contains("other tokens or heads"));

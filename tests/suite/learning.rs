@@ -66,7 +66,7 @@ fn gradient_checkpointing_and_accumulation_pass_through_the_fused_ops() {
         let ((config, weights), [device, host]) =
             (small_gpt(), [Device::default(), Device::flex()].map(Device::autodiff));
         let device = device.gradient_checkpointing();
-        let fused = FusedGpt::new(&config, &device).load_record(weights.clone());
+        let fused = FusedGpt::from(config.init(&device)).load_record(weights.clone());
         let actual = fit(fused, &[device], ("tiles", 2), |it| it.gradient_checkpointing().grads_accumulation(2));
         let expected =
             fit(config.init(&host).load_record(weights), &[host], ("host", 2), |it| it.grads_accumulation(2));

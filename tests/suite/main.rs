@@ -2,6 +2,9 @@
 
 mod attention;
 mod bad_requests;
+#[path = "../../examples/embed/engine/mod.rs"]
+#[allow(dead_code, reason = "only the example has a command line")]
+mod bert;
 #[path = "../../examples/common/bits.rs"]
 mod bits;
 #[path = "../../examples/common/cnn.rs"]
@@ -41,6 +44,8 @@ mod fused_ops;
 #[path = "../../examples/common/gpt/mod.rs"]
 mod gpt;
 mod gpt2;
+#[path = "../../examples/common/greedy.rs"]
+mod greedy;
 mod half_precision;
 mod hard_cases;
 #[path = "../../examples/common/hub.rs"]
@@ -57,6 +62,8 @@ mod llama;
 mod llama_engine;
 mod losses;
 mod machinery;
+#[path = "../../examples/common/mixed.rs"]
+mod mixed;
 mod model_files;
 mod modules;
 mod packed_weights;

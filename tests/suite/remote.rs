@@ -63,7 +63,10 @@ fn stock_and_fused_models_train_on_the_servers_tile_kernels() {
         let expected = losses(stock(&host), &host);
         assert_same_curve(&losses(stock(&device), &device), &expected);
         remote::attach(&device).unwrap();
-        assert_same_curve(&losses(FusedGpt::new(&config, &device).load_record(weights.clone()), &device), &expected);
+        assert_same_curve(
+            &losses(FusedGpt::from(config.init(&device)).load_record(weights.clone()), &device),
+            &expected,
+        );
         assert!(burn_tile::report().rows().is_empty(), "{}", burn_tile::report());
 
         let (device, x, w) = (device.without_autodiff(), Host::integers([3, 50], 1), Host::integers([50, 40], 2));

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
@@ -12,6 +11,7 @@ use burn_ir::{FloatOperationIr, OperationIr};
 use crate::corpus;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
+use crate::mixed::Optimizer;
 use crate::process::{EMULATED, FORCED, installed};
 use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
 
@@ -50,7 +50,7 @@ pub fn assert_same_curve(actual: &[f32], expected: &[f32]) {
 }
 
 pub fn losses(mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
-    let mut optimizer = AdamWConfig::new().init();
+    let mut optimizer = Optimizer::new(None, device);
     let mut random = fastrand::Rng::with_seed(0);
     let mut losses = Vec::new();
     for _ in 0..STEPS {
@@ -106,7 +106,7 @@ fn the_fused_model_follows_the_stock_loss_curve() {
         let config = GptConfig::new(CONTEXT, 16, 2, 2);
         host.seed(0);
         let weights = config.init(&host).into_record();
-        let actual = losses(FusedGpt::new(&config, &device).load_record(weights.clone()), &device);
+        let actual = losses(FusedGpt::from(config.init(&device)).load_record(weights.clone()), &device);
         let expected = losses(config.init(&host).load_record(weights), &host);
         assert_same_curve(&actual, &expected);
         assert_eq!(

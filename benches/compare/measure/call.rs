@@ -26,6 +26,14 @@ impl<const D: usize> From<Tensor<D>> for Held {
 }
 
 impl Held {
+    /// Has all of them computed, where the two sides hold them in different shapes. It reads as one zero.
+    pub fn keeping(gradients: burn::tensor::Gradients) -> Self {
+        Self(Box::new(move || {
+            drop(gradients);
+            TensorData::from([0.0])
+        }))
+    }
+
     pub fn read(self) -> Vec<f64> {
         self.0().iter().collect()
     }
@@ -40,6 +48,7 @@ pub struct Loaded {
     pub samples: Vec<Vec<f64>>,
     /// The most device memory in use during that call, beyond the operands and the results.
     pub extra_bytes: u64,
+    pub launches: usize,
 }
 
 impl Loaded {
@@ -76,7 +85,7 @@ pub fn time_batch<T>(device: &Device, result_bytes: usize, mut call: impl FnMut(
     }))
 }
 
-/// Runs a workload twice, since its first call also tunes. Gives the bytes of its results too.
+/// Runs a workload three times: to tune, for its values and its memory, and to count its launches. Gives the bytes of its results too.
 pub fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Loaded, usize)> {
     const SAMPLES: usize = 64;
     call().into_iter().for_each(|result| drop(result.read()));
@@ -84,8 +93,6 @@ pub fn sample(call: &mut Call, client: &Client, device: &Device) -> Result<(Load
     let values: Vec<Vec<f64>> = results.into_iter().map(Held::read).collect();
     let result_bytes: usize = values.iter().map(|it| 4 * it.len()).sum();
     let spread = |values: &Vec<f64>| (0..SAMPLES).map(|nth| values[nth * (values.len() - 1) / (SAMPLES - 1)]).collect();
-    Ok((
-        Loaded { samples: values.iter().map(spread).collect(), extra_bytes: peak.saturating_sub(result_bytes as u64) },
-        result_bytes,
-    ))
+    let (samples, extra_bytes) = (values.iter().map(spread).collect(), peak.saturating_sub(result_bytes as u64));
+    Ok((Loaded { samples, extra_bytes, launches: burn_tile::profile(device, call).1.launches().len() }, result_bytes))
 }

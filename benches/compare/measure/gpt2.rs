@@ -9,10 +9,11 @@ use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 
 use super::memory::peak_bytes;
-use crate::engine::decoder::{Decoder, greedy};
+use crate::engine::decoder::Decoder;
 use crate::engine::finetuning::{Finetuning, windows};
 use crate::engine::model::Gpt2;
 use crate::engine::pretrained::Pretrained;
+use crate::greedy::greedy;
 
 const PROMPT: &str = "The best way to learn a language is";
 const TEXT: &str = include_str!("../../../LICENSE-APACHE");
@@ -69,7 +70,7 @@ impl Session {
                 Ok(Outcome { seconds: start.elapsed().as_secs_f64() / DECODED as f64, tokens, ..Outcome::default() })
             }
             Task::FirstStep(model) => {
-                self.training = Some(Finetuning::new(self.load(&model, TEXT, &device.clone().autodiff())?));
+                self.training = Some(Finetuning::new(self.load(&model, TEXT, &device.clone().autodiff())?, None));
                 self.step(device)
             }
             Task::Weigh => {

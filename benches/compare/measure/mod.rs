@@ -4,13 +4,17 @@ pub mod accuracy;
 pub mod attention;
 pub mod call;
 pub mod convolution;
+mod encoder;
+pub mod experts;
 pub mod first_calls;
 pub mod gpt2;
 mod host;
+pub mod layers;
 pub mod linear;
 mod llama;
 mod memory;
 pub mod product;
+mod resnet;
 pub mod roofline;
 pub mod workload;
 

@@ -10,11 +10,13 @@ use burn::tensor::activation;
 use burn_tile::{nn, ops};
 use serde::{Deserialize, Serialize};
 
-use super::call::{Call, noise};
-use super::{attention, convolution, linear};
+use super::call::{Call, Held, noise};
+use super::{attention, convolution, encoder, experts, layers, linear, resnet};
+use crate::bert::model::Form;
 use crate::cnn::Cnn;
 use crate::gpt::fused::FusedGpt;
-use crate::gpt::{GptConfig, LanguageModel};
+use crate::gpt::{Gpt, GptConfig, LanguageModel, inputs_and_targets};
+use crate::mixed::{Mixed, Optimizer, activations};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reduction {
@@ -47,6 +49,17 @@ pub enum Workload {
     Head([usize; 3]),
     /// One step of the training example, with its default settings.
     GptStep,
+    /// The same model's forward and backward pass, on the fused modules.
+    GptGradients(Option<Mixed>),
+    MiniLm(Form, usize),
+    /// A head with most targets ignored, or if so told with only the others.
+    SparseHead([usize; 3], bool),
+    Experts(experts::Layer),
+    EmbeddingGradient(layers::EmbeddingGradient),
+    ChannelNorm(layers::ChannelNorm),
+    OtherConvolution(layers::OtherConvolution, convolution::Pass),
+    /// The images in a batch, and their side.
+    ResNetStep([usize; 2]),
     Convolve(convolution::Layer, convolution::Pass),
     /// One step of the vision example's model, at its default batch and size.
     CnnStep,
@@ -82,16 +95,18 @@ impl Workload {
                     vec![loss.into(), hidden.grad(&gradients).unwrap().into(), weight.grad(&gradients).unwrap().into()]
                 })
             }
-            Self::GptStep => {
-                let config = GptConfig::new(64, 64, 2, 2);
-                let host = Device::flex();
-                host.seed(0);
-                let weights = config.init(&host).into_record();
-                match fused {
-                    true => steps(FusedGpt::new(&config, &tracked).load_record(weights), tracked),
-                    false => steps(config.init(&tracked).load_record(weights), tracked),
-                }
+            Self::GptStep if fused => steps(FusedGpt::from(gpt(&tracked)), tracked),
+            Self::GptStep => steps(gpt(&tracked), tracked),
+            Self::GptGradients(mixed) => {
+                gradients(FusedGpt::from(gpt(&tracked)).with_activations(activations(mixed)), tracked)
             }
+            Self::MiniLm(form, scale) => encoder::minilm(if fused { form } else { Form::Plain }, scale, device),
+            Self::SparseHead(shape, only_live) => encoder::sparse_head(shape, only_live, &tracked),
+            Self::Experts(layer) => layer.prepare(fused, &tracked),
+            Self::EmbeddingGradient(it) => it.prepare(device),
+            Self::ChannelNorm(it) => it.prepare(fused, &tracked),
+            Self::OtherConvolution(layer, pass) => layer.prepare(pass, device),
+            Self::ResNetStep(size) => resnet::steps(size, tracked),
             Self::Convolve(layer, pass) => layer.prepare(pass, device),
             Self::CnnStep => cnn_steps(tracked),
             Self::Linear(layer) => layer.prepare(fused, device),
@@ -123,6 +138,16 @@ impl fmt::Display for Workload {
             Self::Head([tokens, features, classes]) => write!(f, "Head {tokens}x{features}x{classes}"),
             Self::GptStep => write!(f, "GPT step"),
             Self::Convolve(layer, pass) => write!(f, "{pass:?} {layer}"),
+            Self::GptGradients(mixed) => write!(f, "GPT gradients, {} activations", activations(*mixed).name()),
+            Self::MiniLm(form, _) => write!(f, "MiniLM, {form:?}"),
+            Self::SparseHead([tokens, features, classes], _) => {
+                write!(f, "Head {tokens}x{features}x{classes}, 85% ignored")
+            }
+            Self::Experts(layer) => layer.fmt(f),
+            Self::EmbeddingGradient(it) => write!(f, "{} tokens into {}x{}", it.tokens, it.rows, it.width),
+            Self::ChannelNorm(it) => it.fmt(f),
+            Self::OtherConvolution(layer, pass) => write!(f, "{pass:?} {layer}"),
+            Self::ResNetStep([batch, side]) => write!(f, "ResNet-18 step, {batch}x{side}x{side}"),
             Self::CnnStep => write!(f, "CNN step"),
             Self::Linear(layer) => write!(f, "{layer:?}"),
             Self::Attend(problem) => problem.fmt(f),
@@ -186,12 +211,31 @@ fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Ca
     })
 }
 
-fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
-    let text = include_bytes!("../../../examples/common/alice.txt");
-    let (mut model, mut optimizer, mut random) = (Some(model), AdamWConfig::new().init(), fastrand::Rng::with_seed(0));
+const TEXT: &[u8] = include_bytes!("../../../examples/common/alice.txt");
+
+fn gpt(device: &Device) -> Gpt {
+    let (config, host) = (GptConfig::new(64, 64, 2, 2), Device::flex());
+    host.seed(0);
+    config.init(device).load_record(config.init(&host).into_record())
+}
+
+fn windows(random: &mut fastrand::Rng) -> Vec<&'static [u8]> {
+    (0..32).map(|_| &TEXT[random.usize(..TEXT.len() - 64)..][..=64]).collect()
+}
+
+fn gradients(model: impl LanguageModel + 'static, device: Device) -> Call {
+    let (bytes, targets) = inputs_and_targets(&windows(&mut fastrand::Rng::with_seed(0)), &device);
     Box::new(move || {
-        let windows: Vec<&[u8]> = (0..32).map(|_| &text[random.usize(..text.len() - 64)..][..=64]).collect();
-        let (learnt, loss) = model.take().unwrap().learn(&windows, &mut optimizer, 5e-3, &device);
+        let loss = model.loss(bytes.clone(), targets.clone());
+        vec![Held::keeping(loss.backward()), loss.into()]
+    })
+}
+
+fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
+    let (mut model, mut optimizer, mut random) =
+        (Some(model), Optimizer::new(None, &device), fastrand::Rng::with_seed(0));
+    Box::new(move || {
+        let (learnt, loss) = model.take().unwrap().learn(&windows(&mut random), &mut optimizer, 5e-3, &device);
         model = Some(learnt);
         vec![Tensor::<1>::from_data([loss], &device).into()]
     })

@@ -1,13 +1,15 @@
 //! A byte-level GPT made of Burn's stock modules. Nothing in this file knows of `burn-tile`.
 
+pub mod experts;
 pub mod fused;
 
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{Embedding, EmbeddingConfig, Initializer, LayerNorm, LayerNormConfig, Linear, LinearConfig};
-use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
+
+use crate::mixed::Optimizer;
 
 pub const VOCABULARY: usize = 256;
 
@@ -67,11 +69,10 @@ pub trait LanguageModel: Module {
     fn loss(&self, bytes: Tensor<2, Int>, targets: Tensor<1, Int>) -> Tensor<1>;
 
     /// One optimiser step on windows of equal length, each predicting its own next bytes. Returns the loss.
-    fn learn(self, windows: &[&[u8]], optimizer: &mut ModuleOptimizer, rate: f64, device: &Device) -> (Self, f32) {
+    fn learn(self, windows: &[&[u8]], optimizer: &mut Optimizer, rate: f64, device: &Device) -> (Self, f32) {
         let (bytes, targets) = inputs_and_targets(windows, device);
         let loss = self.loss(bytes, targets);
-        let gradients = GradientsParams::from_grads(loss.backward(), &self);
-        (optimizer.step(rate, self, gradients), loss.into_scalar())
+        (optimizer.descend(rate, self, loss.clone()), loss.into_scalar())
     }
 }
 

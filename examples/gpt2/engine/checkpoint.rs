@@ -5,14 +5,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use burn::optim::OptimizerRecord;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
+use burn_tile::optim::Scaling;
 use serde::{Deserialize, Serialize};
 
 use super::finetuning::Finetuning;
 use super::model::Gpt2;
 use super::pretrained::Pretrained;
 use crate::bits::Bits;
+use crate::mixed::{Mixed, Optimizer};
 use crate::runs::{Origin, RunFolder, ensure_finite};
 
 const FORMAT: u32 = 3;
@@ -28,6 +31,8 @@ struct About {
     origin: Option<Origin>,
     /// From format 3 on. The model then has quantized weights, and adapters beside them.
     bits: Option<Bits>,
+    /// Of a run with f16 activations.
+    scaling: Option<Scaling>,
 }
 
 pub struct Checkpoint {
@@ -39,11 +44,15 @@ impl Checkpoint {
     /// Adds one to `folder`, and then removes those before it.
     pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &Pretrained, origin: &Origin) -> Result<()> {
         let (fingerprint, origin) = (pretrained.fingerprint(), Some(origin.clone()));
-        let about = About { format: FORMAT, fingerprint, origin, bits: training.bits };
+        let (moments, scaling) = match &training.optimizer {
+            Optimizer::Plain(it) => (it.to_record(), None),
+            Optimizer::Scaled(it) => (it.to_record(), Some(it.scaling())),
+        };
+        let about = About { format: FORMAT, fingerprint, origin, bits: training.bits, scaling };
         folder.add(name(training.step), |path| {
             fs::create_dir(path)?;
             training.model.clone().into_record().save(path.join(MODEL))?;
-            training.optimizer.save(path.join(OPTIMIZER))?;
+            moments.save(path.join(OPTIMIZER))?;
             for record in [MODEL, OPTIMIZER] {
                 ensure_finite(&path.join(record)).context("training diverged; try a lower --learning-rate")?;
             }
@@ -96,14 +105,27 @@ impl Checkpoint {
         Ok(self.about(pretrained)?.bits)
     }
 
-    pub fn resume(&self, pretrained: &Pretrained, origin: &Origin, device: &Device) -> Result<Finetuning> {
-        origin.ensure_same(self.about(pretrained)?.origin.as_ref(), &self.path)?;
-        let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?);
+    pub fn resume(
+        &self,
+        pretrained: &Pretrained,
+        origin: &Origin,
+        mixed: Option<Mixed>,
+        device: &Device,
+    ) -> Result<Finetuning> {
+        let about = self.about(pretrained)?;
+        origin.ensure_same(about.origin.as_ref(), &self.path)?;
+        let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?, mixed);
         let optimizer = self.read(OPTIMIZER, |path| {
             ensure_finite(path)?;
-            Ok(optimizer.load(path)?)
+            let moments = OptimizerRecord::load(path)?;
+            Ok(match optimizer {
+                Optimizer::Plain(it) => Optimizer::Plain(it.load_record(moments)),
+                Optimizer::Scaled(it) => {
+                    Optimizer::Scaled(Box::new(it.load_record(moments, about.scaling.unwrap_or_default())))
+                }
+            })
         })?;
-        Ok(Finetuning { model, optimizer, step: self.step, bits: self.bits(pretrained)? })
+        Ok(Finetuning { model, optimizer, step: self.step, bits: about.bits })
     }
 
     fn about(&self, pretrained: &Pretrained) -> Result<About> {

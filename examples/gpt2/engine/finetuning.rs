@@ -1,15 +1,15 @@
 //! Training that can stop at any step and go on from there.
 
 use anyhow::{Result, ensure};
-use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 
 use super::model::Gpt2;
 use crate::bits::Bits;
+use crate::mixed::{Mixed, Optimizer, activations};
 
 pub struct Finetuning {
     pub model: Gpt2,
-    pub(super) optimizer: ModuleOptimizer,
+    pub(super) optimizer: Optimizer,
     /// Steps taken so far.
     pub step: usize,
     /// Those of a quantized model, of which only the adapters learn.
@@ -17,20 +17,20 @@ pub struct Finetuning {
 }
 
 impl Finetuning {
-    pub fn new(model: Gpt2) -> Self {
-        Self { model, optimizer: AdamWConfig::new().init(), step: 0, bits: None }
+    pub fn new(mut model: Gpt2, mixed: Option<Mixed>) -> Self {
+        model.activations = activations(mixed);
+        Self { optimizer: Optimizer::new(mixed, &model.wte[0].weight.val().device()), model, step: 0, bits: None }
     }
 
     /// `model` is quantized to `bits`.
-    pub fn of_adapters(model: Gpt2, bits: Bits) -> Self {
-        Self { bits: Some(bits), ..Self::new(model.with_adapters()) }
+    pub fn of_adapters(model: Gpt2, bits: Bits, mixed: Option<Mixed>) -> Self {
+        Self { bits: Some(bits), ..Self::new(model.with_adapters(), mixed) }
     }
 
     /// One step on windows of equal length. Gives the loss before it.
     pub fn learn(mut self, windows: &[&[u32]], rate: f64, device: &Device) -> Result<(Self, f32)> {
         let loss = self.model.loss(windows, device)?;
-        let gradients = GradientsParams::from_grads(loss.backward(), &self.model);
-        self.model = self.optimizer.step(rate, self.model, gradients);
+        self.model = self.optimizer.descend(rate, self.model, loss.clone());
         self.step += 1;
         let loss = loss.try_into_scalar::<f32>()?;
         ensure!(loss.is_finite(), "the loss is {loss} at step {}; try a lower --learning-rate", self.step);

@@ -2,6 +2,7 @@
 
 use burn::nn::{Embedding, EmbeddingConfig, LayerNormConfig, LinearConfig};
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_tile::nn::{LayerNorm, Linear, PackedLinear};
 use burn_tile::ops::{self, Activation, KvCache, LossOptions};
@@ -51,6 +52,8 @@ pub struct Gpt2<L = Linear> {
     pub h: Vec<Block<L>>,
     ln_f: LayerNorm,
     heads: usize,
+    #[module(skip)]
+    pub activations: DType,
 }
 
 #[derive(Module, Debug)]
@@ -130,6 +133,7 @@ impl Gpt2Config {
             h: (0..self.n_layer).map(block).collect(),
             ln_f: norm(),
             heads: self.n_head,
+            activations: DType::F32,
         }
     }
 }
@@ -161,8 +165,8 @@ impl Gpt2 {
             ln_2,
             mlp: Mlp { c_fc: change(mlp.c_fc), c_proj: change(mlp.c_proj) },
         };
-        let Self { wte, wpe, h, ln_f, heads } = self;
-        Gpt2 { wte, wpe, h: h.into_iter().map(block).collect(), ln_f, heads }
+        let Self { wte, wpe, h, ln_f, heads, activations } = self;
+        Gpt2 { wte, wpe, h: h.into_iter().map(block).collect(), ln_f, heads, activations }
     }
 }
 
@@ -172,8 +176,8 @@ impl<L: Layer> Gpt2<L> {
     pub fn hidden(&self, tokens: Tensor<2, Int>, caches: &mut [KvCache]) -> Result<Tensor<3>, burn_tile::Error> {
         let start = caches.first().and_then(|it| it.lengths().first().copied()).unwrap_or(0);
         let positions = Tensor::<1, Int>::arange(start as i64..(start + tokens.dims()[1]) as i64, &tokens.device());
-        let mut stream = self.embed(tokens);
-        let mut branch = self.wpe.forward(positions.unsqueeze()).expand(stream.dims());
+        let mut stream = self.embed(tokens).cast(self.activations);
+        let mut branch = self.wpe.forward(positions.unsqueeze()).cast(self.activations).expand(stream.dims());
         // Each norm also adds the branch before it to the residual stream.
         for (layer, Block { ln_1, attn, ln_2, mlp }) in self.h.iter().enumerate() {
             let (normed, sum) = ln_1.forward_residual(branch, stream);

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_store::burn_pack::Tensor as Stored;
-use burn_store::{FloatCastAdapter, ModuleSnapshot, bridge};
+use burn_store::{FloatCastAdapter, bridge};
 
 use super::model::{Gpt2, Gpt2Config};
 use crate::hub;
@@ -82,13 +82,6 @@ impl Weights {
         });
         let others = self.tensors.iter().filter(|(name, _)| *name != EMBEDDING).map(|(_, tensor)| tensor.clone());
 
-        let (mut model, adapter) = (config.init(device), Box::new(FloatCastAdapter::to(DType::F32)));
-        let outcome = model.apply(others.chain(shards).collect(), None, Some(adapter), false);
-        let missing = outcome.missing.iter().map(|(name, _)| format!("it has no {name}"));
-        let unused = outcome.unused.iter().min().map(|name| format!("its {name} has no place in the config's model"));
-        match outcome.errors.iter().map(ToString::to_string).chain(missing).chain(unused).next() {
-            Some(fault) => Err(anyhow!(fault)),
-            None => Ok(model),
-        }
+        hub::apply(config.init(device), others.chain(shards).collect(), FloatCastAdapter::to(DType::F32))
     }
 }

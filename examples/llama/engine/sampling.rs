@@ -3,6 +3,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 
 use crate::flags;
+use crate::greedy::greedy;
 
 #[derive(Clone, clap::Args)]
 pub struct Sampling {
@@ -39,11 +40,6 @@ impl Sampling {
         let drawn = random.f64() * sums[last];
         ranked[sums.partition_point(|sum| *sum <= drawn).min(last)].0
     }
-}
-
-/// The first of the likeliest tokens.
-pub fn greedy(logits: &[f32]) -> u32 {
-    (0..).zip(logits).min_by(|a, b| b.1.total_cmp(a.1)).map_or(0, |(token, _)| token)
 }
 
 fn probability(text: &str) -> Result<f64> {

@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use burn::backend::DType;
-use burn::backend::ops::FloatTensorOps;
+use burn::backend::ops::{BoolTensorOps, FloatTensorOps};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
 use super::{Loss, in_f32};
 use crate::Reason;
+use crate::bridge::grouped::Gathered;
 use crate::bridge::layout::dense;
-use crate::bridge::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
+use crate::bridge::{Choice, Matmul, checked_element, dense_tensor, dtype, element, whole_buffer};
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
-use crate::kernels::reduce::{Reducer, Values};
-use crate::tile::{Destination, Element, Producer, Rows, Totals, View};
+use crate::tile::{Destination, Element, Producer, Rows};
 use crate::tune::confirm;
 
 /// A chunk starts at a multiple of this many classes, where every device can bind a buffer.
@@ -27,13 +27,14 @@ const CHUNK_BYTES: usize = 96 << 20;
 pub struct Head<'a> {
     hidden: &'a CubeTensor,
     weight: &'a CubeTensor,
-    bias: Option<CubeTensor>,
+    /// In f32, with its own type.
+    bias: Option<(CubeTensor, DType)>,
     first: usize,
 }
 
 impl<'a> Head<'a> {
     pub fn new(hidden: &'a CubeTensor, weight: &'a CubeTensor, bias: Option<&CubeTensor>, first: usize) -> Self {
-        Self { hidden, weight, bias: bias.map(|bias| dense(in_f32(bias))), first }
+        Self { hidden, weight, bias: bias.map(|bias| (dense(in_f32(bias)), bias.dtype)), first }
     }
 
     fn classes(&self) -> usize {
@@ -47,7 +48,7 @@ impl Loss<'_> {
         let states = heads.iter().flat_map(|head| {
             self.chunks(head).map(|classes| self.state(&self.chunk(head, &classes, None)?, head.first + classes.start))
         });
-        self.conclude(&states.collect::<Result<Vec<_>, _>>()?, heads[0].hidden.dtype)
+        self.conclude(&states.collect::<Result<Vec<_>, _>>()?, heads[0].weight.dtype)
     }
 
     /// Those that are `wanted` of the gradients of the hidden states, the weight and the bias. Each chunk
@@ -62,10 +63,13 @@ impl Loss<'_> {
         let factor = CubeBackend::float_mul(in_f32(gradient), share.clone());
         let factor = CubeBackend::float_div_scalar(factor, HEADROOM.into());
         let features = hidden.meta.shape()[1];
-        let element = checked_element(hidden);
+        let of_bias = head.bias.as_ref().map_or(hidden.dtype, |it| it.1);
+        let of_bias = element(of_bias, of_bias)?;
         let for_hidden = wanted[0].then(|| self.tuner.rows(self.tokens, features, Element::F32));
-        let for_weight = wanted[1].then(|| self.tuner.rows(features, head.classes(), element));
-        let for_bias = wanted[2].then(|| self.tuner.rows(1, head.classes(), element));
+        let for_weight = wanted[1].then(|| self.tuner.rows(features, head.classes(), checked_element(head.weight)));
+        let for_bias = wanted[2].then(|| self.tuner.rows(1, head.classes(), of_bias));
+        let ones =
+            wanted[2].then(|| CubeBackend::float_ones([self.tokens, 1].into(), &hidden.device, hidden.dtype.into()));
 
         for classes in self.chunks(head) {
             let gradients = self.chunk(head, &classes, Some(statistics))?;
@@ -81,38 +85,55 @@ impl Loss<'_> {
             if let Some(sums) = &for_hidden {
                 let weight = CubeBackend::float_transpose(columns(head.weight, &classes));
                 let destination = if classes.start == 0 { Destination::Replace } else { Destination::AddTo };
-                Matmul::new(self.tuner, &gradients, &weight)?.run(Choice::Tile, |launch, attempt| {
+                self.times((&gradients).into(), &weight)?.run(Choice::Tile, |launch, attempt| {
                     // A plan that failed before this one has spoiled the sums so far.
                     attempt.reads((classes.start > 0).then_some(&sums.buffer));
                     launch.store_rows(sums, destination)?;
                     attempt.wrote([&sums.buffer])
                 })?;
             }
-            if let Some(rows) = for_weight.as_ref().filter(|_| features > 0) {
-                let hidden = CubeBackend::float_transpose(hidden.clone());
-                Matmul::new(self.tuner, &hidden, &gradients)?.run(Choice::Tile, |launch, attempt| {
+            let sum_over_tokens = |lhs: Gathered<'_>, rows: &Rows| {
+                let matmul = match &self.live {
+                    Some((live, _)) => live.over_rows(lhs, (&gradients).into())?,
+                    None => Matmul::over_tokens(self.tuner, lhs.0, &gradients),
+                };
+                matmul.run(Choice::Tile, |launch, attempt| {
                     launch.store(scaled(rows, launch.width())?)?;
                     attempt.wrote([&rows.buffer])
-                })?;
-            }
-            if let Some(rows) = &for_bias {
-                let sum = Reduce::of_tensor(self.tuner, Reducer::Sum, &gradients, &[0]);
-                sum.run(false, |attempt| {
-                    let launch = sum.task.launch(attempt.plan)?;
-                    let sink = scaled(rows, launch.sink_width())?;
-                    launch.reduce::<Values<View>, _>(sum.terms()?, sink, Totals::default())?;
-                    attempt.wrote([&rows.buffer])
-                })?;
-            }
+                })
+            };
+            for_weight
+                .iter()
+                .filter(|_| features > 0)
+                .try_for_each(|rows| sum_over_tokens(self.gathered(hidden), rows))?;
+            for_bias.iter().zip(&ones).try_for_each(|(rows, ones)| sum_over_tokens(ones.into(), rows))?;
         }
         let for_hidden = for_hidden.map(|sums| {
-            let sums = dense_tensor(hidden, [self.tokens, features], sums.buffer, DType::F32);
+            let mut sums = dense_tensor(hidden, [self.tokens, features], sums.buffer, DType::F32);
+            if let Some((_, permutation)) = self.live.as_ref().filter(|_| features > 0) {
+                let is_ignored = CubeBackend::bool_reshape(self.is_ignored(), [self.tokens, 1].into());
+                let is_ignored = CubeBackend::bool_expand(is_ignored, [self.tokens, features].into());
+                sums = CubeBackend::float_mask_fill(sums, is_ignored, 0.0.into());
+                sums = CubeBackend::float_select(sums, 0, permutation.places.clone());
+            }
             let factor = CubeBackend::float_reshape(factor.clone(), [1, 1].into());
             CubeBackend::float_cast(CubeBackend::float_mul(sums, factor), hidden.dtype.into())
         });
-        let for_weight = for_weight.map(|it| dense_tensor(hidden, [features, head.classes()], it.buffer, hidden.dtype));
-        let for_bias = for_bias.map(|it| dense_tensor(hidden, [head.classes()], it.buffer, hidden.dtype));
+        let for_weight =
+            for_weight.map(|it| dense_tensor(hidden, [features, head.classes()], it.buffer, head.weight.dtype));
+        let for_bias = for_bias.map(|it| dense_tensor(hidden, [head.classes()], it.buffer, dtype(of_bias)));
         Ok([for_hidden, for_weight, for_bias])
+    }
+
+    fn gathered<'t>(&'t self, by_token: &'t CubeTensor) -> Gathered<'t> {
+        Gathered(by_token, self.live.as_ref().map(|it| &it.1.order))
+    }
+
+    fn times<'t>(&'t self, rows: Gathered<'t>, weight: &'t CubeTensor) -> Result<Matmul<'t>, Reason> {
+        match &self.live {
+            Some((live, _)) => live.times(rows, weight, false),
+            None => Matmul::new(self.tuner, rows.0, weight),
+        }
     }
 
     /// Ranges of the head's own columns.
@@ -132,17 +153,21 @@ impl Loss<'_> {
         statistics: Option<&CubeTensor>,
     ) -> Result<CubeTensor, Reason> {
         let weight = columns(head.weight, classes);
-        let matmul = Matmul::new(self.tuner, head.hidden, &weight)?;
-        let (element, dtype) =
-            if statistics.is_some() { (matmul.product.element(), weight.dtype) } else { (Element::F32, DType::F32) };
+        let matmul = self.times(self.gathered(head.hidden), &weight)?;
+        let (element, dtype) = if statistics.is_some() {
+            (matmul.product.element(), head.hidden.dtype)
+        } else {
+            (Element::F32, DType::F32)
+        };
         matmul.run(Choice::Tile, |launch, attempt| {
             let rows = self.tuner.rows(self.tokens, classes.len(), element);
             let sink = rows.sink::<Chunk>(launch.width(), &self.tuner.hardware, |width| {
-                let [bias, statistics] = [head.bias.as_ref(), statistics].map(|it| it.map(whole_buffer));
+                let [bias, statistics] =
+                    [head.bias.as_ref().map(|it| &it.0), statistics].map(|it| it.map(whole_buffer));
                 let targets = self.targets(head.first + classes.start);
                 ChunkLaunch::new(rows.argument(), bias.into(), statistics.into(), targets, classes.len() / width)
             })?;
-            let others = head.bias.iter().chain(statistics).chain([&self.labels]);
+            let others = head.bias.iter().map(|it| &it.0).chain(statistics).chain([&self.labels]);
             attempt.reads(others.map(|it| &it.handle));
             launch.store(sink)?;
             attempt.wrote([&rows.buffer])?;

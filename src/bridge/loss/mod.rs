@@ -2,12 +2,13 @@
 
 mod head;
 
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{DType, FloatDType};
+use burn::backend::ops::{BoolTensorOps, FloatTensorOps, IntTensorOps};
+use burn::backend::{BoolDType, DType, FloatDType, IntDType};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 pub use head::{CHUNK_GRAIN, Head};
 
+use super::grouped::{Grouped, Permutation};
 use super::layout::dense;
 use super::rows::{Axes, Task};
 use super::{dense_tensor, whole_buffer};
@@ -22,12 +23,30 @@ pub struct Loss<'a> {
     smoothing: f32,
     tokens: usize,
     classes: usize,
+    /// If the tokens that count have been put first, as one group. The labels and the statistics are then in that order.
+    live: Option<(Grouped<'a>, Permutation)>,
 }
 
 impl<'a> Loss<'a> {
     /// There is at least one class.
     pub fn new(tuner: &'a Tuner, labels: &CubeTensor, classes: usize, smoothing: f32) -> Self {
-        Self { tuner, labels: dense(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes }
+        Self { tuner, labels: dense(labels.clone()), smoothing, tokens: labels.meta.shape()[0], classes, live: None }
+    }
+
+    /// For [heads](Head), which then do no work for ignored tokens.
+    pub fn skipping_ignored(self) -> Result<Self, Reason> {
+        if self.tokens == 0 {
+            return Ok(self);
+        }
+        let is_ignored = CubeBackend::bool_into_int(self.is_ignored(), IntDType::I32);
+        let (mut live, permutation) = Grouped::of_choices(self.tuner, &is_ignored, 1)?;
+        live.fills_rest = false;
+        let labels = dense(CubeBackend::int_select(self.labels.clone(), 0, permutation.order.clone()));
+        Ok(Self { labels, live: Some((live, permutation)), ..self })
+    }
+
+    fn is_ignored(&self) -> CubeTensor {
+        CubeBackend::int_equal_elem(self.labels.clone(), i64::from(IGNORED).into(), BoolDType::U32)
     }
 
     /// The loss, the statistics, and the inverse count of tokens.
@@ -58,7 +77,8 @@ impl<'a> Loss<'a> {
     fn state(&self, logits: &CubeTensor, first: usize) -> Result<CubeTensor, Reason> {
         let axes = Axes::tokens(logits.meta.shape());
         let x = axes.operand(logits);
-        let reduction = RowReduction::new(CHUNK_COMBINER, x.element, axes.dense(), true);
+        let live_rows = self.live.as_ref().map(|it| it.0.starts.clone());
+        let reduction = RowReduction { live_rows, ..RowReduction::new(CHUNK_COMBINER, x.element, axes.dense(), true) };
         let task = Task::reducing(self.tuner, "cross-entropy", reduction, &[&x]).with_inputs([&self.labels.handle]);
         let (states, ()) = task.with_result([self.tokens, CHUNK_WORDS], Element::F32).run(&|launch, states| {
             let terms = LogitsLaunch::new(x.view(), self.targets(first));

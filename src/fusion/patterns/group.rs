@@ -17,6 +17,7 @@ use crate::fusion::context::{peek, shape};
 use crate::fusion::segment::Context;
 use crate::fusion::trace::ONE;
 use crate::kernels::formula::{Formula, Node, Unary};
+use crate::kernels::matmul;
 use crate::tune::Tuner;
 
 /// Each is a copy of the mainloop in the kernel.
@@ -188,7 +189,9 @@ fn run(
 ) -> Option<Vec<CubeTensor>> {
     let all = |each: &mut dyn Iterator<Item = &TensorIr>| each.map(|it| peek(context, it)).collect::<Option<Vec<_>>>();
     let inputs = all(&mut layers.iter().map(|it| &it.product.lhs))?;
-    inputs.iter().all(|it| is_same_tensor(it, &inputs[0])).then_some(())?;
+    // With more, each layer is worth its own choice of kernel, Burn's among them.
+    let has_few_rows = inputs[0].meta.num_elements() <= matmul::Group::MAX_ROWS * inputs[0].meta.shape().last()?;
+    (has_few_rows && inputs.iter().all(|it| is_same_tensor(it, &inputs[0]))).then_some(())?;
     let (weights, biases) =
         (all(&mut layers.iter().map(|it| &it.product.rhs))?, all(&mut layers.iter().filter_map(|it| it.bias))?);
     Layers::new(tuner, &inputs[0], &weights, &biases, gate)?.compute().ok()

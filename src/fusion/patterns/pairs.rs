@@ -118,8 +118,8 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
     };
     let parts = [0, 1].map(|first| {
         let [[a, b], [c, d]] = [0, 1].map(|nth| {
-            let signs = [0, 1]
-                .map(|row| turned.read_strided(&matrix, &everywhere, row * down + (2 * first + nth) * across));
+            let signs =
+                [0, 1].map(|row| turned.read_strided(&matrix, &everywhere, row * down + (2 * first + nth) * across));
             let mixed = sum_of_products(&mut turned, [pair[0], signs[0], pair[1], signs[1]]);
             [mixed, turned.read_along(&table, of_table.clone(), first * feature + nth * term)]
         });

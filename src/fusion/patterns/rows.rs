@@ -38,7 +38,9 @@ impl Step {
             Ir::NumericFloat(_, Numeric::SumDim(it)) if is_last(it.axis) => Self::Reduce(Reducer::Sum),
             Ir::NumericFloat(_, Numeric::MeanDim(it)) if is_last(it.axis) => Self::Reduce(Reducer::Mean),
             Ir::NumericFloat(_, Numeric::MaxDim(it)) if is_last(it.axis) => Self::Reduce(Reducer::Max),
-            Ir::Float(_, FloatOperationIr::PowfScalar(it)) => Self::Arithmetic(Arithmetic::WithScalar(Binary::Pow, it.rhs)),
+            Ir::Float(_, FloatOperationIr::PowfScalar(it)) => {
+                Self::Arithmetic(Arithmetic::WithScalar(Binary::Pow, it.rhs))
+            }
             Ir::BaseFloat(Base::Ones(_)) => Self::Ones,
             Ir::BaseFloat(Base::Reshape(_) | Base::SwapDims(_)) => Self::View,
             Ir::BaseFloat(Base::Slice(_)) => Self::Half,
@@ -103,9 +105,14 @@ impl Rows {
 
     /// A last step that only scales a tensor which is written anyway is better made where its result is read.
     fn leave_to_next_reduction(&mut self, operation: &OperationIr) {
-        let (Some(Reduction { input, .. }), Some(last)) = (Reduction::of(operation), self.trail.own.last()) else { return };
+        let (Some(Reduction { input, .. }), Some(last)) = (Reduction::of(operation), self.trail.own.last()) else {
+            return;
+        };
         let scales = matches!(Arithmetic::of(last), Some(Arithmetic::WithScalar(..)));
-        if scales && last.outputs().all(|it| it.id == input.id) && last.inputs().all(|it| it.status == TensorStatus::ReadOnly) {
+        if scales
+            && last.outputs().all(|it| it.id == input.id)
+            && last.inputs().all(|it| it.status == TensorStatus::ReadOnly)
+        {
             self.trail.forget_from(input.id);
         }
     }
@@ -135,9 +142,7 @@ impl Rows {
     /// from it, or a maximum with the exponentials of those distances.
     fn joins_state(&self, reducer: Reducer, terms: &TensorIr) -> bool {
         use {NumericOperationIr as Numeric, OperationIr as Ir, Reducer::*};
-        let is_distance = |it: &TensorIr| {
-            matches!(self.trail.maker(it), Some(Ir::NumericFloat(_, Numeric::Sub(it))) if self.origin(&it.rhs).id == self.dependent[0])
-        };
+        let is_distance = |it: &TensorIr| matches!(self.trail.maker(it), Some(Ir::NumericFloat(_, Numeric::Sub(it))) if self.origin(&it.rhs).id == self.dependent[0]);
         match (&self.reductions[..], reducer, self.trail.maker(terms)) {
             ([], ..) => true,
             (earlier, Sum | Mean, _) if !self.spreads => {
@@ -155,7 +160,8 @@ impl Rows {
     }
 
     fn follow(&mut self, step: Step, extent: Extent, operation: &OperationIr) -> Option<()> {
-        let (result, depends) = (operation.outputs().next()?, operation.inputs().any(|it| self.dependent.contains(&it.id)));
+        let (result, depends) =
+            (operation.outputs().next()?, operation.inputs().any(|it| self.dependent.contains(&it.id)));
         if let Step::Reduce(reducer) = step {
             self.reductions.push((reducer, self.origin(operation.inputs().next()?).id));
         }

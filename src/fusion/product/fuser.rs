@@ -6,7 +6,7 @@ use burn::backend::DType;
 use burn_cubecl::CubeDevice;
 use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
 
-use super::dequantized::Dequantized;
+use super::converted::Converted;
 use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
@@ -59,7 +59,7 @@ fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {
 
 #[derive(Clone)]
 enum State {
-    /// Nothing but views so far, and perhaps a weight that is dequantized.
+    /// Nothing but views so far, and operands that are dequantized or cast.
     Waiting,
     /// Something else came first.
     Blocked,
@@ -82,18 +82,18 @@ pub struct ProductFuser {
     device: CubeDevice,
     operations: Vec<OperationIr>,
     views: Vec<usize>,
-    dequantized: Option<Dequantized>,
+    converted: Vec<Converted>,
     state: State,
 }
 
 impl ProductFuser {
     pub fn new(device: CubeDevice) -> Self {
-        Self { device, operations: Vec::new(), views: Vec::new(), dequantized: None, state: State::Waiting }
+        Self { device, operations: Vec::new(), views: Vec::new(), converted: Vec::new(), state: State::Waiting }
     }
 
     /// Waiting behind views need not hold the queue back: they run alone at no cost.
     pub fn is_open(&self) -> bool {
-        matches!((&self.state, &self.dequantized), (State::Fusing { open: true, .. }, _) | (State::Waiting, Some(_)))
+        matches!((&self.state, &self.converted[..]), (State::Fusing { open: true, .. }, _) | (State::Waiting, [_, ..]))
     }
 
     /// How many operations it takes, if it has found a product.
@@ -111,20 +111,30 @@ impl ProductFuser {
         let fused = Fused {
             position: *product,
             last_sum: *last_sum,
+            converted: [&tensors.lhs, &tensors.rhs]
+                .map(|side| self.converted.iter().find(|it| it.ends_in(side)).cloned()),
             tensors,
             summed,
             choice,
             epilogue,
-            dequantized: self.dequantized.clone(),
         };
         Segment::new(self.device.clone(), self.operations.clone(), self.views.clone(), fused)
+    }
+
+    /// Whether one of the operations that it would not run gives `tensor`.
+    fn makes(&self, tensor: &TensorIr) -> bool {
+        let fused = self.operations.iter().enumerate().filter(|(index, _)| !self.views.contains(index));
+        fused.flat_map(|(_, operation)| operation.outputs()).any(|it| it.id == tensor.id)
     }
 
     /// A view can run before the product unless it touches a tensor that the fused part does.
     fn can_hoist(&self, view: &OperationIr) -> bool {
         let fused = self.operations.iter().enumerate().filter(|(index, _)| !self.views.contains(index));
         let mut touched = fused.flat_map(|(_, operation)| operation.nodes());
-        is_view(view)
+        // Under mixed precision, a layer casts its bias as it does its weight.
+        let casts_bias = !self.converted.is_empty()
+            && matches!(as_base(view), Some(BaseOperationIr::Cast(it)) if it.input.shape.rank() == 1);
+        (is_view(view) || casts_bias)
             && self.views.len() < MAX_VIEWS
             && !touched.any(|tensor| view.inputs().any(|input| input.id == tensor.id))
     }
@@ -133,20 +143,24 @@ impl ProductFuser {
         let position = self.operations.len();
         let hoistable =
             matches!(self.state, State::Waiting | State::Fusing { open: true, .. }) && self.can_hoist(operation);
+        let converts = Converted::of(operation).filter(|it| self.converted.len() < 2 && !self.makes(&it.source));
         match &mut self.state {
             _ if hoistable => self.views.push(position),
-            State::Waiting if self.dequantized.as_mut().is_some_and(|it| it.follow(operation).is_some()) => {}
-            State::Waiting if self.dequantized.is_none() && Dequantized::of(operation).is_some() => {
-                self.dequantized = Dequantized::of(operation);
-            }
+            State::Waiting if self.converted.iter_mut().any(|it| it.follow(operation).is_some()) => {}
+            State::Waiting if converts.is_some() => self.converted.extend(converts),
             State::Waiting => {
-                let takes_it = |(product, choice): &(MatmulOpIr, Choice), weight: &Dequantized| {
-                    weight.ends_in(&product.rhs)
-                        && product.lhs.id != product.rhs.id
-                        && !matches!(choice, Choice::Pinned(_))
+                let takes_it = |(product, choice): &(MatmulOpIr, Choice), converted: &Converted| {
+                    let is_taken = match converted.has_codes() {
+                        true => converted.ends_in(&product.rhs) && self.converted.len() == 1,
+                        false => {
+                            [&product.lhs, &product.rhs].iter().any(|it| converted.ends_in(it))
+                                && product.lhs.dtype == product.rhs.dtype
+                        }
+                    };
+                    is_taken && product.lhs.id != product.rhs.id && !matches!(choice, Choice::Pinned(_))
                 };
                 self.state = match as_product(operation)
-                    .filter(|it| self.dequantized.iter().all(|weight| takes_it(it, weight)))
+                    .filter(|it| self.converted.iter().all(|converted| takes_it(it, converted)))
                 {
                     Some((product, _)) => {
                         let tracer = Box::new(tracer(&self.device, product.out));
@@ -159,7 +173,8 @@ impl ProductFuser {
                 // A pinned plan was checked against the product as it was written.
                 let is_pinned = matches!(as_product(&self.operations[*product]), Some((_, Choice::Pinned(_))));
                 let is_quantized = |it: &TensorIr| matches!(it.dtype, DType::QFloat(_));
-                let has_codes = self.dequantized.is_some() || self.operations[*product].inputs().any(is_quantized);
+                let has_codes = self.converted.iter().any(Converted::has_codes)
+                    || self.operations[*product].inputs().any(is_quantized);
                 match as_batch_sum(operation, tracer.product())
                     .filter(|_| tracer.is_empty() && !is_pinned && !has_codes)
                 {

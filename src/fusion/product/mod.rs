@@ -1,6 +1,6 @@
 //! Takes over Burn's products.
 
-mod dequantized;
+mod converted;
 mod fuser;
 mod segment;
 

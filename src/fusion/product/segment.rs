@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use burn::backend::TensorMetadata;
 use burn::backend::ops::FloatTensorOps;
+use burn::backend::{DType, TensorMetadata};
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use burn_ir::{MatmulOpIr, OperationIr};
+use burn_ir::{MatmulOpIr, OperationIr, TensorIr};
+use burn_std::Metadata;
 use derive_new::new;
 
-use super::dequantized::Dequantized;
+use super::converted::Converted;
 use crate::Reason;
 use crate::bridge::quantized::{dequantized, is_quantized};
 use crate::bridge::{Choice, Matmul, element, record_unplanned};
@@ -33,18 +34,29 @@ pub struct Fused {
     pub summed: Vec<usize>,
     pub choice: Choice,
     pub epilogue: Option<Epilogue>,
-    /// What the right operand would have been made from.
-    pub dequantized: Option<Dequantized>,
+    /// What each operand would have been made from.
+    pub converted: [Option<Converted>; 2],
 }
 
 impl Fused {
     fn operands(&self, context: &Context) -> Option<[CubeTensor; 2]> {
-        let rhs = match &self.dequantized {
-            Some(weight) if weight.is_transposed => transposed(peek(context, &weight.codes)?),
-            Some(weight) => peek(context, &weight.codes)?,
-            None => peek(context, &self.tensors.rhs)?,
+        let operand = |nth: usize, own: &TensorIr| {
+            let Some(converted) = &self.converted[nth] else { return peek(context, own) };
+            let mut source = peek(context, &converted.source)?;
+            if converted.is_transposed {
+                source = transposed(source);
+            }
+            if !converted.has_codes() {
+                let ones = vec![1; own.shape.rank() - converted.source.shape.rank()];
+                source = Some(source).filter(|it| !it.meta.is_tiled())?;
+                *source.meta = Metadata::new(
+                    [&ones, &source.meta.shape()[..]].concat(),
+                    [&ones, &source.meta.strides()[..]].concat(),
+                );
+            }
+            Some(source)
         };
-        Some([peek(context, &self.tensors.lhs)?, rhs])
+        Some([operand(0, &self.tensors.lhs)?, operand(1, &self.tensors.rhs)?])
     }
 }
 
@@ -75,10 +87,19 @@ impl Segment {
             record_unplanned(&self.tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason.clone());
             return Err(reason);
         }
+        let types = [&fused.tensors.lhs, &fused.tensors.rhs].map(|it| it.dtype);
+        if fused.choice == Choice::Any && types[0] != types[1] && types.iter().all(DType::is_float) {
+            record_unplanned(&self.tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], Reason::MixedTypes);
+            return Err(Reason::MixedTypes);
+        }
         // Kernels read codes on the right. If both sides have some, the left ones are the activations.
         let is_mirrored = is_quantized(&lhs) && !is_quantized(&rhs);
         let [lhs, rhs] = if is_mirrored { [rhs, lhs].map(transposed) } else { [dequantized(lhs, out.dtype), rhs] };
-        let matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
+        let mut matmul = Matmul::summed(&self.tuner, &lhs, &rhs, &fused.summed)?;
+        if fused.converted.iter().flatten().any(|it| !it.has_codes()) {
+            matmul = matmul.in_type(fused.tensors.lhs.dtype)?;
+        }
+        let matmul = matmul.giving(out.dtype)?;
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
         let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0 && !is_mirrored)
         else {
@@ -136,8 +157,8 @@ impl segment::Segment for Segment {
         let fused = &self.fused;
         densify_indices(&self.operations, context);
         if self.run_on_tiles(fused, context, fallback).is_err() {
-            let dequantizing = self.fused_from(0).take_while(|position| *position < fused.position);
-            dequantizing.for_each(|position| fallback(position).run(context));
+            let converting = self.fused_from(0).take_while(|position| *position < fused.position);
+            converting.for_each(|position| fallback(position).run(context));
             let stays_tiled = self.untile_if_unreadable(fused, context);
             if stays_tiled {
                 // Burn's fused kernels panic on such an operand.

@@ -28,7 +28,8 @@ pub fn is_alias(operation: &OperationIr) -> bool {
 /// one for the gradient of each sum along a dimension.
 pub fn simplified(operation: &OperationIr) -> OperationIr {
     use NumericOperationIr::{Mean, MeanDim, Sum, SumDim, SumDims};
-    let is_sum = matches!(operation, OperationIr::NumericFloat(_, Sum(_) | SumDim(_) | SumDims(_) | Mean(_) | MeanDim(_)));
+    let is_sum =
+        matches!(operation, OperationIr::NumericFloat(_, Sum(_) | SumDim(_) | SumDims(_) | Mean(_) | MeanDim(_)));
     match operation.inputs().next().zip(operation.outputs().next()) {
         Some((input, out)) if is_sum && input.shape == out.shape && input.dtype == out.dtype => {
             OperationIr::BaseFloat(BaseOperationIr::Reshape(ShapeOpIr { input: input.clone(), out: out.clone() }))

@@ -8,7 +8,9 @@ use cubecl::prelude::*;
 
 use super::forward::{Blueprint, Statistics, keys_of_job, share};
 use super::matrices::{Held, HeldWidth, Places};
+use super::padding::shown;
 use super::scoring::{Query, Scoring, Span};
+use super::sequences::Sequences;
 use crate::tile::{
     Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
     Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, flat_index, zeros,
@@ -23,13 +25,16 @@ pub fn attention_row_terms(
     statistics: &[Statistics],
     output: &Held,
     upstream: &Held,
+    sequences: &Sequences,
     heads: usize,
     rows: usize,
+    group: usize,
     lines: usize,
 ) {
     let index = flat_index();
     if index < heads * rows {
-        let starts = (output.row_start(index / rows, index % rows), upstream.row_start(index / rows, index % rows));
+        let window = sequences.window(index / rows, rows, group);
+        let starts = (output.row_in(&window, index % rows), upstream.row_in(&window, index % rows));
         let mut product = 0.0f32;
         // The loop tests last, since lavapipe runs the rest of a body after its exit.
         let mut nth = 0usize;
@@ -110,10 +115,11 @@ fn differentiate<K: Sink, E: Engine>(
     let (chain, scoring) = (comptime![blueprint.chain], &context.scoring.inner);
     let (span, scale) = (scoring.span(job.batch), scoring.scale);
     let (first, end) = if comptime![context.holds_keys] {
-        share(scoring.first_row_seeing(&span, job.m), scoring.rows(), job.part, context.parts, chain.ring.depth)
+        share(scoring.first_row_seeing(&span, job.m), span.rows, job.part, context.parts, chain.ring.depth)
     } else {
         let keys = keys_of_job(scoring, &span, job, context.parts, blueprint);
-        (keys.first, keys.end)
+        // A hidden score has no gradient, whatever its weight.
+        if comptime![scoring.padding_mask.is_some()] { shown(scoring, &keys, chain) } else { (keys.first, keys.end) }
     };
     let mut tile = Tile::<E>::new(&*context, span, job, blueprint);
     if first < end {
@@ -122,6 +128,7 @@ fn differentiate<K: Sink, E: Engine>(
             batch: job.batch,
             lhs_free: 0usize,
             rhs_free: 0usize,
+            start: if comptime![context.holds_keys] { span.start * context.scoring.inner.group } else { span.start },
             first,
             plain_end: end,
             end,
@@ -146,7 +153,7 @@ struct Row {
 impl Row {
     fn of(context: &Context, span: &Span, row: usize) -> Row {
         let rows = context.scoring.inner.rows();
-        let terms = context.terms.inner[span.batch * rows + min(row, rows - 1)];
+        let terms = context.terms.inner[span.batch * rows + min(row, span.rows - 1)];
         Row { query: context.scoring.inner.query(span, row), terms }
     }
 }
@@ -174,9 +181,11 @@ impl<E: Engine> Tile<E> {
         let chain = comptime![blueprint.chain];
         let (key_size, value_size) = (comptime![blueprint.key_size], comptime![blueprint.value_size]);
         let (mut engine, cells) = (E::new(chain), Cells::of_unit(chain));
-        let values = context.first.inner.held(&cells, job.batch, job.m, key_size);
+        let window =
+            if comptime![context.holds_keys] { context.scoring.inner.keys_of(job.batch) } else { span.of_queries() };
+        let values = context.first.inner.held(&cells, &window, job.m, key_size);
         let first = E::left(&mut engine, &values, comptime![chain.features(key_size)]);
-        let values = context.second.inner.held(&cells, job.batch, job.m, value_size);
+        let values = context.second.inner.held(&cells, &window, job.m, value_size);
         let second = E::left(&mut engine, &values, comptime![chain.features(value_size)]);
         let (top, mut rows) = (job.m + cells.row, Sequence::new());
         #[unroll]

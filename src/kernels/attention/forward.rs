@@ -3,11 +3,15 @@
 use cubecl::prelude::*;
 
 use super::matrices::Held;
+use super::padding::{any_in_cube, shown};
 use super::scoring::{Query, Score, Scoring, Span};
 use crate::tile::{
     Cells, Chain, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
     Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
 };
+
+/// The exponential of anything below this is 0 in f32.
+const UNDERFLOW: f32 = -105.0;
 
 /// What is compiled into a kernel. Lengths, strides and split counts are not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,10 +73,45 @@ fn attend<K: Sink, E: Engine>(
     let span = context.scoring.inner.span(job.batch);
     let stretch = keys_of_job(&context.scoring.inner, &span, job, context.parts, blueprint);
     let mut tile = Tile::<E>::new(&*context, &span, job, blueprint);
-    if stretch.first < stretch.end {
+    if comptime![context.scoring.inner.padding_mask.is_some()] {
+        attend_past_padding::<E>(&mut tile, streams, context, scratch, &stretch);
+    } else if stretch.first < stretch.end {
         E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, &mut scratch.value, blueprint.chain);
     }
     tile.store::<K>(output, context, job);
+}
+
+/// Takes the steps that the padding mask shows. Those before and after them follow only if a hidden key could have a
+/// weight, as it has under a finite fill in a row that sees no other.
+#[cube]
+fn attend_past_padding<E: Engine>(
+    tile: &mut Tile<E>,
+    streams: &Streams,
+    context: &mut Context,
+    scratch: &mut Optional<Scratch<Streamed>>,
+    whole: &Stretch,
+) {
+    let chain = comptime![tile.blueprint.chain];
+    let (first, end) = shown(&context.scoring.inner, whole, chain);
+    let mut turn = 0usize;
+    loop {
+        let from = select(turn == 0, first, select(turn == 1, whole.first, end));
+        let to = select(turn == 0, end, select(turn == 1, first, whole.end));
+        if from < to {
+            E::mainloop::<Context, Tile<E>>(
+                tile,
+                context,
+                streams,
+                &whole.between(from, to),
+                &mut scratch.value,
+                chain,
+            );
+        }
+        turn += 1;
+        if !any_in_cube(turn < 3 && tile.weighs_hidden_keys(&context.scoring.inner), chain) {
+            break;
+        }
+    }
 }
 
 /// The job's part of the keys that its rows see. They are shared out here, since only the device knows a span.
@@ -85,12 +124,14 @@ pub fn keys_of_job(
     #[comptime] blueprint: Blueprint,
 ) -> Stretch {
     let end = scoring.keys_seen(span, job.m + comptime![blueprint.chain.partitioning.m.tile() - 1]);
+    let end = select(job.m < span.rows, end, 0usize);
     let (first, end) = share(0usize, end, job.part, parts, comptime![blueprint.chain.ring.depth]);
     Stretch {
         is_plain: false,
         batch: job.batch,
         lhs_free: 0usize,
         rhs_free: 0usize,
+        start: span.start,
         first,
         plain_end: scoring.keys_seen(span, job.m),
         end,
@@ -124,7 +165,7 @@ impl<E: Engine> Tile<E> {
     fn new(context: &Context, span: &Span, job: &Job, #[comptime] blueprint: Blueprint) -> Tile<E> {
         let (chain, size) = (comptime![blueprint.chain], comptime![blueprint.key_size]);
         let (mut engine, cells, rows) = (E::new(chain), Cells::of_unit(chain), comptime![chain.rows()]);
-        let values = context.queries.inner.held(&cells, job.batch, job.m, size);
+        let values = context.queries.inner.held(&cells, &span.of_queries(), job.m, size);
         let held = E::left(&mut engine, &values, comptime![chain.features(size)]);
         let mut queries = Sequence::new();
         let mut greatest = Array::<f32>::new(rows);
@@ -141,6 +182,15 @@ impl<E: Engine> Tile<E> {
         }
         let sums = zeros(comptime![rows * chain.features(blueprint.value_size)]);
         Tile::<E> { engine, cells, held, queries, greatest, totals, sums, blueprint }
+    }
+
+    fn weighs_hidden_keys(&self, scoring: &Scoring) -> bool {
+        let mut weighs = false;
+        #[unroll]
+        for i in 0..comptime![self.blueprint.chain.rows()] {
+            weighs |= self.queries.index(i).end > 0 && scoring.highest_fill - self.greatest[i] > UNDERFLOW;
+        }
+        weighs
     }
 
     fn store<K: Sink>(&mut self, output: &mut Output<K>, context: &mut Context, job: &Job) {

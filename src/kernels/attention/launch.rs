@@ -3,12 +3,12 @@ use cubecl::server::Handle;
 
 use super::forward::Blueprint;
 use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, places};
-use super::results::to_heads;
+use super::results::{UnpaddingLaunch, to_heads};
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
 use crate::tile::{
-    Accumulator, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Merge, Operand,
-    OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
-    SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
+    Accumulator, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Operand, OptionalLaunch,
+    OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink, SinkArg, Split,
+    StreamWidth, Streamed, launch, merge_sharers,
 };
 
 /// What both backward passes start from.
@@ -51,8 +51,10 @@ impl Upstream {
                         statistics.argument(),
                         output,
                         upstream,
+                        problem.sequences(),
                         space.batch,
                         space.m,
+                        extents.group,
                         space.n / width
                     )
                 );
@@ -130,7 +132,7 @@ impl<'a> Launch<'a> {
         bias.iter().try_for_each(|it| executor.fill(&it.cells.buffer, 0))?;
         Backward { launch: self, bias }.store(to_heads(
             gradients,
-            &self.layout(),
+            self.layout(),
             self.result_width(),
             &executor.hardware,
         )?)
@@ -141,19 +143,20 @@ impl<'a> Launch<'a> {
     }
 
     fn parts(&self) -> usize {
-        match self.launcher.grid.merge {
-            Merge::Atomic(parts) | Merge::Workspace(parts) => parts,
-            Merge::Whole | Merge::StreamK(_) => 1,
-        }
+        self.launcher.grid.merge.parts()
     }
 
     /// Where the rows of a result lie.
-    fn layout(&self) -> Projection {
-        let extents @ Extents { batch, key_heads, group, queries, keys, .. } = self.problem.extents;
-        match self.pass {
-            Pass::KeyGradients => extents.by_key(result_strides([batch, key_heads, keys, 1]), 1),
-            _ => extents.by_query(result_strides([batch, key_heads * group, queries, 1]), 1),
-        }
+    fn layout(&self) -> (Projection, Option<UnpaddingLaunch>) {
+        let Extents { keys, group, queries, .. } = self.problem.extents;
+        let (group, queries) = if self.pass == Pass::KeyGradients { (1, keys) } else { (group, queries) };
+        let extents = Extents { group, queries, ..self.problem.extents };
+        let mut strides = result_strides(extents.query_shape(1));
+        let unpadding = self.problem.scores.offsets.as_ref().map(|_| {
+            strides[0] = 0;
+            UnpaddingLaunch::new(self.problem.sequences(), extents.rows(), group, strides[2])
+        });
+        (extents.by_query(strides, 1), unpadding)
     }
 
     fn result_width(&self) -> usize {
@@ -241,7 +244,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
 
     fn run_whole(&self, (): (), [output, statistics]: [&Rows; 2]) -> Result<(), Refusal> {
         let (launch, hardware) = (self.launch, &self.launch.launcher.executor.hardware);
-        let sink = to_heads(&[output], &launch.layout(), launch.result_width(), hardware)?;
+        let sink = to_heads(&[output], launch.layout(), launch.result_width(), hardware)?;
         self.run(sink, statistics, launch.problem.scores.empty_row)
     }
 
@@ -261,7 +264,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
     ) -> Result<(), Refusal> {
         let (executor, problem, rows) = (self.launch.launcher.executor, self.launch.problem, self.launch.rows());
         let hardware = &executor.hardware;
-        let sink = to_heads(&[output], &self.launch.layout(), hardware.line(Element::F32), hardware)?;
+        let sink = to_heads(&[output], self.launch.layout(), hardware.line(Element::F32), hardware)?;
         let (lines, units) = (words.columns / sink.width, hardware.flat_units());
         let sharers = merge_sharers(rows * lines, *parts, hardware);
         let parts = merge::PartsLaunch::new(

@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::Heads;
+use super::sequences::Window;
 use crate::tile::{AxisMap, Cells, Chain, Format, Projection};
 
 define_scalar!(pub Plain);
@@ -17,6 +18,7 @@ pub struct Matrices<E: Numeric, N: Size> {
     format: Format<E, N>,
     lines: Box<[Vector<E, N>]>,
     places: Places,
+    position_stride: usize,
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -43,7 +45,7 @@ pub fn matrices<E: Numeric, N: Size>(
     (tensor, projection): &(&Heads, Projection),
     width: usize,
 ) -> MatricesLaunch<E, N> {
-    MatricesLaunch::new((tensor.stored, width), tensor.argument(), places(projection))
+    MatricesLaunch::new((tensor.stored, width), tensor.argument(), places(projection), tensor.strides[2])
 }
 
 #[cube]
@@ -60,18 +62,24 @@ impl<E: Numeric, N: Size> Matrices<E, N> {
         self.places.row_start(batch, row) / comptime![self.format.width]
     }
 
+    /// A row past the window's last repeats it.
+    pub fn row_in(&self, window: &Window, row: usize) -> usize {
+        let start = self.places.row_start(window.batch, min(row, window.rows - 1));
+        (start + window.start * self.position_stride) / comptime![self.format.width]
+    }
+
     pub fn line(&self, row_start: usize, nth: usize) -> Vector<E, N> {
         self.lines[row_start + if comptime![self.format.width > 1] { nth } else { nth * self.places.stride }]
     }
 
     /// A unit's features of its rows, in the tile from `top` on, with zeros past `size`.
-    pub fn held(&self, cells: &Cells, batch: usize, top: usize, #[comptime] size: usize) -> Array<f32> {
+    pub fn held(&self, cells: &Cells, window: &Window, top: usize, #[comptime] size: usize) -> Array<f32> {
         let (chain, width) = (comptime![cells.chain], comptime![self.format.width]);
         let features = comptime![chain.features(size)];
         let mut values = Array::<f32>::new(comptime![chain.rows() * features]);
         #[unroll]
         for i in 0..comptime![chain.rows()] {
-            let start = self.row_start(batch, top + cells.row + comptime![chain.row_offset(i)]);
+            let start = self.row_in(window, top + cells.row + comptime![chain.row_offset(i)]);
             #[unroll]
             for nth in 0..comptime![features / width] {
                 let at = cells.contracted(comptime![nth * width]) / width;

@@ -12,11 +12,13 @@ mod forward;
 mod launch;
 mod matrices;
 mod merge;
+mod padding;
 mod plans;
 mod problem;
 mod results;
 mod scoring;
 mod self_check;
+mod sequences;
 #[cfg(test)]
 mod tests;
 

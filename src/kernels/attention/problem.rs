@@ -40,6 +40,12 @@ pub struct Extents {
 }
 
 impl Extents {
+    /// Those of these sequences as a padded batch. It has two positions at least, so that they have a stride.
+    pub fn of_sequences(self, offsets: &[usize]) -> Self {
+        let longest = offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(2, usize::max);
+        Self { batch: offsets.len().saturating_sub(1), queries: longest, keys: longest, ..self }
+    }
+
     /// A key head's rows. They go through the group before they move on a position, so that later rows see more keys.
     pub fn rows(&self) -> usize {
         self.queries * self.group
@@ -94,6 +100,9 @@ pub struct Scores {
     /// Two i32 for each sequence: how many of the keys it has, and how many its last query would see under a causal
     /// mask. Keys past the first are never read.
     pub spans: Option<Handle>,
+    /// Where each sequence starts and where the last ends, if they lie end to end along the positions of one batch entry.
+    /// None is empty. The [extents](Extents::of_sequences) are then those of a padded batch.
+    pub offsets: Option<Handle>,
     /// The softmax has a further term of 1.
     pub is_quiet: bool,
     /// What a row gets if all its scores are -inf.
@@ -107,6 +116,13 @@ impl Scores {
     /// it is free.
     pub(super) fn scales_late(&self) -> bool {
         self.scale > 0.0 && self.softcap.is_none() && self.bias.is_none() && self.masks.is_empty()
+    }
+
+    /// The first mask that hides the same keys from all rows of a key head, as one for padding does.
+    pub(super) fn padding_mask(&self, extents: &Extents) -> Option<usize> {
+        self.masks
+            .iter()
+            .position(|(it, _)| it.strides[2] == 0 && (it.strides[1] == 0 || extents.group == 1) && it.strides[3] > 0)
     }
 
     pub(super) fn late_scale(&self) -> f32 {
@@ -138,8 +154,8 @@ impl Attention {
 
     /// Every buffer that it reads.
     pub fn inputs(&self) -> impl Iterator<Item = &Handle> {
-        let Scores { spans, dropout, .. } = &self.scores;
-        self.tensors().map(|it| &it.buffer).chain(spans).chain(dropout.iter().map(|it| &it.seed))
+        let Scores { spans, offsets, dropout, .. } = &self.scores;
+        self.tensors().map(|it| &it.buffer).chain(spans).chain(offsets).chain(dropout.iter().map(|it| &it.seed))
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Heads> {

@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Axis, AxisMap, Hardware, Line, Projection, Refusal, Rows, Sink, SinkArg, Stored, Width};
+use super::sequences::Sequences;
+use crate::tile::{Axis, AxisMap, Hardware, Line, Optional, Projection, Refusal, Rows, Sink, SinkArg, Stored, Width};
 
 /// One tensor of heads, or two whose features lie side by side in the pass's rows.
 #[derive(CubeType, CubeLaunch)]
@@ -10,14 +11,26 @@ pub struct ToHeads {
     tensors: Sequence<Box<[Vector<Stored, Width>]>>,
     /// From a row of the pass to one of the tensors.
     rows: AxisMap,
+    unpadding: Optional<Unpadding>,
     #[cube(comptime)]
     sizes: Vec<usize>,
+}
+
+/// Moves each row to where its sequence starts, and drops those past its end.
+#[derive(CubeType, CubeLaunch)]
+pub struct Unpadding {
+    sequences: Sequences,
+    /// The pass's rows for one key head of one sequence, and for one position of those.
+    rows: usize,
+    group: usize,
+    /// The tensor's rows for one position.
+    heads: usize,
 }
 
 /// `layout` places the rows of a tensor with one feature. Lines are at most `most` wide.
 pub fn to_heads(
     tensors: &[&Rows],
-    layout: &Projection,
+    (layout, unpadding): (Projection, Option<UnpaddingLaunch>),
     most: usize,
     hardware: &Hardware,
 ) -> Result<SinkArg<ToHeads>, Refusal> {
@@ -25,23 +38,43 @@ pub fn to_heads(
     let sizes: Vec<usize> = tensors.iter().map(|it| it.columns).collect();
     let (width, pitch) = (tensors.iter().fold(most, |most, it| it.width(most)), sizes.iter().sum());
     let address = hardware.address_type(tensors.iter().map(|it| it.len()).sum())?;
-    let sink = ToHeadsLaunch::new(tensors.iter().map(|it| it.argument()).collect(), rows.argument(), sizes);
+    let sink =
+        ToHeadsLaunch::new(tensors.iter().map(|it| it.argument()).collect(), rows.argument(), unpadding.into(), sizes);
     Ok(SinkArg { sink, stored: tensors[0].element.stored(), width, pitch, address })
 }
 
 #[cube]
 impl Sink for ToHeads {
-    #[allow(clippy::if_same_then_else, reason = "the first condition decides whether the rest is expanded")]
     fn write(sink: &mut Self, index: usize, line: Line) {
         let width = Width::value().comptime();
-        let (first, all) = (comptime![sink.sizes[0] / width], comptime![sink.sizes.iter().sum::<usize>() / width]);
-        let (row, column) = (sink.rows.offset(index / all), index % all);
-        if comptime![first == all] {
-            sink.tensors.index_mut(0usize)[row * first + column] = Vector::cast_from(line);
-        } else if column < first {
-            sink.tensors.index_mut(0usize)[row * first + column] = Vector::cast_from(line);
+        let lines = comptime![sink.sizes.iter().sum::<usize>() / width];
+        let (padded, column) = (index / lines, index % lines);
+        let row = sink.rows.offset(padded);
+        if comptime![sink.unpadding.is_some] {
+            let it = sink.unpadding.value.as_ref().unwrap();
+            let window = it.sequences.window(padded / it.rows, it.rows, it.group);
+            let (is_inside, ahead) = (padded % it.rows < window.rows, window.start * it.heads);
+            if is_inside {
+                sink.store(row + ahead, column, line);
+            }
         } else {
-            sink.tensors.index_mut(1usize)[row * comptime![all - first] + column - first] = Vector::cast_from(line);
+            sink.store(row, column, line);
+        }
+    }
+}
+
+#[cube]
+impl ToHeads {
+    #[allow(clippy::if_same_then_else, reason = "the first condition decides whether the rest is expanded")]
+    fn store(&mut self, row: usize, column: usize, line: Line) {
+        let width = Width::value().comptime();
+        let (first, all) = (comptime![self.sizes[0] / width], comptime![self.sizes.iter().sum::<usize>() / width]);
+        if comptime![first == all] {
+            self.tensors.index_mut(0usize)[row * first + column] = Vector::cast_from(line);
+        } else if column < first {
+            self.tensors.index_mut(0usize)[row * first + column] = Vector::cast_from(line);
+        } else {
+            self.tensors.index_mut(1usize)[row * comptime![all - first] + column - first] = Vector::cast_from(line);
         }
     }
 }

@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::matrices::{Matrices, Plain, matrices};
+use super::sequences::{Sequences, Window};
 use super::{Attention, Heads};
 use crate::kernels::dropout::{Dropout, DropoutMask};
 use crate::tile::{Axis, AxisMap, Optional, Single, scaled_exp, words};
@@ -23,7 +24,10 @@ pub struct Scoring {
     bias: Optional<Matrices<Plain, Single>>,
     masks: Sequence<Mask>,
     spans: Optional<Box<[u32]>>,
+    sequences: Sequences,
     dropout: Optional<DropoutMask>,
+    /// No score that a mask hides is greater.
+    pub highest_fill: f32,
     /// From a row to its query's position.
     positions: AxisMap,
     pub group: usize,
@@ -32,6 +36,8 @@ pub struct Scoring {
     key_heads: usize,
     #[cube(comptime)]
     pub is_causal: bool,
+    #[cube(comptime)]
+    pub padding_mask: Option<usize>,
     #[cube(comptime)]
     scales_late: bool,
     #[cube(comptime)]
@@ -52,13 +58,20 @@ impl Attention {
                 .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1), *fill))
                 .collect(),
             scores.spans.as_ref().map(words).into(),
+            self.sequences(),
             scores.dropout.as_ref().map(Dropout::argument).into(),
+            scores
+                .masks
+                .iter()
+                .map(|it| if it.1.is_nan() { f32::INFINITY } else { it.1 })
+                .fold(f32::NEG_INFINITY, f32::max),
             Axis::new([(extents.queries, 1), (extents.group, 0)]).argument(),
             extents.group,
             extents.queries,
             extents.keys,
             extents.key_heads,
             scores.is_causal,
+            scores.padding_mask(extents),
             scores.scales_late(),
             inline_ptx,
         )
@@ -70,9 +83,19 @@ impl Attention {
 #[expand(derive(Clone, Copy))]
 pub struct Span {
     pub batch: usize,
+    /// The positions before its own.
+    pub start: usize,
+    pub rows: usize,
     pub keys: usize,
     /// The keys that the last query would see under a causal mask.
     pub diagonal: usize,
+}
+
+#[cube]
+impl Span {
+    pub fn of_queries(&self) -> Window {
+        Window { batch: self.batch, start: self.start, rows: self.rows }
+    }
 }
 
 /// What the scores of one row have in common.
@@ -104,13 +127,26 @@ impl Scoring {
 
     /// Whatever the spans hold, no key outside the tensor is seen.
     pub fn span(&self, batch: usize) -> Span {
+        let window = self.sequences.window(batch, self.rows(), self.group);
+        let (start, rows) = (window.start, window.rows);
         if comptime![self.spans.is_some] {
             let (spans, at) = (self.spans.value.as_ref().unwrap(), batch / self.key_heads * 2);
             let diagonal = min(spans[at + 1] as usize, self.keys + self.queries);
-            Span { batch, keys: min(spans[at] as usize, self.keys), diagonal }
+            Span { batch, start, rows, keys: min(spans[at] as usize, self.keys), diagonal }
         } else {
-            Span { batch, keys: self.keys, diagonal: self.keys }
+            Span { batch, start, rows, keys: self.keys_of(batch).rows, diagonal: self.keys }
         }
+    }
+
+    /// All that lie in memory, whatever the spans say.
+    pub fn keys_of(&self, batch: usize) -> Window {
+        self.sequences.window(batch, self.keys, 1usize)
+    }
+
+    /// Whether the padding mask shows a key.
+    pub fn shows(&self, batch: usize, key: usize) -> bool {
+        let flags = &self.masks.index(comptime![self.padding_mask.unwrap()]).flags;
+        flags.line(flags.row_start(batch, 0usize), key).extract(0usize) == Flag::from_int(0)
     }
 
     /// How many keys a row sees. One past the last row repeats it.
@@ -130,7 +166,7 @@ impl Scoring {
         } else {
             0usize.runtime()
         };
-        select(key < span.keys, position, self.queries) * self.group
+        select(key < span.keys, position * self.group, span.rows)
     }
 
     pub fn query(&self, span: &Span, row: usize) -> Query {
@@ -149,7 +185,7 @@ impl Scoring {
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
             salt = dropout.salt(span.batch * self.rows() + row);
         }
-        Query { end: select(row < self.rows(), self.keys_seen(span, row), 0usize), bias, masks, salt }
+        Query { end: select(row < span.rows, self.keys_seen(span, row), 0usize), bias, masks, salt }
     }
 
     /// Unless the key `may_be_hidden`, the query is known to see it.

@@ -10,10 +10,13 @@ pub struct Motion {
 
 const PLAIN: Motion = Motion { stride: 1, padding: (0, 0), dilation: 1 };
 
-/// A convolution's options. One in a single dimension has images of one row.
+/// Images have this many dimensions besides their batch and channels. Those of fewer are 1 along the first ones.
+pub const SIDES: usize = 3;
+
+/// A convolution's options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
-    pub motions: [Motion; 2],
+    pub motions: [Motion; SIDES],
     pub groups: usize,
 }
 
@@ -24,26 +27,27 @@ impl Geometry {
         dilation: [usize; N],
         groups: usize,
     ) -> Self {
-        let mut motions = [PLAIN; 2];
+        let mut motions = [PLAIN; SIDES];
         for dim in 0..N {
-            motions[2 - N + dim] = Motion { stride: stride[dim], padding: padding[dim], dilation: dilation[dim] };
+            motions[SIDES - N + dim] = Motion { stride: stride[dim], padding: padding[dim], dilation: dilation[dim] };
         }
         Self { motions, groups }
     }
 
-    /// Whether it could be that of a convolution in a single dimension.
-    pub fn is_one_row(&self) -> bool {
-        self.motions[0] == PLAIN
+    /// Whether it could be that of images of this rank.
+    pub fn suits(&self, rank: usize) -> bool {
+        (3..=2 + SIDES).contains(&rank) && self.motions[..2 + SIDES - rank].iter().all(|it| *it == PLAIN)
     }
 
-    /// The shape of the output, or what is wrong, with its numbers. The shapes have one rank, 3 or 4.
+    /// The shape of the output, or what is wrong, with its numbers. The shapes have one rank, which it suits.
     pub fn output(&self, input: &[usize], weight: &[usize]) -> Result<Vec<usize>, String> {
         let groups = self.groups;
         if groups == 0 || weight[1].checked_mul(groups) != Some(input[1]) || !weight[0].is_multiple_of(groups) {
             return Err(format!("a weight of {weight:?} in {groups} groups does not fit an input of {input:?}"));
         }
         let mut shape = vec![input[0], weight[0]];
-        for (dim, &Motion { stride, padding: (before, after), dilation }) in (2..).zip(&self.motions[4 - input.len()..])
+        for (dim, &Motion { stride, padding: (before, after), dilation }) in
+            (2..).zip(&self.motions[2 + SIDES - input.len()..])
         {
             let (extent, taps) = (input[dim], weight[dim]);
             if taps == 0 || stride == 0 || dilation == 0 {
@@ -62,6 +66,35 @@ impl Geometry {
             shape.push((padded - window) / stride + 1);
         }
         Ok(shape)
+    }
+
+    /// The same for the transposed convolution, whose sides are `longer` than its windows reach.
+    pub fn transposed_output(
+        &self,
+        input: &[usize],
+        weight: &[usize],
+        longer: [usize; SIDES],
+    ) -> Result<Vec<usize>, String> {
+        let (groups, lacked) = (self.groups, 2 + SIDES - input.len());
+        if groups == 0 || weight[0] != input[1] || !weight[0].is_multiple_of(groups) {
+            return Err(format!("a weight of {weight:?} in {groups} groups does not fit an input of {input:?}"));
+        }
+        let side = |dim: usize| {
+            let Motion { stride, padding: (before, after), dilation } = self.motions[lacked + dim - 2];
+            let reach = input[dim]
+                .checked_sub(1)?
+                .checked_mul(stride)?
+                .checked_add(weight[dim].checked_sub(1)?.checked_mul(dilation)?)?;
+            reach
+                .checked_add(1 + longer[lacked + dim - 2])?
+                .checked_sub(before + after)
+                .filter(|_| stride * dilation > 0)
+        };
+        let sides = (2..input.len()).map(|dim| {
+            side(dim)
+                .ok_or_else(|| format!("along dimension {dim}, {input:?} and a weight of {weight:?} leave no output"))
+        });
+        [Ok(input[0]), Ok(weight[1] * groups)].into_iter().chain(sides).collect()
     }
 
     /// The longest run of positions that a kernel has to count.

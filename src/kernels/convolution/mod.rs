@@ -7,6 +7,6 @@ mod passes;
 mod tests;
 mod window;
 
-pub use geometry::Geometry;
+pub use geometry::{Geometry, SIDES};
 pub use passes::{Convolution, Part};
 pub use window::Image;

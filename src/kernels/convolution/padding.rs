@@ -8,8 +8,8 @@ use cubecl::prelude::*;
 
 use crate::kernels::matmul::Product;
 use crate::tile::{
-    Axis, AxisMap, Cut, Executor, Input, Instruction, Load, Merge, Optional, Partitioning, Plan, Refusal, Rows,
-    is_finite, is_nan, launch,
+    Axis, AxisMap, Cut, Element, Executor, Input, Instruction, Load, Merge, Optional, Partitioning, Plan, Refusal,
+    Rows, is_finite, is_nan, launch,
 };
 
 const UNITS: usize = 32;
@@ -38,12 +38,14 @@ pub fn leave_out_padding(
     };
     let [count, across] = [windows, plain].map(|it| it.projection.free.extent());
     let address = executor.hardware.address_type(windows.index_range().max(plain.index_range()).max(result.len()))?;
-    let [windows, plain] = [windows, plain].map(|it| it.argument(ONE, &TERM_BY_TERM, 1, &executor.hardware));
+    let types = [result.element, windows.element, plain.element, bias.map_or(result.element, |it| it.element)];
+    let windows = windows.argument(ONE, &TERM_BY_TERM, 1, &executor.hardware);
+    let plain = plain.argument(ONE, &TERM_BY_TERM, 1, &executor.hardware);
     let cells = CellsLaunch::new(cells.argument(), start, space.batch, count, across, steps[0], steps[1], space.k);
-    let (bias, element) = (bias.map(Rows::argument).into(), result.element.stored());
+    let (bias, types) = (bias.map(Rows::argument).into(), types.map(Element::stored));
     let on = (executor, space.batch * across, UNITS.min(executor.hardware.max_units));
     // SAFETY: every coordinate is within the product's space, whose operands and cells lie within their buffers.
-    unsafe { launch!(on, sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, element)) };
+    unsafe { launch!(on, sum_without_padding(address, 1, result.argument(), windows, plain, bias, cells, types)) };
     Ok(())
 }
 
@@ -70,13 +72,13 @@ impl Cells {
 
 /// The loops test last, since lavapipe runs the rest of a body after its exit, shared loads included.
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn sum_without_padding<E: Numeric, V: Size>(
+fn sum_without_padding<E: Numeric, W: Numeric, P: Numeric, B: Numeric, V: Size>(
     result: &mut [E],
-    windows: &Input<E, E, V>,
-    plain: &Input<E, E, V>,
-    bias: &Optional<Box<[E]>>,
+    windows: &Input<W, W, V>,
+    plain: &Input<P, P, V>,
+    bias: &Optional<Box<[B]>>,
     cells: &Cells,
-    #[define(E)] _type: ElemType,
+    #[define(E, W, P, B)] _types: [ElemType; 4],
 ) {
     if CUBE_POS >= cells.groups * cells.across {
         terminate!();
@@ -92,7 +94,7 @@ fn sum_without_padding<E: Numeric, V: Size>(
         loop {
             let cell = cells.offset(group, window, across);
             if is_nan(f32::cast_from(result[cell])) {
-                let mut sum = sum_inside::<E, V>(windows, plain, (group, window, across), cells.terms);
+                let mut sum = sum_inside::<W, P, V>(windows, plain, (group, window, across), cells.terms);
                 #[comptime]
                 if let ComptimeOption::Some(bias) = &bias.value {
                     sum += f32::cast_from(bias[CUBE_POS]);
@@ -109,9 +111,9 @@ fn sum_without_padding<E: Numeric, V: Size>(
 
 /// It ends at the first true NaN, so a model that has diverged costs little.
 #[cube]
-fn sum_inside<E: Numeric, V: Size>(
-    windows: &Input<E, E, V>,
-    plain: &Input<E, E, V>,
+fn sum_inside<W: Numeric, P: Numeric, V: Size>(
+    windows: &Input<W, W, V>,
+    plain: &Input<P, P, V>,
     at: (usize, usize, usize),
     terms: usize,
 ) -> f32 {
@@ -120,9 +122,9 @@ fn sum_inside<E: Numeric, V: Size>(
     let mut sum = 0.0f32;
     let mut k = 0usize;
     loop {
-        let depth = windows.depth(k, false);
-        let factor = f32::cast_from(plain.line(&right, &plain.depth(k, false)).extract(0usize));
-        let term = f32::cast_from(windows.line(&left, &depth).extract(0usize)) * factor;
+        let depth = windows.depth(0usize, k, terms, false);
+        let factor = plain.values(&right, &plain.depth(0usize, k, terms, false)).extract(0usize);
+        let term = windows.values(&left, &depth).extract(0usize) * factor;
         sum += select(windows.is_inside(&left, &depth), term, 0.0f32);
         k += 1;
         if k == terms || is_nan(sum) {

@@ -1,12 +1,13 @@
 //! A convolution and its two gradients, each as products.
 
+use std::array::from_fn;
 use std::sync::Arc;
 
 use super::geometry::Motion;
 use super::padding::leave_out_padding;
-use super::window::Frame;
-use super::{Geometry, Image};
-use crate::kernels::activation::{Activate, ActivateLaunch, Activation};
+use super::window::{Dimensions, Frame};
+use super::{Geometry, Image, SIDES};
+use crate::kernels::activation::{Activate, ActivateLaunch, Activation, Bias};
 use crate::kernels::matmul::{Launch, Product};
 use crate::signature::Signature;
 use crate::tile::{
@@ -21,6 +22,8 @@ pub enum Part {
     Output,
     InputGradient,
     WeightGradient,
+    /// The output of a transposed convolution, which is the input's gradient of the plain one. Each side is longer by this.
+    Transposed([usize; SIDES]),
 }
 
 impl Part {
@@ -29,6 +32,7 @@ impl Part {
             Self::Output => "conv",
             Self::InputGradient => "conv-input-gradient",
             Self::WeightGradient => "conv-weight-gradient",
+            Self::Transposed(_) => "conv-transpose",
         }
     }
 }
@@ -42,26 +46,26 @@ struct Piece {
 pub struct Convolution {
     pieces: Vec<Piece>,
     /// Of the result, which is dense.
-    pub shape: [usize; 4],
+    pub shape: Dimensions,
     pub channels_last: bool,
 }
 
 impl Convolution {
     /// Pixels by output channels, summed over a patch. `shape` is the output's.
-    pub fn output(geometry: &Geometry, input: &Image, weight: &Image, shape: [usize; 4]) -> Self {
+    pub fn output(geometry: &Geometry, input: &Image, weight: &Image, shape: Dimensions) -> Self {
         let (groups, filters) = weight.grouped(0, geometry.groups);
-        let patch = input.patch(weight.dimension(1), [2, 3].map(|dim| weight.dimension(dim)));
+        let patch = input.patch(weight.dimension(1), weight.sides());
         let windows = input.window(frames(geometry, shape, weight.shape), geometry.groups);
         let weights = weight.operand(Projection::new(groups, Axis::new([filters]), patch));
         let product = product(Part::Output, input, input.operand(windows), weights);
-        let placed = lattice(shape, geometry.groups, [2, 3].map(|dim| (0, shape[dim], 1)));
+        let placed = lattice(shape, geometry.groups, from_fn(|nth| (0, shape[2 + nth], 1)));
         Self { pieces: vec![Piece { product, placed: Some(placed) }], shape, channels_last: true }
     }
 
     /// Output channels by a patch, summed over every pixel of the batch. `shape` is the weight's.
-    pub fn weight_gradient(geometry: &Geometry, input: &Image, gradient: &Image, shape: [usize; 4]) -> Self {
+    pub fn weight_gradient(geometry: &Geometry, input: &Image, gradient: &Image, shape: Dimensions) -> Self {
         let (groups, filters) = gradient.grouped(1, geometry.groups);
-        let pixels = Axis::new([0, 2, 3].map(|dim| gradient.dimension(dim)));
+        let pixels = Axis::new([gradient.dimension(0)].into_iter().chain(gradient.sides()));
         let gradients = gradient.operand(Projection::new(groups, Axis::new([filters]), pixels));
         let windows = input.window(frames(geometry, gradient.shape, shape), geometry.groups).transposed();
         let product = product(Part::WeightGradient, input, gradients, input.operand(windows));
@@ -71,25 +75,32 @@ impl Convolution {
 
     /// Under a stride, each remainder of a pixel's position meets only some taps. So each is a product of
     /// its own, over just those taps in reverse, and none multiplies by a gap. `shape` is the input's.
-    pub fn input_gradient(geometry: &Geometry, gradient: &Image, weight: &Image, shape: [usize; 4]) -> Self {
-        let [rows, columns] =
-            [0, 1].map(|nth| Phase::all(geometry.motions[nth], shape[2 + nth], weight.shape[2 + nth]));
-        let piece = |phases: [&Phase; 2]| {
+    pub fn input_gradient(
+        part: Part,
+        geometry: &Geometry,
+        gradient: &Image,
+        weight: &Image,
+        shape: Dimensions,
+    ) -> Self {
+        let [slices, rows, columns] =
+            from_fn(|nth| Phase::all(geometry.motions[nth], shape[2 + nth], weight.shape[2 + nth]));
+        let piece = |phases: [&Phase; SIDES]| {
             let (groups, filters) = weight.grouped(0, geometry.groups);
-            let taps = [0, 1].map(|nth| {
+            let taps = from_fn(|nth| {
                 let stride = phases[nth].tap_step * weight.strides[2 + nth];
                 Carrier { reversed: true, ..(phases[nth].frame.taps, stride).into() }
             });
-            let start = (phases[0].first_tap * weight.strides[2] + phases[1].first_tap * weight.strides[3]) as isize;
+            let start = (0..SIDES).map(|nth| phases[nth].first_tap * weight.strides[2 + nth]).sum::<usize>() as isize;
             let (channels, patch) = (Axis::new([weight.dimension(1)]), gradient.patch(filters, taps));
             let weights = weight.operand(Projection { start, ..Projection::new(groups, channels, patch) });
             let windows = gradient.operand(gradient.window(phases.map(|it| it.frame), geometry.groups));
-            let runs =
-                [0, 1].map(|nth| (phases[nth].remainder, phases[nth].frame.pixels, geometry.motions[nth].stride));
-            let product = product(Part::InputGradient, gradient, windows, weights);
+            let runs = from_fn(|nth| (phases[nth].remainder, phases[nth].frame.pixels, geometry.motions[nth].stride));
+            let product = product(part, gradient, windows, weights);
             Piece { product, placed: Some(lattice(shape, geometry.groups, runs)) }
         };
-        let pieces = rows.iter().flat_map(|row| columns.iter().map(|column| piece([row, column]))).collect();
+        let lines = slices.iter().flat_map(|slice| rows.iter().map(move |row| (slice, row)));
+        let pieces =
+            lines.flat_map(|(slice, row)| columns.iter().map(move |column| [slice, row, column])).map(piece).collect();
         Self { pieces, shape, channels_last: true }
     }
 
@@ -101,11 +112,14 @@ impl Convolution {
 
     /// The rows and columns of the result's memory.
     pub fn extents(&self) -> [usize; 2] {
-        let [batch, channels, height, width] = self.shape;
-        match self.pieces[0].placed {
-            Some(_) => [batch * height * width, channels],
-            None => [batch, channels * height * width],
-        }
+        let (batch, channels, pixels) = (self.shape[0], self.shape[1], self.shape[2..].iter().product::<usize>());
+        if self.pieces[0].placed.is_some() { [batch * pixels, channels] } else { [batch, channels * pixels] }
+    }
+
+    /// Rounds its sums to `element`, whatever type it multiplies in.
+    pub fn giving(mut self, element: Element) -> Self {
+        self.pieces.iter_mut().for_each(|it| it.product.result = element);
+        self
     }
 
     /// `bias` is one row like the result's.
@@ -131,7 +145,7 @@ impl Convolution {
             let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
             let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
             launch.store(group.sink::<Scatter<Activate>>(most, &executor.hardware, |width| {
-                let (bias, lines) = (bias.map(Rows::argument).into(), result.columns / width);
+                let (bias, lines) = (Bias::argument(bias), result.columns / width);
                 let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
                 ScatterLaunch::new(biased, cells.argument(), *start)
             })?)?;
@@ -151,7 +165,7 @@ impl Tunable for Convolution {
     }
 
     fn result(&self) -> ([usize; 2], Element) {
-        (self.extents(), self.longest().element())
+        (self.extents(), self.longest().result)
     }
 
     fn exercises(&self, plan: &Plan) -> bool {
@@ -172,28 +186,19 @@ fn product(part: Part, windowed: &Image, lhs: Operand, rhs: Operand) -> Product 
     product
 }
 
-fn frames(geometry: &Geometry, output: [usize; 4], weight: [usize; 4]) -> [Frame; 2] {
-    [0, 1].map(|nth| {
+fn frames(geometry: &Geometry, output: Dimensions, weight: Dimensions) -> [Frame; SIDES] {
+    from_fn(|nth| {
         let Motion { stride, padding: (before, _), dilation } = geometry.motions[nth];
         Frame { first: -(before as isize), pixels: output[2 + nth], stride, taps: weight[2 + nth], dilation }
     })
 }
 
 /// Where a product's cells lie in an image with channels last. Each run is a first position, a count and a step.
-fn lattice(
-    [batch, channels, height, width]: [usize; 4],
-    groups: usize,
-    [rows, columns]: [(usize, usize, usize); 2],
-) -> (Axis, usize) {
-    let (members, pitch) = (channels / groups, width * channels);
-    let carriers = [
-        (groups, members),
-        (batch, height * pitch),
-        (rows.1, rows.2 * pitch),
-        (columns.1, columns.2 * channels),
-        (members, 1),
-    ];
-    (Axis::new(carriers), rows.0 * pitch + columns.0 * channels)
+fn lattice(shape: Dimensions, groups: usize, runs: [(usize, usize, usize); SIDES]) -> (Axis, usize) {
+    let (members, pitch) = (shape[1] / groups, |side: usize| shape[1] * shape[2 + side..].iter().product::<usize>());
+    let sides = (0..SIDES).map(|side| (runs[side].1, runs[side].2 * pitch(side + 1)));
+    let carriers = [(groups, members), (shape[0], pitch(0))].into_iter().chain(sides).chain([(members, 1)]);
+    (Axis::new(carriers), (0..SIDES).map(|side| runs[side].0 * pitch(side + 1)).sum())
 }
 
 /// The input positions with one remainder, and the window over the output's gradient that feeds them.

@@ -1,16 +1,21 @@
-//! The projections of a tensor with two spatial dimensions.
+//! The projections of a tensor with spatial dimensions.
+
+use std::array::from_fn;
 
 use cubecl::server::Handle;
 
+use super::SIDES;
 use crate::tile::{Axis, Border, Carrier, Element, Operand, Projection};
 
-/// A tensor shaped `[batch, channels, height, width]`, or a weight, whose batch is its output channels.
+pub type Dimensions = [usize; 2 + SIDES];
+
+/// A tensor shaped `[batch, channels, depth, height, width]`, or a weight, whose batch is its output channels.
 #[derive(Clone)]
 pub struct Image {
     buffer: Handle,
     element: Element,
-    pub shape: [usize; 4],
-    pub strides: [usize; 4],
+    pub shape: Dimensions,
+    pub strides: Dimensions,
 }
 
 /// The elements that a window meets along one dimension: `first + pixel * stride + tap * dilation`.
@@ -28,9 +33,22 @@ impl Image {
         Self { buffer, element, shape: Self::lifted(shape, 1), strides: Self::lifted(strides, 0) }
     }
 
-    /// Extents or strides at rank 4. A tensor of rank 3 has one row, for which `row` stands.
-    pub fn lifted(each: &[usize], row: usize) -> [usize; 4] {
-        [each[0], each[1], if each.len() == 4 { each[2] } else { row }, each[each.len() - 1]]
+    /// Extents or strides with all sides, of which `missing` stands for those that a lower rank lacks.
+    pub fn lifted(each: &[usize], missing: usize) -> Dimensions {
+        let lacked = 2 + SIDES - each.len();
+        from_fn(|dim| {
+            if dim < 2 {
+                each[dim]
+            } else if dim < 2 + lacked {
+                missing
+            } else {
+                each[dim - lacked]
+            }
+        })
+    }
+
+    pub fn sides(&self) -> [Carrier; SIDES] {
+        from_fn(|nth| self.dimension(2 + nth))
     }
 
     pub fn dimension(&self, dim: usize) -> Carrier {
@@ -44,18 +62,20 @@ impl Image {
     }
 
     pub fn has_channels_last(&self) -> bool {
-        (2..4).all(|dim| self.shape[dim] == 1 || self.strides[1] <= self.strides[dim])
+        (2..2 + SIDES).all(|dim| self.shape[dim] == 1 || self.strides[1] <= self.strides[dim])
     }
 
     /// A window's taps and channels as one axis, in the order that this image's memory has them.
-    pub fn patch(&self, channels: Carrier, [down, across]: [Carrier; 2]) -> Axis {
-        Axis::new(if self.has_channels_last() { [down, across, channels] } else { [channels, down, across] })
+    pub fn patch(&self, channels: Carrier, taps: [Carrier; SIDES]) -> Axis {
+        let mut carriers = taps.to_vec();
+        carriers.insert(if self.has_channels_last() { SIDES } else { 0 }, channels);
+        Axis::new(carriers)
     }
 
     /// Pixels along the free axis, and each one's [patch](Self::patch) along `k`.
-    pub fn window(&self, frames: [Frame; 2], groups: usize) -> Projection {
+    pub fn window(&self, frames: [Frame; SIDES], groups: usize) -> Projection {
         let (mut start, mut borders) = (0, Vec::new());
-        let [(rows, down), (columns, across)] = [0, 1].map(|nth| {
+        let carriers: [_; SIDES] = from_fn(|nth| {
             let Frame { first, pixels, stride, taps, dilation } = frames[nth];
             let Carrier { extent, stride: pitch, .. } = self.dimension(2 + nth);
             let last =
@@ -71,11 +91,11 @@ impl Image {
             (carrier(pixels, stride), carrier(taps, dilation))
         });
         let (batch, channels) = self.grouped(1, groups);
-        let free = Axis::new([self.dimension(0), rows, columns]);
-        Projection { batch, free, k: self.patch(channels, [down, across]), start, borders }
+        let free = Axis::new([self.dimension(0)].into_iter().chain(carriers.map(|it| it.0)));
+        Projection { batch, free, k: self.patch(channels, carriers.map(|it| it.1)), start, borders }
     }
 
     pub fn operand(&self, projection: Projection) -> Operand {
-        Operand { buffer: self.buffer.clone(), element: self.element, projection }
+        Operand::new(self.buffer.clone(), self.element, projection)
     }
 }

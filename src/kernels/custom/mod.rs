@@ -59,14 +59,14 @@ impl<U: Kernel> Producer for Launch<'_, U> {
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let Self(Launcher { executor, plan, grid }, Contraction { roles, operands, space, .. }) = self;
+        let Self(Launcher { executor, plan, grid, .. }, Contraction { roles, operands, space, .. }) = self;
         let (p, element, units) = (plan.partitioning, operands[0].element.stored(), plan.units(&executor.hardware));
         let cuts = || operands.iter().zip(roles.iter().map(|role| role.cut(&p)));
         let width = cuts().map(|(operand, cut)| operand.width(cut, plan)).fold(p.width, usize::min);
         let address =
             executor.hardware.address_type(operands.iter().map(Operand::len).fold(space.k, usize::max))?.max(address);
         let inputs = cuts().map(|(operand, cut)| operand.argument(cut, plan, width, &executor.hardware)).collect();
-        let inputs = CustomInputsLaunch::new(inputs, space.k, roles.to_vec());
+        let inputs = CustomInputsLaunch::new(inputs, roles.to_vec());
         let on = (executor, grid.cubes, units);
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their buffer;
         // the output drops cells past its edges; and the address type reaches every buffer. `U` is given no buffer,

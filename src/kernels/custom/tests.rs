@@ -34,7 +34,7 @@ fn sampled_plans_add_each_term_once() {
         let matrices = [m, 1, n].map(|free| random_matrices(client, [1, free, k], element, random));
         let operands = matrices.iter().map(|it| {
             let projection = Projection::of_rows(it.metadata.shape(), it.metadata.strides(), &[1], &[2]);
-            Operand { buffer: it.buffer.clone(), element, projection }
+            Operand::new(it.buffer.clone(), element, projection)
         });
         let problem = Contraction::<Shifted> {
             name: "shifted",

@@ -85,7 +85,11 @@ impl Memory {
         if comptime![self.varies_along_k] {
             offset += self.k.offset(spot.k);
         }
-        if comptime![self.lines.is_some || self.f32_lines.is_some] { offset / Lanes::value().comptime() } else { offset }
+        if comptime![self.lines.is_some || self.f32_lines.is_some] {
+            offset / Lanes::value().comptime()
+        } else {
+            offset
+        }
     }
 
     pub fn read(&self, start: usize, spot: Spot) -> Terms {

@@ -78,9 +78,11 @@ impl RowProgram {
         };
         match (&self.reduced, self.sweeps()) {
             (None, _) => launch.run::<(), (), Results>((), (), results(true)),
-            (Some((_, terms)), true) => {
-                launch.run::<Values, Results, Results>(self.values(terms.clone(), along_k), results(false), results(true))
-            }
+            (Some((_, terms)), true) => launch.run::<Values, Results, Results>(
+                self.values(terms.clone(), along_k),
+                results(false),
+                results(true),
+            ),
             (Some((_, terms)), false) => {
                 launch.run::<Values, Results, ()>(self.values(terms.clone(), along_k), results(false), ())
             }
@@ -98,7 +100,10 @@ impl RowProgram {
     }
 
     fn accesses(&self) -> impl Iterator<Item = (usize, Access)> {
-        self.reads.iter().enumerate().filter_map(|(nth, it)| if let Read::Memory(it) = it { Some((nth, *it)) } else { None })
+        self.reads
+            .iter()
+            .enumerate()
+            .filter_map(|(nth, it)| if let Read::Memory(it) = it { Some((nth, *it)) } else { None })
     }
 
     /// The inputs that `nodes` come of.

@@ -1,4 +1,4 @@
-//! Products of few rows that share their left operand, in one launch.
+//! Products that share their left operand, in one launch.
 //!
 //! They are the batches of one product that is as wide as the widest. Or, for a sink that joins them, each cube takes
 //! its tile of every one in turn.
@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use cubecl::prelude::*;
 
-use super::{Launch, Product, ProductFamily};
+use super::kernel::{Blueprint, multiply_staged};
+use super::restricted::{Restricted, Restriction};
+use super::{Launch, Product};
 use crate::signature::Signature;
 use crate::tile::{
-    Arithmetic, Executor, Factors, Hardware, Launcher, Load, Merge, MultiplyAdd, Output, OutputLaunch, Partitioning,
-    Path, Plan, Producer, QuantizedFactors, Refusal, RegisterTile, Schedule, Sink, Space, direct_mainloop, launch,
+    Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Optional, Output, OutputLaunch, Producer,
+    QuantizedFactors, Refusal, RegisterTile, Schedule, Scratch, Sink, Space, direct_mainloop, launch,
 };
-use crate::tune::cost::Demand;
 use crate::tune::{Family, Tunable};
 
 pub struct Group {
@@ -24,7 +25,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// More rows repay a stage in shared memory, and then a launch for each product matters less.
+    /// More rows repay a stage in shared memory, through which only plain members of one width pass.
     pub const MAX_ROWS: usize = 4;
 
     /// If one kernel reads all their weights. Each member's results get `columns` of a row.
@@ -39,49 +40,21 @@ impl Group {
         };
         let (first, batch) = (members.first()?, if in_turn { 1 } else { members.len() });
         let Space { m, k, .. } = first.space;
-        let is_served = first.space.batch == 1 && (1..=Self::MAX_ROWS).contains(&m) && k > 0;
+        let can_stage = !in_turn && members.iter().all(|it| it.space.n == columns && it.quantization.is_none());
+        let is_served = first.space.batch == 1 && m > 0 && (m <= Self::MAX_ROWS || can_stage) && k > 0;
         (is_served && members.iter().all(|it| reading(it) == reading(first) && it.space.n > 0)).then_some(())?;
         let lead = Product { operation, space: Space { batch, m, n: columns, k }, ..first.clone() };
         Some(Self { lead, members, in_turn })
     }
 
     pub fn family(&self) -> Arc<dyn Family> {
-        Arc::new(GroupFamily { products: self.lead.product_family(), splits: !self.in_turn })
+        let members = Restriction::Members { has_few_rows: self.lead.space.m <= Self::MAX_ROWS };
+        let restriction = if self.in_turn { Restriction::InTurn } else { members };
+        Arc::new(Restricted { products: self.lead.product_family(), restriction })
     }
 
     pub fn signature(&self) -> Signature {
         Signature { overlap: [1; 2], ..self.lead.signature() }
-    }
-}
-
-struct GroupFamily {
-    products: ProductFamily,
-    splits: bool,
-}
-
-impl Family for GroupFamily {
-    fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        self.products.kernels(bucket, hardware).into_iter().filter(|it| it.0.load == Load::Direct).collect()
-    }
-
-    /// A row would take this kernel alone, and another one in a batch.
-    fn batch_invariant(&self, _: &Signature, _: &Hardware) -> Vec<(Plan, Demand)> {
-        Vec::new()
-    }
-
-    fn check(&self, plan: &Plan, hardware: &Hardware) -> Result<(), Refusal> {
-        self.products.check(plan, hardware)?;
-        Refusal::unless(plan.load == Load::Direct, "a group of products loads directly into registers")?;
-        let merges = plan.merge == Merge::Whole || (self.splits && !matches!(plan.merge, Merge::StreamK(_)));
-        Refusal::unless(merges, "a group of products has no such merge")
-    }
-
-    fn runs_untimed(&self, plan: &Plan) -> bool {
-        self.products.runs_untimed(plan)
-    }
-
-    fn self_check(&self, executor: &Executor, path: Path) -> Result<(), Refusal> {
-        self.products.self_check(executor, path)
     }
 }
 
@@ -104,10 +77,10 @@ impl Producer for GroupLaunch<'_> {
         let (Launcher { executor, grid, .. }, Group { members, in_turn, .. }) = (self.launcher(), self.group);
         let (plan, hardware, [left, right, _]) = (&self.lead.kernel, &executor.hardware, self.lead.widths);
         let range = members.iter().map(Product::index_range).fold(0, usize::max);
-        let (address, stored) = (hardware.address_type(range)?.max(address), members[0].element().stored());
+        let address = hardware.address_type(range)?.max(address);
         let columns = members.iter().map(|it| it.space.n).collect();
-        let turns = TurnsLaunch::new(columns, if *in_turn { members.len() } else { 1 }, plan.partitioning);
-        let (on, schedule) = ((executor, grid.cubes, plan.units(hardware)), grid.argument());
+        let turns = TurnsLaunch::new(columns, if *in_turn { members.len() } else { 1 }, self.lead.blueprint());
+        let (on, schedule, types) = ((executor, grid.cubes, plan.units(hardware)), grid.argument(), self.lead.types());
         // SAFETY: as for one product. The members' lines are alike, and a sink that takes them in turn has room for all.
         unsafe {
             match members.iter().map(|it| self.lead.quantized_factors(it)).collect::<Option<Vec<_>>>() {
@@ -115,14 +88,15 @@ impl Producer for GroupLaunch<'_> {
                     let factors = factors.into_iter().collect();
                     launch!(
                         on,
-                        tile_quantized_product_group::<K>(address, left, output, factors, turns, schedule, stored)
+                        tile_quantized_product_group::<K>(address, left, output, factors, turns, schedule, types[0])
                     );
                 }
                 None => {
-                    let factors = members.iter().map(|it| self.lead.factors(it)).collect();
+                    let factors = MembersLaunch::new(members.iter().map(|it| self.lead.factors(it)).collect());
+                    let scratch = self.lead.scratch()?;
                     launch!(
                         on,
-                        tile_product_group::<K>(address, left, right, output, factors, turns, schedule, stored)
+                        tile_product_group::<K>(address, left, right, output, factors, scratch, turns, schedule, types)
                     );
                 }
             }
@@ -137,18 +111,34 @@ struct Turns {
     columns: Sequence<usize>,
     count: usize,
     #[cube(comptime)]
-    partitioning: Partitioning,
+    blueprint: Blueprint,
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn tile_product_group<K: Sink, A: Numeric, L: Size, R: Size>(
+fn tile_product_group<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
-    members: &Sequence<Factors<A, A, A, L, R>>,
+    members: &Members<Factors<A, B, S, L, R>>,
+    scratch: &mut Optional<Scratch<S>>,
     turns: &Turns,
     schedule: &Schedule,
-    #[define(A)] _type: ElemType,
+    #[define(A, B, S)] _types: [ElemType; 3],
 ) {
-    multiply_each::<K, Factors<A, A, A, L, R>, MultiplyAdd>(output, members, turns, schedule);
+    let blueprint = comptime![turns.blueprint];
+    if comptime![blueprint.ring.load == Load::Direct] {
+        multiply_each::<K, Factors<A, B, S, L, R>, MultiplyAdd>(output, &members.each, turns, schedule);
+    } else {
+        if schedule.is_idle() {
+            terminate!();
+        }
+        multiply_staged::<K, S, L, R, Members<Factors<A, B, S, L, R>>>(
+            output,
+            members,
+            scratch,
+            &schedule.job(0),
+            true,
+            blueprint,
+        );
+    }
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
@@ -174,8 +164,8 @@ fn multiply_each<K: Sink, F: CubeType, Direct: Arithmetic<F>>(
         terminate!();
     }
     for turn in 0..turns.count {
-        let job = schedule.job(0).in_later_batch(turn);
-        let mut tile = RegisterTile::zeroed(comptime![turns.partitioning]);
+        let job = schedule.job_in_later_batch(turn);
+        let mut tile = RegisterTile::zeroed(comptime![turns.blueprint.partitioning]);
         #[unroll]
         for nth in 0..members.len() {
             if job.batch == nth && job.n < turns.columns[nth] {

@@ -140,8 +140,12 @@ fn narrow_lines_take_a_shorter_step_and_the_same_bits() {
         let noise = |at: usize| Rng::with_seed((at / pitch * k + at % pitch) as u64).f32();
         let buffer = upload(client, &(0..n * pitch).map(noise).collect::<Vec<_>>(), Element::F16);
         let layouts = [burn_std::Metadata::new([m, k], [pitch, 1]), burn_std::Metadata::new([k, n], [1, pitch])];
-        let product =
-            Product::new(&Strided::new(&buffer, &layouts[0]), &Strided::new(&buffer, &layouts[1]), &[], Element::F16);
+        let product = Product::new(
+            &Strided::new(&buffer, &layouts[0]),
+            &Strided::new(&buffer, &layouts[1]),
+            &[],
+            [Element::F16; 2],
+        );
         let (launch, rows): (_, Rows) =
             (Launch::new(executor, &product, plan).unwrap(), executor.rows(m, n, Element::F32));
         launch.store_rows(&rows, Destination::Replace).unwrap();

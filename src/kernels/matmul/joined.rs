@@ -2,10 +2,9 @@
 
 use cubecl::prelude::*;
 
+use crate::kernels::activation::Bias;
 use crate::kernels::formula::Evaluator;
-use crate::tile::{Line, Optional, ReadOnly, Sink, Store, Stored, Width};
-
-type Bias = Box<[Vector<Stored, Width>]>;
+use crate::tile::{Line, Optional, Sink, Store, Width};
 
 /// Makes one result of two members, which the same unit must write in turn.
 #[derive(CubeType, CubeLaunch)]
@@ -20,7 +19,7 @@ pub struct Gate {
 #[derive(CubeType, CubeLaunch)]
 pub struct Joined {
     result: Store,
-    biases: ReadOnly<Sequence<Bias>>,
+    biases: Sequence<Bias>,
     bias_lines: Sequence<usize>,
     row: usize,
     member: usize,
@@ -34,8 +33,8 @@ impl Sink for Joined {
         let mut total = line;
         #[unroll]
         for nth in 0..sink.bias_lines.len() {
-            let bias = Line::cast_from(sink.biases.inner.index(nth)[min(column, sink.bias_lines[nth] - 1)]);
-            total = select(member == nth && column < sink.bias_lines[nth], total + bias, total);
+            let biased = sink.biases.index(nth).added(total, min(column, sink.bias_lines[nth] - 1));
+            total = select(member == nth && column < sink.bias_lines[nth], biased, total);
         }
         #[comptime]
         match &mut sink.gate.value {

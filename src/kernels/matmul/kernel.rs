@@ -1,8 +1,9 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Arithmetic, Factors, FragmentTile, Instruction, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning, Planes,
-    QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Staged, Stretch, direct_mainloop,
+    Arithmetic, Factors, FragmentTile, Instruction, Job, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
+    Planes, QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Staged, Stretch, direct_mainloop,
+    staged_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -46,30 +47,67 @@ fn multiply<K: Sink, S: Numeric, L: Size, R: Size, F: Staged<S, L, R>, Direct: A
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
 ) {
-    if CUBE_POS >= schedule.cubes {
+    if schedule.is_idle() {
         terminate!();
     }
-    let (p, ring) = (comptime![blueprint.partitioning], comptime![blueprint.ring]);
     for nth in 0..schedule.jobs() {
         let job = schedule.job(nth);
-        let stretch = Stretch::of(&job);
-        if comptime![blueprint.instruction == Instruction::Mma] {
-            let mut tile = MmaTile::zeroed(p, F::lhs_shape(factors), comptime![scratch.is_some]);
-            F::mainloop::<(), MmaTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
-            tile.store::<K>(output, &job);
-        } else if comptime![blueprint.instruction == Instruction::Matrix] {
-            let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
-            F::mainloop::<(), FragmentTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
-            tile.store::<K>(output, &job);
-        } else {
-            let mut tile = RegisterTile::zeroed(p);
-            if comptime![ring.load == Load::Direct] {
+        let has_steps = if schedule.is_ragged() { job.first < job.end } else { true.runtime() };
+        if comptime![blueprint.ring.load == Load::Direct] {
+            let mut tile = RegisterTile::zeroed(comptime![blueprint.partitioning]);
+            if has_steps {
                 direct_mainloop::<F, Direct>(&mut tile, factors, &job);
-            } else {
-                F::mainloop::<(), RegisterTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
             }
             tile.store::<K>(output, &job);
+        } else {
+            multiply_staged::<K, S, L, R, F>(output, factors, scratch, &job, has_steps, blueprint);
         }
         output.close(schedule, &job);
+    }
+}
+
+#[cube]
+pub fn multiply_staged<K: Sink, S: Numeric, L: Size, R: Size, F: Staged<S, L, R>>(
+    output: &mut Output<K>,
+    factors: &F,
+    scratch: &mut Optional<Scratch<S>>,
+    job: &Job,
+    has_steps: bool,
+    #[comptime] blueprint: Blueprint,
+) {
+    let (p, ring, stretch) = (comptime![blueprint.partitioning], comptime![blueprint.ring], Stretch::of(job));
+    if comptime![blueprint.instruction == Instruction::Mma] {
+        let shapes = F::shapes(factors);
+        let mut tile = MmaTile::zeroed(p, comptime![shapes.0], comptime![scratch.is_some]);
+        if has_steps {
+            staged_mainloop::<S, L, R, F, (), MmaTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
+        }
+        tile.store::<K>(output, job);
+    } else if comptime![blueprint.instruction == Instruction::Matrix] {
+        let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
+        if has_steps {
+            staged_mainloop::<S, L, R, F, (), FragmentTile>(
+                factors,
+                &mut tile,
+                &mut (),
+                &stretch,
+                &mut scratch.value,
+                ring,
+            );
+        }
+        tile.store::<K>(output, job);
+    } else {
+        let mut tile = RegisterTile::zeroed(p);
+        if has_steps {
+            staged_mainloop::<S, L, R, F, (), RegisterTile>(
+                factors,
+                &mut tile,
+                &mut (),
+                &stretch,
+                &mut scratch.value,
+                ring,
+            );
+        }
+        tile.store::<K>(output, job);
     }
 }

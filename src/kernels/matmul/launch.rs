@@ -23,7 +23,7 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// A plan serves any strides: where its loader cannot read an operand, register prefetch does.
     pub fn new(executor: &'a Executor, product: &'a Product, plan: Plan) -> Result<Self, Refusal> {
-        plan.check(&product.space, product.element(), &executor.hardware)?;
+        plan.check(&product.planned_space(), product.element(), &executor.hardware)?;
         let mut kernel = plan;
         if !product.suits_loader(&plan) {
             kernel.load = Load::FALLBACK;
@@ -43,10 +43,21 @@ impl<'a> Launch<'a> {
                 kernel.partitioning.width = quantization.scheme.per_line().max(plan.partitioning.width);
             }
         }
-        Ok(Self { launcher: Launcher::new(executor, &product.space, plan), product, kernel, widths })
+        let launcher = match &product.grouping {
+            Some(it) => Launcher::ragged(executor, &product.space, plan, &it.ragged, product.planned_space().k)?,
+            None => Launcher::new(executor, &product.space, plan),
+        };
+        Ok(Self { launcher, product, kernel, widths })
     }
 
-    fn scratch<S: Numeric>(&self) -> Result<OptionalLaunch<Scratch<S>>, Refusal> {
+    pub(super) fn blueprint(&self) -> Blueprint {
+        let (plan @ Plan { partitioning, instruction, load, .. }, hardware) =
+            (self.kernel, &self.launcher.executor.hardware);
+        let ring = Ring { load, units: plan.units(hardware), depth: partitioning.k.tile(), operands: 2 };
+        Blueprint { partitioning, instruction, ring, planes: Planes::of(hardware) }
+    }
+
+    pub(super) fn scratch<S: Numeric>(&self) -> Result<OptionalLaunch<Scratch<S>>, Refusal> {
         let (Launcher { executor, grid, .. }, element) = (&self.launcher, self.product.element());
         let bytes = self.kernel.shared_bytes(element);
         Ok(executor.stand_in_memory(self.kernel.load != Load::Direct, grid.cubes, bytes, element)?.into())
@@ -74,12 +85,20 @@ impl<'a> Launch<'a> {
     }
 
     /// The types that the operands are stored and staged as.
-    fn types(&self) -> [ElemType; 3] {
+    pub(super) fn types(&self) -> [ElemType; 3] {
         let (element, hardware) = (self.product.element(), &self.launcher.executor.hardware);
-        match self.kernel.instruction {
-            Instruction::Matrix if hardware.tf32 => [element.stored(), element.stored(), element.in_fragments()],
-            _ => [self.kernel.carrier(element, hardware); 3],
-        }
+        let carrier = self.kernel.carrier(element, hardware);
+        let [lhs, rhs] =
+            [&self.product.lhs, &self.product.rhs].map(|it| it.cast.map_or(carrier, |_| it.element.stored()));
+        [
+            lhs,
+            rhs,
+            if self.kernel.instruction == Instruction::Matrix && hardware.tf32 {
+                element.in_fragments()
+            } else {
+                carrier
+            },
+        ]
     }
 }
 
@@ -91,7 +110,7 @@ impl Product {
     pub(super) fn suits_loader(&self, plan: &Plan) -> bool {
         match plan.load {
             Load::Direct | Load::Staged(_) => true,
-            _ if plan.instruction != Instruction::Mma => false,
+            _ if plan.instruction != Instruction::Mma || self.lhs.cast.is_some() => false,
             Load::Async(_) => {
                 self.widths(plan).iter().all(|width| plan.load.copies_lines_of(width * self.element().bytes()))
             }
@@ -106,6 +125,7 @@ impl Product {
             width: widths[nth],
             borders: projections[nth].borders.len(),
             codes: None,
+            cast_from: [&self.lhs, &self.rhs][nth].cast.map(|_| [&self.lhs, &self.rhs][nth].element),
         })
     }
 
@@ -154,14 +174,11 @@ impl Producer for Launch<'_> {
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Launcher { executor, grid, .. } = &self.launcher;
-        let (plan @ Plan { partitioning: p, instruction, load, .. }, hardware) = (&self.kernel, &executor.hardware);
-        let ring = Ring { load: *load, units: plan.units(hardware), depth: p.k.tile(), operands: 2 };
-        let planes = Planes::of(hardware);
-        let blueprint = Blueprint { partitioning: *p, instruction: *instruction, ring, planes };
+        let (blueprint, hardware) = (self.blueprint(), &executor.hardware);
         let address = hardware.address_type(self.product.index_range())?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
-        let on = (executor, grid.cubes, ring.units);
-        let schedule = grid.argument();
+        let on = (executor, grid.cubes, blueprint.ring.units);
+        let schedule = self.launcher.schedule();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
         unsafe {

@@ -11,6 +11,7 @@ mod plans;
 mod problem;
 #[cfg(test)]
 mod quantized_tests;
+mod restricted;
 mod self_check;
 #[cfg(test)]
 mod tests;

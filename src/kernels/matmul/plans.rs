@@ -12,7 +12,7 @@ use crate::tune::cost::Demand;
 #[derive(Clone, Copy, PartialEq)]
 pub enum ProductFamily {
     AnyLoad,
-    /// For windows and packed weights, which no tensor map describes.
+    /// For windows, packed weights, groups and operands that are cast, which no tensor map serves.
     Gathered,
     /// For arithmetic other than a multiply-add, which only a unit's own registers can do.
     DirectOnly,
@@ -26,6 +26,9 @@ pub enum ProductFamily {
 impl Family for ProductFamily {
     fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
         let suits = |plan: &Plan| *self == Self::AnyLoad || !matches!(plan.load, Load::Tma(_));
+        // Of operands that are cast, only a right one can wait in registers beside asynchronous copies.
+        let suits =
+            |plan: &Plan| suits(plan) && (bucket.cast_from(0).is_none() || !matches!(plan.load, Load::Async(_)));
         let kernels = generate(bucket, hardware).into_iter().filter(|it| suits(it) && self.check(it, hardware).is_ok());
         let borders = if *self == Self::Gathered { 2 } else { 0 };
         kernels.filter_map(|plan| Some((plan, cost::product_step(bucket, &plan, borders, hardware)?))).collect()

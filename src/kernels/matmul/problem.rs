@@ -1,7 +1,10 @@
 use cubecl::server::Handle;
 use cubecl::zspace::metadata::Metadata;
 
-use crate::tile::{Axis, Element, Operand, Projection, Quantization, Space};
+use crate::tile::{Axis, Element, Hardware, Indirection, Operand, Projection, Quantization, Ragged, RaggedAxis, Space};
+
+/// The cells in a tile that keeps a processor busy.
+const LARGE_TILE: usize = 128 * 128;
 
 /// A tensor as a framework holds it, with an axis for each logical dimension.
 #[derive(Clone)]
@@ -64,6 +67,17 @@ pub struct Product {
     pub rhs: Operand,
     /// That of `rhs`, if it has one.
     pub quantization: Option<Quantization>,
+    /// The type of a bare result.
+    pub result: Element,
+    pub grouping: Option<Grouping>,
+}
+
+/// The groups of a grouped product.
+#[derive(Clone, Debug)]
+pub struct Grouping {
+    pub ragged: Ragged,
+    /// Plans are chosen for this many of equal size.
+    pub planned: usize,
 }
 
 impl Product {
@@ -74,13 +88,13 @@ impl Product {
     ///
     /// The batch dimensions `summed` become part of `k`. Trailing ones along which `rhs` does not
     /// change become part of `m`, so that a tile of weights is read once for many rows.
-    pub fn new(lhs: &Strided<'_>, rhs: &Strided<'_>, summed: &[usize], element: Element) -> Self {
+    pub fn new(lhs: &Strided<'_>, rhs: &Strided<'_>, summed: &[usize], stored: [Element; 2]) -> Self {
         let (rows, columns) = (lhs.axes.len() - 2, lhs.axes.len() - 1);
         let (summed, kept): (Vec<usize>, Vec<usize>) = (0..rows).partition(|dim| summed.contains(dim));
         let last_moving = kept.iter().rposition(|&dim| rhs.axes[dim].stride() != Some(0));
         let (batch, folded) = kept.split_at(last_moving.map_or(0, |it| it + 1));
 
-        let operand = |tensor: &Strided<'_>, other: &Strided<'_>, folded, free, k| {
+        let operand = |tensor: &Strided<'_>, other: &Strided<'_>, element, folded, free, k| {
             let axis = |batch: &[usize], own: Option<usize>| {
                 let outer = batch.iter().flat_map(|&dim| {
                     let broadcast = (tensor.axes[dim].extent() == 1).then(|| (other.axes[dim].extent(), 0).into());
@@ -89,20 +103,72 @@ impl Product {
                 Axis::new(outer.chain(own.into_iter().flat_map(|dim| tensor.axes[dim].carriers())))
             };
             let projection = Projection::new(axis(batch, None), axis(folded, Some(free)), axis(&summed, Some(k)));
-            Operand { buffer: tensor.buffer.clone(), element, projection }
+            Operand::new(tensor.buffer.clone(), element, projection)
         };
-        Self::of_operands(Self::PLAIN, operand(lhs, rhs, folded, rows, columns), operand(rhs, lhs, &[], columns, rows))
+        Self::of_operands(
+            Self::PLAIN,
+            operand(lhs, rhs, stored[0], folded, rows, columns),
+            operand(rhs, lhs, stored[1], &[], columns, rows),
+        )
     }
 
-    /// Past the `k` of `lhs`, `rhs` may go on with zeros.
+    /// Past the `k` of `lhs`, `rhs` may go on with zeros. If one operand is in f32, it is multiplied in the other's type.
     pub fn of_operands(operation: &'static str, lhs: Operand, rhs: Operand) -> Self {
         let (left, right) = (&lhs.projection, &rhs.projection);
         let space =
             Space { batch: left.batch.extent(), m: left.free.extent(), n: right.free.extent(), k: left.k.extent() };
-        Self { operation, space, lhs, rhs, quantization: None }
+        let result = if lhs.element == Element::F32 { rhs.element } else { lhs.element };
+        Self { operation, space, lhs, rhs, quantization: None, result, grouping: None }.in_type(result)
     }
 
+    /// Has the loaders cast both operands to `element`, which the result then has too.
+    pub fn in_type(self, element: Element) -> Self {
+        Self { lhs: self.lhs.staged_as(element), rhs: self.rhs.staged_as(element), result: element, ..self }
+    }
+
+    /// The type that it multiplies in.
     pub fn element(&self) -> Element {
-        self.lhs.element
+        self.lhs.staged()
+    }
+
+    pub fn casts(&self) -> bool {
+        self.lhs.cast.is_some() || self.rhs.cast.is_some()
+    }
+
+    /// Cuts its rows or its terms into groups. Each operand that has that axis reads it through its entry of `gathers`, if
+    /// it has one, and then has `extent` coordinates there.
+    ///
+    /// Groups of rows take the batch entries of `rhs` in turn. Groups of terms make one result each, and there is no batch.
+    pub fn grouped(mut self, ragged: Ragged, extent: usize, gathers: [Option<Handle>; 2], hardware: &Hardware) -> Self {
+        let (along_k, Space { m, n, k, .. }) = (ragged.axis == RaggedAxis::Terms, self.space);
+        for (operand, gather) in [&mut self.lhs, &mut self.rhs].into_iter().zip(gathers).take(1 + usize::from(along_k))
+        {
+            let axis = if along_k { &mut operand.projection.k } else { &mut operand.projection.free };
+            *axis = Axis::new([(extent, axis.stride().expect("one dimension carries it"))]);
+            operand.indirection = Some(Indirection { along_k, gather });
+        }
+        // Where one result leaves processors idle, so would one long group, unless it is split as if it were the only one.
+        let fills_device = m.saturating_mul(n) >= hardware.processors * LARGE_TILE;
+        let planned = if along_k && !fills_device { 1 } else { ragged.groups };
+        let space =
+            if along_k { Space { batch: ragged.groups, m, n, k: extent } } else { Space { batch: 1, m: extent, n, k } };
+        let operation = if along_k { "grouped-weight-gradient" } else { "grouped-matmul" };
+        Self { operation, space, grouping: Some(Grouping { ragged, planned }), ..self }
+    }
+
+    /// The buffers that it reads besides its operands' own.
+    pub fn indices(&self) -> impl Iterator<Item = &Handle> {
+        let gathers = [&self.lhs, &self.rhs].into_iter().filter_map(|it| it.indirection.as_ref()?.gather.as_ref());
+        self.grouping.iter().map(|it| &it.ragged.starts).chain(gathers)
+    }
+
+    /// What plans are chosen for.
+    pub fn planned_space(&self) -> Space {
+        let (Some(Grouping { ragged, planned }), space) = (&self.grouping, self.space) else { return self.space };
+        match ragged.axis {
+            RaggedAxis::Terms => Space { batch: *planned, k: space.k.div_ceil(*planned), ..space },
+            // With fewer rows than groups, most groups are empty.
+            RaggedAxis::Rows { .. } => Space { batch: space.m.min(*planned), m: space.m.div_ceil(*planned), ..space },
+        }
     }
 }

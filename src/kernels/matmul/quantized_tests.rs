@@ -65,7 +65,7 @@ fn assert_random_plan_is_right(
     let lhs = random_matrices(client, [batch, m, k], element, random);
     let rhs =
         Strided { buffer: &words, axes: [batch, k, n].into_iter().zip(strides).map(|it| Axis::new([it])).collect() };
-    let product = Product::new(&Strided::new(&lhs.buffer, &lhs.metadata), &rhs, &[], element);
+    let product = Product::new(&Strided::new(&lhs.buffer, &lhs.metadata), &rhs, &[], [element; 2]);
     let product = Product { operation: "quantized-matmul", quantization: Some(quantization), ..product };
     let (plan, result) = (
         random_plan(&*product.family(), &product.signature(), hardware, random),

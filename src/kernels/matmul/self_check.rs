@@ -28,7 +28,8 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
         let [(left, rows), (right, columns)] =
             [upload(executor, m, along_k, element, lhs), upload(executor, n, along_k, element, rhs)];
         let layouts = [Metadata::new([m, k], rows), Metadata::new([k, n], [columns[1], columns[0]])];
-        let product = Product::new(&Strided::new(&left, &layouts[0]), &Strided::new(&right, &layouts[1]), &[], element);
+        let product =
+            Product::new(&Strided::new(&left, &layouts[0]), &Strided::new(&right, &layouts[1]), &[], [element; 2]);
         let plan = Plan { partitioning: tiles(executor, path), instruction, load, merge };
         let result = executor.rows(m, n, Element::F32);
         executor.fill(&result.buffer, f32::NAN.to_bits())?;

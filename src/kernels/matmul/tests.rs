@@ -26,7 +26,7 @@ fn sampled_plans_write_every_cell_and_no_other() {
         let batch = random.choice([1, 1, 3]).unwrap();
         let [lhs, rhs] = [[batch, m, k], [batch, k, n]].map(|shape| random_matrices(client, shape, element, random));
         let [left, right] = [&lhs, &rhs].map(|it| Strided::new(&it.buffer, &it.metadata));
-        let product = Product::new(&left, &right, &[], element);
+        let product = Product::new(&left, &right, &[], [element; 2]);
         let pitch = n.next_multiple_of(random.choice([1, 8]).unwrap());
         let result = Rows { columns: n, ..executor.rows(batch * m, pitch, element) };
         let plan = random_plan(&*product.family(), &product.signature(), hardware, random);
@@ -60,7 +60,7 @@ fn sampled_plans_read_any_stored_tile() {
         let tiles = Metadata::new([down, across, rows, columns], [n * rows, rows * columns, columns, 1]);
         let tiles = tiles.with_tiling(Tiling::new(&[2, 2]).unwrap()).unwrap();
         let plain = Metadata::new([m, k], [k, 1]);
-        let product = Product::new(&Strided::new(&lhs, &plain), &Strided::new(&rhs, &tiles), &[], Element::F32);
+        let product = Product::new(&Strided::new(&lhs, &plain), &Strided::new(&rhs, &tiles), &[], [Element::F32; 2]);
         let stored = |term: usize, j: usize| {
             right[((term / rows * across + j / columns) * rows + term % rows) * columns + j % columns]
         };

@@ -2,7 +2,7 @@
 
 use super::{RowFamily, Work, cost};
 use crate::signature::Signature;
-use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal};
+use crate::tile::{Class, Cut, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, STEPS_BY_POSITION};
 use crate::tune::Family;
 use crate::tune::cost::Demand;
 
@@ -27,19 +27,17 @@ impl Family for RowFamily {
         plans.into_iter().map(|plan| (plan, cost::step(self, bucket, &plan, hardware))).collect()
     }
 
-    /// The one plan whose order of terms depends on nothing but their number: lines are single
+    /// One plan for every length, which runs [by position](crate::tile::RowReduction::by_position). Lines are single
     /// elements, so that alignment has no say either.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
         const LINES: usize = 8;
-        const STEPS_IN_SPLIT: usize = 64;
-        const MAX_SPLITS: usize = 256;
         let units = match hardware.class {
             Class::Gpu => 256,
             Class::Cpu => hardware.plane,
             Class::Threads => hardware.flat_units(),
         };
-        let workers = (bucket.space.k / (4 * LINES)).next_power_of_two().min(hardware.plane);
-        let splits = (bucket.space.k / (workers * LINES * STEPS_IN_SPLIT)).min(MAX_SPLITS);
+        let workers = hardware.plane.min(units);
+        let splits = bucket.space.k.div_ceil(workers * LINES * STEPS_BY_POSITION);
         let kernel = plan(bucket, hardware, [units / workers, workers], LINES, 1);
         let merge = if splits > 1 { Merge::Workspace(splits) } else { Merge::Whole };
         vec![(kernel.with_merge(merge), cost::step(self, bucket, &kernel, hardware))]

@@ -20,7 +20,7 @@ fn assert_random_plan_is_right(
     let x = random_matrices(client, [1, rows, terms], element, random);
 
     let projection = Projection::of_rows(x.metadata.shape(), x.metadata.strides(), &[1], &[2]);
-    let operand = Operand { buffer: x.buffer, element, projection };
+    let operand = Operand::new(x.buffer, element, projection);
     let (combiner, along_k) = (reducer.combiner(), operand.projection.runs_along_k());
     let reduction = RowReduction::new(combiner, element, operand.projection.clone(), along_k).reading([&operand]);
     let family = RowFamily { combiner, work: Work::Read, sweeps: false, adds: reducer == Reducer::Sum };

@@ -2,7 +2,7 @@
 
 use burn::backend::DispatchTensor;
 use burn::tensor::activation::{quiet_softmax, softmax};
-use burn::tensor::{Bool, Int, Tensor};
+use burn::tensor::{Bool, Int, Tensor, TensorData};
 
 use super::Attend;
 use crate::ops::dropout;
@@ -47,7 +47,12 @@ impl Attend {
         let scores = query.matmul(key.transpose()) * self.scale(size);
         let scores = self.options.softcap.iter().fold(scores, |scores, cap| (scores / *cap).tanh() * *cap);
         let scores = bias.into_iter().fold(scores, Tensor::add);
-        let hidden = unused.into_iter().chain(future).map(|it| (it, f32::NEG_INFINITY));
+        let apart = self.offsets.as_ref().map(|offsets| {
+            let own = offsets.windows(2).flat_map(|pair| vec![pair[0] as i64; pair[1] - pair[0]]).collect();
+            let own = Tensor::<4, Int>::from_data(TensorData::new(own, [1, 1, 1, keys]), &device);
+            own.clone().transpose().not_equal(own)
+        });
+        let hidden = unused.into_iter().chain(future).chain(apart).map(|it| (it, f32::NEG_INFINITY));
         let scores = masks.into_iter().chain(hidden).fold(scores, |scores, (mask, fill)| scores.mask_fill(mask, fill));
         let weights = if self.is_quiet {
             quiet_softmax(scores, 3)

@@ -10,7 +10,7 @@ use super::check::{Check, Outline, Spec, describe};
 use super::extension;
 use super::job::{Job, Pass};
 use super::op::Op;
-use crate::bridge::{element, record_unplanned};
+use crate::bridge::{common_type, element, record_unplanned};
 use crate::tile::{Element, Space};
 use crate::tune::Tuner;
 use crate::{Config, Error, Mode, Reason};
@@ -96,7 +96,9 @@ fn composed<const D: usize>(op: &impl Op, outline: &Outline, inputs: Vec<Dispatc
     if types().all(|it| it == DType::F32) || types().all(|it| it != DType::F32) {
         return op.compose::<D>(inputs);
     }
-    let cast = |it: DispatchTensor, dtype: DType| if it.dtype().is_float() { Dispatch::float_cast(it, dtype.into()) } else { it };
+    let cast = |it: DispatchTensor, dtype: DType| {
+        if it.dtype().is_float() { Dispatch::float_cast(it, dtype.into()) } else { it }
+    };
     let results = op.compose::<D>(inputs.into_iter().map(|it| cast(it, DType::F32)).collect());
     results.into_iter().zip(&outline.results).map(|(it, spec)| cast(it, spec.dtype)).collect()
 }
@@ -148,7 +150,7 @@ pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Re
     if let Ok(Place::Here(tuner, element)) = &place {
         let device = || tuner.name.to_string();
         if !tuner.hardware.elements.contains(element) {
-            return Err(Error::UnsupportedDtype { dtype: inputs[0].0.dtype.name(), device: device() });
+            return Err(Error::UnsupportedDtype { dtype: crate::bridge::dtype(*element).name(), device: device() });
         }
         let fits = tuner.hardware.check_space(&outline.space, *element);
         fits.map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
@@ -159,7 +161,8 @@ pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Re
 #[cfg_attr(not(feature = "remote"), allow(unused_variables))]
 fn place(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<Place, Reason> {
     let (first, device) = &inputs[0];
-    let element = || element(first.dtype, first.dtype);
+    let dtype = inputs.iter().fold(first.dtype, |all, (spec, _)| common_type(all, spec.dtype).unwrap_or(all));
+    let element = || element(dtype, dtype);
     match device.as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
         DispatchDevice::Cube(device) => Ok(Place::Here(crate::bridge::open(&device.client()), element()?)),

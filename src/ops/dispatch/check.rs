@@ -141,6 +141,12 @@ impl<'a> Check<'a> {
         self.next(name, "a vector of i32", |spec| spec.dtype == DType::I32 && spec.shape.len() == 1)
     }
 
+    pub fn indices_of_rank(&mut self, rank: usize, name: &'static str) -> Result<Named<'a>, Error> {
+        self.next(name, &format!("a tensor of i32 of rank {rank}"), |spec| {
+            spec.dtype == DType::I32 && spec.shape.len() == rank
+        })
+    }
+
     pub fn mask(&mut self, name: &'static str) -> Result<Named<'a>, Error> {
         self.next(name, "a boolean tensor", |spec| matches!(spec.dtype, DType::Bool(_)))
     }

@@ -47,7 +47,11 @@ impl Normalise {
             Kind::Layer => module::layer_norm(x, gamma, beta, self.epsilon),
             Kind::Rms => x.clone() / (x.square().mean_dim(D - 1) + self.epsilon).sqrt() * gamma.unsqueeze(),
             _ => {
-                let spread = |it: Tensor<1>| it.reshape::<D, _>(Shape::from((0..D).map(|dim| if dim == 1 { shape[1] } else { 1 }).collect::<Vec<_>>()));
+                let spread = |it: Tensor<1>| {
+                    it.reshape::<D, _>(Shape::from(
+                        (0..D).map(|dim| if dim == 1 { shape[1] } else { 1 }).collect::<Vec<_>>(),
+                    ))
+                };
                 beta.map(spread).into_iter().fold(self.grouped(x) * spread(gamma), Tensor::add)
             }
         }
@@ -79,9 +83,13 @@ impl Op for Normalise {
         let (input, is_of_tokens) = (inputs.tensor("input")?, matches!(self.kind, Kind::Layer | Kind::Rms));
         let (shape, is_known) = (input.shape, if self.adds { is_of_tokens } else { self.dropout.is_none() });
         inputs.option(is_known, || format!("{self:?} is no norm"))?;
-        inputs.shape(is_of_tokens || shape.len() > 1, || format!("the input is {shape:?}, with no dimension of channels"))?;
+        inputs.shape(is_of_tokens || shape.len() > 1, || {
+            format!("the input is {shape:?}, with no dimension of channels")
+        })?;
         match self.kind {
-            Kind::Batch => inputs.shape(!shape.contains(&0), || format!("the input is {shape:?}, which has no mean"))?,
+            Kind::Batch => {
+                inputs.shape(!shape.contains(&0), || format!("the input is {shape:?}, which has no mean"))?
+            }
             Kind::Groups(groups) => inputs.shape(groups > 0 && shape[1].is_multiple_of(groups), || {
                 format!("{groups} groups do not divide {} channels", shape[1])
             })?,
@@ -130,7 +138,8 @@ impl Op for Normalise {
         let tensor = |nth: usize| Tensor::<D>::from_dispatch(inputs[nth].clone());
         let sum = (1..self.gamma()).map(tensor).fold(dropout::on_burn(tensor(0), self.dropout), Tensor::add);
         let (dtype, wide) = (sum.dtype(), if sum.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
-        let parameter = |nth: usize| Some(Tensor::<1>::from_dispatch(self.parameters(&inputs).get(nth)?.clone()).cast(wide));
+        let parameter =
+            |nth: usize| Some(Tensor::<1>::from_dispatch(self.parameters(&inputs).get(nth)?.clone()).cast(wide));
         let x = sum.clone().cast(wide);
         match (self.kind, parameter(0), parameter(1)) {
             (Kind::Batch, Some(gamma), Some(beta)) => {
@@ -151,7 +160,8 @@ impl Op for Normalise {
     }
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
-        let (parameters, from) = (self.parameters(&saved.wanted), [saved.get(Slot::Intermediate(0))?, saved.gradient()?]);
+        let (parameters, from) =
+            (self.parameters(&saved.wanted), [saved.get(Slot::Intermediate(0))?, saved.gradient()?]);
         let gamma = parameters.first().map(|_| saved.get(Slot::Input(self.gamma()))).transpose()?;
         let norm = Norm::new(tuner, self.kind, saved.get(self.subject())?, gamma);
         if self.kind == Kind::Batch {

@@ -145,6 +145,14 @@ pub struct Cursor {
     step: Sequence<usize>,
 }
 
+#[cube]
+impl Cursor {
+    /// Its coordinate, on an axis of one carrier.
+    pub fn innermost(&self) -> usize {
+        self.digits[0]
+    }
+}
+
 /// An [`Axis`] on the device.
 #[derive(CubeType, CubeLaunch)]
 pub struct AxisMap {

@@ -13,6 +13,20 @@ pub struct Operand {
     pub buffer: Handle,
     pub element: Element,
     pub projection: Projection,
+    /// The type that its loader casts it to, if that is another.
+    #[new(default)]
+    pub cast: Option<Element>,
+    #[new(default)]
+    pub indirection: Option<Indirection>,
+}
+
+/// An axis of one carrier, on which only the device knows where a tile starts. So no line runs along it.
+#[derive(Clone, Debug)]
+pub struct Indirection {
+    /// Otherwise it is the free axis.
+    pub along_k: bool,
+    /// For each coordinate, the one that is read in its place, which lies within the buffer.
+    pub gather: Option<Handle>,
 }
 
 /// A whole buffer of 32-bit words, as a kernel's argument.
@@ -22,6 +36,15 @@ pub fn words(buffer: &Handle) -> BufferArg {
 }
 
 impl Operand {
+    /// The type that it is multiplied in.
+    pub fn staged(&self) -> Element {
+        self.cast.unwrap_or(self.element)
+    }
+
+    pub fn staged_as(self, element: Element) -> Self {
+        Self { cast: (element != self.element).then_some(element), ..self }
+    }
+
     pub fn len(&self) -> usize {
         self.buffer.size_in_used() as usize / self.element.bytes()
     }
@@ -56,6 +79,8 @@ impl Operand {
         let rows = pitch * outer.extent();
         let (batches, slab) = if slab == 0 { (1, rows) } else { (self.projection.batch.extent(), slab) };
         let describable = inner.stride() == Some(1)
+            && self.cast.is_none()
+            && self.indirection.is_none()
             && self.projection.start == 0
             && self.projection.borders.is_empty()
             && pitch >= inner.extent()

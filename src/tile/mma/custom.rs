@@ -61,7 +61,6 @@ impl Operands {
 #[derive(CubeType, CubeLaunch)]
 pub struct CustomInputs<E: Numeric, V: Size> {
     inputs: Sequence<Input<E, E, V>>,
-    terms: usize,
     #[cube(comptime)]
     roles: Vec<Role>,
 }
@@ -107,7 +106,7 @@ impl<U: Kernel, E: Numeric, V: Size> Arithmetic<CustomInputs<E, V>> for U {
             }
             if comptime![!run.edge] {
                 U::add_terms(tile, &Operands { values });
-            } else if run.k + comptime![p.k.register_offset(run.nth * depth + deep, p.width)] < operands.terms {
+            } else if run.k + comptime![p.k.register_offset(run.nth * depth + deep, p.width)] < run.terms {
                 U::add_terms(tile, &Operands { values });
             }
         }

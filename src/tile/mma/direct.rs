@@ -27,7 +27,7 @@ pub fn direct_mainloop<O: CubeType, F: Arithmetic<O>>(tile: &mut RegisterTile, o
     let mut step = job.first;
     if step < end {
         loop {
-            add_step::<O, F>(tile, operands, &readers, step, false);
+            add_step::<O, F>(tile, operands, &readers, job, step, false);
             step += 1;
             if step == end {
                 break;
@@ -35,7 +35,7 @@ pub fn direct_mainloop<O: CubeType, F: Arithmetic<O>>(tile: &mut RegisterTile, o
         }
     }
     if job.end > job.edge {
-        add_step::<O, F>(tile, operands, &readers, job.edge, true);
+        add_step::<O, F>(tile, operands, &readers, job, job.edge, true);
     }
 }
 
@@ -44,6 +44,7 @@ fn add_step<O: CubeType, F: Arithmetic<O>>(
     tile: &mut RegisterTile,
     operands: &O,
     readers: &F::Readers,
+    job: &Job,
     step: usize,
     #[comptime] edge: bool,
 ) {
@@ -51,7 +52,7 @@ fn add_step<O: CubeType, F: Arithmetic<O>>(
     let k = step * comptime![p.k.tile()] + tile.place.k;
     #[unroll]
     for nth in 0..comptime![p.k.registers / p.k.run(p.width)] {
-        F::add_run(operands, readers, tile, &Run { k, nth, edge });
+        F::add_run(operands, readers, tile, &Run { k, start: job.start, terms: job.terms, nth, edge });
     }
 }
 

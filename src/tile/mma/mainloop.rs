@@ -17,6 +17,8 @@ pub struct Stretch {
     /// Where its tile starts on each operand's free axis.
     pub lhs_free: usize,
     pub rhs_free: usize,
+    /// The coordinate on `k` that its terms count from.
+    pub start: usize,
     /// The start of a step.
     pub first: usize,
     /// A step that passes this term is taken as an [edge](Step::edge).
@@ -35,10 +37,25 @@ impl Stretch {
             batch: job.batch,
             lhs_free: job.m,
             rhs_free: job.n,
+            start: job.start,
             first: job.first_k,
             plain_end: end,
             end,
             is_plain: true,
+        }
+    }
+
+    /// The same from the start of one step to another end.
+    pub fn between(&self, first: usize, end: usize) -> Stretch {
+        Stretch {
+            batch: self.batch,
+            lhs_free: self.lhs_free,
+            rhs_free: self.rhs_free,
+            start: self.start,
+            first,
+            plain_end: self.plain_end,
+            end,
+            is_plain: comptime![self.is_plain],
         }
     }
 }
@@ -57,26 +74,58 @@ pub struct QuantizedFactors<A: Numeric, S: Numeric, L: Size> {
     pub rhs: Quantized,
 }
 
+/// Products of which each cube takes one, by its batch. Their stages are alike.
+#[derive(CubeType, CubeLaunch)]
+pub struct Members<F: LaunchArg> {
+    pub each: Sequence<F>,
+}
+
 /// Two operands, whose stages have lines of `L` and `R`.
 #[cube]
 pub trait Staged<S: Numeric, L: Size, R: Size>: CubeType + Sized {
-    fn lhs_shape(operands: &Self) -> comptime_type!(StageShape);
+    fn shapes(operands: &Self) -> comptime_type!((StageShape, StageShape));
 
-    /// Runs [`staged_mainloop`] with the loaders that `ring` names.
+    /// Runs [`ring_mainloop`] with the loaders that `ring` names.
     fn mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>>(
         operands: &Self,
         tile: &mut T,
         context: &mut C,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<S>>,
+        left: &mut Stage<S, L>,
+        right: &mut Stage<S, R>,
         #[comptime] ring: Ring,
     );
 }
 
+/// Gives `tile` each step of a stretch that has a term.
+#[cube]
+pub fn staged_mainloop<
+    S: Numeric,
+    L: Size,
+    R: Size,
+    F: Staged<S, L, R>,
+    C: CubeType,
+    T: Mma<C, Stage<S, L>, Stage<S, R>>,
+>(
+    operands: &F,
+    tile: &mut T,
+    context: &mut C,
+    stretch: &Stretch,
+    scratch: &mut ComptimeOption<Scratch<S>>,
+    #[comptime] ring: Ring,
+) {
+    let shapes = F::shapes(operands);
+    let mut left = Stage::<S, L>::new(scratch, 0usize, comptime![shapes.0], comptime![ring.load]);
+    let mut right =
+        Stage::<S, R>::new(scratch, comptime![shapes.0.elements()], comptime![shapes.1], comptime![ring.load]);
+    F::mainloop::<C, T>(operands, tile, context, stretch, &mut left, &mut right, ring);
+}
+
+/// A right operand that is cast has to pass through registers.
 #[cube]
 impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for Factors<A, B, S, L, R> {
-    fn lhs_shape(operands: &Self) -> comptime_type!(StageShape) {
-        comptime![operands.lhs.shape]
+    fn shapes(operands: &Self) -> comptime_type!((StageShape, StageShape)) {
+        comptime![(operands.lhs.shape, operands.rhs.shape)]
     }
 
     fn mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>>(
@@ -84,31 +133,37 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for F
         tile: &mut T,
         context: &mut C,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<S>>,
+        left: &mut Stage<S, L>,
+        right: &mut Stage<S, R>,
         #[comptime] ring: Ring,
     ) {
-        let (lhs, rhs, shapes) = (&operands.lhs, &operands.rhs, comptime![(operands.lhs.shape, operands.rhs.shape)]);
+        let (lhs, rhs) = (&operands.lhs, &operands.rhs);
         if comptime![matches!(ring.load, Load::Tma(_))] {
-            staged_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, TmaLoader, TmaLoader>(
-                tile, context, lhs, rhs, stretch, scratch, shapes, ring,
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, TmaLoader, TmaLoader>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
+            );
+        } else if comptime![matches!(ring.load, Load::Async(_)) && rhs.is_cast] {
+            let ring = comptime![Ring { operands: 1, ..ring }];
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, StagedLoader<B, R>>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else if comptime![matches!(ring.load, Load::Async(_))] {
-            staged_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, AsyncLoader<S, R>>(
-                tile, context, lhs, rhs, stretch, scratch, shapes, ring,
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, AsyncLoader<S, R>>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else {
-            staged_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, StagedLoader<A, L>, StagedLoader<B, R>>(
-                tile, context, lhs, rhs, stretch, scratch, shapes, ring,
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, StagedLoader<A, L>, StagedLoader<B, R>>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
             );
         }
     }
 }
 
-/// Codes have to pass through registers, so only the left operand can be copied asynchronously.
+/// So do codes.
 #[cube]
 impl<A: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for QuantizedFactors<A, S, L> {
-    fn lhs_shape(operands: &Self) -> comptime_type!(StageShape) {
-        comptime![operands.lhs.shape]
+    fn shapes(operands: &Self) -> comptime_type!((StageShape, StageShape)) {
+        comptime![(operands.lhs.shape, operands.rhs.shape)]
     }
 
     fn mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>>(
@@ -116,36 +171,56 @@ impl<A: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for QuantizedFact
         tile: &mut T,
         context: &mut C,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<S>>,
+        left: &mut Stage<S, L>,
+        right: &mut Stage<S, R>,
         #[comptime] ring: Ring,
     ) {
-        let (lhs, rhs, shapes) = (&operands.lhs, &operands.rhs, comptime![(operands.lhs.shape, operands.rhs.shape)]);
+        let (lhs, rhs) = (&operands.lhs, &operands.rhs);
         if comptime![matches!(ring.load, Load::Async(_))] {
-            staged_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, AsyncLoader<S, L>, DequantizingLoader>(
-                tile,
-                context,
-                lhs,
-                rhs,
-                stretch,
-                scratch,
-                shapes,
-                comptime![Ring { operands: 1, ..ring }],
+            let ring = comptime![Ring { operands: 1, ..ring }];
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, AsyncLoader<S, L>, DequantizingLoader>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else {
-            staged_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, StagedLoader<A, L>, DequantizingLoader>(
-                tile, context, lhs, rhs, stretch, scratch, shapes, ring,
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, StagedLoader<A, L>, DequantizingLoader>(
+                tile, context, lhs, rhs, stretch, left, right, ring,
             );
         }
     }
 }
 
-/// The cube loads each step once, while it multiplies an earlier one. A stretch has at least one term.
+/// No buffer can be chosen as a kernel runs, so each member has its own copy of the loop.
+#[cube]
+impl<S: Numeric, L: Size, R: Size, F: Staged<S, L, R> + LaunchArg> Staged<S, L, R> for Members<F> {
+    fn shapes(operands: &Self) -> comptime_type!((StageShape, StageShape)) {
+        F::shapes(operands.each.index(0usize))
+    }
+
+    fn mainloop<C: CubeType, T: Mma<C, Stage<S, L>, Stage<S, R>>>(
+        operands: &Self,
+        tile: &mut T,
+        context: &mut C,
+        stretch: &Stretch,
+        left: &mut Stage<S, L>,
+        right: &mut Stage<S, R>,
+        #[comptime] ring: Ring,
+    ) {
+        #[unroll]
+        for nth in 0..operands.each.len() {
+            if stretch.batch == nth {
+                F::mainloop::<C, T>(operands.each.index(nth), tile, context, stretch, left, right, ring);
+            }
+        }
+    }
+}
+
+/// The cube loads each step once, while it multiplies an earlier one.
 ///
 /// The steady loop has one barrier, and neither a mask nor a branch. The loops that load test last, for the reason that
 /// [`direct_mainloop`](super::direct_mainloop) gives.
 #[cube]
 #[allow(clippy::too_many_arguments)]
-fn staged_mainloop<
+fn ring_mainloop<
     C: CubeType,
     T: Mma<C, Stage<S, L>, Stage<S, R>>,
     S: Numeric,
@@ -161,19 +236,15 @@ fn staged_mainloop<
     lhs: &I,
     rhs: &J,
     stretch: &Stretch,
-    scratch: &mut ComptimeOption<Scratch<S>>,
-    #[comptime] shapes: (StageShape, StageShape),
+    left: &mut Stage<S, L>,
+    right: &mut Stage<S, R>,
     #[comptime] ring: Ring,
 ) {
     let (slots, depth) = (comptime![ring.load.stages()], comptime![ring.depth]);
-    let ahead = comptime![(slots - 1).max(1)];
-    let mut left = Stage::<S, L>::new(scratch, 0usize, comptime![shapes.0], comptime![ring.load]);
-    let taken = comptime![shapes.0.elements()];
-    let mut right = Stage::<S, R>::new(scratch, taken, comptime![shapes.1], comptime![ring.load]);
-    let mut to_left =
-        Left::new(lhs, &left, &Start { batch: stretch.batch, free: stretch.lhs_free, k: stretch.first }, ring);
+    let (ahead, first) = (comptime![(slots - 1).max(1)], stretch.start + stretch.first);
+    let mut to_left = Left::new(lhs, &*left, &Start { batch: stretch.batch, free: stretch.lhs_free, k: first }, ring);
     let mut to_right =
-        Right::new(rhs, &right, &Start { batch: stretch.batch, free: stretch.rhs_free, k: stretch.first }, ring);
+        Right::new(rhs, &*right, &Start { batch: stretch.batch, free: stretch.rhs_free, k: first }, ring);
     left.memory.sync();
 
     // `k` is where the next step to load starts, and `held` counts the steps in the ring.
@@ -185,10 +256,10 @@ fn staged_mainloop<
     if k < edge_k {
         loop {
             let step = Step { k, end, edge: false };
-            Left::issue(&mut to_left, lhs, &mut left, &step);
-            Right::issue(&mut to_right, rhs, &mut right, &step);
-            Left::commit(&mut to_left, lhs, &mut left, &step);
-            Right::commit(&mut to_right, rhs, &mut right, &step);
+            Left::issue(&mut to_left, lhs, left, &step);
+            Right::issue(&mut to_right, rhs, right, &step);
+            Left::commit(&mut to_left, lhs, left, &step);
+            Right::commit(&mut to_right, rhs, right, &step);
             left.fill();
             right.fill();
             k += depth;
@@ -201,18 +272,18 @@ fn staged_mainloop<
 
     if k < edge_k {
         loop {
-            Left::wait(&mut to_left, lhs, &mut left, comptime![ahead - 1]);
-            Right::wait(&mut to_right, rhs, &mut right, comptime![ahead - 1]);
+            Left::wait(&mut to_left, lhs, left, comptime![ahead - 1]);
+            Right::wait(&mut to_right, rhs, right, comptime![ahead - 1]);
             left.memory.sync();
             let step = Step { k, end, edge: false };
-            Left::issue(&mut to_left, lhs, &mut left, &step);
-            Right::issue(&mut to_right, rhs, &mut right, &step);
-            T::add_step(tile, context, &left, &right, &Step { k: k - ahead * depth, end, edge: false });
+            Left::issue(&mut to_left, lhs, left, &step);
+            Right::issue(&mut to_right, rhs, right, &step);
+            T::add_step(tile, context, &*left, &*right, &Step { k: k - ahead * depth, end, edge: false });
             if comptime![slots == 1] {
                 left.memory.sync();
             }
-            Left::commit(&mut to_left, lhs, &mut left, &step);
-            Right::commit(&mut to_right, rhs, &mut right, &step);
+            Left::commit(&mut to_left, lhs, left, &step);
+            Right::commit(&mut to_right, rhs, right, &step);
             left.rotate();
             right.rotate();
             k += depth;
@@ -227,10 +298,10 @@ fn staged_mainloop<
         if k < end && held < slots {
             left.memory.sync();
             let step = Step { k, end, edge: true };
-            Left::issue(&mut to_left, lhs, &mut left, &step);
-            Right::issue(&mut to_right, rhs, &mut right, &step);
-            Left::commit(&mut to_left, lhs, &mut left, &step);
-            Right::commit(&mut to_right, rhs, &mut right, &step);
+            Left::issue(&mut to_left, lhs, left, &step);
+            Right::issue(&mut to_right, rhs, right, &step);
+            Left::commit(&mut to_left, lhs, left, &step);
+            Right::commit(&mut to_right, rhs, right, &step);
             if comptime![!stretch.is_plain] {
                 left.fill();
                 right.fill();
@@ -238,10 +309,10 @@ fn staged_mainloop<
             k += depth;
             held += 1;
         }
-        Left::wait(&mut to_left, lhs, &mut left, 0usize);
-        Right::wait(&mut to_right, rhs, &mut right, 0usize);
+        Left::wait(&mut to_left, lhs, left, 0usize);
+        Right::wait(&mut to_right, rhs, right, 0usize);
         left.memory.sync();
-        T::add_step(tile, context, &left, &right, &Step { k: k - held * depth, end, edge: true });
+        T::add_step(tile, context, &*left, &*right, &Step { k: k - held * depth, end, edge: true });
         if comptime![stretch.is_plain] {
             left.rotate();
             right.rotate();

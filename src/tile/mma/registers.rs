@@ -157,7 +157,8 @@ impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for Registe
         let place = tile.place;
         // Unrolled, AMD's compiler reads the whole step before it multiplies, and spills.
         for nth in 0..comptime![p.k.registers / p.k.run(p.width)] {
-            let run = Run { k: place.k + nth * comptime![p.k.run(p.width) * p.k.units], nth: 0usize, edge: false };
+            let k = place.k + nth * comptime![p.k.run(p.width) * p.k.units];
+            let run = Run { k, start: 0usize, terms: comptime![p.k.tile()].runtime(), nth: 0usize, edge: false };
             let rows = Block::<L>::from_stage::<S>(lhs, place.m, &run, p.m, p);
             let columns = Block::<R>::from_stage::<S>(rhs, place.n, &run, p.n, p);
             tile.add_products::<L, R>(&rows, &columns);

@@ -1,10 +1,6 @@
 use cubecl::prelude::*;
-use half::f16;
 
-use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, moved, place};
-use crate::tile::epilogue::rounded;
-use crate::tile::layout::Element;
-use crate::tile::plan::StageShape;
+use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, as_staged, moved, place};
 use crate::tile::ptx::{Address, TF32_ROUNDING};
 
 /// A line's scales are prefetched with it if it has no more than this many.
@@ -117,24 +113,4 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
     }
 
     fn wait(_loader: &mut Self, _input: &Quantized, _stage: &mut Stage<S, V>, #[comptime] _followers: usize) {}
-}
-
-#[cube]
-fn as_staged<S: Numeric, V: Size>(values: Vector<f32, V>, #[comptime] shape: StageShape) -> Vector<S, V> {
-    if comptime![!shape.holds_bits] {
-        Vector::cast_from(values)
-    } else {
-        let mut line = Vector::<S, V>::empty();
-        #[unroll]
-        for lane in 0..shape.width {
-            let value = values.extract(lane);
-            let bits = if comptime![shape.element == Element::F16] {
-                u32::reinterpret(Vector::<f16, Const<2>>::new(f16::cast_from(value))) >> 16
-            } else {
-                u32::reinterpret(rounded::<Const<1>>(Vector::new(value), Element::Bf16).extract(0usize)) >> 16
-            };
-            line.insert(lane, S::cast_from(bits));
-        }
-        line
-    }
 }

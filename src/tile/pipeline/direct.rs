@@ -58,6 +58,9 @@ impl Footprint {
 #[derive(CubeType)]
 pub struct Run {
     pub k: usize,
+    /// The coordinate that the job's terms count from, and how many there are.
+    pub start: usize,
+    pub terms: usize,
     #[cube(comptime)]
     pub nth: usize,
     /// Whether the step may pass the end of K.
@@ -102,7 +105,8 @@ impl<V: Size> Block<V> {
         let mut depths = Sequence::<Depth>::new();
         #[unroll]
         for deep in 0..comptime![footprint.lines_deep()] {
-            depths.push(input.depth(run.k + comptime![footprint.k_offset(run.nth, deep)], comptime![run.edge]));
+            let k = run.k + comptime![footprint.k_offset(run.nth, deep)];
+            depths.push(input.depth(run.start, k, run.terms, comptime![run.edge]));
         }
         let mut lines = Sequence::new();
         #[unroll]

@@ -1,13 +1,17 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds};
+use crate::tile::epilogue::rounded;
+use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds, words};
 use crate::tile::plan::{Cut, Hardware, Instruction, Load, Plan, StageShape};
 use crate::tile::ptx::{BoxMap, first_elements, skip};
 
 impl Operand {
     /// Elements in each load, when `free` is the cut of this operand's kept axis.
     pub fn width(&self, free: Cut, plan: &Plan) -> usize {
+        if self.indirection.as_ref().is_some_and(|it| it.along_k == self.projection.runs_along_k()) {
+            return 1;
+        }
         self.projection.line_width(self.owned(free, plan).min(self.aligned_bytes() / self.element.bytes()), self.len())
     }
 
@@ -23,8 +27,8 @@ impl Operand {
 
     pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize, hardware: &Hardware) -> StageShape {
         let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
-        let holds_bits = plan.carrier(self.element, hardware) != self.element.stored();
-        StageShape { has_pointers, holds_bits, ..StageShape::new(free, plan, self.element, along_k, width) }
+        let holds_bits = plan.carrier(self.staged(), hardware) != self.staged().stored();
+        StageShape { has_pointers, holds_bits, ..StageShape::new(free, plan, self.staged(), along_k, width) }
     }
 
     /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
@@ -57,7 +61,9 @@ impl Operand {
             .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
         let [batch, free, k] = [&self.projection.batch, &self.projection.free, &self.projection.k].map(Axis::argument);
         let borders = self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect();
+        let gather = |along_k| self.indirection.as_ref().filter(|it| it.along_k == along_k)?.gather.as_ref().map(words);
         let stepping = match &self.projection.k {
+            _ if gather(true).is_some() => Stepping::Uneven,
             _ if plan.load == Load::Direct || !self.projection.borders.is_empty() => Stepping::Uneven,
             k if k.stride() == Some(1) && along_k => Stepping::Dense,
             k if k.steps_evenly(plan.partitioning.k.tile()) => Stepping::Even,
@@ -72,11 +78,14 @@ impl Operand {
             batch,
             free,
             k,
+            gather(false).into(),
+            gather(true).into(),
             shift.into(),
             borders,
             map.into(),
             stage,
             stepping,
+            self.cast.is_some(),
         )
     }
 }
@@ -127,6 +136,8 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     batch: AxisMap,
     free: AxisMap,
     pub(super) k: AxisMap,
+    gathered_free: Optional<Box<[u32]>>,
+    gathered_k: Optional<Box<[u32]>>,
     shift: Optional<Shift>,
     borders: Sequence<Ends>,
     pub(super) map: Optional<BoxMap<S>>,
@@ -134,6 +145,9 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     pub shape: StageShape,
     #[cube(comptime)]
     pub(super) stepping: Stepping,
+    /// Whether it is stored in another type than its stage's.
+    #[cube(comptime)]
+    pub is_cast: bool,
 }
 
 #[cube]
@@ -146,7 +160,12 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         let shape = comptime![self.shape];
         let run = comptime![if shape.along_k { 1 } else { shape.width }];
         let last = (self.free.extent - 1) / run * run;
-        let displacement = self.free.displacement(min(free, last), comptime![self.borders.len()]);
+        let mut within = min(free, last);
+        #[comptime]
+        if let ComptimeOption::Some(indices) = &self.gathered_free.value {
+            within = indices[within] as usize;
+        }
+        let displacement = self.free.displacement(within, comptime![self.borders.len()]);
         let mut offset = (self.batch.offset(batch) + displacement.offset) / shape.width;
         #[comptime]
         if let ComptimeOption::Some(shift) = &self.shift.value {
@@ -160,25 +179,28 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         Displacement { offset, positions }
     }
 
-    pub fn depth(&self, k: usize, #[comptime] edge: bool) -> Depth {
-        Depth {
-            k,
-            end: self.k.extent,
-            displacement: self.k.displacement(k, comptime![self.borders.len()]),
-            constant: 0usize,
-            edge,
-        }
+    /// The depth of the term `k` of those that lie from the coordinate `start` on, and that stop at `end`.
+    pub fn depth(&self, start: usize, k: usize, end: usize, #[comptime] edge: bool) -> Depth {
+        Depth { k, end, displacement: self.displacement(start + k), constant: 0usize, edge }
     }
 
-    /// The depth of `k`, which `cursor` has reached.
+    /// The same where `cursor` has reached the term.
     pub fn depth_at(&self, cursor: &Cursor, k: usize, end: usize, #[comptime] edge: bool) -> Depth {
-        Depth {
-            k,
-            end,
-            displacement: self.k.displacement_at(cursor, comptime![self.borders.len()]),
-            constant: 0usize,
-            edge,
+        let displacement = if comptime![self.gathered_k.is_some] {
+            self.displacement(cursor.innermost())
+        } else {
+            self.k.displacement_at(cursor, comptime![self.borders.len()])
+        };
+        Depth { k, end, displacement, constant: 0usize, edge }
+    }
+
+    fn displacement(&self, k: usize) -> Displacement {
+        let mut coordinate = k;
+        #[comptime]
+        if let ComptimeOption::Some(indices) = &self.gathered_k.value {
+            coordinate = indices[min(k, self.k.extent - 1)] as usize;
         }
+        self.k.displacement(coordinate, comptime![self.borders.len()])
     }
 
     /// Whether a line lies within every border, and so is no padding.
@@ -230,8 +252,13 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
         }
     }
 
-    /// A line for a unit's own arithmetic.
+    /// A line for a unit's own arithmetic, as a stage would hold it.
     pub fn values(&self, origin: &Displacement, depth: &Depth) -> Vector<f32, V> {
+        let stored = self.stored_values(origin, depth);
+        if comptime![self.is_cast] { rounded::<V>(stored, comptime![self.shape.element]) } else { stored }
+    }
+
+    fn stored_values(&self, origin: &Displacement, depth: &Depth) -> Vector<f32, V> {
         let (is_masked, width) = (self.is_masked(depth), comptime![self.shape.width]);
         if comptime![self.pairs.is_some && !is_masked] {
             let first = origin.offset * comptime![width / 2] + depth.displacement.offset / 2;

@@ -1,5 +1,8 @@
 use cubecl::prelude::*;
+use half::f16;
 
+use crate::tile::epilogue::rounded;
+use crate::tile::layout::Element;
 use crate::tile::plan::{BANK_ROW_BYTES, Load, SWIZZLE_PERIOD_BYTES, StageShape};
 use crate::tile::ptx::{Address, CubeMemory, Scratch};
 
@@ -103,4 +106,25 @@ pub fn moved(from: usize, free: usize, k: usize, #[comptime] shape: StageShape) 
     let by = place(free, k, shape);
     let flipped = by & comptime![shape.swizzle_mask / shape.width];
     Address { own: from ^ flipped, slot_bytes: 0usize, constant: by - flipped }
+}
+
+/// A line as a stage holds it.
+#[cube]
+pub fn as_staged<S: Numeric, V: Size>(values: Vector<f32, V>, #[comptime] shape: StageShape) -> Vector<S, V> {
+    if comptime![!shape.holds_bits] {
+        Vector::cast_from(values)
+    } else {
+        let mut line = Vector::<S, V>::empty();
+        #[unroll]
+        for lane in 0..shape.width {
+            let value = values.extract(lane);
+            let bits = if comptime![shape.element == Element::F16] {
+                u32::reinterpret(Vector::<f16, Const<2>>::new(f16::cast_from(value))) >> 16
+            } else {
+                u32::reinterpret(rounded::<Const<1>>(Vector::new(value), Element::Bf16).extract(0usize)) >> 16
+            };
+            line.insert(lane, S::cast_from(bits));
+        }
+        line
+    }
 }

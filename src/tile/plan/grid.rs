@@ -10,6 +10,8 @@ pub struct Grid {
     pub cubes: usize,
     /// The most steps that a cube walks.
     pub share: usize,
+    /// Whether splits differ by a step at most. Otherwise all but the last have the full share.
+    pub is_balanced: bool,
 }
 
 impl Grid {
@@ -31,7 +33,27 @@ impl Grid {
                 (Merge::StreamK(work.div_ceil(share)), work.div_ceil(share), share)
             }
         };
-        Self { space: *space, partitioning, merge, cubes, share }
+        Self {
+            space: *space,
+            partitioning,
+            merge,
+            cubes,
+            share,
+            is_balanced: matches!(merge, Merge::Atomic(_) | Merge::Workspace(_)),
+        }
+    }
+
+    /// The same tiles, with splits that end every `share` steps however many there are, and that merge in order.
+    pub fn cut_by_position(self, share: usize) -> Self {
+        let parts = self.partitioning.steps(&self.space).div_ceil(share).max(1);
+        let merge = if parts > 1 { Merge::Workspace(parts) } else { Merge::Whole };
+        Self {
+            merge,
+            cubes: self.partitioning.tiles(&self.space).saturating_mul(parts),
+            share,
+            is_balanced: false,
+            ..self
+        }
     }
 
     pub fn check(&self, hardware: &Hardware) -> Result<(), Refusal> {

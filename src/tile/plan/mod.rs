@@ -75,6 +75,16 @@ pub enum Merge {
     StreamK(usize),
 }
 
+impl Merge {
+    /// The splits of each tile, if all have the same.
+    pub(crate) fn parts(self) -> usize {
+        match self {
+            Self::Atomic(parts) | Self::Workspace(parts) => parts,
+            Self::Whole | Self::StreamK(_) => 1,
+        }
+    }
+}
+
 /// One way to run an operation: its tiles, its load path and its merge.
 ///
 /// A plan is written as [`report`](crate::report) prints it, and parses back from that text:

@@ -1,7 +1,7 @@
 use cubecl::prelude::*;
 
 use super::{Combiner, Finish, PartialState, Parts, Spot, TermFormat};
-use crate::tile::layout::{AxisMap, Optional};
+use crate::tile::layout::{AxisMap, Optional, ReadOnly};
 use crate::tile::plan::{Partitioning, Place};
 use crate::tile::split_k::{Job, Schedule};
 
@@ -13,6 +13,7 @@ pub struct Blueprint {
     pub combiner: Combiner,
     pub along_k: bool,
     pub sweeps: bool,
+    pub by_position: bool,
 }
 
 impl Blueprint {
@@ -48,6 +49,7 @@ impl Pass for () {
 pub struct Layout {
     free: AxisMap,
     k: AxisMap,
+    live_rows: Optional<ReadOnly<Box<[u32]>>>,
 }
 
 /// Reduces its rows from `terms`, or from `parts` if there are any; gives each partial state to `finish`;
@@ -72,10 +74,15 @@ pub fn tile_reduce<T: Pass, F: Finish, S: Pass>(
     let (job, place) = (schedule.job(0), Place::of_unit(p));
     let row = job.n + place.owner * cells;
     let inside = row < layout.free.extent;
+    let mut is_live = inside;
+    #[comptime]
+    if let ComptimeOption::Some(starts) = &layout.live_rows.value {
+        is_live &= row < starts.inner[1] as usize;
+    }
 
     let mut state = PartialState::empty(comptime![blueprint.combiner]);
     if comptime![blueprint.combiner.words() > 0] {
-        if inside {
+        if is_live {
             #[comptime]
             match &mut parts.value {
                 ComptimeOption::Some(parts) => {
@@ -130,14 +137,19 @@ fn row_mainloop<P: Pass>(
         let end = min(steps * comptime![p.k.tile()], layout.k.extent);
         if k < end {
             loop {
-                let mut spots = Sequence::<Spot>::new();
+                // A pass combines the spots of one visit before it adds them to the state.
+                let together = comptime![if blueprint.by_position { 1 } else { lines }];
                 #[unroll]
-                for nth in 0..lines {
-                    let at = k + nth * turn;
-                    let line = (origin + layout.k.offset(at)) / p.width;
-                    spots.push(Spot { row, k: at, line, along_k: comptime![blueprint.along_k] });
+                for visit in 0..comptime![lines / together] {
+                    let mut spots = Sequence::<Spot>::new();
+                    #[unroll]
+                    for nth in 0..together {
+                        let at = k + (visit * together + nth) * turn;
+                        let line = (origin + layout.k.offset(at)) / p.width;
+                        spots.push(Spot { row, k: at, line, along_k: comptime![blueprint.along_k] });
+                    }
+                    P::visit(pass, &spots, state);
                 }
-                P::visit(pass, &spots, state);
                 k += lines * turn;
                 if k >= end {
                     break;

@@ -3,6 +3,7 @@
 use std::any::TypeId;
 
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
 use super::{
     Blueprint, Combiner, Finish, LayoutLaunch, MarksLaunch, Parts, PartsLaunch, Pass, ToParts, ToPartsLaunch, ToSink,
@@ -10,9 +11,12 @@ use super::{
 };
 use crate::tile::epilogue::{Accumulator, Sink, SinkArg};
 use crate::tile::executor::{Executor, launch};
-use crate::tile::layout::{Element, Operand, OptionalLaunch, Projection, Rows};
+use crate::tile::layout::{Element, Operand, OptionalLaunch, Projection, Rows, words};
 use crate::tile::plan::{Cut, Grid, Hardware, Instruction, Load, Merge, Partitioning, Plan, Refusal, Space};
 use crate::tile::split_k::{Destination, Launcher, Partials, Split};
+
+/// The steps in each split of a reduction [by position](RowReduction::by_position).
+pub const STEPS_BY_POSITION: usize = 64;
 
 /// A row reduction's problem.
 #[derive(Clone, Debug)]
@@ -28,6 +32,11 @@ pub struct RowReduction {
     pub width: usize,
     /// Elements in the longest buffer.
     pub index_range: usize,
+    /// Whether a term's place in the order of the sums depends on its position alone. Terms that add nothing can then be
+    /// appended to a row, and leave its bits as they are.
+    pub by_position: bool,
+    /// The starts of one [group](crate::tile::Ragged) of rows, if the rest are to count as empty.
+    pub live_rows: Option<Handle>,
 }
 
 impl RowReduction {
@@ -36,7 +45,7 @@ impl RowReduction {
         let index_range =
             if rows == 0 || terms == 0 { rows } else { layout.span().saturating_add(1).max(rows).max(terms) };
         let width = layout.whole_lines(along_k, 16 / element.bytes());
-        Self { combiner, element, layout, along_k, width, index_range }
+        Self { combiner, element, layout, along_k, width, index_range, by_position: false, live_rows: None }
     }
 
     /// Narrows the lines until these operands can be read in them.
@@ -85,8 +94,11 @@ impl<'a> ReductionLaunch<'a> {
         let n = Cut { registers: rows, ..p.n };
         // A unit takes as many terms in a step however narrow its lines are.
         let k = Cut { registers: (p.k.registers * p.n.registers).div_ceil(rows).next_multiple_of(depth), ..p.k };
-        let launcher =
+        let mut launcher =
             Launcher::new(executor, &space, Plan { partitioning: Partitioning { n, k, width, ..p }, ..plan });
+        if reduction.by_position {
+            launcher.grid = launcher.grid.cut_by_position(STEPS_BY_POSITION);
+        }
         launcher.grid.check(&executor.hardware)?;
         Ok(Self { launcher, reduction })
     }
@@ -135,17 +147,18 @@ impl<'a> ReductionLaunch<'a> {
         parts: Option<PartsLaunch>,
         Finishing(finish, sweep, address): Finishing<F, S>,
     ) -> Result<(), Refusal> {
-        let Launcher { executor, plan, grid } = self.launcher;
-        let RowReduction { combiner, element, ref layout, along_k, index_range, .. } = *self.reduction;
+        let Launcher { executor, plan, grid, .. } = self.launcher;
+        let RowReduction { combiner, element, ref layout, along_k, index_range, by_position, .. } = *self.reduction;
         let sweeps = TypeId::of::<S>() != TypeId::of::<()>();
-        let blueprint = Blueprint { partitioning: plan.partitioning, combiner, along_k, sweeps };
+        let blueprint = Blueprint { partitioning: plan.partitioning, combiner, along_k, sweeps, by_position };
         // Merging parts takes one cube a tile, unless each split then has its own stretch to sweep.
         let grid =
             if parts.is_some() && !sweeps { Grid::new(&grid.space, &plan.with_merge(Merge::Whole)) } else { grid };
         let (address, format) =
             (executor.hardware.address_type(index_range)?.max(address), (element.stored(), plan.partitioning.width));
-        let (layout, parts) =
-            (LayoutLaunch::new(layout.free.argument(), layout.k.argument()), OptionalLaunch::<Parts>::from(parts));
+        let live_rows = self.reduction.live_rows.as_ref().map(words).into();
+        let layout = LayoutLaunch::new(layout.free.argument(), layout.k.argument(), live_rows);
+        let parts = OptionalLaunch::<Parts>::from(parts);
         let on = (executor, grid.cubes, blueprint.units());
         // SAFETY: the mainloop visits only spots within the space, each operand's projection maps those into its
         // buffer in lines that `RowReduction::reading` checked, and the address type reaches every buffer. All else is

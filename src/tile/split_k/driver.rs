@@ -1,5 +1,6 @@
 //! The launches around a kernel that turn its cubes' partial states into one result, for any kind of state.
 
+use super::{Ragged, RaggedAxis, ScheduleLaunch};
 use crate::tile::epilogue::Accumulator;
 use crate::tile::executor::Executor;
 use crate::tile::layout::{Element, Rows};
@@ -10,6 +11,7 @@ pub struct Launcher<'a> {
     pub executor: &'a Executor,
     pub plan: Plan,
     pub grid: Grid,
+    pub ragged: Option<&'a Ragged>,
 }
 
 /// The states that a split left: for each word of a state, for each part, for each cell of the result.
@@ -40,7 +42,39 @@ pub enum Destination {
 
 impl<'a> Launcher<'a> {
     pub fn new(executor: &'a Executor, space: &Space, plan: Plan) -> Self {
-        Self { executor, plan, grid: Grid::new(space, &plan) }
+        Self { executor, plan, grid: Grid::new(space, &plan), ragged: None }
+    }
+
+    /// With ragged terms, the plan's splits are those of a group of `planned` terms, and a longer one gets more.
+    pub fn ragged(
+        executor: &'a Executor,
+        space: &Space,
+        plan: Plan,
+        ragged: &'a Ragged,
+        planned: usize,
+    ) -> Result<Self, Refusal> {
+        Refusal::unless(!matches!(plan.merge, Merge::StreamK(_)), "stream-K takes no groups")?;
+        let mut grid = Grid::new(space, &plan);
+        if ragged.axis == RaggedAxis::Terms {
+            let split = Grid { space: *space, ..Grid::new(&Space { k: planned, ..*space }, &plan) };
+            let workspace = ragged.slots(&split).saturating_mul(space.m * space.n * size_of::<f32>());
+            let splits = split.merge != Merge::Whole && workspace <= executor.hardware.max_buffer_bytes;
+            grid = if splits { split } else { Grid::new(space, &plan.with_merge(Merge::Whole)) };
+        }
+        let parts = if ragged.axis == RaggedAxis::Terms { 1 } else { grid.merge.parts() };
+        grid.cubes = grid.tiles(Some(ragged))[2].saturating_mul(parts);
+        grid.check(&executor.hardware).map(|()| Self { executor, plan, grid, ragged: Some(ragged) })
+    }
+
+    pub fn schedule(&self) -> ScheduleLaunch {
+        self.grid.schedule(self.ragged)
+    }
+
+    /// The groups of terms, if a workspace holds a matrix for each of their slots.
+    pub fn slotted(&self) -> Option<&Ragged> {
+        self.ragged.filter(|it| {
+            it.axis == RaggedAxis::Terms && self.grid.space.k > 0 && matches!(self.grid.merge, Merge::Workspace(_))
+        })
     }
 
     /// Runs `kernel` so that `results` get each finished value exactly once. If all that they do is to put plain sums
@@ -53,9 +87,9 @@ impl<'a> Launcher<'a> {
         target: Option<(&Rows, Destination)>,
     ) -> Result<(), Refusal> {
         let (executor, space, words) = (self.executor, &self.grid.space, kernel.state_words());
-        let scratch = |parts| Partials {
-            words: executor.rows(words * parts * space.batch * space.m, space.n, Element::F32),
-            parts,
+        let scratch = |parts| {
+            let matrices = self.slotted().map_or(parts * space.batch, |it| it.slots(&self.grid));
+            Partials { words: executor.rows(words * matrices * space.m, space.n, Element::F32), parts }
         };
         let partials = match (self.grid.merge, target.filter(|(rows, _)| rows.element == Element::F32)) {
             _ if space.cells() == 0 => return Ok(()),

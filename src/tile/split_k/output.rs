@@ -77,11 +77,11 @@ impl<K: Sink> Output<K> {
     }
 
     fn holds(&self, job: &Job, row: usize, column: usize) -> bool {
-        job.m + row < self.m && job.n + column < self.n
+        job.m + row < job.end_m && job.n + column < self.n
     }
 
     fn emit(&mut self, job: &Job, row: usize, column: usize, line: Line) {
-        let row = job.part * self.part_rows + job.batch * self.m + job.m + row;
+        let row = job.part * self.part_rows + job.matrix * self.m + job.m + row;
         let index = (row * self.pitch + job.n + column) / comptime![self.format.width];
         K::write(&mut self.sink, index, line);
     }

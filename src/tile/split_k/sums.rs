@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Destination, Fixup, Launcher, OutputLaunch, Partials, Split};
+use super::{Destination, Fixup, Groups, Launcher, OutputLaunch, Partials, Split};
 use crate::tile::epilogue::{Accumulator, Line, LineFormat, Sink, SinkArg};
 use crate::tile::executor::launch;
 use crate::tile::layout::{Optional, Rows};
@@ -53,8 +53,11 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
         let sharers = merge_sharers(lines, *parts, &executor.hardware);
         let units = executor.hardware.flat_units();
         let on = (executor, lines.div_ceil(units / sharers), units);
-        let workspace = WorkspaceLaunch::new(words.argument(), *parts, lines, (sharers > 1).then_some(sharers).into());
-        // SAFETY: `words` holds `parts` dense copies of the result, the sink holds its rows at its own pitch, in a
+        let (groups, shared) =
+            (self.launcher().slotted().map(|it| it.argument(grid)), (sharers > 1).then_some(sharers));
+        let part_lines = if groups.is_some() { lines / grid.space.batch } else { lines };
+        let workspace = WorkspaceLaunch::new(words.argument(), *parts, lines, part_lines, groups.into(), shared.into());
+        // SAFETY: `words` holds `parts` dense copies of the result or a matrix for each slot, the sink holds its rows at its own pitch, in a
         // width that divides both, and the kernel stops at `lines`.
         unsafe { launch!(on, add_parts::<K>(address, format, sink.sink, workspace, row, pitch, units)) };
         Ok(())
@@ -75,6 +78,9 @@ struct Workspace {
     sums: Box<[Line]>,
     parts: usize,
     lines: usize,
+    part_lines: usize,
+    /// If each matrix of the result has parts of its own, which are its group's slots.
+    groups: Optional<Groups>,
     sharers: Optional<usize>,
 }
 
@@ -93,9 +99,18 @@ fn add_parts<K: Sink>(
     let index = CUBE_POS * owners + unit - sharer * owners;
     let mut sum = Line::new(0.0f32);
     if index < workspace.lines {
-        let each = workspace.parts.div_ceil(sharers);
-        for part in sharer * each..min((sharer + 1) * each, workspace.parts) {
-            sum += workspace.sums[part * workspace.lines + index];
+        let mut first = 0usize;
+        let mut end = workspace.parts;
+        let mut cell = index;
+        #[comptime]
+        if let ComptimeOption::Some(groups) = &workspace.groups.value {
+            first = groups.first_slot(index / workspace.part_lines);
+            end = groups.first_slot(index / workspace.part_lines + 1);
+            cell = index % workspace.part_lines;
+        }
+        let each = (end - first).div_ceil(sharers);
+        for part in first + sharer * each..min(first + (sharer + 1) * each, end) {
+            sum += workspace.sums[part * workspace.part_lines + cell];
         }
     }
     if comptime![workspace.sharers.is_some] {

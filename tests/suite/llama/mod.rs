@@ -9,11 +9,12 @@ use serde_json::json;
 
 use self::files::{LAYERS, publish, write_gguf};
 use crate::gpt2::rewrite_weights;
+use crate::greedy::greedy;
 use crate::llama_engine::chat::Message;
 use crate::llama_engine::matrix::Precision;
 use crate::llama_engine::pretrained::Pretrained;
 use crate::llama_engine::runner::{Form, Runner};
-use crate::llama_engine::sampling::{Sampling, greedy};
+use crate::llama_engine::sampling::Sampling;
 use crate::process::{FORCED, installed, isolated};
 use crate::support::{calls_on_tiles, launches};
 

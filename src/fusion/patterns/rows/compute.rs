@@ -7,9 +7,9 @@ use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr};
 use burn_std::Metadata;
 
 use super::Step;
-use crate::bridge::layout::{broadcast_strides, like_image};
 use crate::bridge::element;
 use crate::bridge::formula::{Columns, RowFormula};
+use crate::bridge::layout::{broadcast_strides, like_image};
 use crate::fusion::context::{peek, range, shape};
 use crate::fusion::patterns::arithmetic::Arithmetic;
 use crate::fusion::patterns::trail::survivors;
@@ -50,7 +50,8 @@ pub fn compute_by_channel(tuner: &Tuner, operations: &[OperationIr], context: &C
 fn classify(steps: &[(Step, &OperationIr)], by_channel: bool) -> (&'static str, Combiner) {
     let (mut dependent, mut is_nested) = (Vec::new(), false);
     for (step, operation) in steps {
-        let (depends, reduces) = (operation.inputs().any(|it| dependent.contains(&it.id)), matches!(step, Step::Reduce(_)));
+        let (depends, reduces) =
+            (operation.inputs().any(|it| dependent.contains(&it.id)), matches!(step, Step::Reduce(_)));
         dependent.extend(operation.outputs().map(|it| it.id).filter(|_| depends || reduces));
         is_nested |= depends && reduces;
     }
@@ -126,7 +127,9 @@ impl Compiler<'_> {
         }
         let tensor = peek(self.context, tensor).filter(|it| !it.meta.is_tiled())?;
         let value = match &self.image {
-            Some(image) if image.shape() == tensor.meta.shape() => vec![self.rows.read_strided(&tensor, tensor.meta.strides(), 0)],
+            Some(image) if image.shape() == tensor.meta.shape() => {
+                vec![self.rows.read_strided(&tensor, tensor.meta.strides(), 0)]
+            }
             Some(image) => {
                 let mut strides = vec![0; image.rank()];
                 strides[1] = broadcast_strides(&tensor).into_iter().sum();
@@ -158,7 +161,9 @@ impl Compiler<'_> {
         (!self.reads_mean(value)).then_some(())?;
         let (shape, terms) = (shape(self.context, result), self.rows.terms());
         match &self.image {
-            Some(image) if image.shape() == shape => return self.rows.write_terms(value[0], image.clone(), result.dtype).ok(),
+            Some(image) if image.shape() == shape => {
+                return self.rows.write_terms(value[0], image.clone(), result.dtype).ok();
+            }
             Some(_) => return self.rows.write_rows(value, shape, result.dtype).ok(),
             None => {}
         }
@@ -170,7 +175,9 @@ impl Compiler<'_> {
 
     fn apply(&mut self, arithmetic: Arithmetic, inputs: &[usize]) -> Option<usize> {
         match self.rows.program.reduced.as_ref().zip(self.total) {
-            Some(((_, terms), total)) if arithmetic == Arithmetic::Binary(Binary::Sub) && inputs == [terms[0], total] => {
+            Some(((_, terms), total))
+                if arithmetic == Arithmetic::Binary(Binary::Sub) && inputs == [terms[0], total] =>
+            {
                 self.distance()
             }
             _ if self.reads_mean(inputs) => None,

@@ -31,7 +31,9 @@ impl Frame {
         }
         let begins = match operation {
             OperationIr::BaseFloat(BaseOperationIr::SwapDims(_)) => true,
-            OperationIr::NumericFloat(_, NumericOperationIr::Sub(it)) => it.lhs.shape[..] == shape && it.rhs.shape[..] != shape,
+            OperationIr::NumericFloat(_, NumericOperationIr::Sub(it)) => {
+                it.lhs.shape[..] == shape && it.rhs.shape[..] != shape
+            }
             _ => false,
         };
         let has_terms = shape.len() > 1 && shape[1] != ONE && !is_vector(&shape, shape[1]);
@@ -56,7 +58,8 @@ impl Frame {
                 let extent = match length(result)? {
                     ONE => Extent::Row,
                     own if own == *terms => Extent::Terms,
-                    own => (half.is_none_or(|it| it == own) && (half.is_some() || step == Step::Half)).then_some(Extent::Half)?,
+                    own => (half.is_none_or(|it| it == own) && (half.is_some() || step == Step::Half))
+                        .then_some(Extent::Half)?,
                 };
                 let fits = match step {
                     Step::Arithmetic(_) => true,
@@ -74,14 +77,20 @@ impl Frame {
                 let is_spread = |it: &TensorIr| is_by_row(it) && it.shape.rank() == shape.len() && it.shape[1] != ONE;
                 let is_flat = |it: &TensorIr| it.shape.rank() == 2 && it.shape[0] == shape[1];
                 let (fits, extent) = match (step, operation) {
-                    (Step::Arithmetic(_), _) if is_whole(result) => (inputs.all(|it| is_whole(it) || is_spread(it)), Extent::Terms),
-                    (Step::Arithmetic(_), _) => (is_by_row(result) && inputs.all(|it| it.shape == result.shape), Extent::Row),
+                    (Step::Arithmetic(_), _) if is_whole(result) => {
+                        (inputs.all(|it| is_whole(it) || is_spread(it)), Extent::Terms)
+                    }
+                    (Step::Arithmetic(_), _) => {
+                        (is_by_row(result) && inputs.all(|it| it.shape == result.shape), Extent::Row)
+                    }
                     (Step::View, OperationIr::BaseFloat(BaseOperationIr::SwapDims(it))) => {
                         (it.dim1 + it.dim2 == 1 && is_whole(&it.input), Extent::Terms)
                     }
                     (Step::View, _) if is_by_row(result) => (is_linked && inputs.all(is_by_row), Extent::Row),
                     (Step::View, _) => (is_flat(result) && inputs.all(|it| self.is_view(it)), Extent::Terms),
-                    (Step::Reduce(Reducer::Sum | Reducer::Mean), _) => (inputs.all(|it| self.is_view(it) && is_flat(it)), Extent::Row),
+                    (Step::Reduce(Reducer::Sum | Reducer::Mean), _) => {
+                        (inputs.all(|it| self.is_view(it) && is_flat(it)), Extent::Row)
+                    }
                     _ => return None,
                 };
                 fits.then_some(extent)

@@ -8,6 +8,8 @@ use crate::tune::cost::Demand;
 /// A longer step takes seconds to compile, and is rarely the faster.
 const MAX_INSTRUCTIONS: usize = 1300;
 const MAX_SUMS: usize = 128;
+/// The instructions that round an f32 to a half type.
+const ROUNDING: usize = 12;
 
 /// What a plane spends on one operand in a step.
 pub struct Loads {
@@ -50,7 +52,8 @@ pub fn step_with(bucket: &Signature, plan: &Plan, rhs: Loads) -> Option<Demand> 
 }
 
 fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
-    let (p, bytes, along_k) = (&plan.partitioning, bucket.element.bytes(), bucket.along_k[nth]);
+    let (p, along_k) = (&plan.partitioning, bucket.along_k[nth]);
+    let bytes = bucket.cast_from(nth).unwrap_or(bucket.element).bytes();
     let (free, extent) = [(p.m, bucket.space.m), (p.n, bucket.space.n)][nth];
     let elements = free.registers * p.k.registers;
     // A load that all lanes share is nearly free. Any other is a gather, which waits out each
@@ -60,7 +63,7 @@ fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
         let kept = if [p.n, p.m][nth].registers > 1 { elements as f64 } else { 0.0 };
         (0.6 * (excess(elements, 128) + kept), 4 * elements / if along_k { p.k } else { free }.run(p.width))
     } else {
-        let operand = bucket.footprint()[nth] * (bucket.space.k * bytes) as f64;
+        let operand = bucket.footprint()[nth] * (bucket.space.k * bucket.element.bytes()) as f64;
         let in_pairs = plan.load == Load::Direct && bytes == 2 && if along_k { p.k } else { free }.run(p.width) > 1;
         let gathers = if in_pairs { elements / 2 } else { elements };
         (
@@ -76,7 +79,9 @@ fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
         let sparse = ((extent * bytes) as f64 / 256.0).min(1.0);
         (12.0 * lines * excess(p.k.tile(), 4), extent, 8.0 * lines * sparse * p.k.tile() as f64)
     };
-    Loads { cycles: issue + if pitch * bytes >= 1024 { rivals } else { 0.0 }, spill, instructions }
+    let rounding = if bytes > bucket.element.bytes() { ROUNDING * elements } else { 0 };
+    let cycles = issue + rounding as f64 + if pitch * bytes >= 1024 { rivals } else { 0.0 };
+    Loads { cycles, spill, instructions: instructions + rounding }
 }
 
 fn excess(count: usize, free: usize) -> f64 {

@@ -23,9 +23,10 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
 
     let accesses = [0, 1].map(|nth| Access {
         along_k: bucket.along_k[nth],
-        width: p.width,
+        width: bucket.cast_from(nth).map_or(p.width, |it| p.width.min(LINE_BYTES / it.bytes())),
         borders,
         codes: bucket.scheme().filter(|_| nth == 1),
+        cast_from: bucket.cast_from(nth),
     });
     let registers = registers(plan, bucket.element, accesses, units, hardware.registers)?;
     let fits = [
@@ -67,7 +68,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         Load::Async(_) | Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
     };
     // Memory comes in sectors of 32 bytes, and fastest in stretches of 128.
-    let right_bits = bucket.scheme().map_or(8 * bytes, |it| it.bits());
+    let right_bits = bucket.scheme().map_or(8 * bucket.cast_from(1).map_or(bytes, Element::bytes), |it| it.bits());
     let fetched = |(free, along_k): (Cut, bool), extent: usize, bits: usize| {
         let free = free.tile().min(extent);
         let (rows, row) = if along_k { (free, p.k.tile() * bits / 8) } else { (p.k.tile(), free * bits / 8) };
@@ -82,8 +83,10 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let serial = busy.max(math.max(issue) * SCHEDULERS / planes);
     let (alone, steps_ahead) = match plan.load {
         Load::Direct => (serial + GPU.latency, 1),
-        // Codes wait in registers, whatever loads the left operand.
-        _ if bucket.scheme().is_some() => (serial.max(GPU.latency) + 2.0 * barriers, 1),
+        // Codes and what is cast wait in registers, whatever loads the left operand.
+        _ if bucket.scheme().is_some() || bucket.cast_from(1).is_some() => {
+            (serial.max(GPU.latency) + 2.0 * barriers, 1)
+        }
         Load::Staged(_) => (serial.max(GPU.latency) + 2.0 * barriers, 1),
         Load::Async(stages) | Load::Tma(stages) => (serial.max(GPU.latency / (stages - 1) as f64), stages - 1),
     };
@@ -105,6 +108,14 @@ pub struct Access {
     /// Those of a window, each of which takes a position for every line.
     pub borders: usize,
     pub codes: Option<Scheme>,
+    pub cast_from: Option<Element>,
+}
+
+impl Access {
+    /// What is cast passes through registers.
+    fn load(&self, plan: &Plan) -> Load {
+        if self.cast_from.is_some() && plan.load != Load::Direct { Load::FALLBACK } else { plan.load }
+    }
 }
 
 /// The lines that a unit copies in a step, and how many addresses they take.
@@ -122,14 +133,15 @@ pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> b
 
 /// A unit's registers, unless it would spill.
 fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize, budget: usize) -> Option<usize> {
-    let (p, bytes) = (&plan.partitioning, element.bytes());
+    let p = &plan.partitioning;
     let for_loads = |nth: usize| {
         let (free, access) = ([p.m, p.n][nth], accesses[nth]);
         if let Some(scheme) = access.codes {
             return quantized::staging(plan, scheme, access.along_k, units).0;
         }
-        let (lines, addresses) = copies(plan, free, access, element, units);
-        match plan.load {
+        let ((lines, addresses), bytes) =
+            (copies(plan, free, access, element, units), access.cast_from.unwrap_or(element).bytes());
+        match access.load(plan) {
             Load::Direct => (free.registers * p.k.registers * bytes).min(DIRECT_BYTES_IN_FLIGHT) / 4,
             Load::Staged(_) => lines * (access.width * bytes).div_ceil(4) + addresses * (2 + access.borders),
             Load::Async(_) => addresses * (1 + access.borders),
@@ -148,7 +160,7 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MMA_REGISTERS),
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
-    let kept = |free: Cut, access: Access| match plan.load {
+    let kept = |free: Cut, access: Access| match access.load(plan) {
         Load::Async(_) if access.codes.is_none() => 2 * copies(plan, free, access, element, units).1,
         _ => 0,
     };
@@ -162,7 +174,7 @@ fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
     // For each `mma.sync`. A narrow result reuses less of what it loads, and a vector nothing.
     let budget = match (m.min(n), bucket.element) {
         (..=1, _) if plan.load != Load::Direct => return false,
-        _ if bucket.scheme().is_some() => return true,
+        _ if bucket.scheme().is_some() || bucket.cast_from(1).is_some() => return true,
         (128.., Element::F32) => 3.0,
         (_, Element::F32) => f64::INFINITY,
         (128.., _) => 2.25,
@@ -199,8 +211,9 @@ fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usi
         if let Some(scheme) = access.codes {
             return reads + copies + quantized::staging(plan, scheme, along_k, units).1;
         }
-        match plan.load {
+        match access.load(plan) {
             Load::Direct => 3 * reads,
+            Load::Staged(_) if access.cast_from.is_some() => reads + 2 * addresses + copies * (2 + access.width / 2),
             Load::Staged(_) => reads + 2 * addresses + copies * (2 + if is_tf32 { p.width } else { 0 }),
             Load::Async(_) => reads + 2 * addresses + 2 * copies + 8 + if is_tf32 { words } else { 0 },
             Load::Tma(_) => reads + 25 + 10 * panels + if is_tf32 { words } else { 0 },

@@ -40,7 +40,9 @@ impl Chain {
     pub fn shared_bytes(&self, plan: &Plan, sizes: [usize; 2]) -> usize {
         let stage = |size| StageShape::new(Self::stage_cut(size), plan, self.element, false, 1).bytes();
         let exchanges = if self.instruction == Instruction::Matrix { self.exchange_bytes() } else { 0 };
-        plan.load.stages() * sizes.map(stage).iter().sum::<usize>() + exchanges + 2 * BANK_ROW_BYTES
+        // Two votes among the units take two words of each.
+        let votes = 16 * self.ring.units;
+        plan.load.stages() * sizes.map(stage).iter().sum::<usize>() + exchanges + votes + 2 * BANK_ROW_BYTES
     }
 
     pub fn is_direct(&self) -> bool {

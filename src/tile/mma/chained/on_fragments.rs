@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::{Cells, Chain, Engine, QUAD, StreamWidth, Streamed, Streams, zeros};
 use crate::tile::mma::fragments::fragment;
-use crate::tile::mma::{Mma, Staged, Stretch};
+use crate::tile::mma::{Mma, Stretch, staged_mainloop};
 use crate::tile::pipeline::Stage;
 use crate::tile::ptx::Scratch;
 
@@ -160,6 +160,8 @@ impl Engine for OnFragments {
         scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
-        Streams::mainloop::<C, T>(streams, tile, context, stretch, scratch, chain.ring);
+        staged_mainloop::<Streamed, StreamWidth, StreamWidth, Streams, C, T>(
+            streams, tile, context, stretch, scratch, chain.ring,
+        );
     }
 }

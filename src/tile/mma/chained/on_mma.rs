@@ -7,7 +7,7 @@ use super::{Chain, Engine, StreamWidth, Streamed, Streams, zeros};
 use crate::tile::epilogue::rounded;
 use crate::tile::layout::Element;
 use crate::tile::mma::mma_sync::read;
-use crate::tile::mma::{Mma, Staged, Stretch};
+use crate::tile::mma::{Mma, Stretch, staged_mainloop};
 use crate::tile::pipeline::Stage;
 use crate::tile::ptx::{OfA, OfB, Registers, Scratch, Sums, TF32_ROUNDING, mma_sync};
 
@@ -133,6 +133,8 @@ impl Engine for OnMma {
         scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
-        Streams::mainloop::<C, T>(streams, tile, context, stretch, scratch, chain.ring);
+        staged_mainloop::<Streamed, StreamWidth, StreamWidth, Streams, C, T>(
+            streams, tile, context, stretch, scratch, chain.ring,
+        );
     }
 }

@@ -24,13 +24,14 @@ pub struct Columns {
 
 #[cube]
 impl Columns {
-    fn of(input: &Input<Streamed, Streamed, StreamWidth>, cells: &Cells, batch: usize, step: &Step) -> Columns {
+    fn of(input: &Input<Streamed, Streamed, StreamWidth>, cells: &Cells, stretch: &Stretch, step: &Step) -> Columns {
         let (chain, first) = (comptime![cells.chain], step.k + cells.column);
         let mut starts = Sequence::new();
         #[unroll]
         for j in 0..comptime![chain.columns(step.edge)] {
             let column = first + comptime![chain.column_offset(j)];
-            starts.push(input.row_start(batch, if comptime![step.edge] { min(column, step.end - 1) } else { column }));
+            let within = if comptime![step.edge] { min(column, step.end - 1) } else { column };
+            starts.push(input.row_start(stretch.batch, stretch.start + within));
         }
         let exists = if comptime![step.edge && chain.sharers() > 1] { first < step.end } else { true.runtime() };
         // SAFETY: the buffer is an argument, and so outlives the kernel.
@@ -145,8 +146,8 @@ impl Engine for OnRegisters {
             if k < end {
                 loop {
                     let step = Step { k, end, edge };
-                    let lhs = Columns::of(&streams.lhs, &cells, stretch.batch, &step);
-                    let rhs = Columns::of(&streams.rhs, &cells, stretch.batch, &step);
+                    let lhs = Columns::of(&streams.lhs, &cells, stretch, &step);
+                    let rhs = Columns::of(&streams.rhs, &cells, stretch, &step);
                     T::add_step(tile, context, &lhs, &rhs, &step);
                     k += depth;
                     if k >= end {

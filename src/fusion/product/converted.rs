@@ -1,21 +1,33 @@
-//! A `Dequantize` whose result only feeds a product, which can read the codes in its place.
+//! A `Dequantize` or a `Cast` whose result only feeds a product, which can read the source in its place.
 
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
 
+use crate::bridge::element;
 use crate::fusion::trace::{ONE, as_base};
 
 #[derive(Clone)]
-pub struct Dequantized {
-    pub codes: TensorIr,
+pub struct Converted {
+    pub source: TensorIr,
     pub is_transposed: bool,
     /// The result, or the latest view of it.
     values: TensorId,
 }
 
-impl Dequantized {
+impl Converted {
     pub fn of(operation: &OperationIr) -> Option<Self> {
-        let OperationIr::Float(_, FloatOperationIr::Dequantize(it)) = operation else { return None };
-        (it.out.shape.rank() >= 2).then(|| Self { codes: it.input.clone(), is_transposed: false, values: it.out.id })
+        let is_served = |it: &TensorIr| element(it.dtype, it.dtype).is_ok();
+        let (source, out) = match operation {
+            OperationIr::Float(_, FloatOperationIr::Dequantize(it)) => (&it.input, &it.out),
+            OperationIr::BaseFloat(BaseOperationIr::Cast(it)) if is_served(&it.input) && is_served(&it.out) => {
+                (&it.input, &it.out)
+            }
+            _ => return None,
+        };
+        (out.shape.rank() >= 2).then(|| Self { source: source.clone(), is_transposed: false, values: out.id })
+    }
+
+    pub fn has_codes(&self) -> bool {
+        !self.source.dtype.is_float()
     }
 
     pub fn ends_in(&self, tensor: &TensorIr) -> bool {

@@ -1,0 +1,5 @@
+//! A BERT-family encoder that embeds sentences.
+
+pub mod config;
+pub mod model;
+pub mod pretrained;
