@@ -7,6 +7,7 @@ use burn_cubecl::tensor::CubeTensor;
 use super::attention::Attend;
 use super::convolution::Convolve;
 use super::dispatch::{Op, Saved, Spec};
+use super::experts::GatedExperts;
 use super::gated::Gated;
 use super::linear::Linear;
 use super::loss::CrossEntropy;
@@ -14,6 +15,7 @@ use super::norm::Normalise;
 use super::rotary::{Pairing, Rotary};
 use super::softmax::Softmax;
 use crate::bridge::norm::Kind;
+use crate::bridge::scatter::scatter_add;
 use crate::kernels::activation::Activation;
 use crate::kernels::convolution::Geometry;
 use crate::tune::Tuner;
@@ -54,6 +56,25 @@ pub fn run_named(
     };
     let (op, inputs): (Box<dyn Op>, _) = match name {
         "linear" => (Box::new(Linear { activation: Activation::Gelu }), floats(&[&[m, k], &[k, n], &[n]])),
+        "mixed-linear" => {
+            let inputs = vec![empty(&[m, k], dtype), empty(&[k, n], DType::F32), empty(&[n], DType::F32)];
+            (Box::new(Linear { activation: Activation::Gelu }), inputs)
+        }
+        "experts" => {
+            let mut inputs = floats(&[&[m, k], &[8, k, n], &[8, k, n], &[8, n, k]]);
+            inputs.insert(1, empty(&[m, 2], DType::F32));
+            inputs.push(empty(&[m, 2], DType::I32));
+            (Box::new(GatedExperts { activation: Activation::Silu }), inputs)
+        }
+        "scatter-add" => {
+            let (indices, values) = (empty(&[m], DType::I32), empty(&[m, k], dtype));
+            return drop(scatter_add(tuner, (empty(&[n, k], dtype), true), 0, [&indices, &values]).unwrap());
+        }
+        "group-norm" => {
+            let mut inputs = floats(&[&[k], &[k]]);
+            inputs.insert(0, channels_last([m.div_ceil(32 * 32), k, 32]));
+            (Box::new(Normalise::new(Kind::Groups(n), 1e-5)), inputs)
+        }
         "softmax" => (Box::new(Softmax { dim: 1, log: false }), floats(&[&[m, k]])),
         "layer-norm" => (Box::new(Normalise::new(Kind::Layer, 1e-5)), floats(&[&[m, k], &[k], &[k]])),
         "rotary" => (Box::new(Rotary { pairing: Pairing::Halves }), floats(&[&[m, k], &[m, k / 2], &[m, k / 2]])),

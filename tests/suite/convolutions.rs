@@ -137,6 +137,57 @@ fn one_dimension() {
     });
 }
 
+/// `convolve` takes an input and a weight of these shapes and a bias of 6, and its channels may lie last.
+fn assert_right_of_rank<const D: usize>(
+    shapes: [[usize; D]; 2],
+    channels_last: bool,
+    convolve: impl Fn(Tensor<D>, Tensor<D>, Option<Tensor<1>>) -> Tensor<D>,
+) {
+    let leaves =
+        [shapes[0].iter().product(), shapes[1].iter().product(), 6].map(|len| noise(len, DType::F32, len as u64));
+    let function = |it: &[Tensor<1>]| {
+        let [input, weight] = [0, 1].map(|nth| {
+            let mut stored = shapes[nth];
+            stored[1..].rotate_left(usize::from(channels_last));
+            it[nth].clone().reshape(stored).movedim(if channels_last { D - 1 } else { 1 }, 1)
+        });
+        flat(convolve(input, weight, Some(it[2].clone())))
+    };
+    assert_agree(&format!("{shapes:?}"), &leaves, DType::F32, &function, &function);
+}
+
+#[test]
+fn three_dimensions() {
+    installed(FORCED, || {
+        let options =
+            [ConvOptions::new([1; 3], [1; 3], [1; 3], 2), ConvOptions::new([2, 1, 3], [0, 2, 1], [1, 2, 1], 2)];
+        for (options, channels_last) in options.into_iter().zip([false, true]) {
+            let shapes = [[2, 8, 5, 4, 7], [6, 4, 3, 2, 3]];
+            assert_right_of_rank(shapes, channels_last, |x, w, b| module::conv3d(x, w, b, options.clone()));
+        }
+        assert_eq!(PARTS.map(calls_on_tiles), [2; 3]);
+    });
+}
+
+#[test]
+fn transposed_in_one_to_three_dimensions() {
+    installed(FORCED, || {
+        for channels_last in [false, true] {
+            assert_right_of_rank([[2, 4, 9], [4, 3, 7]], channels_last, |x, w, b| {
+                module::conv_transpose1d(x, w, b, ConvTransposeOptions::new([4], [2], [3], [1], 2))
+            });
+            // Some positions meet no tap, and hold the bias alone.
+            assert_right_of_rank([[2, 8, 4, 5], [8, 6, 2, 3]], channels_last, |x, w, b| {
+                module::conv_transpose2d(x, w, b, ConvTransposeOptions::new([3, 1], [0, 1], [1, 1], [1, 2], 1))
+            });
+            assert_right_of_rank([[1, 3, 3, 2, 4], [3, 2, 2, 3, 2]], channels_last, |x, w, b| {
+                module::conv_transpose3d(x, w, b, ConvTransposeOptions::new([2; 3], [0, 1, 0], [0, 1, 1], [1; 3], 3))
+            });
+        }
+        assert_eq!(["conv-transpose", "conv"].map(calls_on_tiles), [6, 18], "{}", burn_tile::report());
+    });
+}
+
 #[test]
 fn padding_hides_its_neighbours_in_memory() {
     installed(FORCED, || {
@@ -224,14 +275,7 @@ fn every_timed_plan_agrees_and_the_choices_are_stored() {
 fn what_is_not_served_runs_on_burn_and_says_why() {
     installed(FORCED, || {
         Layer::new([1, 1, 11, 11], [1, 1, 2, 2], [5, 0, 1]).assert_right(STOCK, DType::F32);
-        let (image, weight) = (Host::integers([1, 1, 3, 3], 1), Host::integers([1, 1, 2, 2], 2));
-        let transposed = |device: Device| {
-            let [image, weight] = [&image, &weight].map(|it| it.upload_as(DType::F32, &device));
-            module::conv_transpose2d(image, weight, None, ConvTransposeOptions::new([1, 1], [0, 0], [0, 0], [1, 1], 1))
-        };
-        Host::read(transposed(Device::flex())).assert_is(transposed(Device::default()));
-        let report = burn_tile::report().to_string();
-        assert!(report.contains("it needs 25 launches") && report.contains("plain 1-D and 2-D"), "{report}");
+        assert!(burn_tile::report().to_string().contains("it needs 25 launches"), "{}", burn_tile::report());
         assert_eq!([PARTS[0], PARTS[2]].map(calls_on_tiles), [1, 1]);
     });
 }

@@ -88,7 +88,7 @@ fn mismatches_name_both_operands() {
             ),
             (ops::try_matmul(tensor([2, 3, 4]), tensor([3, 4, 5])), ["do not broadcast", "[2, 3, 4]", "[3, 4, 5]"]),
             (ops::try_matmul(tensor([1, 3, 4]), on_host), ["devices differ", "Cube", "Flex"]),
-            (ops::try_matmul(tensor([1, 3, 4]), tensor([1, 4, 5]).cast(DType::F16)), ["types differ", "f32", "f16"]),
+            (ops::try_matmul(tensor([1, 3, 4]), tensor([1, 4, 5]).cast(DType::F64)), ["types differ", "f32", "f64"]),
             (
                 ops::matmul_accumulate(tensor([1, 3, 6]), tensor([1, 3, 4]), tensor([1, 4, 5])),
                 ["target is [1, 3, 6]", "rhs", "[1, 4, 5]"],

@@ -28,7 +28,7 @@ const fn custom(name: &'static str, function: fn(Tensor<2>) -> Tensor<2>, stock:
 }
 
 /// Each cell is a sum over a row, which may be empty.
-pub const SUMS: [Family; 6] = [
+pub const SUMS: [Family; 7] = [
     drop_in("matmul", layer),
     custom(
         "matmul",
@@ -52,11 +52,19 @@ pub const SUMS: [Family; 6] = [
         |x| ops::custom::<WeightedGram>(&[x.clone(), like(&x, [x.dims()[1], 1]), weights(&x)]).unwrap(),
         |x| (x.clone() * like(&x, [1, x.dims()[1]])).matmul(weights(&x)),
     ),
+    custom(
+        "grouped-matmul",
+        |x| {
+            let sizes = Tensor::from_data([0, x.dims()[0] as i32], &x.device());
+            ops::grouped_matmul(x.clone(), like(&x, [2, x.dims()[1], 4]), sizes)
+        },
+        |x| x.clone().matmul(like(&x, [x.dims()[1], 4])),
+    ),
     drop_in("sum", |x| relu((x * 2.0).sum_dim(1) + 1.0)),
 ];
 
 /// Each row of the result comes from one row of terms, which is not empty.
-pub const ROWS: [Family; 10] = [
+pub const ROWS: [Family; 12] = [
     drop_in("softmax", |x| softmax(x / 4.0, 1)),
     drop_in("sum-and-sweep", |x| x.clone() * (x / 64.0).mean_dim(1)),
     custom(
@@ -76,6 +84,16 @@ pub const ROWS: [Family; 10] = [
         |x| rms_norm(x.clone() - x.mean_dim(1)),
     ),
     custom("rms-norm", |x| ops::rms_norm(x.clone(), like(&x, [x.dims()[1]]), 1e-5), rms_norm),
+    custom(
+        "group-norm",
+        |x| ops::group_norm(x, 1, None, 1e-5).unwrap(),
+        |x| rms_norm(x.clone() - x.clone().mean_dim(1)) / like(&x, [1, x.dims()[1]]),
+    ),
+    custom(
+        "masked-mean",
+        |x| ops::masked_mean(x.clone().unsqueeze_dim(2), like(&x, x.dims()).lower_scalar(0)).unwrap(),
+        |x| x.mean_dim(1),
+    ),
     // A row's terms are both the bias and the values of its one query.
     custom(
         "attention",

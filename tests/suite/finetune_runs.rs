@@ -248,3 +248,19 @@ fn senseless_flags_are_refused_by_name_before_a_folder_is_made() {
     }
     assert!(!desk.path("run").exists());
 }
+
+#[test]
+fn mixed_precision_goes_on_with_its_loss_scale_and_learns_as_f32_does() {
+    let desk = Desk::new();
+    let last_loss = |flags: &str| {
+        let outcome = desk.0.run(&format!("--data a.txt --learning-rate 0.03 {flags}"), FORCED);
+        assert_eq!(outcome.answer, "", "{}", outcome.log);
+        outcome.log.rsplit("  loss ").next().unwrap()[..6].parse::<f32>().unwrap()
+    };
+    last_loss("--steps 2 --mixed f16");
+    let resumed = last_loss("--steps 4 --mixed f16");
+    let about: serde_json::Value = crate::hub::read_json(&desk.path("run/step-4/about.json")).unwrap();
+    assert_eq!(about["scaling"]["steady_steps"], 4, "{about}");
+    fs::remove_dir_all(desk.path("run")).unwrap();
+    assert!((resumed / last_loss("--steps 4") - 1.0).abs() < 0.01);
+}

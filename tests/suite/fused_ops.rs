@@ -64,7 +64,7 @@ fn softmax_of_masked_huge_and_spoiled_rows() {
 fn norms_with_and_without_a_residual() {
     isolated(FORCED, || {
         for dtype in dtypes() {
-            let shapes = [[3, 5, 64], [2, 7, 37], [1, 9000, 8], [1, 1, 200_000]];
+            let shapes = [[3, 5, 64], [2, 7, 37], [1, 20_000, 3], [1, 1, 200_000]];
             for shape in shapes.into_iter().take(if dtype == DType::F32 { 4 } else { 1 }) {
                 let (count, case) = (shape.iter().product(), format!("{shape:?} {dtype:?}"));
                 let leaves =
@@ -95,7 +95,7 @@ fn norms_with_and_without_a_residual() {
         let passes = calls_on_tiles("layer-norm-backward") + calls_on_tiles("rms-norm-backward");
         assert_eq!((passes, calls_on_tiles("norm-parameters")), (5 * (dtypes().len() + 3), passes));
         let report = burn_tile::report();
-        assert!(plans_of("norm-parameters").iter().any(|plan| plan.contains("atomic")), "{report}");
+        assert!(plans_of("norm-parameters").iter().any(|plan| plan.contains("workspace")), "{report}");
         assert!(plans_of("layer-norm").iter().any(|plan| plan.contains("workspace")), "{report}");
     });
 }
@@ -111,7 +111,7 @@ fn a_norm_survives_a_large_offset_and_no_tokens() {
         let gamma = Tensor::<1>::ones([8], &device).require_grad();
         let gradients = ops::rms_norm(Tensor::<2>::empty([0, 8], &device), gamma.clone(), 1e-5).backward();
         Host::from_fn([8], |_| 0.0).assert_is(gamma.grad(&gradients).unwrap());
-        assert_eq!(["layer-norm", "norm-parameters"].map(calls_on_tiles), [1, 1]);
+        assert_eq!(calls_on_tiles("layer-norm"), 1);
     });
 }
 

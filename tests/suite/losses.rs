@@ -9,7 +9,7 @@ use burn_tile::ops::{self, LossOptions};
 use crate::process::{FORCED, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes};
-use crate::twin::{assert_agree, dtypes, noise};
+use crate::twin::{assert_agree, assert_close, dtypes, flat, noise};
 
 /// Targets that take in the first class, the last, and class 1, which some cases ignore.
 fn targets(tokens: usize, classes: usize, device: &Device) -> Tensor<1, Int> {
@@ -216,5 +216,30 @@ fn wrong_shapes_and_options_are_named() {
             let message = result.unwrap_err().to_string();
             assert!(parts.iter().all(|part| message.contains(part)), "{message}");
         }
+    });
+}
+
+#[test]
+fn a_head_never_reads_the_rows_of_ignored_targets() {
+    isolated(FORCED, || {
+        let options = LossOptions::default().with_ignored(-100);
+        let (hidden, weight) = (Host::noise([300, 8], DType::F32, 1), Host::noise([8, 3001], DType::F32, 2));
+        let results = |is_live: &dyn Fn(usize) -> bool, unread: f64, device: Device| {
+            let hidden = hidden.map(|at, it| if is_live(at / 8) { it } else { unread });
+            let [hidden, weight] =
+                [&hidden, &weight].map(|it| it.upload_as(DType::F32, &device).autodiff().require_grad());
+            let targets: Vec<i32> =
+                (0..300).map(|token| if is_live(token) { 7 * token as i32 } else { -100 }).collect();
+            let targets = Tensor::from_data(&targets[..], &hidden.device());
+            let loss = ops::linear_cross_entropy_with(hidden.clone(), weight.clone(), None, targets, &options).unwrap();
+            let all = loss.backward();
+            [loss, flat(hidden.grad(&all).unwrap()), flat(weight.grad(&all).unwrap())].map(Host::read)
+        };
+        let choices: [&dyn Fn(usize) -> bool; 3] = [&|it| it % 7 == 3, &|it| it == 299, &|_| true];
+        for is_live in choices {
+            let expected = results(is_live, 0.0, Device::flex());
+            assert_close("ignored", &results(is_live, f64::NAN, Device::default()), &expected, DType::F32);
+        }
+        assert!(calls_on_tiles("grouped-matmul") >= 9, "{}", burn_tile::report());
     });
 }

@@ -7,6 +7,7 @@ mod bad_requests;
 mod bert;
 #[path = "../../examples/common/bits.rs"]
 mod bits;
+mod channel_norms;
 #[path = "../../examples/common/cnn.rs"]
 mod cnn;
 mod command_lines;
@@ -26,10 +27,12 @@ mod docs;
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]
 mod doctor;
 mod drop_in;
+mod encoders;
 #[path = "../../examples/gpt2/engine/mod.rs"]
 #[allow(dead_code, reason = "the tests print no text")]
 mod engine;
 mod epilogues;
+mod experts;
 mod families;
 mod faults;
 #[path = "../../examples/gpt2/finetune.rs"]
@@ -64,6 +67,7 @@ mod losses;
 mod machinery;
 #[path = "../../examples/common/mixed.rs"]
 mod mixed;
+mod mixed_precision;
 mod model_files;
 mod modules;
 mod packed_weights;
@@ -81,6 +85,7 @@ mod reference;
 mod remote;
 #[path = "../../examples/common/runs/mod.rs"]
 mod runs;
+mod scatters;
 mod self_checks;
 #[path = "../../examples/server.rs"]
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main` and modules")]

@@ -20,7 +20,7 @@ impl ModuleMapper for Scramble {
 }
 
 /// A file of either module, loaded into the other on another device, gives the same values.
-fn assert_interchangeable<S: Module, F: Module>(
+pub fn assert_interchangeable<S: Module, F: Module>(
     (stock, on_stock): (impl Fn(&Device) -> S, impl Fn(&S, Tensor<2>) -> Tensor<2>),
     (fused, on_fused): (impl Fn(&Device) -> F, impl Fn(&F, Tensor<2>) -> Tensor<2>),
 ) {

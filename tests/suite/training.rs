@@ -11,7 +11,7 @@ use burn_ir::{FloatOperationIr, OperationIr};
 use crate::corpus;
 use crate::gpt::fused::FusedGpt;
 use crate::gpt::{GptConfig, LanguageModel};
-use crate::mixed::Optimizer;
+use crate::mixed::{Mixed, Optimizer};
 use crate::process::{EMULATED, FORCED, installed};
 use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
 
@@ -49,8 +49,12 @@ pub fn assert_same_curve(actual: &[f32], expected: &[f32]) {
     assert!(is_near && actual.len() == expected.len(), "{actual:?} against {expected:?}");
 }
 
-pub fn losses(mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
-    let mut optimizer = Optimizer::new(None, device);
+pub fn losses(model: impl LanguageModel, device: &Device) -> Vec<f32> {
+    losses_in(None, model, device)
+}
+
+pub fn losses_in(mixed: Option<Mixed>, mut model: impl LanguageModel, device: &Device) -> Vec<f32> {
+    let mut optimizer = Optimizer::new(mixed, device);
     let mut random = fastrand::Rng::with_seed(0);
     let mut losses = Vec::new();
     for _ in 0..STEPS {

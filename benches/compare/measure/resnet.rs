@@ -2,11 +2,11 @@
 
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::loss::CrossEntropyLossConfig;
+use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
-use burn::tensor::module::max_pool2d;
 
 use super::call::{Call, noise};
 
@@ -15,6 +15,7 @@ const CLASSES: usize = 10;
 #[derive(Module, Debug)]
 struct ResNet {
     stem: Layer,
+    pool: MaxPool2d,
     blocks: Vec<Block>,
     head: Linear,
 }
@@ -56,11 +57,20 @@ impl ResNet {
             }
         };
         let blocks = [64, 64, 64, 128, 128, 256, 256, 512, 512].windows(2).map(block).collect();
-        Self { stem: Layer::new([3, 64], 7, 2, device), blocks, head: LinearConfig::new(512, CLASSES).init(device) }
+        let pool = MaxPool2dConfig::new([3, 3])
+            .with_strides([2, 2])
+            .with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1))
+            .init();
+        Self {
+            stem: Layer::new([3, 64], 7, 2, device),
+            pool,
+            blocks,
+            head: LinearConfig::new(512, CLASSES).init(device),
+        }
     }
 
     fn logits(&self, images: Tensor<4>) -> Tensor<2> {
-        let pooled = max_pool2d(relu(self.stem.forward(images)), [3, 3], [2, 2], [1, 1], [1, 1], false);
+        let pooled = self.pool.forward(relu(self.stem.forward(images)));
         let features = self.blocks.iter().fold(pooled, |x, Block { first, second, shortcut }| {
             let branch = second.forward(relu(first.forward(x.clone())));
             relu(branch + shortcut.iter().fold(x, |x, it| it.forward(x)))

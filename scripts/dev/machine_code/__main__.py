@@ -27,7 +27,7 @@ OPS = [
     "rotary",
     "gated-linear",
 ]
-OPS += ["attention", "attention-causal", "attention-decoding"]
+OPS += ["attention", "attention-causal", "attention-decoding", "mixed-linear", "experts", "scatter-add", "group-norm"]
 
 
 def extents(text: str) -> tuple[int, int, int]:
@@ -47,7 +47,8 @@ def parse_arguments() -> argparse.Namespace:
         choices=OPS,
         default="matmul",
         help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms; "
-        "an attention has M queries, heads of N and K keys",
+        "an attention has M queries, heads of N and K keys; N is also the experts' inner width, a scatter's rows "
+        "and a norm's groups",
     )
     parser.add_argument("--plan", help="for a matmul, in place of the untimed pick")
     parser.add_argument("--out", type=Path, help="a folder for each launch's code. The first tile kernel's is `main`")
@@ -68,7 +69,7 @@ def describe(compiler: str, job: Job, exported: Path, out: Path, listings: dict[
     """The job's part of the report, and its faults. With `listings`, a kernel that came before is not compiled again."""
     answer = json.loads((exported / "launches.json").read_text())
     lines = [str(job), *(f"  {row['problem']}: {row['plan']}" for row in answer["rows"])]
-    main = next(nth for nth, it in enumerate(answer["launches"]) if it["kernel"].startswith("tile_"))
+    main = next((nth for nth, it in enumerate(answer["launches"]) if it["kernel"].startswith("tile_")), 0)
     known, faults = {} if listings is None else listings, 0
     out.mkdir(parents=True, exist_ok=True)
     for nth, launch in enumerate(answer["launches"]):

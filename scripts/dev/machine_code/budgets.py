@@ -23,6 +23,10 @@ OTHER_JOBS = [
     Job("q8-matmul", "f16", (4096, 4096, 4096), "NT"),
     Job("rotary", "f16", (4096, 1, 128), "NN"),
     Job("gated-linear", "f16", (1, 14336, 4096), "NN"),
+    Job("mixed-linear", "f16", (4096, 3072, 768), "NN"),
+    Job("experts", "f16", (8192, 2048, 1024), "NN"),
+    Job("scatter-add", "f32", (32768, 30522, 384), "NN"),
+    Job("group-norm", "f16", (32768, 32, 256), "NN"),
     # Its indices take 64 bits.
     Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
 ]
@@ -48,6 +52,8 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
             rules["no matrix instructions"] = counts.has_matrix_instructions
         if compiler != "radv" and job not in OTHER_JOBS:
             rules |= h100_rules(side, is_half, counts)
+    if is_main and job.op in ("mixed-linear", "experts"):
+        rules["no matrix instructions"] = counts.has_matrix_instructions
     if is_main and compiler != "radv" and job.op == "q4-matmul":
         rules["over 4 instructions a weight"] = counts.instructions <= 4.0
         rules["a spill"] = counts.spilled == 0

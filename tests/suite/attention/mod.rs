@@ -3,6 +3,7 @@
 pub mod cache;
 mod drop_in;
 mod hard_cases;
+mod lengths;
 mod module;
 mod op;
 

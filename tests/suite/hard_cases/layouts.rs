@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::backend::tensor::FloatTensor;
 use burn::prelude::*;
-use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
-use burn::tensor::{DType, Slice, module};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
+use burn::tensor::{DType, IndexingUpdateOp, Slice, module};
 use burn_autodiff::Autodiff;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
@@ -251,6 +251,15 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
         let [gate, up] = [(); 2].map(|()| (it.leaf([k, n]), Some(it.leaf([n]))));
         ops::gated_linear(it.leaf([b, k]), gate, up, Activation::Relu).unwrap()
     };
+    "grouped_matmul", "mkn": ops::grouped_matmul(it.leaf([m, k]), it.leaf([b, k, n]), it.targets(b, 3));
+    "gated_experts", "m": {
+        let (x, choices, shares) = (it.leaf([m, k]), it.targets(m, b).unsqueeze_dim(1), it.leaf([m, 1]));
+        ops::gated_experts(x, choices, shares, [it.leaf([b, k, n]), it.leaf([b, k, n]), it.leaf([b, n, k])], Activation::Silu).unwrap()
+    };
+    "varlen_attention", "": ops::varlen_attention(it.leaf([m, b, k]), it.leaf([m, b, k]), it.leaf([m, b, n]), &[0, 1, m], Default::default()).unwrap();
+    "masked_mean", "bmn": ops::masked_mean(it.leaf([b, m, n]), it.frozen([b, m]).greater_scalar(0.3)).unwrap();
+    "batch_norm", "": ops::batch_norm(it.leaf([b, k, n]), it.leaf([k]), it.leaf([k]), 1e-2).unwrap().output;
+    "group_norm", "b": ops::group_norm(it.leaf([b, k, n]), 2, Some((it.leaf([k]), it.leaf([k]))), 1e-2).unwrap();
     "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
     "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
     "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
@@ -278,6 +287,11 @@ const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
         x.clone().matmul(it.frozen([k, n])).abs() * x.matmul(it.frozen([k, n]))
     };
     "gelu", "bmn": burn::tensor::activation::gelu(it.leaf([b, m, n]));
+    "select_assign", "": it.frozen([b, m, n]).select_assign(1, it.targets(k, m), it.frozen([b, k, n]), IndexingUpdateOp::Add);
+    "conv_transpose1d", "": {
+        let options = ConvTransposeOptions::new([2], [1], [1], [1], 1);
+        module::conv_transpose1d(it.leaf([b, m, n]), it.leaf([m, k, 3]), Some(it.leaf([k])), options)
+    };
     "conv1d", "b": module::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided());
     "conv2d", "b": module::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped());
 };

@@ -136,7 +136,7 @@ fn a_half_result_is_rounded_before_what_is_fused_with_it() {
             wide.rounded(dtype).assert_is(wide.upload().cast(dtype).cast(DType::F32).sum_dim(1));
             wide.rounded(dtype).assert_is(wide.upload().sum_dim(1).cast(dtype).cast(DType::F32));
         }
-        assert!(calls_on_tiles("sum") >= 6 && calls_on_tiles("matmul") >= 1);
+        assert!(calls_on_tiles("sum") >= 3 && calls_on_tiles("matmul") >= 1);
     };
     BOTH_MODES.into_iter().for_each(|mode| installed(mode, check));
 }

@@ -2,8 +2,8 @@
 
 use burn::prelude::*;
 use burn::tensor::activation::{relu, softmax};
-use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
-use burn::tensor::{DType, Slice, module};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
+use burn::tensor::{DType, IndexingUpdateOp, Slice, module};
 use burn_tile::ops::{self, Activation, LossOptions};
 
 use super::program::{Fate, Op, Pick, Program, Step};
@@ -82,7 +82,7 @@ impl Machine<'_> {
                 return self.at_an_offset(op, first.clamped().0, dim);
             }
             // A gradient need not be exact in f16.
-            Op::Half | Op::Round | Op::HalfSum | Op::HalfMatmul if self.backward => first,
+            Op::Half | Op::Round | Op::HalfSum | Op::HalfMatmul | Op::CastMatmul if self.backward => first,
             Op::HalfSum => {
                 // Terms that f16 holds, whose sum it rounds.
                 let terms = (first.clamped().0 * 227.0).cast(DType::F16);
@@ -109,6 +109,7 @@ impl Machine<'_> {
             | Op::Half
             | Op::Round
             | Op::Assign
+            | Op::Scatter
             | Op::AddSwapped => self.each_element(op, first, second, dim),
             Op::Centre | Op::RotateHalf | Op::Append | Op::Gated | Op::Projections => {
                 self.pattern(op, first.clamped(), second, dim)
@@ -212,6 +213,11 @@ impl Machine<'_> {
                 let y = self.pick(second, slab, |other| other == slab);
                 Value(x.0.slice_assign(slab.map(|extent| 0..extent), y.0), x.1.max(y.1))
             }
+            Op::Scatter => {
+                let y = self.pick(second, shape, |other| other == shape).small();
+                let indices = Tensor::arange(0..shape[dim] as i64, self.device) / 2;
+                Value(x.0.select_assign(dim, indices, y.0, IndexingUpdateOp::Add), x.1 + 2 * y.1)
+            }
             Op::Mask => {
                 let y = self.pick(second, shape, |other| other == shape);
                 Value(x.0.clone().mask_where(x.0.lower(y.0.clone()), y.0), x.1.max(y.1))
@@ -241,11 +247,28 @@ impl Machine<'_> {
         let Value(y, factor) = match op {
             Op::Gram => Value(x.clone().transpose(), bound),
             Op::Convolve => self.leaf([n, m, 2]),
+            Op::Transposed => self.leaf([m, n, 2]),
+            Op::Grouped => self.leaf([3, k, n]),
             _ => self.pick(second, [1, k, n], fits).small(),
         };
         let [batches, _, n] = y.dims();
         let product = match op {
             Op::Convolve => module::conv1d(x, y, None, ConvOptions::new([1 + dim % 2], [1], [1], 1)),
+            Op::Transposed => {
+                module::conv_transpose1d(x, y, None, ConvTransposeOptions::new([1 + dim], [0], [0], [1], 1))
+            }
+            Op::Grouped => {
+                let sizes = Tensor::from_data([m as i32 / 2, 0, m as i32], self.device);
+                ops::grouped_matmul(x.reshape([batch * m, k]), y, sizes).reshape([batch, m, n])
+            }
+            // Each operand is rounded on its way, and the product is not.
+            Op::CastMatmul => {
+                let product = (x.clamp(-9.0, 9.0) * 229.0)
+                    .cast(DType::F16)
+                    .cast(DType::F32)
+                    .matmul(y.clamp(-3.0, 3.0).cast(DType::F16).cast(DType::F32));
+                return Value(product, 2062 * 3 * k);
+            }
             Op::CustomMatmul => ops::matmul(x, y),
             Op::HalfMatmul => {
                 let y = y.cast(DType::F16);
@@ -264,7 +287,7 @@ impl Machine<'_> {
             }
             _ => x.matmul(y),
         };
-        let terms = if matches!(op, Op::Convolve) { 2 * m } else { k };
+        let terms = if matches!(op, Op::Convolve | Op::Transposed) { 2 * m } else { k };
         Value(product, bound * factor * terms + LARGEST_OPERAND)
     }
 

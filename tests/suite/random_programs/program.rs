@@ -80,6 +80,10 @@ pub enum Op {
     Append,
     Gated,
     Projections,
+    Grouped,
+    Transposed,
+    CastMatmul,
+    Scatter,
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
@@ -89,6 +93,7 @@ pub fn programs() -> impl Strategy<Value = Program> {
         5 => select(&[Swap, Fold, Unfold, Slice, Stride, Flip, Expand, Select, Windows, BatchedWindows, Crop][..]),
         4 => select(&[Sum, SumOthers, SumAll, Mean, Max, MinAll, ArgMin, HalfSum][..]),
         4 => select(&[Matmul, Gram, Linear, Convolve, CustomMatmul, CustomLinear, Accumulate, HalfMatmul][..]),
+        2 => select(&[Grouped, Transposed, CastMatmul, Scatter][..]),
         3 => select(&[Centre, RotateHalf, Append, Gated, Projections][..]),
         1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss, Attend][..]),
     ];
