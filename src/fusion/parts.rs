@@ -58,12 +58,6 @@ impl Segment for Parts {
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         for Part { positions, operations, segment, runs } in &mut self.0 {
-            if std::env::var_os("DUMP").is_some() {
-                eprintln!("PART {}", *runs == Runs::OnTiles);
-                for o in operations.iter() {
-                    eprintln!("OP {o:?}");
-                }
-            } //DUMP
             streams::in_order(operations, context, |context| segment.run(context, &|nth| fallback(positions[nth])));
             if *runs == Runs::OnBurn {
                 watch::report_on_burn(operations, context);

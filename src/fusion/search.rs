@@ -115,8 +115,11 @@ impl OperationFuser<CubeOptimization> for Search {
         CubeOptimization::new(Block { operations, parts })
     }
 
+    /// Burn also calls it after each block that it had cached, and new fusers cost as much as a launch.
     fn reset(&mut self) {
-        *self = Self::new(self.device.clone());
+        if !self.operations.is_empty() {
+            *self = Self::new(self.device.clone());
+        }
     }
 
     fn status(&self) -> FuserStatus {

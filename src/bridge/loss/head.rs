@@ -10,9 +10,11 @@ use burn_std::Metadata;
 
 use super::{Loss, in_f32};
 use crate::Reason;
+use crate::bridge::formula::{Columns, RowFormula};
 use crate::bridge::grouped::Gathered;
 use crate::bridge::layout::dense;
 use crate::bridge::{Choice, Matmul, checked_element, dense_tensor, dtype, element, whole_buffer};
+use crate::kernels::formula::Binary;
 use crate::kernels::loss::{Chunk, ChunkLaunch, HEADROOM, Scaled, ScaledLaunch};
 use crate::tile::{Destination, Element, Producer, Rows};
 use crate::tune::confirm;
@@ -108,21 +110,30 @@ impl Loss<'_> {
                 .try_for_each(|rows| sum_over_tokens(self.gathered(hidden), rows))?;
             for_bias.iter().zip(&ones).try_for_each(|(rows, ones)| sum_over_tokens(ones.into(), rows))?;
         }
-        let for_hidden = for_hidden.map(|sums| {
-            let mut sums = dense_tensor(hidden, [self.tokens, features], sums.buffer, DType::F32);
-            if let Some((_, permutation)) = self.live.as_ref().filter(|_| features > 0) {
-                let is_ignored = CubeBackend::bool_reshape(self.is_ignored(), [self.tokens, 1].into());
-                let is_ignored = CubeBackend::bool_expand(is_ignored, [self.tokens, features].into());
-                sums = CubeBackend::float_mask_fill(sums, is_ignored, 0.0.into());
-                sums = CubeBackend::float_select(sums, 0, permutation.places.clone());
-            }
-            let factor = CubeBackend::float_reshape(factor.clone(), [1, 1].into());
-            CubeBackend::float_cast(CubeBackend::float_mul(sums, factor), hidden.dtype.into())
-        });
+        let for_hidden = for_hidden.map(|sums| self.hidden_gradient(hidden, sums, &factor)).transpose()?;
         let for_weight =
             for_weight.map(|it| dense_tensor(hidden, [features, head.classes()], it.buffer, head.weight.dtype));
         let for_bias = for_bias.map(|it| dense_tensor(hidden, [head.classes()], it.buffer, dtype(of_bias)));
         Ok([for_hidden, for_weight, for_bias])
+    }
+
+    /// The `sums` times the `factor`, in the order and the type of the hidden states.
+    fn hidden_gradient(&self, hidden: &CubeTensor, sums: Rows, factor: &CubeTensor) -> Result<CubeTensor, Reason> {
+        let shape @ [_, features] = hidden.meta.shape().dims();
+        if shape.contains(&0) {
+            return Ok(dense_tensor(hidden, shape, sums.buffer, hidden.dtype));
+        }
+        let mut sums = dense_tensor(hidden, shape, sums.buffer, DType::F32);
+        if let Some((_, permutation)) = &self.live {
+            let is_ignored = CubeBackend::bool_reshape(self.is_ignored(), [self.tokens, 1].into());
+            sums = CubeBackend::float_mask_fill(sums, CubeBackend::bool_expand(is_ignored, shape.into()), 0.0.into());
+            sums = CubeBackend::float_select(sums, 0, permutation.places.clone());
+        }
+        let mut rows = RowFormula::new(&[self.tokens], features);
+        let (sum, factor) = (rows.read(&sums, Columns::ALL), rows.read_strided(factor, &[0, 0], 0));
+        let scaled = rows.program.formula.binary(Binary::Mul, sum, factor);
+        rows.write(features, hidden.dtype, &[(scaled, Columns::ALL)])?;
+        Ok(rows.run(self.tuner, "cross-entropy-hidden-gradient", hidden)?.remove(0))
     }
 
     fn gathered<'t>(&'t self, by_token: &'t CubeTensor) -> Gathered<'t> {

@@ -1,7 +1,8 @@
 //! Adds each entry's values to the cells that its index names, as an embedding's gradient does.
 //!
-//! Under an atomic plan each unit adds its own line. Under a whole one the entries are sorted, and the first of those with
-//! one key sums them all in their order, and rounds once.
+//! Under an atomic plan each unit adds its own line. Under a whole one, entries with the same key add up in their order:
+//! - With a cube for a few entries, they are sorted, and the first of those with one key sums them all and rounds once.
+//! - With a cube for each stretch of columns, every unit takes all entries *in turn*. That fills a CPU's few cores.
 
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ use crate::tune::cost::{Demand, GPU, L2_BYTES, launch_cycles};
 use crate::tune::{Family, Tunable};
 
 const ATOMIC: Merge = Merge::Atomic(1);
+/// The cut of the entries where a unit takes them all. It is the longest that a plan's text holds.
+const IN_TURN: Cut = Cut::new(1, 1, 256);
 
 pub struct ScatterAdd {
     /// Each key is where an entry's cells start in the dense target, and their end is the target's length.
@@ -39,7 +42,7 @@ impl ScatterAdd {
         let (lines, stored) = (cells.extent() / width, values.element.stored());
         let units = indices.count().saturating_mul(lines);
         let address = hardware.address_type(units.max(values.len()).max(indices.index_range()))?;
-        let on = executor.flat(units);
+        let (on, across) = (executor.flat(units), plan.partitioning.n);
         // SAFETY: the values' projection lies within their buffer, a key below the end is followed by all its cells, and
         // the kernels stop at the last entry.
         unsafe {
@@ -47,6 +50,20 @@ impl ScatterAdd {
                 launch!(
                     on,
                     scatter_add_atomically(address, width, target.argument(), indices.argument(), self.values(lines))
+                );
+            } else if plan.partitioning.m == IN_TURN {
+                let each = across.registers.div_ceil(width);
+                let on = (executor, lines.div_ceil(across.units * each), across.units);
+                launch!(
+                    on,
+                    scatter_add_in_turn(
+                        address,
+                        width,
+                        target.argument(),
+                        indices.argument(),
+                        self.values(lines),
+                        each
+                    )
                 );
             } else {
                 let (sorted, end) = (Sorted::new(executor, indices)?, indices.end as u32);
@@ -139,6 +156,37 @@ fn scatter_add_in_order<E: Numeric, V: Size>(
     }
 }
 
+#[cube(launch, launch_unchecked, address_type = "dynamic")]
+fn scatter_add_in_turn<V: Size>(
+    target: &mut [Vector<f32, V>],
+    keys: &Keys,
+    values: &Values<f32, V>,
+    lines_in_unit: usize,
+) {
+    let (units, first) = (CUBE_DIM as usize, CUBE_POS * CUBE_DIM as usize * lines_in_unit);
+    let end = min(first + units * lines_in_unit, values.lines_in_entry);
+    let mut entry = 0usize;
+    // The loops test last, since lavapipe runs the rest of a body after its exit.
+    loop {
+        let key = keys.at(entry);
+        let mut start = first;
+        loop {
+            let nth = start + UNIT_POS as usize;
+            if nth < end && key < keys.end {
+                target[values.destination(key, nth)] += values.line(entry, nth);
+            }
+            start += units;
+            if start >= end {
+                break;
+            }
+        }
+        entry += 1;
+        if entry == values.count {
+            break;
+        }
+    }
+}
+
 impl Tunable for ScatterAdd {
     fn signature(&self) -> Signature {
         let space = Space { batch: 1, m: self.indices.count(), n: self.cells.extent(), k: 1 };
@@ -181,12 +229,21 @@ impl Family for ScatterFamily {
         let [atomic, plain, search] =
             if hardware.class == Class::Gpu { [0.6, 8.0 / L2_BYTES, 1.0] } else { [54.0, 8.0, 100.0] };
         let sorting = waits / tiles_each + search * depth * cells / bucket.space.n as f64;
-        let plan = |merge, fixed| {
+        let plan = |partitioning, merge, fixed| {
             let demand =
                 Demand { busy: 0.0, alone: 0.0, spill: 0.0, in_flight: 4.0 * cells, fixed, resident: 8, doubt: 1.0 };
             (Plan { partitioning, instruction: Instruction::Fma, load: Load::Direct, merge }, demand)
         };
-        vec![plan(ATOMIC, atomic * cells), plan(Merge::Whole, plain * cells + sorting)]
+        let mut plans =
+            vec![plan(partitioning, ATOMIC, atomic * cells), plan(partitioning, Merge::Whole, plain * cells + sorting)];
+        if hardware.class != Class::Gpu {
+            let lines = bucket.space.n.div_ceil(width * hardware.plane * hardware.processors).min(256 / width);
+            let n = Cut::new(1, hardware.plane, lines * width);
+            let idleness = (hardware.processors as f64 / bucket.space.n.div_ceil(n.tile()) as f64).max(1.0);
+            let cycles = IN_TURN.tile().min(bucket.space.m) * (100 + 4 * n.tile());
+            plans.push(plan(Partitioning { m: IN_TURN, n, ..partitioning }, Merge::Whole, idleness * cycles as f64));
+        }
+        plans
     }
 
     fn names_merges(&self) -> bool {
@@ -199,7 +256,8 @@ impl Family for ScatterFamily {
 
     fn check(&self, plan: &Plan, hardware: &Hardware) -> Result<(), Refusal> {
         let is_atomic = plan.merge == ATOMIC && self.0 == Element::F32 && hardware.atomic_lanes > 0;
-        Refusal::unless(is_atomic || plan.merge == Merge::Whole, "a scatter adds f32 atomically, or any type in order")
+        let is_ordered = plan.merge == Merge::Whole && (plan.partitioning.m != IN_TURN || self.0 == Element::F32);
+        Refusal::unless(is_atomic || is_ordered, "a scatter adds f32 atomically or in turn, or any type once sorted")
     }
 
     fn runs_untimed(&self, plan: &Plan) -> bool {

@@ -2,7 +2,7 @@
 
 use super::ProductFamily;
 use crate::signature::Signature;
-use crate::tile::{Executor, Hardware, Load, Merge, Path, Plan, Refusal};
+use crate::tile::{Executor, Hardware, Load, Merge, Path, Plan, RaggedAxis, Refusal};
 use crate::tune::Family;
 use crate::tune::cost::Demand;
 
@@ -14,7 +14,7 @@ pub struct Restricted {
 /// None of them takes stream-K.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Restriction {
-    Ragged,
+    Ragged(RaggedAxis),
     /// Products in one launch, which with few rows load directly into registers.
     Members {
         has_few_rows: bool,
@@ -26,18 +26,27 @@ pub enum Restriction {
 impl Restricted {
     fn takes(&self, load: Load) -> bool {
         load == Load::Direct
-            || matches!(self.restriction, Restriction::Ragged | Restriction::Members { has_few_rows: false })
+            || matches!(self.restriction, Restriction::Ragged(_) | Restriction::Members { has_few_rows: false })
     }
 }
 
 impl Family for Restricted {
     fn kernels(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        self.products.kernels(bucket, hardware).into_iter().filter(|it| self.takes(it.0.load)).collect()
+        let mut kernels = self.products.kernels(bucket, hardware);
+        kernels.retain(|it| self.takes(it.0.load));
+        // However well the mean group fits a tile, uneven ones leave half a tile each.
+        if matches!(self.restriction, Restriction::Ragged(RaggedAxis::Rows { .. })) && bucket.space.m > 1 {
+            for (plan, demand) in &mut kernels {
+                let tiles = bucket.space.m as f64 / plan.partitioning.m.tile() as f64;
+                demand.doubt *= (tiles + 0.5).max(1.0) / tiles.ceil();
+            }
+        }
+        kernels
     }
 
     /// A row would take a kernel for members alone, and another one in a batch.
     fn batch_invariant(&self, bucket: &Signature, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-        if self.restriction == Restriction::Ragged {
+        if matches!(self.restriction, Restriction::Ragged(_)) {
             self.products.batch_invariant(bucket, hardware)
         } else {
             Vec::new()

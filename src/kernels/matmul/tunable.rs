@@ -40,8 +40,11 @@ impl Tunable for Product {
     }
 
     fn family(&self) -> Arc<dyn Family> {
-        match self.grouping {
-            Some(_) => Arc::new(Restricted { products: self.product_family(), restriction: Restriction::Ragged }),
+        match &self.grouping {
+            Some(it) => Arc::new(Restricted {
+                products: self.product_family(),
+                restriction: Restriction::Ragged(it.ragged.axis),
+            }),
             None => Arc::new(self.product_family()),
         }
     }

@@ -38,7 +38,8 @@ pub fn step_with(bucket: &Signature, plan: &Plan, rhs: Loads) -> Option<Demand> 
 
     let scattered = if p.m.units > 1 { p.m.tile().min(space.m) * p.n.tile().min(space.n) } else { 0 };
     let store = (p.m.registers * sums) as f64 + 10.0 * (sums * (p.k.workers() - 1)) as f64;
-    let fixed = 900.0 + store + 2.0 * scattered as f64;
+    // Neighbouring cells of a lane cost much less in one store than each in its own.
+    let fixed = 900.0 + store + scattered as f64 * if p.width < p.n.run(4) { 7.0 } else { 2.0 };
     let spill = planes * (lhs.spill + rhs.spill);
     (sums <= MAX_SUMS && instructions <= MAX_INSTRUCTIONS).then_some(Demand {
         busy,
