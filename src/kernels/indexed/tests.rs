@@ -6,7 +6,7 @@ use cubecl::server::Handle;
 use super::{Indices, ScatterAdd, Sorted, starts_of_sizes};
 use crate::kernels::matmul::Product;
 use crate::testing::*;
-use crate::tile::{Axis, Element, Executor, Operand, Projection, Ragged, RaggedAxis};
+use crate::tile::{Axis, Executor, Operand, Projection, Ragged, RaggedAxis};
 use crate::tune::Tunable;
 
 fn upload_words(client: &Client, words: &[i32]) -> Handle {
