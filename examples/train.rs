@@ -111,6 +111,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     ensure!(can_compare || !arguments.trainer.profiles(), "--profile takes one local device, and no --learner");
     let has_extras = arguments.mixed.is_some() || arguments.experts.is_some();
     ensure!(is_plain || !has_extras, "--mixed and --experts take one device, and no --learner");
+    ensure!(
+        arguments.experts.is_none() || !arguments.trainer.compares(),
+        "--compare takes no --experts, which Burn has no module for"
+    );
     let is_baseline = arguments.trainer.is_baseline();
     let (fused, mixed) = ((arguments.fused || has_extras) && !is_baseline, arguments.mixed.filter(|_| !is_baseline));
     let devices: Vec<Device> = devices::open(&arguments.device)?.into_iter().map(Device::autodiff).collect();
@@ -179,13 +183,7 @@ impl Lesson<'_> {
                 (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
             model.learn(&windows, &mut optimizer, arguments.learning_rate, device)
         })?;
-        if let Optimizer::Scaled(optimizer) = optimizer {
-            let scaling = optimizer.scaling();
-            println!(
-                "{} steps overflowed and were skipped; the loss scale is {}",
-                scaling.skipped_steps, scaling.scale
-            );
-        }
+        optimizer.print_scaling();
         self.show(&model, &mut random, device)
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_tile::optim::ScaledAdamW;
+use burn_tile::optim::{ScaledAdamW, Scaling};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
@@ -40,6 +40,14 @@ impl Optimizer {
         match mixed {
             Some(Mixed::F16) => Self::Scaled(Box::new(ScaledAdamW::new(&AdamWConfig::new(), device))),
             None | Some(Mixed::Bf16) => Self::Plain(AdamWConfig::new().init()),
+        }
+    }
+
+    #[allow(dead_code, reason = "the benchmarks print no progress")]
+    pub fn print_scaling(&self) {
+        if let Self::Scaled(optimizer) = self {
+            let Scaling { skipped_steps, scale, .. } = optimizer.scaling();
+            println!("{skipped_steps} steps overflowed and were skipped; the loss scale is {scale}");
         }
     }
 

@@ -106,6 +106,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
             Checkpoint::save(&training, &folder, &pretrained, &origin)
                 .with_context(|| format!("cannot save step {step} in {}", folder.path().display()))?;
             println!("saved step {step} in {}", folder.path().display());
+            training.optimizer.print_scaling();
         }
         if is_last && options.quantize.is_some() {
             eprintln!(

@@ -78,6 +78,7 @@ pub struct GroupNorm {
     /// The shift of each channel, likewise.
     pub beta: Option<Param<Tensor<1>>>,
     num_groups: usize,
+    num_channels: usize,
     epsilon: f64,
 }
 
@@ -93,9 +94,11 @@ impl GroupNorm {
     /// Normalises each sample's groups of `[batch, channels, ..]`.
     ///
     /// # Panics
-    /// Where [`ops::group_norm`] gives an error.
+    /// Where [`ops::group_norm`] gives an error, or the channels are not those of the config.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let (shape, channels) = (input.dims(), self.num_channels);
+        assert!(shape.get(1) == Some(&channels), "GroupNorm: the input is {shape:?}, and it takes {channels} channels");
         let affine = self.gamma.as_ref().map(Param::val).zip(self.beta.as_ref().map(Param::val));
         or_panic(ops::group_norm(input, self.num_groups, affine, self.epsilon))
     }
@@ -104,6 +107,6 @@ impl GroupNorm {
 impl From<burn::nn::GroupNorm> for GroupNorm {
     fn from(stock: burn::nn::GroupNorm) -> Self {
         let [gamma, beta] = [stock.gamma, stock.beta].map(|it| it.filter(|_| stock.affine));
-        Self { gamma, beta, num_groups: stock.num_groups, epsilon: stock.epsilon }
+        Self { gamma, beta, num_groups: stock.num_groups, num_channels: stock.num_channels, epsilon: stock.epsilon }
     }
 }

@@ -112,30 +112,46 @@ impl TransformerEncoder {
     /// As its modules do.
     #[track_caller]
     pub fn forward(&self, input: TransformerEncoderInput) -> Tensor<3> {
-        let TransformerEncoderInput { tensor: mut stream, visibility } = input;
-        // What an earlier layer has yet to add to the stream.
-        let mut pending: Option<(Tensor<3>, &Dropout)> = None;
-        for TransformerEncoderLayer { mha, pwff, norm_1, norm_2, dropout, norm_first } in &self.layers {
-            let attend = |tensor| {
-                let mut input = MhaInput::self_attn(tensor);
-                input.visibility = visibility.clone();
-                mha.forward(input)
-            };
-            if *norm_first {
-                let (normed, sum) = match pending.take() {
-                    Some((branch, dropout)) => norm_2.forward_dropout_residual(branch, dropout, stream),
-                    None => (norm_2.forward(stream.clone()), stream),
-                };
-                let (normed, sum) = norm_1.forward_dropout_residual(attend(normed), dropout, sum);
-                (pending, stream) = (Some((pwff.forward(normed), dropout)), sum);
-            } else {
-                stream = settled(stream, pending.take());
-                stream = norm_1.forward_dropout_residual(attend(stream.clone()), dropout, stream).0;
-                stream = norm_2.forward_dropout_residual(pwff.forward(stream.clone()), dropout, stream).0;
-            }
-        }
-        settled(stream, pending)
+        through(&self.layers, input)
     }
+}
+
+impl TransformerEncoderLayer {
+    /// This layer alone.
+    ///
+    /// # Panics
+    /// As its modules do.
+    #[track_caller]
+    pub fn forward(&self, input: TransformerEncoderInput) -> Tensor<3> {
+        through(std::slice::from_ref(self), input)
+    }
+}
+
+#[track_caller]
+fn through(layers: &[TransformerEncoderLayer], input: TransformerEncoderInput) -> Tensor<3> {
+    let TransformerEncoderInput { tensor: mut stream, visibility } = input;
+    // What an earlier layer has yet to add to the stream.
+    let mut pending: Option<(Tensor<3>, &Dropout)> = None;
+    for TransformerEncoderLayer { mha, pwff, norm_1, norm_2, dropout, norm_first } in layers {
+        let attend = |tensor| {
+            let mut input = MhaInput::self_attn(tensor);
+            input.visibility = visibility.clone();
+            mha.forward(input)
+        };
+        if *norm_first {
+            let (normed, sum) = match pending.take() {
+                Some((branch, dropout)) => norm_2.forward_dropout_residual(branch, dropout, stream),
+                None => (norm_2.forward(stream.clone()), stream),
+            };
+            let (normed, sum) = norm_1.forward_dropout_residual(attend(normed), dropout, sum);
+            (pending, stream) = (Some((pwff.forward(normed), dropout)), sum);
+        } else {
+            stream = settled(stream, pending.take());
+            stream = norm_1.forward_dropout_residual(attend(stream.clone()), dropout, stream).0;
+            stream = norm_2.forward_dropout_residual(pwff.forward(stream.clone()), dropout, stream).0;
+        }
+    }
+    settled(stream, pending)
 }
 
 fn settled(stream: Tensor<3>, pending: Option<(Tensor<3>, &Dropout)>) -> Tensor<3> {

@@ -2,12 +2,14 @@
 //!
 //! Burn's own counts its steps on the host, so a step that was undone afterwards would still move its bias correction.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use burn::grad_clipping::GradientClippingConfig;
-use burn::optim::{AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, LearningRate, Optimizer};
+use burn::optim::{
+    AdamW, AdamWConfig, AdamWState, AdaptiveMomentumState, LearningRate, Optimizer, RecordState, StateSink, StateSource,
+};
 use burn::prelude::*;
+use burn::tensor::DType;
 use serde::Deserialize;
 
 use crate::lock::locked;
@@ -25,31 +27,35 @@ struct Settings {
 }
 
 /// What the device knows of one step.
+#[derive(Clone)]
 pub struct Verdict {
-    inverse_scale: Tensor<1>,
-    is_skipped: Tensor<1, Bool>,
-    skipped_steps: Tensor<1>,
-    /// Both moments' bias corrections, by the host's count of a parameter's steps.
-    corrections: HashMap<usize, [Tensor<1>; 2]>,
+    pub inverse_scale: Tensor<1>,
+    pub is_skipped: Tensor<1, Bool>,
 }
 
-impl Verdict {
-    pub fn new(inverse_scale: Tensor<1>, is_skipped: Tensor<1, Bool>, skipped_steps: Tensor<1>) -> Self {
-        Self { inverse_scale, is_skipped, skipped_steps, corrections: HashMap::new() }
+/// Burn's, with what its count of steps would have to give.
+#[derive(Clone)]
+pub struct State<const D: usize> {
+    moments: AdamWState<D>,
+    /// Each moment's bias correction, which is that moment of a gradient of 1. A record of Burn's AdamW has none.
+    corrections: [Option<Tensor<1>>; 2],
+}
+
+const CORRECTIONS: [&str; 2] = ["correction_1", "correction_2"];
+
+/// Burn's derive works only inside Burn.
+impl<const D: usize> RecordState for State<D> {
+    fn state_flatten(&self, prefix: &str, sink: &mut StateSink) {
+        self.moments.state_flatten(prefix, sink);
+        for (name, correction) in CORRECTIONS.iter().zip(self.corrections.iter().flatten()) {
+            sink.push_tensor(prefix, name, correction.to_data());
+        }
     }
 
-    fn corrections(&mut self, time: usize, betas: [f32; 2]) -> [Tensor<1>; 2] {
-        let taken = || (self.skipped_steps.clone().neg() + time as f32).clamp_min(1);
-        // A device's exponential is good to some last places of a value near 1, and 1 - beta is far smaller. The tangent
-        // keeps its own digits: 1 - exp(-2x) is 2 tanh(x) / (1 + tanh(x)).
-        let correction = |beta: f32| {
-            let half_rate = (-f64::from(beta).ln() / 2.0).min(10.0);
-            let x = (taken() * half_rate).clamp_max(10);
-            let series = x.clone() * (x.clone().square() * (-1.0 / 3.0) + 1.0);
-            let tangent = x.clone().tanh().mask_where(x.lower_scalar(0.03), series);
-            tangent.clone() * 2.0 / (tangent + 1.0)
-        };
-        self.corrections.entry(time).or_insert_with(|| betas.map(correction)).clone()
+    fn state_unflatten(prefix: &str, source: &mut StateSource, device: &Device) -> Option<Self> {
+        let corrections =
+            CORRECTIONS.map(|name| Some(Tensor::from_data(source.take_tensor(prefix, name)?, (device, DType::F32))));
+        Some(Self { moments: AdamWState::state_unflatten(prefix, source, device)?, corrections })
     }
 }
 
@@ -69,25 +75,30 @@ impl Skipping {
 }
 
 impl Optimizer for Skipping {
-    type State<const D: usize> = AdamWState<D>;
+    type State<const D: usize> = State<D>;
 
     fn step<const D: usize>(
         &self,
         rate: LearningRate,
         weight: Tensor<D>,
         gradient: Tensor<D>,
-        state: Option<AdamWState<D>>,
-    ) -> (Tensor<D>, Option<AdamWState<D>>) {
+        state: Option<State<D>>,
+    ) -> (Tensor<D>, Option<State<D>>) {
         let Settings { beta_1, beta_2, epsilon, weight_decay, cautious_weight_decay, amsgrad, .. } = self.settings;
-        let old = state
-            .map_or_else(|| AdaptiveMomentumState::new(0, weight.zeros_like(), weight.zeros_like()), |it| it.momentum);
-        let mut verdict = locked(&self.verdict);
-        let verdict = verdict.as_mut().expect("a step has a verdict");
-        let [of_first, of_second] = verdict.corrections(old.time + 1, [beta_1, beta_2]).map(Tensor::unsqueeze::<D>);
-        let is_skipped = verdict.is_skipped.clone().unsqueeze::<D>().expand(weight.shape());
+        let Verdict { inverse_scale, is_skipped } = locked(&self.verdict).clone().expect("a step has a verdict");
+        let (old, [earlier_1, earlier_2]) = match state {
+            Some(State { moments, corrections }) => (moments.momentum, corrections),
+            None => (AdaptiveMomentumState::new(0, weight.zeros_like(), weight.zeros_like()), [None, None]),
+        };
+        let corrections = [(earlier_1, beta_1), (earlier_2, beta_2)].map(|(earlier, beta)| {
+            let earlier = earlier.unwrap_or_else(|| inverse_scale.full_like(1.0 - beta.powf(old.time as f32)));
+            (earlier.clone() * beta + (1.0 - beta)).mask_where(is_skipped.clone(), earlier)
+        });
+        let [of_first, of_second] = corrections.clone().map(Tensor::unsqueeze::<D>);
+        let is_skipped = is_skipped.unsqueeze::<D>().expand(weight.shape());
         let unless_skipped = |new: Tensor<D>, old: Tensor<D>| new.mask_where(is_skipped.clone(), old);
 
-        let gradient = gradient * verdict.inverse_scale.clone().unsqueeze();
+        let gradient = gradient * inverse_scale.unsqueeze();
         let gradient =
             self.settings.grad_clipping.iter().fold(gradient, |it, clipping| clipping.init().clip_gradient(it));
         let first = old.moment_1.clone() * beta_1 + gradient.clone() * (1.0 - beta_1);
@@ -105,10 +116,14 @@ impl Optimizer for Skipping {
         }
         let stepped = weight.clone() - decay - moment_1.clone() / of_first / deviation * rate;
         let momentum = AdaptiveMomentumState { time: old.time + 1, moment_1, moment_2, max_moment_2 };
-        (unless_skipped(stepped, weight), Some(AdamWState::new(momentum)))
+        (
+            unless_skipped(stepped, weight),
+            Some(State { moments: AdamWState::new(momentum), corrections: corrections.map(Some) }),
+        )
     }
 
-    fn to_device<const D: usize>(state: AdamWState<D>, device: &Device) -> AdamWState<D> {
-        AdamW::to_device(state, device)
+    fn to_device<const D: usize>(state: State<D>, device: &Device) -> State<D> {
+        let corrections = state.corrections.map(|it| Some(it?.to_device(device)));
+        State { moments: AdamW::to_device(state.moments, device), corrections }
     }
 }

@@ -87,6 +87,9 @@ impl ScaledAdamW {
     }
 
     /// Takes the gradients of a [scaled](Self::scale) loss.
+    ///
+    /// # Panics
+    /// If one is not f32.
     #[must_use]
     pub fn step<M: Module>(&mut self, learning_rate: f64, model: M, gradients: GradientsParams) -> M {
         let mut sum = SumOfAll { gradients: &gradients, sum: self.scale.zeros_like() };
@@ -94,7 +97,7 @@ impl ScaledAdamW {
         let is_skipped = sum.sum.abs().lower_equal_scalar(f32::MAX).bool_not();
         self.skipped_steps = self.skipped_steps.clone() + is_skipped.clone().float().cast(DType::F32);
         *locked(&self.verdict) =
-            Some(Verdict::new(self.scale.clone().recip(), is_skipped.clone(), self.skipped_steps.clone()));
+            Some(Verdict { inverse_scale: self.scale.clone().recip(), is_skipped: is_skipped.clone() });
 
         let steady_steps = self.steady_steps.clone() + 1;
         let grows = steady_steps.clone().greater_equal_scalar(GROWTH_INTERVAL);
@@ -111,7 +114,7 @@ impl ScaledAdamW {
         Scaling { scale, steady_steps: steady as u32, skipped_steps: skipped as u32 }
     }
 
-    /// The moments, as Burn's AdamW records them. Keep the [`scaling`](Self::scaling) with them.
+    /// The moments. Keep the [`scaling`](Self::scaling) with them.
     pub fn to_record(&self) -> OptimizerRecord {
         self.optimizer.to_record()
     }
@@ -138,7 +141,13 @@ struct SumOfAll<'a> {
 impl ModuleVisitor for SumOfAll<'_> {
     fn visit_float<const D: usize>(&mut self, parameter: &Param<Tensor<D>>) {
         if let Some(gradient) = self.gradients.get::<D>(parameter.id) {
-            self.sum = gradient.cast(DType::F32).sum() + self.sum.clone();
+            let dtype = gradient.dtype();
+            assert!(
+                dtype == DType::F32,
+                "ScaledAdamW takes f32 weights, and one is {}: cast only the activations",
+                dtype.name()
+            );
+            self.sum = gradient.sum() + self.sum.clone();
         }
     }
 }

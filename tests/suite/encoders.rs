@@ -52,6 +52,13 @@ fn it_shares_checkpoints_values_and_gradients_with_burns() {
             let theirs = |it: &[Tensor<1>]| {
                 flat(on_stock(&stock(&it[0]), it[0].clone().cast(DType::F32).reshape([6, 12]))).cast(DType::F64)
             };
+            let (encoder, x) = (
+                TransformerEncoder::new(&config, &Device::flex()),
+                Host::noise([1, 3, 12], DType::F32, 1).upload_as(DType::F32, &Device::flex()),
+            );
+            let by_layer =
+                encoder.layers.iter().fold(x.clone(), |x, layer| layer.forward(TransformerEncoderInput::new(x)));
+            Host::read(by_layer).assert_near(encoder.forward(TransformerEncoderInput::new(x)), 1e-6);
             assert_agree("the input's gradient", &[noise(72, DType::F32, 1)], DType::F32, &ours, &theirs);
         }
         assert_eq!(["attention", "layer-norm"].map(calls_on_tiles), [12, 24]);
@@ -191,5 +198,6 @@ fn what_the_example_cannot_run_is_named() {
             .to_string()
             .contains("202 tokens, and the model takes 160")
     );
-    assert_eq!(Pretrained::find(folder.path().to_str().unwrap(), true).unwrap().encode(&long).unwrap().len(), 160);
+    fs::write(folder.path().join("sentence_bert_config.json"), r#"{"max_seq_length": 100}"#).unwrap();
+    assert_eq!(Pretrained::find(folder.path().to_str().unwrap(), true).unwrap().encode(&long).unwrap().len(), 100);
 }

@@ -258,6 +258,7 @@ fn mixed_precision_goes_on_with_its_loss_scale_and_learns_as_f32_does() {
         outcome.log.rsplit("  loss ").next().unwrap()[..6].parse::<f32>().unwrap()
     };
     last_loss("--steps 2 --mixed f16");
+    desk.assert_refused("--data a.txt --steps 4", "was trained with --mixed f16");
     let resumed = last_loss("--steps 4 --mixed f16");
     let about: serde_json::Value = crate::hub::read_json(&desk.path("run/step-4/about.json")).unwrap();
     assert_eq!(about["scaling"]["steady_steps"], 4, "{about}");

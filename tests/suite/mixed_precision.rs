@@ -197,6 +197,31 @@ fn a_step_that_overflows_is_as_if_burns_adamw_never_saw_it() {
 }
 
 #[test]
+fn it_goes_on_from_burns_record_and_counts_each_parameters_own_steps() {
+    isolated(FORCED, || {
+        let (device, config) = (Device::default().autodiff(), AdamWConfig::new());
+        let (mut stock, mut theirs) = (config.init(), Weights::new([0.5, -0.25], &device));
+        let mut descend = |weights: Weights, loss: Tensor<1>| {
+            let gradients = GradientsParams::from_grads(loss.backward(), &weights);
+            (stock.step(1e-3, weights, gradients), stock.to_record())
+        };
+        // The first parameter joins after a step of Burn's and two that are skipped.
+        let record;
+        (theirs, record) = descend(theirs.clone(), theirs.second.val() * 3.0);
+        let (mut ours, mut scaled) =
+            (theirs.clone(), ScaledAdamW::new(&config, &device).load_record(record, Scaling::default()));
+        for _ in 0..2 {
+            let gradients = GradientsParams::from_grads((ours.second.val() * f32::NAN).backward(), &ours);
+            ours = scaled.step(1e-3, ours, gradients);
+        }
+        for _ in 0..3 {
+            (theirs, ours) = (descend(theirs.clone(), theirs.loss([0.3, 2.0])).0, ours.step(&mut scaled, [0.3, 2.0]));
+        }
+        assert!(theirs.read().distance(&ours.read()) < 2e-7, "{:?} against {:?}", ours.read(), theirs.read());
+    });
+}
+
+#[test]
 fn the_scale_doubles_after_2000_steady_steps() {
     isolated(FORCED, || {
         let (device, mut scaling) = (Device::default().autodiff(), Scaling::default());

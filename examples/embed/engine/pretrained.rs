@@ -38,6 +38,7 @@ pub struct Pretrained {
     pub config: BertConfig,
     pooling: Pooling,
     tokenizer: Tokenizer,
+    most_tokens: usize,
 }
 
 impl Pretrained {
@@ -48,14 +49,19 @@ impl Pretrained {
         let mut tokenizer = hub::tokenizer(model)?;
         let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
         ensure!(known <= embedded, "{model}'s tokenizer has {known} tokens, and the model only {embedded}");
-        let truncation = truncates.then(|| TruncationParams { max_length: config.most_tokens(), ..Default::default() });
+        let settings =
+            fetch_if_any(model, "sentence_bert_config.json")?.map(|path| read_json::<Value>(&path)).transpose()?;
+        let trained_for = settings.and_then(|it| it["max_seq_length"].as_u64()).map_or(usize::MAX, |it| it as usize);
+        let most_tokens = config.most_tokens().min(trained_for);
+        ensure!(most_tokens > 2, "{model} takes {most_tokens} tokens, which leaves no room for text");
+        let truncation = truncates.then(|| TruncationParams { max_length: most_tokens, ..Default::default() });
         tokenizer.with_truncation(truncation).map_err(anyhow::Error::from_boxed)?;
-        Ok(Self { name: model.into(), config, pooling: pooling(model)?, tokenizer })
+        Ok(Self { name: model.into(), config, pooling: pooling(model)?, tokenizer, most_tokens })
     }
 
     pub fn encode(&self, line: &str) -> Result<Vec<u32>> {
         let tokens = self.tokenizer.encode(line, true).map_err(|cause| anyhow!("{cause}"))?.get_ids().to_vec();
-        let (count, most) = (tokens.len(), self.config.most_tokens());
+        let (count, most) = (tokens.len(), self.most_tokens);
         ensure!(count > 0, "it has no tokens");
         ensure!(count <= most, "it has {count} tokens, and the model takes {most}; --truncate cuts it short");
         Ok(tokens)

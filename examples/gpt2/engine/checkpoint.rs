@@ -114,6 +114,8 @@ impl Checkpoint {
     ) -> Result<Finetuning> {
         let about = self.about(pretrained)?;
         origin.ensure_same(about.origin.as_ref(), &self.path)?;
+        let keeps_scaling = about.scaling.is_none() || mixed == Some(Mixed::F16);
+        ensure!(keeps_scaling, "{} was trained with --mixed f16, and goes on only with it", self.path.display());
         let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?, mixed);
         let optimizer = self.read(OPTIMIZER, |path| {
             ensure_finite(path)?;

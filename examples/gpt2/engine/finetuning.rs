@@ -9,7 +9,7 @@ use crate::mixed::{Mixed, Optimizer, activations};
 
 pub struct Finetuning {
     pub model: Gpt2,
-    pub(super) optimizer: Optimizer,
+    pub optimizer: Optimizer,
     /// Steps taken so far.
     pub step: usize,
     /// Those of a quantized model, of which only the adapters learn.
@@ -33,15 +33,22 @@ impl Finetuning {
         self.model = self.optimizer.descend(rate, self.model, loss.clone());
         self.step += 1;
         let loss = loss.try_into_scalar::<f32>()?;
-        ensure!(loss.is_finite(), "the loss is {loss} at step {}; try a lower --learning-rate", self.step);
+        ensure!(loss.is_finite(), "the loss is {loss} at step {}; {}", self.step, self.advice());
         Ok((self, loss))
     }
 
     /// A step can leave weights that are finite and yet so large that no loss is.
     pub fn ensure_sound(&self, windows: &[&[u32]], device: &Device) -> Result<()> {
         let loss = self.model.loss(windows, device)?.try_into_scalar::<f32>()?;
-        ensure!(loss.is_finite(), "the loss is {loss} after step {}; try a lower --learning-rate", self.step);
+        ensure!(loss.is_finite(), "the loss is {loss} after step {}; {}", self.step, self.advice());
         Ok(())
+    }
+
+    fn advice(&self) -> &'static str {
+        match self.optimizer {
+            Optimizer::Plain(_) => "try a lower --learning-rate",
+            Optimizer::Scaled(_) => "try a lower --learning-rate, or without --mixed f16, whose range may be too small",
+        }
     }
 }
 

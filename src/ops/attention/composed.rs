@@ -2,13 +2,28 @@
 
 use burn::backend::DispatchTensor;
 use burn::tensor::activation::{quiet_softmax, softmax};
-use burn::tensor::{Bool, Int, Tensor, TensorData};
+use burn::tensor::{Bool, Int, Tensor};
 
 use super::Attend;
 use crate::ops::dropout;
 
 impl Attend {
     pub(super) fn composed(&self, inputs: Vec<DispatchTensor>) -> Tensor<4> {
+        match &self.offsets {
+            Some(offsets) if offsets.last() != Some(&0) => {
+                let alone = |pair: &[usize]| {
+                    let own =
+                        |it: &DispatchTensor| Tensor::<4>::from_dispatch(it.clone()).slice_dim(2, pair[0]..pair[1]);
+                    self.of_all(inputs[..3].iter().map(|it| own(it).into_dispatch()).collect())
+                };
+                Tensor::cat(offsets.windows(2).filter(|pair| pair[0] < pair[1]).map(alone).collect(), 2)
+            }
+            _ => self.of_all(inputs),
+        }
+    }
+
+    /// Takes no notice of offsets.
+    fn of_all(&self, inputs: Vec<DispatchTensor>) -> Tensor<4> {
         let mut inputs = inputs.into_iter();
         let mut next = || inputs.next().expect("the inputs were checked");
         let [query, key, value] = [(); 3].map(|()| Tensor::<4>::from_dispatch(next()));
@@ -47,12 +62,7 @@ impl Attend {
         let scores = query.matmul(key.transpose()) * self.scale(size);
         let scores = self.options.softcap.iter().fold(scores, |scores, cap| (scores / *cap).tanh() * *cap);
         let scores = bias.into_iter().fold(scores, Tensor::add);
-        let apart = self.offsets.as_ref().map(|offsets| {
-            let own = offsets.windows(2).flat_map(|pair| vec![pair[0] as i64; pair[1] - pair[0]]).collect();
-            let own = Tensor::<4, Int>::from_data(TensorData::new(own, [1, 1, 1, keys]), &device);
-            own.clone().transpose().not_equal(own)
-        });
-        let hidden = unused.into_iter().chain(future).chain(apart).map(|it| (it, f32::NEG_INFINITY));
+        let hidden = unused.into_iter().chain(future).map(|it| (it, f32::NEG_INFINITY));
         let scores = masks.into_iter().chain(hidden).fold(scores, |scores, (mask, fill)| scores.mask_fill(mask, fill));
         let weights = if self.is_quiet {
             quiet_softmax(scores, 3)

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{DispatchDevice, FloatDType, Scalar};
+use burn::backend::{DType, DispatchDevice, FloatDType, Scalar};
 use burn::tensor::Device;
 use burn_cubecl::{Cube, CubeBackend, CubeDevice};
 use burn_ir::{CustomOpIr, TensorStatus};
 use burn_router::CustomOpRegistry;
 use serde::de::DeserializeOwned;
 
-use super::call::vet;
+use super::call::{Place, vet};
 use super::check::{Outline, Spec};
 use super::extension::{Extension, Input, Inputs};
 use super::job::{Job, Pass};
@@ -82,7 +82,14 @@ fn admit<Known: DeserializeOwned + Into<Arc<dyn Op>>>(
     let device = Device::new(DispatchDevice::Cube(device.clone()));
     let described: Vec<_> = of_forward.iter().map(|it| (it.clone(), device.clone())).collect();
     let (outline, place) = vet(&*op, &described).map_err(|error| error.to_string())?;
-    place.map_err(|reason| reason.to_string())?;
+    let Place::Here(tuner, _) = place.map_err(|reason| reason.to_string())? else {
+        unreachable!("the device is CubeCL's")
+    };
+    if let Some(nth) =
+        of_forward.iter().enumerate().position(|(nth, it)| matches!(it.dtype, DType::QFloat(_)) && !op.reads_codes(nth))
+    {
+        return Err(format!("{}: its input {nth} cannot be quantized", op.name()));
+    }
     if matches!(&pass, Pass::Backward(saved) if !is_of_that_forward(saved, &outline, &held)) {
         return Err(format!("{}: the backward pass's tensors are not those of its forward pass", op.name()));
     }
@@ -90,7 +97,15 @@ fn admit<Known: DeserializeOwned + Into<Arc<dyn Op>>>(
     if job.outputs() != outputs(request) {
         return Err(format!("{}: its outputs are {:?}", job.op.name(), job.outputs()));
     }
-    Ok(job)
+    // A backward pass names inputs that the server does not hold.
+    let is_too_large =
+        |it: &&Spec| it.shape.iter().product::<usize>() * it.dtype.size() > tuner.hardware.max_buffer_bytes;
+    match job.outputs().iter().find(is_too_large).filter(|_| matches!(job.pass, Pass::Backward(_))) {
+        Some(gradient) => {
+            Err(format!("{}: a gradient of {:?} passes the device's largest buffer", job.op.name(), gradient.shape))
+        }
+        None => Ok(job),
+    }
 }
 
 fn is_of_that_forward(saved: &Saved<Spec>, outline: &Outline, held: &[Spec]) -> bool {
@@ -107,5 +122,6 @@ fn is_of_that_forward(saved: &Saved<Spec>, outline: &Outline, held: &[Spec]) -> 
     kinds.iter().all(agrees)
         && kinds.iter().flat_map(|(given, _)| given.iter().flatten()).eq(held)
         && saved.wanted.len() == saved.specs.len()
+        && saved.specs.iter().zip(&saved.wanted).all(|(spec, wanted)| !wanted || spec.dtype.is_float())
         && saved.gradient().is_ok()
 }
