@@ -1,6 +1,8 @@
 mod composed;
 
 use burn::backend::DispatchTensor;
+use std::ops::Range;
+
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{Bool, DType, Int, Tensor};
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, Spec, or_panic};
 use super::dropout;
+use super::offsets::{check_offsets, pieces};
 use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
 use crate::bridge::layout::dense;
 use crate::kernels::attention::{Extents, Pass, Scores};
@@ -95,22 +98,8 @@ pub fn varlen_attention(
     Ok(output.swap_dims(1, 2).squeeze_dim(0))
 }
 
-/// What is wrong with the offsets of sequences in this many tokens, if anything is.
-pub(super) fn check_offsets(offsets: &[usize], tokens: usize) -> Result<(), String> {
-    if let Some(pair) = offsets.windows(2).find(|pair| pair[0] > pair[1]) {
-        return Err(format!("the offsets fall from {} to {}", pair[0], pair[1]));
-    }
-    match offsets.first().zip(offsets.last()) {
-        Some((0, last)) if *last == tokens => Ok(()),
-        Some((first, last)) => {
-            Err(format!("the offsets go from {first} to {last}, and not from 0 to the {tokens} tokens"))
-        }
-        None => Err("there are no offsets".into()),
-    }
-}
-
 /// What an attention may take besides its three operands.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Extras {
     pub bias: Option<Tensor<4>>,
     /// Each with the score that it gives.
@@ -142,6 +131,24 @@ pub(crate) struct Attend {
 
 impl Attend {
     pub fn call(operands: [Tensor<4>; 3], options: AttentionModuleOptions, extras: Extras) -> Result<Tensor<4>, Error> {
+        let is_plain = extras.bias.is_none() && extras.masks.is_empty() && extras.spans.is_none();
+        let fits = |offsets: &&[usize]| operands.iter().all(|it| check_offsets(offsets, it.dims()[2]).is_ok());
+        let pieces = extras.offsets.as_deref().filter(|it| is_plain && fits(it)).map(pieces).unwrap_or_default();
+        if pieces.len() < 2 {
+            return Self::call_once(operands, options, extras);
+        }
+        let alone = |(tokens, offsets): (Range<usize>, Vec<usize>)| {
+            let own = operands.clone().map(|it| it.slice_dim(2, tokens.clone()));
+            Self::call_once(own, options, Extras { offsets: Some(offsets), ..extras.clone() })
+        };
+        Ok(Tensor::cat(pieces.into_iter().map(alone).collect::<Result<_, _>>()?, 2))
+    }
+
+    fn call_once(
+        operands: [Tensor<4>; 3],
+        options: AttentionModuleOptions,
+        extras: Extras,
+    ) -> Result<Tensor<4>, Error> {
         let ([query, key, value], Extras { bias, masks, spans, offsets, dropout, is_quiet, keeps_nan }) =
             (operands, extras);
         let (device, [batch, ..]) = (query.device(), query.dims());

@@ -18,6 +18,7 @@ mod lora;
 mod loss;
 mod matmul;
 mod norm;
+mod offsets;
 mod packed;
 mod pooling;
 mod projections;

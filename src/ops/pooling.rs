@@ -4,8 +4,8 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::tensor::contiguous_strides;
 use serde::{Deserialize, Serialize};
 
-use super::attention::check_offsets;
 use super::dispatch::{Call, Check, Gradients, OnKernels, Op, Outline, Saved, Slot, Spec, swept};
+use super::offsets::{check_offsets, pieces};
 use crate::bridge::formula::RowFormula;
 use crate::kernels::formula::{Binary, Node};
 use crate::tile::Combiner;
@@ -41,6 +41,12 @@ pub fn masked_mean(input: Tensor<3>, mask_pad: Tensor<2, Bool>) -> Result<Tensor
 pub fn varlen_mean(input: Tensor<2>, offsets: &[usize]) -> Result<Tensor<2>, Error> {
     let ([tokens, features], device) = (input.dims(), input.device());
     check_offsets(offsets, tokens).map_err(|cause| Error::Shape { operation: "varlen_mean", cause })?;
+    let pieces = pieces(offsets);
+    if pieces.len() > 1 {
+        let means =
+            pieces.into_iter().map(|(tokens, offsets)| varlen_mean(input.clone().slice_dim(0, tokens), &offsets));
+        return Ok(Tensor::cat(means.collect::<Result<_, _>>()?, 0));
+    }
     let (batch, longest) = (offsets.len() - 1, offsets.windows(2).map(|pair| pair[1] - pair[0]).fold(0, usize::max));
     if tokens * features == 0 {
         return Ok(input.sum().unsqueeze::<2>().expand([batch, features]));

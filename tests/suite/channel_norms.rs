@@ -9,7 +9,7 @@ use burn_tile::{nn, ops};
 use crate::modules::assert_interchangeable;
 use crate::process::{FORCED, installed, isolated};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, launches, plans_of};
+use crate::support::{calls_on_tiles, plans_of};
 use crate::twin::{assert_agree, assert_close, flat, noise};
 
 type Norm = fn(Tensor<4>, Tensor<1>, Tensor<1>) -> Tensor<4>;
@@ -98,8 +98,7 @@ fn the_drop_in_finds_burns_batch_norm_with_what_follows_it() {
         let on_host = image(1, [0, 1, 2, 3], &Device::flex());
         Host::read(standardised(on_host.reshape([4, 2, 32]), &[2]).reshape([4; 4]))
             .assert_near(norm.forward(x.clone()), 1e-5);
-        let (_, kernels) = launches(|| norm.forward(x));
-        assert!(kernels.len() <= 2, "{kernels:?}");
+        assert_eq!(calls_on_tiles("layer-norm"), 1);
     });
 }
 

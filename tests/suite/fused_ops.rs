@@ -64,7 +64,7 @@ fn softmax_of_masked_huge_and_spoiled_rows() {
 fn norms_with_and_without_a_residual() {
     isolated(FORCED, || {
         for dtype in dtypes() {
-            let shapes = [[3, 5, 64], [2, 7, 37], [1, 20_000, 3], [1, 1, 200_000]];
+            let shapes = [[3, 5, 64], [2, 7, 37], [1, 120_000, 3], [1, 1, 200_000]];
             for shape in shapes.into_iter().take(if dtype == DType::F32 { 4 } else { 1 }) {
                 let (count, case) = (shape.iter().product(), format!("{shape:?} {dtype:?}"));
                 let leaves =

@@ -37,7 +37,8 @@ fn every_reduction_along_every_axis() {
                 (0..3).for_each(|dim| assert_as_on_cpu(&x, |x| reduce(x, dim)));
             }
         }
-        ALONG.iter().for_each(|(name, _)| assert_eq!(calls_on_tiles(name), 9, "{name}"));
+        // One of the sums has a single term.
+        ALONG.iter().for_each(|(name, _)| assert_eq!(calls_on_tiles(name), 9 - usize::from(*name == "sum"), "{name}"));
     });
 }
 

@@ -182,6 +182,8 @@ impl<'a> Launch<'a> {
         let tensors = self.problem.tensors().chain(self.upstream.map(|it| &it.gradient));
         let Extents { keys, key_size, value_size, .. } = self.problem.extents;
         let range = tensors.map(Heads::len).fold(4 * self.parts() * self.rows() + keys + grid.space.k, usize::max);
+        // A sink counts the cells of a padded batch, which for sequences end to end no buffer holds.
+        let range = range.max(grid.space.cells());
         let bytes = chain.shared_bytes(plan, [key_size, value_size]);
         Ok(Common {
             address: hardware.address_type(range)?.max(address),

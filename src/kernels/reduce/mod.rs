@@ -21,10 +21,13 @@ pub struct RowFamily {
 
 impl RowFamily {
     pub fn signature(&self, operation: &'static str, reduction: &RowReduction) -> Signature {
-        let notation = Notation::Rows(match self.work {
-            Work::Traced => " fused",
-            Work::LightlyTraced => " lightly fused",
-            Work::Read | Work::Computed => "",
+        let notation = Notation::Rows(match (self.work, reduction.combiner) {
+            (Work::Traced, _) => " fused",
+            (Work::LightlyTraced, _) => " lightly fused",
+            // Each takes shared memory, so a plan for fewer may not fit.
+            (_, Combiner::Sums(2)) => " of 2 sums",
+            (_, Combiner::Sums(3)) => " of 3 sums",
+            (Work::Read | Work::Computed, _) => "",
         });
         let (element, along_k) = (reduction.element, [reduction.along_k; 2]);
         Signature { operation, notation, element, space: reduction.space(), along_k, overlap: [1; 2] }

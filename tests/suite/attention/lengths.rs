@@ -7,7 +7,7 @@ use burn_tile::ops;
 use super::{CAUSAL, Options, assert_as_on_host, decomposed, noise};
 use crate::process::{EMULATED, FORCED, also_as_h100, installed};
 use crate::reference::Host;
-use crate::support::calls_on_tiles;
+use crate::support::{calls_on_tiles, peak_bytes};
 use crate::twin::{self, assert_agree, dtypes, flat};
 
 /// One is empty, and one is longer than a tile.
@@ -60,6 +60,22 @@ fn a_sequence_is_untouched_by_nan_in_its_neighbours() {
         x.assert_near(y.clone(), 1e-6);
         x.assert_near(leaf.grad(&y.backward()).unwrap(), 1e-3);
         assert_eq!(calls_on_tiles("attention"), 1);
+    });
+}
+
+#[test]
+fn one_long_sequence_among_many_takes_memory_by_its_tokens() {
+    installed(FORCED, || {
+        let offsets: Vec<usize> = [0].into_iter().chain(500..=4500).collect();
+        let value = Host::from_fn([4500, 1, 4], |at| (at / 4).max(499) as f64);
+        let [zeros, uploaded] = [value.map(|_, _| 0.0).upload(), value.upload()];
+        let (output, bytes) = peak_bytes(|| ops::varlen_attention(zeros.clone(), zeros, uploaded, &offsets, CAUSAL));
+        value.assert_near(output.unwrap(), 0.5);
+        // As one padded batch, the rows' statistics alone would take 16 MB.
+        assert!(bytes < 1 << 20 && calls_on_tiles("attention") == 2, "{bytes} bytes");
+        let (means, bytes) = peak_bytes(|| ops::varlen_mean(value.upload().squeeze_dim(1), &offsets));
+        Host::from_fn([4001, 4], |at| (499 + at / 4) as f64).assert_near(means.unwrap(), 1e-3);
+        assert!(bytes < 1 << 20, "{bytes} bytes");
     });
 }
 

@@ -114,7 +114,7 @@ fn rows_that_are_not_finite_give_what_burn_gives() {
             let most = x.clone().max_dim(2);
             (x - most.clone()).exp().sum_dim(2).log() + most
         };
-        for (name, chain) in CHAINS[4..6].iter().copied().chain([("log-softmax", logsumexp)]) {
+        for (name, chain) in CHAINS[4..6].iter().copied().chain([("logsumexp", logsumexp)]) {
             let (before, on_host) = (calls_on_tiles(name), x.upload_as(DType::F64, &Device::flex()));
             Host::read(chain(on_host.clone(), on_host)).assert_near(chain(x.upload(), x.upload()), 1e-5);
             assert_eq!(calls_on_tiles(name), before + 1);

@@ -94,7 +94,12 @@ fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context, by_chan
         compiler.values.insert(result.id, seen.collect());
     }
     (!results.is_empty() && compiler.rows.fits(tuner)).then_some(())?;
-    let name = if compiler.rows.program.sweeps() { name } else { "sums" };
+    let name = match combiner {
+        _ if compiler.rows.program.sweeps() => name,
+        Combiner::Exponentials { .. } => "logsumexp",
+        Combiner::Moments => "moments",
+        _ => "sums",
+    };
     Some(results.into_iter().zip(compiler.rows.run(tuner, name, &compiler.an_input?).ok()?).collect())
 }
 
