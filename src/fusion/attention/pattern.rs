@@ -226,6 +226,12 @@ impl Pattern {
             {
                 Total(it.input.id)
             }
+            // The sum over one key has become a view.
+            (Exponentials, Ir::BaseFloat(BaseOperationIr::Reshape(it)))
+                if is_latest(&it.input) && it.out.shape == it.input.shape && it.out.shape.last() == Some(&ONE) =>
+            {
+                Total(it.input.id)
+            }
             (Total(terms), Ir::NumericFloat(_, Numeric::Div(it))) if it.lhs.id == terms && is_latest(&it.rhs) => {
                 Weights
             }

@@ -29,6 +29,16 @@ fn assert_attends<const D: usize>(count: usize, function: impl Fn(&Device) -> Te
 }
 
 #[test]
+fn a_first_token_with_its_one_key_is_an_attention_too() {
+    installed(FORCED, || {
+        assert_attends(1, |device| {
+            let operands = [1, 2, 3].map(|seed| noise([2, 4, 1, 8], seed, device));
+            softmax(scores(&operands), 3).matmul(operands[2].clone())
+        });
+    });
+}
+
+#[test]
 fn burns_operation_takes_every_option_and_fewer_key_heads() {
     installed(&[], || {
         let options = Options { scale: Some(0.7), softcap: Some(2.0), is_causal: true };

@@ -61,7 +61,8 @@ fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
     // cache miss, and so costs more the larger its operand.
     let (issue, instructions) = if free.workers() * p.k.workers() == 1 && plan.load == Load::Direct {
         // A value that feeds several sums is kept in a register, where a lone one is part of its multiply-add.
-        let kept = if [p.n, p.m][nth].registers > 1 { elements as f64 } else { 0.0 };
+        // Either way, the driver loads a whole step's first, and parks those past the registers.
+        let kept = if [p.n, p.m][nth].registers > 1 { elements as f64 } else { excess(elements, 128) };
         (0.6 * (excess(elements, 128) + kept), 4 * elements / if along_k { p.k } else { free }.run(p.width))
     } else {
         let operand = bucket.footprint()[nth] * (bucket.space.k * bucket.element.bytes()) as f64;
