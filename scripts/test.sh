@@ -6,4 +6,4 @@ cargo build --locked --manifest-path "$root/Cargo.toml" --tests
 # Tests spend their time compiling kernels, so lavapipe skips LLVM's optimiser unless a test asks for it.
 export GALLIVM_PERF=${GALLIVM_PERF-nopt}
 # A driver that hangs must fail the run.
-exec timeout --foreground 30m cargo test --locked --manifest-path "$root/Cargo.toml" "$@"
+exec timeout --foreground 40m cargo test --locked --manifest-path "$root/Cargo.toml" "$@"

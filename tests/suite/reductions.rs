@@ -37,8 +37,10 @@ fn every_reduction_along_every_axis() {
                 (0..3).for_each(|dim| assert_as_on_cpu(&x, |x| reduce(x, dim)));
             }
         }
-        // One of the sums has a single term.
-        ALONG.iter().for_each(|(name, _)| assert_eq!(calls_on_tiles(name), 9 - usize::from(*name == "sum"), "{name}"));
+        // A sum or a mean of a single term launches nothing.
+        ALONG.iter().for_each(|(name, _)| {
+            assert_eq!(calls_on_tiles(name), 9 - usize::from(["sum", "mean"].contains(name)), "{name}")
+        });
     });
 }
 

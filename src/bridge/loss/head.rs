@@ -5,6 +5,7 @@ use std::ops::Range;
 use burn::backend::DType;
 use burn::backend::ops::{BoolTensorOps, FloatTensorOps};
 use burn_cubecl::CubeBackend;
+use burn_cubecl::ops::numeric::ones_client;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
@@ -70,8 +71,8 @@ impl Loss<'_> {
         let for_hidden = wanted[0].then(|| self.tuner.rows(self.tokens, features, Element::F32));
         let for_weight = wanted[1].then(|| self.tuner.rows(features, head.classes(), checked_element(head.weight)));
         let for_bias = wanted[2].then(|| self.tuner.rows(1, head.classes(), of_bias));
-        let ones =
-            wanted[2].then(|| CubeBackend::float_ones([self.tokens, 1].into(), &hidden.device, hidden.dtype.into()));
+        let ones = wanted[2]
+            .then(|| ones_client(client.clone(), hidden.device.clone(), [self.tokens, 1].into(), hidden.dtype));
 
         for classes in self.chunks(head) {
             let gradients = self.chunk(head, &classes, Some(statistics))?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::backend::ops::{FloatTensorOps, QTensorOps};
 use burn::backend::{DType, Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Bool, Device, Tensor};
 
 use super::check::{Check, Outline, Spec, describe};
 use super::extension;
@@ -75,8 +75,8 @@ impl<O: Op> Call<O> {
             Ok(_) => extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs),
             Err(reason) => {
                 report(op.name(), &inputs.iter().take(2).map(describe).collect::<Vec<_>>(), reason);
-                if outline.results[0].shape.contains(&0) && inputs[0].dtype().is_float() {
-                    empty(&outline, inputs)
+                if (outline.results[0].shape.contains(&0) || op.is_trivial(&outline)) && inputs[0].dtype().is_float() {
+                    zeros(&outline, inputs)
                 } else {
                     composed::<D>(&op, &outline, inputs)
                 }
@@ -103,12 +103,14 @@ fn composed<const D: usize>(op: &impl Op, outline: &Outline, inputs: Vec<Dispatc
     results.into_iter().zip(&outline.results).map(|(it, spec)| cast(it, spec.dtype)).collect()
 }
 
-/// Empty results that depend on every input, which so gets a gradient of zeros. Burn's own operations take an extent
+/// Zeros that depend on every input, which so gets a gradient of zeros. Burn's own operations take an extent
 /// of 0 for "unchanged" in a reshape, and crash on it in a broadcast product.
-fn empty(outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+fn zeros(outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
     let sum = |it: DispatchTensor| Dispatch::float_cast(Dispatch::float_sum(it), outline.results[0].dtype.into());
     let sums = inputs.into_iter().filter(|it| it.dtype().is_float()).map(sum);
     let total = sums.reduce(Dispatch::float_add).expect("an op has a float input");
+    let total = Tensor::<1>::from_dispatch(total);
+    let total = total.clone().mask_fill(Tensor::<1, Bool>::from_data([true], &total.device()), 0).into_dispatch();
     let spread = |Spec { shape, dtype }: &Spec| {
         let total = Dispatch::float_cast(total.clone(), (*dtype).into());
         Dispatch::float_expand(Dispatch::float_reshape(total, vec![1; shape.len()].into()), shape.clone().into())

@@ -25,7 +25,7 @@ fn no_terms_give_the_bias_and_no_rows_give_nothing() {
         // Recycled memory holds NaN, which a missing write would show.
         drop(Host::from_fn([256], |_| f64::NAN).upload().into_data());
         let biased = [1.0, 2.0, 1.0];
-        for (family, row) in SUMS.iter().zip([&biased[..], &biased, &biased, &biased, &[0.0; 3], &[1.0]]) {
+        for (family, row) in SUMS.iter().zip([&biased[..], &biased, &biased, &biased, &[0.0; 3], &[0.0; 4], &[1.0]]) {
             let result = (family.function)(Tensor::empty([4, 0], &Device::default()));
             Host::from_fn([4, row.len()], |at| row[at % row.len()]).assert_is(result);
         }

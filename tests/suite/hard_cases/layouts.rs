@@ -256,10 +256,20 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
         let (x, choices, shares) = (it.leaf([m, k]), it.targets(m, b).unsqueeze_dim(1), it.leaf([m, 1]));
         ops::gated_experts(x, choices, shares, [it.leaf([b, k, n]), it.leaf([b, k, n]), it.leaf([b, n, k])], Activation::Silu).unwrap()
     };
-    "varlen_attention", "": ops::varlen_attention(it.leaf([m, b, k]), it.leaf([m, b, k]), it.leaf([m, b, n]), &[0, 1, m], Default::default()).unwrap();
+    "varlen_attention", "": {
+        let x = it.leaf([m, b, k]);
+        ops::varlen_attention(x.clone(), x.clone(), x, &[0, 1, m], Default::default()).unwrap()
+    };
     "masked_mean", "bmn": ops::masked_mean(it.leaf([b, m, n]), it.frozen([b, m]).greater_scalar(0.3)).unwrap();
-    "batch_norm", "": ops::batch_norm(it.leaf([b, k, n]), it.leaf([k]), it.leaf([k]), 1e-2).unwrap().output;
-    "group_norm", "b": ops::group_norm(it.leaf([b, k, n]), 2, Some((it.leaf([k]), it.leaf([k]))), 1e-2).unwrap();
+    // Some layouts would leave these gradients nothing but rounding.
+    "batch_norm", "": {
+        let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
+        ops::batch_norm(x.clone(), gamma.clone(), gamma, 1e-2).unwrap().output + x
+    };
+    "group_norm", "b": {
+        let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
+        ops::group_norm(x.clone(), 2, Some((gamma.clone(), gamma)), 1e-2).unwrap() + x
+    };
     "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
     "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
     "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
