@@ -208,6 +208,12 @@ fn strided() -> ConvOptions<1> {
     ConvOptions::new([2], [1], [1], 1)
 }
 
+/// With no `install`, Burn's own addition misreads some windows.
+fn plus(lhs: Tensor<3>, rhs: Tensor<3>) -> Tensor<3> {
+    let gamma = Tensor::ones([lhs.dims()[2]], (&lhs.device(), lhs.dtype()));
+    ops::add_rms_norm(lhs, rhs, gamma, 1e-2).unwrap().1
+}
+
 fn smoothed() -> LossOptions {
     LossOptions::default().with_smoothing(0.1).with_ignored(3)
 }
@@ -264,11 +270,11 @@ const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
     // Some layouts would leave these gradients nothing but rounding.
     "batch_norm", "": {
         let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
-        ops::batch_norm(x.clone(), gamma.clone(), gamma, 1e-2).unwrap().output + x
+        plus(ops::batch_norm(x.clone(), gamma.clone(), gamma, 1e-2).unwrap().output, x)
     };
     "group_norm", "b": {
         let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
-        ops::group_norm(x.clone(), 2, Some((gamma.clone(), gamma)), 1e-2).unwrap() + x
+        plus(ops::group_norm(x.clone(), 2, Some((gamma.clone(), gamma)), 1e-2).unwrap(), x)
     };
     "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
     "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
