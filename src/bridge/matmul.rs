@@ -36,7 +36,6 @@ pub struct Matmul<'a> {
     rhs: &'a CubeTensor,
     summed: &'a [usize],
     shape: Shape,
-    dtype: DType,
 }
 
 impl<'a> Matmul<'a> {
@@ -116,7 +115,7 @@ impl<'a> Matmul<'a> {
         summed: &'a [usize],
         shape: Shape,
     ) -> Self {
-        Self { tuner, dtype: dtype(product.result), product, lhs, rhs, summed, shape }
+        Self { tuner, product, lhs, rhs, summed, shape }
     }
 
     /// Casts its operands to `dtype` as it reads them.
@@ -128,7 +127,7 @@ impl<'a> Matmul<'a> {
     pub fn giving(self, dtype: DType) -> Result<Self, Reason> {
         let product = Product { result: element(dtype, dtype)?, ..self.product };
         self.tuner.hardware.check_space(&product.space, product.result)?;
-        Ok(Self { product, dtype, ..self })
+        Ok(Self { product, ..self })
     }
 
     /// Has `execute` run the chosen plan, and others if that one fails.
@@ -154,7 +153,8 @@ impl<'a> Matmul<'a> {
             // Burn reads stored tiles only with matrix instructions, and only those that its plan can stage.
             // Its tuning of a quantized product may end the process.
             Choice::Any
-                if self.product.operation == Product::PLAIN && [self.lhs.dtype, self.rhs.dtype] == [self.dtype; 2] =>
+                if self.product.operation == Product::PLAIN
+                    && [self.lhs.dtype, self.rhs.dtype] == [dtype(self.product.result); 2] =>
             {
                 tuner.run(&self.product, config, Some(&on_burn), attempt)
             }
@@ -204,7 +204,7 @@ impl<'a> Matmul<'a> {
             strides[dim - 1] = if dim == rank - 1 { pitch } else { strides[dim] * self.shape[dim] };
         }
         let metadata = Metadata::new(self.shape.clone(), strides);
-        CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), self.dtype)
+        CubeTensor::new(self.lhs.client.clone(), buffer, metadata, self.lhs.device.clone(), dtype(self.product.result))
     }
 }
 

@@ -1,8 +1,8 @@
 mod composed;
 
-use burn::backend::DispatchTensor;
 use std::ops::Range;
 
+use burn::backend::DispatchTensor;
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{Bool, DType, Int, Tensor};
