@@ -181,7 +181,7 @@ impl Lesson<'_> {
         let model = arguments.trainer.train(model, steps, (batch * context, "tokens"), device, |model, _| {
             let windows: Vec<&[u8]> =
                 (0..batch).map(|_| &text[random.usize(..text.len() - context)..][..=context]).collect();
-            model.learn(&windows, &mut optimizer, arguments.learning_rate, device)
+            gpt::learn(model, &windows, &mut optimizer, arguments.learning_rate, device)
         })?;
         optimizer.print_scaling();
         self.show(&model, &mut random, device)
@@ -217,14 +217,10 @@ fn generate(
     random: &mut fastrand::Rng,
     device: &Device,
 ) -> Vec<u8> {
-    const TEMPERATURE: f32 = 0.7;
     let mut text = prompt.to_vec();
     for written in 0..count {
         let logits = model.logits(byte_tensor([&text[written..]].into_iter(), device)).into_data();
-        let last = logits.iter::<f32>().skip((prompt.len() - 1) * VOCABULARY);
-        // The largest logit after Gumbel noise is a draw from their softmax.
-        let noisy = last.map(|logit| logit / TEMPERATURE - (-random.f32().ln()).ln());
-        text.extend((0..=u8::MAX).zip(noisy).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(byte, _)| byte));
+        text.push(gpt::draw_next(&logits, random));
     }
     text.split_off(prompt.len())
 }

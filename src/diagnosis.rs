@@ -4,6 +4,7 @@ use std::fmt;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
+use cubecl::future::block_on;
 
 use crate::kernels::CHECKED;
 use crate::tile::{Class, Element, Hardware};
@@ -37,7 +38,7 @@ pub fn diagnose(device: &Device) -> Result<Diagnosis, Error> {
     };
     let tuner = bridge::open(&device.client());
     let paths = CHECKED.iter().flat_map(|family| family.paths(&tuner.hardware).into_iter().map(move |it| (family, it)));
-    let checks = paths.map(|(family, path)| (path.to_string(), family.self_check(&tuner, path)));
+    let checks = paths.map(|(family, path)| (path.to_string(), family.self_check(&tuner, path).and_then(block_on)));
     Ok(Diagnosis {
         runtime: tuner.client.name(),
         hardware: tuner.planned_for(config).clone(),

@@ -21,7 +21,10 @@
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
 mod bridge;
+#[cfg(all(target_family = "wasm", feature = "wgpu"))]
+mod browser;
 mod config;
+#[cfg(not(target_family = "wasm"))]
 mod diagnosis;
 mod error;
 mod fusion;
@@ -53,11 +56,14 @@ mod warm_up;
 struct Docs;
 
 pub use config::{Config, Determinism, Mode, Tune};
+#[cfg(not(target_family = "wasm"))]
 pub use diagnosis::{Diagnosis, diagnose};
 pub use error::Error;
 pub use fusion::{install, install_with};
 pub use reason::Reason;
 pub use report::{Report, Row, Source, report};
 pub use tile::{Merge, ParsePlanError, Plan, Refusal};
-pub use timing::{Launch, Profile, profile};
+#[cfg(not(target_family = "wasm"))]
+pub use timing::profile;
+pub use timing::{Launch, Profile, profile_async};
 pub use warm_up::warm_up;

@@ -27,6 +27,8 @@ pub(crate) const SELF_CHECK: &str = "self-check";
 pub enum Source {
     /// The cost model's pick, untimed.
     Model,
+    /// In a browser, the cost model's pick among the plans that need no self-check, while a better one's is running.
+    Interim,
     /// Timed in this process.
     Tuned,
     /// Timed earlier, and read from CubeCL's store.

@@ -29,7 +29,7 @@ pub fn warm_up<T>(
     representatives(lengths).into_iter().try_for_each(|length| {
         // Burn drops the work for a result that nobody holds.
         let _result = run(length);
-        device.sync()
+        if cfg!(target_family = "wasm") { device.flush() } else { device.sync() }
     })
 }
 

@@ -7,8 +7,9 @@ mod builtin;
 mod chains;
 mod context;
 mod convolution;
-mod defaults;
 mod epilogue;
+#[cfg(not(target_family = "wasm"))]
+mod kernel_cache;
 mod parts;
 mod patterns;
 mod product;
@@ -23,9 +24,10 @@ mod trace;
 mod unfused;
 mod watch;
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
+use burn_std::config::{BurnConfig, RuntimeConfig};
 
 #[cfg(test)]
 pub use self::epilogue::sample::with_bias_and_exp;
@@ -59,8 +61,9 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             register(search::Provider).map_err(refused)?;
             // The search runs these itself.
             BUILTIN_NAMES.into_iter().try_for_each(remove).map_err(refused)?;
-            defaults::keep_queue_order();
-            defaults::cache_compiled_kernels();
+            keep_queue_order();
+            #[cfg(not(target_family = "wasm"))]
+            kernel_cache::cache_compiled_kernels();
             watch::start();
         }
         *installed = true;
@@ -70,6 +73,16 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
     }
     Ok(())
+}
+
+/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
+/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
+/// product behind other work ends the search, and is the head of the next.
+pub fn keep_queue_order() {
+    // The fields are private, so the change goes through the serialised form.
+    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
+    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
+    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
 }
 
 fn refused(error: RegistryError) -> Error {

@@ -49,7 +49,7 @@ pub fn wgsl_client() -> Client {
 
 /// An executor whose results and scratch start as NaN, between guard cells.
 pub fn guarded(client: &Client, hardware: Hardware) -> Executor {
-    Executor { client: client.clone(), hardware, allocator: guards::poisoned }
+    Executor { hardware, allocator: guards::poisoned, ..Executor::of(client) }
 }
 
 /// The device with `mma.sync`: its own, or else the stand-ins, which also have bf16.

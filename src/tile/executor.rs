@@ -1,5 +1,6 @@
 //! A device as kernels use it: its limits, its memory and its launches.
 
+use cubecl::future::DynFut;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
@@ -20,17 +21,36 @@ macro_rules! launch {
 }
 pub(crate) use launch;
 
+/// What launches that have been made will show once the device has run them.
+pub type Readback<T> = DynFut<Result<T, Refusal>>;
+
 #[derive(Clone)]
 pub struct Executor {
     pub client: Client,
     pub hardware: Hardware,
     /// Gives this many bytes for a result or for scratch.
     pub allocator: fn(&Client, usize) -> Handle,
+    /// Whether the host may wait for the device, which a browser's may not.
+    pub may_block: bool,
 }
 
 impl Executor {
     pub fn of(client: &Client) -> Self {
-        Self { client: client.clone(), hardware: Hardware::of(client.properties()), allocator: Client::empty }
+        Self {
+            client: client.clone(),
+            hardware: Hardware::of(client.properties()),
+            allocator: Client::empty,
+            may_block: !cfg!(target_family = "wasm"),
+        }
+    }
+
+    /// The f32 values of a buffer that nothing will write again.
+    pub fn read(&self, buffer: Handle) -> Readback<Vec<f32>> {
+        let client = self.client.clone();
+        Box::pin(async move {
+            let copies = client.read_async(vec![buffer]).await.map_err(|error| Refusal::of_failure(&error))?;
+            Ok(f32::from_bytes(&copies[0]).to_vec())
+        })
     }
 
     /// A dense result, in memory that the widest line divides.

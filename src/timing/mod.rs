@@ -6,4 +6,6 @@ mod recording;
 
 pub use profile::{Launch, Profile};
 pub use rate::{Rate, seconds};
-pub use recording::{is_profiling, labelled, profile};
+#[cfg(not(target_family = "wasm"))]
+pub use recording::profile;
+pub use recording::{is_profiling, labelled, profile_async};

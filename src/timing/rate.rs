@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 
 use cubecl::client::Client;
-use cubecl::future::block_on;
+use cubecl::future::{DynFut, block_on, spawn_detached};
 use cubecl::profile::ProfileDuration;
 
 use crate::lock::locked;
@@ -50,24 +50,27 @@ impl Rate {
         if outcome.is_err() {
             client.profile_abandon(window);
         } else if let Ok(reading) = client.profile_end(window) {
-            // Without its thread, nothing is measured.
-            let _ = READER.send((self.clone(), work, reading));
+            let rate = self.clone();
+            in_background(Box::pin(async move {
+                seconds(reading).await.inspect(|seconds| rate.add(*seconds, work));
+            }));
         }
         outcome
     }
 }
 
-static READER: LazyLock<Sender<(Arc<Rate>, f64, ProfileDuration)>> = LazyLock::new(|| {
-    let (sender, readings) = channel::<(Arc<Rate>, f64, ProfileDuration)>();
-    let _ = thread::Builder::new().name("burn-tile timings".into()).spawn(move || {
-        for (rate, work, reading) in readings {
-            seconds(reading).inspect(|seconds| rate.add(*seconds, work));
-        }
+/// CubeCL's own way would start a thread for each task, so that is only for a browser.
+fn in_background(task: DynFut<()>) {
+    static WORKER: LazyLock<Sender<DynFut<()>>> = LazyLock::new(|| {
+        let (sender, tasks) = channel();
+        let _ = thread::Builder::new().name("burn-tile timings".into()).spawn(|| tasks.into_iter().for_each(block_on));
+        sender
     });
-    sender
-});
+    // Without its thread, nothing is measured.
+    if cfg!(target_family = "wasm") { spawn_detached(task) } else { drop(WORKER.send(task)) }
+}
 
-/// Waits for a reading. One that is empty or zero, as Metal's can be, measured nothing.
-pub fn seconds(reading: ProfileDuration) -> Option<f64> {
-    block_on(reading.resolve()).map(|ticks| ticks.duration().as_secs_f64()).filter(|seconds| *seconds > 0.0)
+/// A reading that is empty or zero, as Metal's can be, measured nothing.
+pub async fn seconds(reading: ProfileDuration) -> Option<f64> {
+    reading.resolve().await.map(|ticks| ticks.duration().as_secs_f64()).filter(|seconds| *seconds > 0.0)
 }

@@ -3,12 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use burn::tensor::Device;
 use cubecl::future::block_on;
 use cubecl::logging::{LaunchObservation, LaunchObserver, TimingRequest};
 use cubecl::profile::{ProfileDuration, TimingMethod};
+use cubecl_environment::time::Instant;
 
 use super::profile::{Launch, Profile};
 use crate::Plan;
@@ -33,6 +34,7 @@ use crate::signature::Signature;
 /// println!("{profile}");
 /// # Ok::<(), burn_tile::Error>(())
 /// ```
+#[cfg(not(target_family = "wasm"))]
 pub fn profile<T>(device: &Device, work: impl FnOnce() -> T) -> (T, Profile) {
     // A failure also stays on its tensor, for whoever reads that.
     let wait = || device.sync().unwrap_or_else(|error| log::warn!("while profiling: {error}"));
@@ -40,7 +42,21 @@ pub fn profile<T>(device: &Device, work: impl FnOnce() -> T) -> (T, Profile) {
     let recording = Recording::start();
     let result = work();
     wait();
-    (result, recording.finish())
+    (result, summarise(&recording.end()))
+}
+
+/// [`profile`](crate::profile) for a browser, where nothing may block. It awaits the device after `work` has returned.
+pub async fn profile_async<T>(device: &Device, work: impl FnOnce() -> T) -> (T, Profile) {
+    let submit = || device.flush().unwrap_or_else(|error| log::warn!("while profiling: {error}"));
+    submit();
+    let recording = Recording::start();
+    let result = work();
+    submit();
+    let seen = recording.end();
+    for launch in &seen {
+        launch.arrive().await;
+    }
+    (result, summarise(&seen))
 }
 
 type Label = (Signature, Plan);
@@ -81,17 +97,26 @@ enum Reading {
     Read(Option<Duration>, Option<Duration>),
 }
 
+impl Reading {
+    async fn resolved(self) -> Self {
+        let Self::Unread(unread) = self else { return self };
+        let (start, time) = unread.resolve().await.map(|it| (it.start_duration_since(*EPOCH), it.duration())).unzip();
+        Self::Read(start, time)
+    }
+}
+
 impl Seen {
+    async fn arrive(&self) {
+        let taken = std::mem::replace(&mut *locked(&self.reading), Reading::Read(None, None));
+        let read = taken.resolved().await;
+        *locked(&self.reading) = read;
+    }
+
+    /// It holds the lock while it waits, since recordings that overlap read the same launch.
     fn read(&self) -> (Option<Duration>, Option<Duration>) {
         let mut reading = locked(&self.reading);
-        let (start, time) = match std::mem::replace(&mut *reading, Reading::Read(None, None)) {
-            Reading::Read(start, time) => (start, time),
-            Reading::Unread(unread) => {
-                block_on(unread.resolve()).map(|it| (it.start_duration_since(*EPOCH), it.duration())).unzip()
-            }
-        };
-        *reading = Reading::Read(start, time);
-        (start, time)
+        *reading = block_on(std::mem::replace(&mut *reading, Reading::Read(None, None)).resolved());
+        if let Reading::Read(start, time) = *reading { (start, time) } else { (None, None) }
     }
 }
 
@@ -113,27 +138,29 @@ impl Recording {
         Self { first: locked(&SEEN).len() }
     }
 
-    fn finish(self) -> Profile {
-        let seen = locked(&SEEN)[self.first..].to_vec();
-        drop(self);
-        let (mut origin, mut end) = (None, Duration::ZERO);
-        let launch = |seen: &Arc<Seen>| {
-            let (start, time) = seen.read();
-            // Some devices give lengths alone, or starts on no common clock.
-            let start = start.map_or(end, |it| it.saturating_sub(*origin.get_or_insert(it)).max(end));
-            end = start + time.unwrap_or_default();
-            let path = seen.kernel.split('<').next().unwrap_or_default();
-            Launch {
-                kernel: path.rsplit("::").nth(1).unwrap_or(path).into(),
-                is_tile: path.starts_with("burn_tile::"),
-                problem: seen.label.map(|(signature, _)| signature.to_string()),
-                plan: seen.label.map(|(_, plan)| plan),
-                start,
-                time,
-            }
-        };
-        Profile { launches: seen.iter().map(launch).collect() }
+    fn end(self) -> Vec<Arc<Seen>> {
+        locked(&SEEN)[self.first..].to_vec()
     }
+}
+
+fn summarise(seen: &[Arc<Seen>]) -> Profile {
+    let (mut origin, mut end) = (None, Duration::ZERO);
+    let launch = |seen: &Arc<Seen>| {
+        let (start, time) = seen.read();
+        // Some devices give lengths alone, or starts on no common clock.
+        let start = start.map_or(end, |it| it.saturating_sub(*origin.get_or_insert(it)).max(end));
+        end = start + time.unwrap_or_default();
+        let path = seen.kernel.split('<').next().unwrap_or_default();
+        Launch {
+            kernel: path.rsplit("::").nth(1).unwrap_or(path).into(),
+            is_tile: path.starts_with("burn_tile::"),
+            problem: seen.label.map(|(signature, _)| signature.to_string()),
+            plan: seen.label.map(|(_, plan)| plan),
+            start,
+            time,
+        }
+    };
+    Profile { launches: seen.iter().map(launch).collect() }
 }
 
 impl Drop for Recording {

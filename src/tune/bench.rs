@@ -15,6 +15,8 @@ pub enum Setback {
     Broken(String),
     /// Nothing was learnt: a timing came back empty, memory is short, or the operands would hide a mistake.
     Inconclusive,
+    /// The device has been asked, and the host may not wait. The same step finds the answer in a later call.
+    Pending,
 }
 
 /// One call's problem, on its own operands.
@@ -25,7 +27,7 @@ pub trait Bench {
     fn ranking(&mut self) -> Vec<Candidate>;
 
     /// Whether these operands exercise `plan`, and its self-checks pass. Those may have to run.
-    fn admits(&mut self, plan: &Plan) -> bool;
+    fn admits(&mut self, plan: &Plan) -> Result<bool, Setback>;
 
     /// Runs a contender once, which compiles it. Burn's kernel tunes itself then.
     fn prepare(&mut self, contender: Contender) -> Result<(), Setback>;
@@ -35,6 +37,12 @@ pub trait Bench {
 
     /// The device's seconds for one run.
     fn time(&mut self, contender: Contender) -> Result<f64, Setback>;
+
+    /// Whether answers come in a later call, so that contenders have to [race](Self::race).
+    fn answers_later(&self) -> bool;
+
+    /// The challenger's time over the champion's, both on one call's operands.
+    fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback>;
 
     /// The seconds that all this has taken from the program so far, on the host and on the device.
     fn cost(&self) -> f64;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Family;
+use super::deferred::Deferred;
 use super::store::Choices;
 use crate::report::{Route, SELF_CHECK, Subject, record};
 use crate::tile::{Executor, Path, Refusal};
@@ -15,17 +16,20 @@ pub enum Verdict {
     Failed(Refusal),
     /// The check cannot run now: a graph is being captured, or memory is short.
     Open,
+    /// It has been launched, and the host may not wait for it.
+    Running,
 }
 
 pub struct Checks {
     verdicts: HashMap<Path, Verdict>,
+    running: HashMap<Path, Deferred<Result<(), Refusal>>>,
     passes: Choices,
     is_settled: bool,
 }
 
 impl Checks {
     pub fn new(executor: &Executor) -> Self {
-        Self { verdicts: HashMap::new(), passes: Choices::open(executor), is_settled: false }
+        Self { verdicts: HashMap::new(), running: HashMap::new(), passes: Choices::open(executor), is_settled: false }
     }
 
     /// The first use of a path takes its stored pass, or else runs its check.
@@ -34,10 +38,15 @@ impl Checks {
             return verdict.clone();
         }
         let verdict = if self.passes.has_passed(path) { Verdict::Passed } else { self.run(executor, family, path) };
-        if verdict != Verdict::Open {
+        if !matches!(verdict, Verdict::Open | Verdict::Running) {
             self.verdicts.insert(path, verdict.clone());
         }
         verdict
+    }
+
+    /// Whether a check is still with the device.
+    pub fn is_waiting(&self) -> bool {
+        self.running.values().any(|check| !check.has_arrived())
     }
 
     /// Checks every path now, once and for all, so that neither the store nor a later capture has a say in a plan.
@@ -48,7 +57,8 @@ impl Checks {
         for (family, path) in
             families.iter().flat_map(|it| it.paths(&executor.hardware).into_iter().map(|path| (*it, path)))
         {
-            let verdict = match self.run(executor, family, path) {
+            let verdict = match if executor.may_block { self.run(executor, family, path) } else { Verdict::Running } {
+                Verdict::Running => barred(executor, path, "its answer would come after the first plans".into()),
                 Verdict::Open => barred(executor, path, "it could not run when the device was opened".into()),
                 verdict => verdict,
             };
@@ -60,7 +70,10 @@ impl Checks {
         if executor.client.is_capturing() || cubecl::dry_run::dry_run() {
             return Verdict::Open;
         }
-        match family.self_check(executor, path) {
+        let launch = || Deferred::of_trial(executor, || family.self_check(executor, path));
+        let Some(outcome) = self.running.entry(path).or_insert_with(launch).take() else { return Verdict::Running };
+        self.running.remove(&path);
+        match outcome {
             Ok(()) => {
                 log::info!("`{path}` passed its self-check");
                 self.passes.keep_pass(path);

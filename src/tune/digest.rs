@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::tile::{Element, Executor, Instruction, Plan, Refusal, Rows, flat_index, launch};
+use crate::tile::{Element, Executor, Instruction, Plan, Readback, Refusal, Rows, flat_index, launch};
 
 /// A prime, so that no tile or row length sends a fault's cells to the same few bins.
 const BINS: usize = 16_381;
@@ -11,14 +11,14 @@ const BINS: usize = 16_381;
 pub struct Digest(Vec<[f32; 2]>);
 
 impl Digest {
-    pub fn of(executor: &Executor, result: &Rows, cells: usize) -> Result<Self, Refusal> {
+    pub fn of(executor: &Executor, result: &Rows, cells: usize) -> Result<Readback<Self>, Refusal> {
         let (bins, address) = (cells.min(BINS), executor.hardware.address_type(cells)?);
         let (sums, element) = (executor.rows(bins, 2, Element::F32), result.element.stored());
         let on = executor.flat(bins);
         // SAFETY: the result has this many cells, and `sums` two words for each bin.
         unsafe { launch!(on, digest_cells(address, result.argument(), sums.argument(), cells, bins, element)) };
-        let bytes = executor.client.read_one(sums.buffer).map_err(|error| Refusal::of_failure(&error))?;
-        Ok(Self(f32::from_bytes(&bytes).as_chunks().0[..bins].to_vec()))
+        let sums = executor.read(sums.buffer);
+        Ok(Box::pin(async move { Ok(Self(sums.await?.as_chunks().0[..bins].to_vec())) }))
     }
 
     /// Zeros and NaN look the same whichever terms a kernel missed.

@@ -24,9 +24,18 @@ impl Duel {
     }
 
     /// Makes up to three runs, and tells whether the challenger has won once that is clear.
-    ///
-    /// Where it can it makes one, which then finds the caches as the program left them.
     pub fn step(&mut self, champion: Plan, bench: &mut impl Bench) -> Result<Option<bool>, Setback> {
+        let ratio = match bench.answers_later() {
+            true => Some(bench.race(champion, self.challenger)?),
+            false => self.take_turn(champion, bench)?,
+        };
+        self.ratios.extend(ratio);
+        self.ratios.sort_by(f64::total_cmp);
+        Ok(ratio.and_then(|_| self.verdict()))
+    }
+
+    /// Gives a ratio once both have run. Where it can it makes one run, which finds the caches as the program left them.
+    fn take_turn(&mut self, champion: Plan, bench: &mut impl Bench) -> Result<Option<f64>, Setback> {
         let space = bench.space();
         let to_beat = match self.waiting.iter().position(|(other, _)| *other == space) {
             Some(nth) => self.waiting.swap_remove(nth).1,
@@ -44,9 +53,7 @@ impl Duel {
                 }
             }
         };
-        self.ratios.push(bench.time(self.challenger)? / to_beat);
-        self.ratios.sort_by(f64::total_cmp);
-        Ok(self.verdict())
+        Ok(Some(bench.time(self.challenger)? / to_beat))
     }
 
     pub fn median(&self) -> f64 {

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Family;
 use super::search::{Progress, Search};
+use super::trial::Questions;
 use super::usage::Usage;
 use crate::Reason;
 use crate::report::Source;
@@ -19,6 +20,7 @@ pub struct Entry {
     pub state: Mutex<State>,
     /// One thread at a time takes a step, and the others go on without. It starts at the state's plan.
     pub search: Mutex<Option<Search>>,
+    pub questions: Mutex<Questions>,
 }
 
 pub struct State {

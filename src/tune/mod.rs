@@ -5,6 +5,7 @@ mod bench;
 mod challengers;
 mod checks;
 pub mod cost;
+mod deferred;
 #[cfg(test)]
 mod device_tests;
 mod digest;
@@ -13,6 +14,7 @@ mod entry;
 mod pick;
 mod probe;
 mod rank;
+#[cfg(not(target_family = "wasm"))]
 mod recovery;
 mod search;
 mod store;
@@ -28,12 +30,13 @@ pub use attempt::{Attempt, confirm};
 pub use rank::Candidate;
 #[cfg(test)]
 pub use rank::{check_merge, rank};
+#[cfg(not(target_family = "wasm"))]
 pub use recovery::recover_store;
 pub use tuner::Tuner;
 
 use self::cost::Demand;
 use crate::signature::Signature;
-use crate::tile::{Element, Executor, Hardware, Path, Plan, Refusal, Rows};
+use crate::tile::{Element, Executor, Hardware, Path, Plan, Readback, Refusal, Rows};
 
 /// Runs Burn's own kernel into a result.
 pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
@@ -68,8 +71,8 @@ pub trait Family: Send + Sync {
         hardware.paths()
     }
 
-    /// Runs `path` on a small problem whose exact result the host knows.
-    fn self_check(&self, _executor: &Executor, path: Path) -> Result<(), Refusal> {
+    /// Launches `path` on a small problem whose exact result the host knows.
+    fn self_check(&self, _executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
         Err(Refusal::Missing(format!("self-check for `{path}`")))
     }
 }

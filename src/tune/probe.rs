@@ -17,29 +17,34 @@ const WAVES: f64 = 8.0;
 /// Independent sums in a unit, which hide each other's latency.
 const CHAINS: usize = 8;
 
-pub fn count_processors(executor: &Executor) -> Option<usize> {
+pub async fn count_processors(executor: Executor) -> Option<usize> {
     let (units, sink) = (executor.hardware.flat_units(), executor.rows(1, 1, Element::F32));
     let time = |cubes: usize, rounds: usize| {
         // SAFETY: the kernel writes the one cell, at most.
-        let run = || unsafe { launch!((executor, cubes, units), spin(sink.argument(), rounds)) };
-        let once = || timing::seconds(executor.client.profile(run, "burn-tile probe").ok()?.1);
-        (0..3).filter_map(|_| once()).min_by(f64::total_cmp)
+        let run = || unsafe { launch!((&executor, cubes, units), spin(sink.argument(), rounds)) };
+        let readings = [(); 3].map(|()| executor.client.profile(run, "burn-tile probe").ok());
+        async move {
+            let mut times = Vec::new();
+            for ((), reading) in readings.into_iter().flatten() {
+                times.extend(timing::seconds(reading).await);
+            }
+            times.into_iter().min_by(f64::total_cmp)
+        }
     };
-    infer(time).filter(|_| super::confirm(&executor.client, [&sink.buffer]).is_ok())
+    infer(time).await.filter(|_| super::confirm(&executor.client, [&sink.buffer]).is_ok())
 }
 
-fn infer(mut time: impl FnMut(usize, usize) -> Option<f64>) -> Option<usize> {
+async fn infer<T: Future<Output = Option<f64>>>(mut time: impl FnMut(usize, usize) -> T) -> Option<usize> {
     let mut rounds = 16;
-    let mut alone = time(1, rounds)?;
-    while alone < SECONDS && rounds < MOST_ROUNDS {
+    // A browser's timer is so coarse that it reads a short run as nothing.
+    while time(1, rounds).await.is_none_or(|alone| alone < SECONDS) && rounds < MOST_ROUNDS {
         rounds *= 2;
-        alone = time(1, rounds)?;
     }
-    let mut cubes = 8;
+    let (mut alone, mut cubes) = (time(1, rounds).await?, 8);
     while cubes <= MOST_CUBES {
-        let together = time(cubes, rounds)?;
+        let together = time(cubes, rounds).await?;
         // The clock may have risen under the load.
-        alone = alone.min(time(1, rounds)?);
+        alone = alone.min(time(1, rounds).await?);
         if together >= WAVES * alone {
             return Some(((cubes as f64 * alone / together).round() as usize).max(1));
         }
@@ -74,7 +79,15 @@ fn spin(sink: &mut [f32], rounds: usize) {
 
 #[cfg(test)]
 mod tests {
+    use std::future::ready;
+
+    use cubecl::future::block_on;
+
     use super::*;
+
+    fn infer(mut time: impl FnMut(usize, usize) -> Option<f64>) -> Option<usize> {
+        block_on(super::infer(|cubes, rounds| ready(time(cubes, rounds))))
+    }
 
     #[test]
     fn the_count_follows_from_waves_of_cubes() {
@@ -86,6 +99,8 @@ mod tests {
             });
             assert!(found.unwrap().abs_diff(processors) * 8 <= processors, "{found:?} of {processors}");
         }
+        let coarse = |cubes: usize, rounds| (cubes.div_ceil(10) as f64 * rounds as f64 * 1e-3).floor() * 1e-4;
+        assert_eq!(infer(|cubes, rounds| Some(coarse(cubes, rounds)).filter(|it| *it > 0.0)), Some(10));
         assert_eq!(infer(|_, _| None), None);
         assert_eq!(infer(|_, _| Some(1e-3)), None, "a timer that is stuck counts nothing");
     }

@@ -106,6 +106,7 @@ impl Search {
         self.progress.debt += if was_over { 0.0 } else { weight * (bench.cost() - before) };
         match (outcome, self.challenger()) {
             (Ok(()), _) => {}
+            (Err(Setback::Pending), _) => return false,
             (Err(Setback::Broken(cause)), Some(Contender::Plan(plan))) => {
                 log::warn!("{}: dropping `{plan}`: {cause}", self.bucket);
                 self.conclude(Contender::Plan(plan), false);
@@ -141,9 +142,13 @@ impl Search {
             }
             Step::Vouch(witnesses) => {
                 let witnesses = std::mem::take(witnesses);
-                return self.vouch(witnesses, bench);
+                let outcome = self.vouch(&witnesses, bench);
+                if outcome == Err(Setback::Pending) {
+                    self.step = Step::Vouch(witnesses);
+                }
+                return outcome;
             }
-            Step::Choose => self.choose(bench),
+            Step::Choose => self.choose(bench)?,
             Step::Admit(challenger) => {
                 match *challenger {
                     Contender::Burn => bench.prepare(Contender::Burn)?,
@@ -174,9 +179,9 @@ impl Search {
 
     /// The pick may itself be wrong, so it judges nothing until a simple plan agrees with it. If one does not, a second
     /// decides between them. If all three differ, the result is rounding error, as when terms cancel.
-    fn vouch(&mut self, witnesses: Vec<Plan>, bench: &mut impl Bench) -> Result<(), Setback> {
+    fn vouch(&mut self, witnesses: &[Plan], bench: &mut impl Bench) -> Result<(), Setback> {
         let champion = self.progress.champion;
-        let others = [&[champion], &witnesses[..]].concat();
+        let others = [&[champion], witnesses].concat();
         let witness = challengers::witness(&bench.ranking(), &others);
         match witness.map(|witness| Ok((witness, bench.compare(witness, &others)?))).transpose()? {
             Some((witness, agrees)) if agrees == [false] => {
@@ -196,14 +201,17 @@ impl Search {
         Ok(())
     }
 
-    fn choose(&mut self, bench: &mut impl Bench) {
+    fn choose(&mut self, bench: &mut impl Bench) -> Result<(), Setback> {
         let Progress { champion, tried, is_over, .. } = &mut self.progress;
         let mut ranked = bench.ranking();
         ranked.retain(|it| it.plan != *champion);
         let mut next = self.earlier.take().filter(|it| !tried.contains(it));
         loop {
             match next.take().or_else(|| challengers::next(&ranked, champion, tried)) {
-                Some(plan) if bench.admits(&plan) => return self.step = Step::Admit(Contender::Plan(plan)),
+                Some(plan) if bench.admits(&plan)? => {
+                    self.step = Step::Admit(Contender::Plan(plan));
+                    return Ok(());
+                }
                 Some(barred) => {
                     ranked.retain(|it| (it.plan.instruction, it.plan.load) != (barred.instruction, barred.load))
                 }
@@ -212,6 +220,7 @@ impl Search {
         }
         log::info!("{}: `{champion}` is the fastest; the search began at `{}`", self.bucket, tried[0]);
         (*is_over, self.step) = (true, Step::Admit(Contender::Burn));
+        Ok(())
     }
 
     fn conclude(&mut self, challenger: Contender, wins: bool) {

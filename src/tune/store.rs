@@ -6,7 +6,6 @@ use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOption
 
 use super::Family;
 use super::rank::check_merge;
-use super::recovery::recover_store;
 use super::search::Progress;
 use crate::signature::Signature;
 use crate::tile::{Executor, Hardware, ParsePlanError, Path, Plan};
@@ -50,7 +49,8 @@ pub struct Choices(Store<String, String>);
 
 impl Choices {
     pub fn open(Executor { client, hardware, .. }: &Executor) -> Self {
-        recover_store();
+        #[cfg(not(target_family = "wasm"))]
+        super::recover_store();
         // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
         let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
         let Hardware { name, processors, .. } = hardware;

@@ -1,12 +1,15 @@
 //! Runs plans on a live problem, into a result of their own.
 
-use std::time::Instant;
+use cubecl::future::block_on;
+use cubecl_environment::time::Instant;
 
 use super::bench::{Bench, Contender, Setback};
+use super::checks::Verdict;
+use super::deferred::Deferred;
 use super::digest::{Digest, tolerance};
 use super::rank::Candidate;
 use super::{Rival, Tunable, confirm, cost};
-use crate::tile::{Element, Executor, Plan, Refusal, Rows, Space};
+use crate::tile::{Element, Executor, Plan, Readback, Refusal, Rows, Space};
 use crate::timing;
 
 /// NaN in f32, and twice over in f16 and bf16.
@@ -17,7 +20,18 @@ const TRIES: usize = 3;
 /// The plans that a trial draws on.
 pub trait Plans: Sync {
     fn ranking(&self) -> Vec<Candidate>;
-    fn passes_checks(&self, plan: &Plan) -> bool;
+    fn verdict(&self, plan: &Plan) -> Verdict;
+}
+
+/// The answer to the last question of a kind, if it has not been collected.
+type Awaited<Q, A> = Option<(Q, Deferred<Result<A, Refusal>>)>;
+
+/// What a bucket's trials have asked the device. None for an answer means that it showed nothing.
+#[derive(Default)]
+pub struct Questions {
+    preparation: Awaited<Contender, Option<()>>,
+    agreement: Awaited<Vec<Plan>, Option<Vec<bool>>>,
+    race: Awaited<(Plan, Contender), Option<[f64; 2]>>,
 }
 
 /// One buffer takes every plan's result. It is gone before the caller allocates the real one.
@@ -26,6 +40,7 @@ pub struct Trial<'a> {
     problem: &'a dyn Tunable,
     plans: &'a dyn Plans,
     rival: Option<Rival<'a>>,
+    questions: &'a mut Questions,
     result: Rows,
     /// Filling it pushes the operands out of the caches.
     eviction: Option<Rows>,
@@ -41,11 +56,12 @@ impl<'a> Trial<'a> {
         problem: &'a dyn Tunable,
         plans: &'a dyn Plans,
         rival: Option<Rival<'a>>,
+        questions: &'a mut Questions,
         usual_run: f64,
     ) -> Self {
         let ([rows, columns], element) = problem.result();
         let result = executor.rows(rows, columns, element);
-        Self { executor, problem, plans, rival, result, eviction: None, ranking: None, usual_run, cost: 0.0 }
+        Self { executor, problem, plans, rival, questions, result, eviction: None, ranking: None, usual_run, cost: 0.0 }
     }
 
     /// For many runs within one call, which would otherwise find in a cache what the program has to fetch.
@@ -71,20 +87,90 @@ impl<'a> Trial<'a> {
     }
 
     /// Poison shows a cell that a plan left unwritten, which the previous plan's value would hide.
-    fn run(&mut self, contender: Contender) -> Result<(), Setback> {
-        self.cost += self.usual_run;
-        let outcome = self.on_host(|trial| {
-            trial.executor.fill(&trial.result.buffer, POISON)?;
-            trial.launch(contender)?;
-            confirm(&trial.executor.client, [&trial.result.buffer])
-        });
-        outcome.map_err(setback)
+    fn run(&self, contender: Contender) -> Result<(), Refusal> {
+        self.executor.fill(&self.result.buffer, POISON)?;
+        self.launch(contender)?;
+        confirm(&self.executor.client, [&self.result.buffer])
     }
 
-    fn digest(&mut self, plan: Plan) -> Result<Digest, Setback> {
+    fn digest(&self, plan: Plan) -> Result<Readback<Digest>, Refusal> {
         self.run(Contender::Plan(plan))?;
-        Digest::of(self.executor, &self.result, self.problem.result().0.iter().product()).map_err(setback)
+        Digest::of(self.executor, &self.result, self.problem.result().0.iter().product())
     }
+
+    /// Only `plan` can be to blame for a failure.
+    fn agreement(&self, plan: Plan, others: &[Plan]) -> Result<Readback<Option<Vec<bool>>>, Refusal> {
+        let (element, additions) = (self.problem.signature().element, self.problem.additions());
+        let launched = others.iter().map(|it| Ok((self.digest(*it)?, tolerance(element, additions, [&plan, it]))));
+        let Ok(trusted) = launched.collect::<Result<Vec<_>, Refusal>>() else { return Ok(known(None)) };
+        let digest = self.digest(plan)?;
+        Ok(Box::pin(async move {
+            let (digest, mut agrees, mut can_judge) = (digest.await?, Vec::new(), false);
+            for (theirs, allowed) in trusted {
+                let Ok(theirs) = theirs.await else { return Ok(None) };
+                can_judge |= theirs.can_judge();
+                agrees.push(theirs.can_judge() && theirs.matches(&digest, allowed));
+            }
+            Ok(can_judge.then_some(agrees))
+        }))
+    }
+
+    fn timing(&self, contender: Contender) -> Result<Readback<Option<f64>>, Refusal> {
+        let client = &self.executor.client;
+        if self.eviction.as_ref().is_some_and(|it| self.executor.fill(&it.buffer, 0).is_err()) {
+            return Ok(known(None));
+        }
+        let Ok((outcome, reading)) = client.profile(|| self.launch(contender), "burn-tile") else {
+            return Ok(known(None));
+        };
+        // A launch that failed is over in no time.
+        outcome.and_then(|()| confirm(client, [&self.result.buffer]))?;
+        Ok(Box::pin(async { Ok(timing::seconds(reading).await) }))
+    }
+
+    fn timings(&self, champion: Plan, challenger: Contender) -> Result<Readback<Option<[f64; 2]>>, Refusal> {
+        let Ok(first) = self.timing(Contender::Plan(champion)) else { return Ok(known(None)) };
+        let second = self.timing(challenger)?;
+        Ok(Box::pin(async { Ok(first.await?.zip(second.await?).map(Into::into)) }))
+    }
+
+    fn exercises(&self, contender: Contender) -> Result<(), Setback> {
+        let is_idle = matches!(contender, Contender::Plan(plan) if !self.problem.exercises(&plan));
+        if is_idle { Err(Setback::Inconclusive) } else { Ok(()) }
+    }
+
+    /// Makes the `launches`, which are of this many `runs`, unless an earlier call has asked the same `question`.
+    fn ask<Q: PartialEq, A: Send + 'static>(
+        &mut self,
+        kind: fn(&mut Questions) -> &mut Awaited<Q, Option<A>>,
+        (question, runs): (Q, usize),
+        launches: impl FnOnce(&Self) -> Result<Readback<Option<A>>, Refusal>,
+    ) -> Result<A, Setback> {
+        let answer = match kind(self.questions).take() {
+            Some((asked, answer)) if asked == question => answer,
+            _ => {
+                self.cost += runs as f64 * self.usual_run;
+                let mut on_host = 0.0;
+                let answer = Deferred::of_trial(self.executor, || {
+                    let start = Instant::now();
+                    let readback = launches(self);
+                    on_host = start.elapsed().as_secs_f64();
+                    readback
+                });
+                self.cost += on_host;
+                answer
+            }
+        };
+        let Some(outcome) = answer.take() else {
+            *kind(self.questions) = Some((question, answer));
+            return Err(Setback::Pending);
+        };
+        outcome.map_err(setback)?.ok_or(Setback::Inconclusive)
+    }
+}
+
+fn known<T: Send + 'static>(answer: T) -> Readback<T> {
+    Box::pin(std::future::ready(Ok(answer)))
 }
 
 impl Bench for Trial<'_> {
@@ -101,49 +187,45 @@ impl Bench for Trial<'_> {
         self.ranking.insert(ranking).clone()
     }
 
-    fn admits(&mut self, plan: &Plan) -> bool {
-        self.on_host(|trial| trial.problem.exercises(plan) && trial.plans.passes_checks(plan))
+    fn admits(&mut self, plan: &Plan) -> Result<bool, Setback> {
+        match self.on_host(|trial| trial.problem.exercises(plan).then(|| trial.plans.verdict(plan))) {
+            Some(Verdict::Running) => Err(Setback::Pending),
+            verdict => Ok(verdict == Some(Verdict::Passed)),
+        }
     }
 
     fn prepare(&mut self, contender: Contender) -> Result<(), Setback> {
-        self.run(contender)
+        let launches = |trial: &Self| trial.run(contender).map(|()| known(Some(())));
+        self.ask(|it| &mut it.preparation, (contender, 1), launches)
     }
 
     fn compare(&mut self, plan: Plan, others: &[Plan]) -> Result<Vec<bool>, Setback> {
-        let trusted = others.iter().map(|other| self.digest(*other).map_err(|_| Setback::Inconclusive));
-        let trusted = trusted.collect::<Result<Vec<_>, _>>()?;
-        if !self.problem.exercises(&plan) || !trusted.iter().any(Digest::can_judge) {
-            return Err(Setback::Inconclusive);
-        }
-        let (digest, signature) = (self.digest(plan)?, self.problem.signature());
-        let allowed = |other| tolerance(signature.element, self.problem.additions(), [&plan, other]);
-        Ok(trusted
-            .iter()
-            .zip(others)
-            .map(|(theirs, other)| theirs.can_judge() && theirs.matches(&digest, allowed(other)))
-            .collect())
+        self.exercises(Contender::Plan(plan))?;
+        let question = ([&[plan], others].concat(), others.len() + 1);
+        self.ask(|it| &mut it.agreement, question, |trial| trial.agreement(plan, others))
     }
 
     fn time(&mut self, contender: Contender) -> Result<f64, Setback> {
-        if matches!(contender, Contender::Plan(plan) if !self.problem.exercises(&plan)) {
-            return Err(Setback::Inconclusive);
-        }
-        let executor = self.executor;
+        self.exercises(contender)?;
         for _ in 0..TRIES {
-            if let Some(eviction) = &self.eviction {
-                executor.fill(&eviction.buffer, 0).map_err(|_| Setback::Inconclusive)?;
-            }
-            let Ok((outcome, reading)) = executor.client.profile(|| self.launch(contender), "burn-tile") else {
-                continue;
-            };
-            // A launch that failed is over in no time.
-            outcome.and_then(|()| confirm(&executor.client, [&self.result.buffer])).map_err(setback)?;
-            if let Some(seconds) = timing::seconds(reading) {
+            if let Some(seconds) = self.timing(contender).and_then(block_on).map_err(setback)? {
                 self.cost += seconds;
                 return Ok(seconds);
             }
         }
         Err(Setback::Inconclusive)
+    }
+
+    fn answers_later(&self) -> bool {
+        !self.executor.may_block
+    }
+
+    fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback> {
+        [Contender::Plan(champion), challenger].into_iter().try_for_each(|it| self.exercises(it))?;
+        let launches = |trial: &Self| trial.timings(champion, challenger);
+        let [to_beat, seconds] = self.ask(|it| &mut it.race, ((champion, challenger), 0), launches)?;
+        self.cost += to_beat + seconds;
+        Ok(seconds / to_beat)
     }
 
     fn cost(&self) -> f64 {

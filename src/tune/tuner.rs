@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use cubecl::client::Client;
 
 use super::checks::{Checks, Verdict};
+use super::deferred::Deferred;
 use super::entry::Entry;
 use super::store::Choices;
 use super::{Attempt, Family, Rival, Tunable};
@@ -41,6 +42,7 @@ pub struct Tuner {
     checks: Mutex<Checks>,
     /// The device with the number of processors that a probe found.
     probed: OnceLock<Hardware>,
+    probe: Mutex<Option<Deferred<Option<usize>>>>,
 }
 
 impl Deref for Tuner {
@@ -59,6 +61,11 @@ impl Tuner {
             return tuner.clone();
         }
         let mut executor = Executor::of(client);
+        #[cfg(all(target_family = "wasm", feature = "wgpu"))]
+        {
+            crate::browser::guard(client);
+            executor.hardware = crate::browser::describe(client);
+        }
         if let Some(compiler) =
             Config::active().ok().and_then(|it| it.emulate).filter(|_| executor.hardware.mma.is_empty())
         {
@@ -72,7 +79,15 @@ impl Tuner {
     pub fn new(executor: Executor) -> Self {
         let (choices, checks) = (Mutex::new(Choices::open(&executor)), Mutex::new(Checks::new(&executor)));
         let name = executor.hardware.name.as_str().into();
-        Self { name, executor, memory: Mutex::default(), choices, checks, probed: OnceLock::new() }
+        Self {
+            name,
+            executor,
+            memory: Mutex::default(),
+            choices,
+            checks,
+            probed: OnceLock::new(),
+            probe: Mutex::default(),
+        }
     }
 
     /// Under a determinism mode, runs the self-checks of all paths of these `families`, unless that has been done.
@@ -104,7 +119,8 @@ impl Tuner {
         if rival.is_none() {
             self.forgive(&entry, config);
         }
-        let rival = rival.filter(|_| config.admits_burn());
+        // Where nothing blocks, Burn runs any kernel until its own tuning ends, and does not tell when that is.
+        let rival = rival.filter(|_| config.admits_burn() && self.may_block);
         self.tune_if_due(problem, config, rival, &entry);
 
         let outcome = loop {
@@ -138,6 +154,9 @@ impl Tuner {
         };
 
         let route = match &outcome {
+            Ok((_, plan, Source::Model)) if entry.is_provisional && !self.may_block => {
+                Route::Tile(Some((*plan, Source::Interim)))
+            }
             Ok((_, plan, source)) => Route::Tile(Some((*plan, *source))),
             Err(reason) => Route::Burn(reason.clone()),
         };
@@ -182,13 +201,17 @@ impl Tuner {
         verdicts.find(|(_, verdict)| *verdict != Verdict::Passed)
     }
 
+    fn awaits_checks(&self) -> bool {
+        !self.may_block && locked(&self.checks).is_waiting()
+    }
+
     fn recall(&self, problem: &dyn Tunable, config: &Config) -> Arc<Entry> {
         let bucket = problem.signature().bucket();
         let mut memory = locked(&self.memory);
         memory.clock += 1;
         let now = memory.clock;
         if let Some((entry, last_used)) = memory.entries.get_mut(&bucket)
-            && (!entry.is_provisional || !self.can_measure())
+            && (!entry.is_provisional || !self.can_measure() || self.awaits_checks())
         {
             *last_used = now;
             return entry.clone();

@@ -105,3 +105,5 @@ mod tuning;
 mod tuning_checks;
 mod twin;
 mod vision;
+#[cfg(feature = "wgpu")]
+mod webgpu;

@@ -11,6 +11,8 @@ use wait_timeout::ChildExt;
 
 const ROLE: &str = "BURN_TILE_TEST_ROLE";
 const ANSWER_PATH: &str = "BURN_TILE_TEST_ANSWER";
+/// Gives a child that runs on `BURN_DEVICE=wgpu` no more than WebGPU guarantees.
+pub const WEBGPU_LIMITS: &str = "BURN_TILE_TEST_WEBGPU";
 const LIMIT: Duration = Duration::from_secs(420);
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
@@ -51,6 +53,10 @@ pub fn isolated(variables: Variables<'_>, body: impl FnOnce()) {
 pub fn as_child(body: impl FnOnce(&str) -> String) {
     if let Ok(role) = std::env::var(ROLE) {
         env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("burn_tile=info")).init();
+        #[cfg(feature = "wgpu")]
+        if std::env::var_os(WEBGPU_LIMITS).is_some() {
+            crate::webgpu::device::register();
+        }
         fs::write(std::env::var(ANSWER_PATH).unwrap(), body(&role)).unwrap();
         std::process::exit(0);
     }

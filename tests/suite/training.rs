@@ -60,7 +60,7 @@ pub fn losses_in(mixed: Option<Mixed>, mut model: impl LanguageModel, device: &D
     for _ in 0..STEPS {
         let windows: Vec<&[u8]> = (0..32).map(|_| &TEXT[random.usize(..TEXT.len() - CONTEXT)..][..=CONTEXT]).collect();
         let loss;
-        (model, loss) = model.learn(&windows, &mut optimizer, 1e-2, device);
+        (model, loss) = crate::gpt::learn(model, &windows, &mut optimizer, 1e-2, device);
         losses.push(loss);
     }
     losses

@@ -235,7 +235,8 @@ fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
     let (mut model, mut optimizer, mut random) =
         (Some(model), Optimizer::new(None, &device), fastrand::Rng::with_seed(0));
     Box::new(move || {
-        let (learnt, loss) = model.take().unwrap().learn(&windows(&mut random), &mut optimizer, 5e-3, &device);
+        let (learnt, loss) =
+            crate::gpt::learn(model.take().unwrap(), &windows(&mut random), &mut optimizer, 5e-3, &device);
         model = Some(learnt);
         vec![Tensor::<1>::from_data([loss], &device).into()]
     })

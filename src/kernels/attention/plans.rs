@@ -3,7 +3,7 @@
 use super::self_check::{checked_plan, self_check};
 use super::{AttentionFamily, cost};
 use crate::signature::Signature;
-use crate::tile::{Class, Cut, Executor, Hardware, Load, Path, Plan, Refusal, Space};
+use crate::tile::{Class, Cut, Executor, Hardware, Load, Path, Plan, Readback, Refusal, Space};
 use crate::tune::Family;
 use crate::tune::cost::{Demand, seconds};
 
@@ -48,7 +48,7 @@ impl Family for AttentionFamily {
         taken.map(|path| Path { kernel: self.checked_as(), ..path }).collect()
     }
 
-    fn self_check(&self, executor: &Executor, path: Path) -> Result<(), Refusal> {
+    fn self_check(&self, executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
         self_check(executor, path)
     }
 }

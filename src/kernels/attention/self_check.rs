@@ -1,9 +1,7 @@
 //! Whether a path gives the right attention on this device.
 
-use cubecl::prelude::*;
-
 use super::{Attention, AttentionFamily, Extents, Heads, Launch, Pass, Scores};
-use crate::tile::{Element, Executor, Hardware, Merge, Path, Plan, Refusal};
+use crate::tile::{Element, Executor, Hardware, Merge, Path, Plan, Readback, Refusal};
 
 /// Ragged, with more than one tile of rows, and with enough steps to go round a ring in each split.
 const EXTENTS: Extents =
@@ -23,7 +21,7 @@ pub fn checked_plan(path: Path, hardware: &Hardware) -> Option<Plan> {
 }
 
 /// Runs a small causal forward pass, whose two products take their operands as the backward passes' do.
-pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
+pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
     let (Extents { queries, keys, key_size: size, .. }, Path { element, .. }) = (EXTENTS, path);
     let eighths = |count: usize, salt: usize| -> Vec<f32> {
         (0..count * size)
@@ -50,7 +48,7 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
     let [output, statistics] = [size, 2].map(|columns| executor.rows(queries, columns, Element::F32));
     executor.fill(&output.buffer, f32::NAN.to_bits())?;
     Launch::new(executor, &problem, (Pass::Forward, None), plan)?.forward(&output, &statistics)?;
-    let bytes = executor.client.read_one(output.buffer).map_err(|error| Refusal::of_failure(&error))?;
+    let output = executor.read(output.buffer);
 
     let expected = query.chunks(size).enumerate().flat_map(|(row, query)| {
         let weight = |key: &[f32]| (SCALE * key.iter().zip(query).map(|(a, b)| a * b).sum::<f32>()).exp();
@@ -60,13 +58,14 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
             weights.iter().zip(value.chunks(size)).map(|(weight, it)| weight * it[at]).sum::<f32>() / total
         })
     });
-    let right = expected
-        .zip(f32::from_bytes(&bytes))
-        .filter(|(expected, actual)| (expected - *actual).abs() <= TOLERANCE)
-        .count();
-    if right < queries * size {
-        let cause = format!("`{plan}` got {} of {} values wrong", queries * size - right, queries * size);
-        return Err(Refusal::FailedCheck { path: path.to_string(), cause });
-    }
-    Ok(())
+    let expected: Vec<f32> = expected.collect();
+    Ok(Box::pin(async move {
+        let is_close = |(actual, expected): &(f32, f32)| (expected - actual).abs() <= TOLERANCE;
+        let right = output.await?.into_iter().zip(expected).filter(is_close).count();
+        if right < queries * size {
+            let cause = format!("`{plan}` got {} of {} values wrong", queries * size - right, queries * size);
+            return Err(Refusal::FailedCheck { path: path.to_string(), cause });
+        }
+        Ok(())
+    }))
 }

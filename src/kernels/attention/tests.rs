@@ -228,7 +228,7 @@ fn every_path_passes_its_self_check() {
         let (executor, family) = (testing::guarded(&client, hardware), AttentionFamily::ANY);
         assert!(!family.paths(&executor.hardware).is_empty());
         for path in family.paths(&executor.hardware) {
-            assert_eq!(family.self_check(&executor, path), Ok(()), "{path}");
+            assert_eq!(family.self_check(&executor, path).and_then(cubecl::future::block_on), Ok(()), "{path}");
         }
     }
 }

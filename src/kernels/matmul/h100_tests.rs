@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use fastrand::Rng;
 
+use cubecl::future::block_on;
+
 use super::self_check::self_check;
 use super::{Launch, Product, ProductFamily, Strided};
 use crate::Determinism;
@@ -161,7 +163,7 @@ fn every_path_passes_its_self_check() {
     let own = Executor::of(&client());
     for (executor, is_own) in [(h100(), false), (own, true)] {
         for path in executor.hardware.paths().into_iter().filter(|it| is_own || it.instruction == Instruction::Mma) {
-            assert_eq!(self_check(&executor, path), Ok(()), "{path}");
+            assert_eq!(self_check(&executor, path).and_then(block_on), Ok(()), "{path}");
         }
     }
 }
@@ -174,6 +176,7 @@ fn a_self_check_fails_on_wrong_sums() {
     let outcome = self_check(
         &executor,
         Path { kernel: "", instruction: Instruction::Mma, load: Load::FALLBACK, element: Element::F16 },
-    );
+    )
+    .and_then(block_on);
     assert!(matches!(&outcome, Err(Refusal::FailedCheck { cause, .. }) if cause.contains("sums wrong")), "{outcome:?}");
 }

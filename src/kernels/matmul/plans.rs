@@ -4,7 +4,8 @@ use super::cost;
 use super::self_check::self_check;
 use crate::signature::Signature;
 use crate::tile::{
-    Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Refusal, Scheme, Space,
+    Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Readback, Refusal, Scheme,
+    Space,
 };
 use crate::tune::Family;
 use crate::tune::cost::Demand;
@@ -72,7 +73,7 @@ impl Family for ProductFamily {
             && matches!(plan.merge, Merge::Whole | Merge::Atomic(_) | Merge::Workspace(_))
     }
 
-    fn self_check(&self, executor: &Executor, path: Path) -> Result<(), Refusal> {
+    fn self_check(&self, executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
         self_check(executor, path)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::ProductFamily;
 use crate::signature::Signature;
-use crate::tile::{Executor, Hardware, Load, Merge, Path, Plan, RaggedAxis, Refusal};
+use crate::tile::{Executor, Hardware, Load, Merge, Path, Plan, RaggedAxis, Readback, Refusal};
 use crate::tune::Family;
 use crate::tune::cost::Demand;
 
@@ -64,7 +64,7 @@ impl Family for Restricted {
         self.products.runs_untimed(plan)
     }
 
-    fn self_check(&self, executor: &Executor, path: Path) -> Result<(), Refusal> {
+    fn self_check(&self, executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
         self.products.self_check(executor, path)
     }
 }

@@ -1,11 +1,11 @@
 //! Whether a path gives exact sums on this device.
 
-use cubecl::prelude::*;
 use cubecl::zspace::metadata::Metadata;
 
 use super::{Launch, Product, Strided};
 use crate::tile::{
-    Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Refusal,
+    Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback,
+    Refusal,
 };
 
 /// Ragged on every axis, with more than one tile a side, and with enough steps to go round a ring twice in each split.
@@ -13,7 +13,7 @@ const EXTENTS: [usize; 3] = [139, 44, 451];
 
 /// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
 /// three swizzles, a store and an atomic add.
-pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
+pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
     let ([m, n, k], Path { instruction, load, element, .. }) = (EXTENTS, path);
     let scramble = |free: usize, term: usize| ((free * k + term) as u32).wrapping_mul(0x9E37_79B1) >> 16;
     // The widest integers that the type's matrix instruction takes exactly, times small ones.
@@ -24,6 +24,7 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
     let expected: Vec<f32> = (0..m * n).map(sum).collect();
 
     let split = if executor.hardware.atomic_lanes > 0 { Merge::Atomic(2) } else { Merge::Workspace(2) };
+    let mut results = Vec::new();
     for (along_k, merge) in [(true, Merge::Whole), (false, split)] {
         let [(left, rows), (right, columns)] =
             [upload(executor, m, along_k, element, lhs), upload(executor, n, along_k, element, rhs)];
@@ -34,14 +35,18 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<(), Refusal> {
         let result = executor.rows(m, n, Element::F32);
         executor.fill(&result.buffer, f32::NAN.to_bits())?;
         Launch::new(executor, &product, plan)?.store_rows(&result, Destination::Replace)?;
-        let bytes = executor.client.read_one(result.buffer).map_err(|error| Refusal::of_failure(&error))?;
-        let wrong = f32::from_bytes(&bytes).iter().zip(&expected).filter(|(actual, sum)| actual != sum).count();
-        if wrong > 0 {
-            let cause = format!("`{plan}` got {wrong} of {} sums wrong", m * n);
-            return Err(Refusal::FailedCheck { path: path.to_string(), cause });
-        }
+        results.push((plan, executor.read(result.buffer)));
     }
-    Ok(())
+    Ok(Box::pin(async move {
+        for (plan, result) in results {
+            let wrong = result.await?.iter().zip(&expected).filter(|(actual, sum)| actual != sum).count();
+            if wrong > 0 {
+                let cause = format!("`{plan}` got {wrong} of {} sums wrong", m * n);
+                return Err(Refusal::FailedCheck { path: path.to_string(), cause });
+            }
+        }
+        Ok(())
+    }))
 }
 
 fn tiles(executor: &Executor, Path { instruction, element, .. }: Path) -> Partitioning {

@@ -31,7 +31,7 @@ impl Class {
     pub fn of(properties: &DeviceProperties) -> Self {
         match (properties.hardware.num_cpu_cores, &properties.identity.physical) {
             (Some(_), _) => Self::Threads,
-            (_, None) if !cfg!(target_family = "wasm") => Self::Cpu,
+            (_, None) => Self::Cpu,
             _ => Self::Gpu,
         }
     }
@@ -101,7 +101,7 @@ impl Hardware {
         let stores = |element: &Element| features.type_usage(element.stored()).contains(TypeUsage::Buffer);
         let tf32 = features.matmul.cmma.iter().all(|it| it.a_type != Element::F32.stored());
         // Its planes are 32 units wide, whatever range wgpu reports.
-        let is_apple = name.starts_with("Apple");
+        let is_apple = name.to_lowercase().starts_with("apple");
         let fragment = |element: Element| {
             let input = if tf32 { element.in_fragments() } else { element.stored() };
             (features.matmul.cmma.iter())
@@ -131,7 +131,7 @@ impl Hardware {
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             max_grid: [x, y, z].map(|side| side as usize),
-            max_buffer_bytes: properties.memory.max_page_size as usize,
+            max_buffer_bytes: usize::try_from(properties.memory.max_page_size).unwrap_or(usize::MAX),
             max_vector: hardware.max_vector_size,
             narrow_range: i32::MAX as usize,
             wide_addresses: features.supports_address(AddressType::U64),

@@ -122,8 +122,16 @@ impl Bench for Simulated {
         self.ranked.clone()
     }
 
-    fn admits(&mut self, _: &Plan) -> bool {
-        true
+    fn admits(&mut self, _: &Plan) -> Result<bool, Setback> {
+        Ok(true)
+    }
+
+    fn answers_later(&self) -> bool {
+        false
+    }
+
+    fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback> {
+        Ok(self.time(challenger)? / self.time(Contender::Plan(champion))?)
     }
 
     fn prepare(&mut self, contender: Contender) -> Result<(), Setback> {

@@ -9,6 +9,7 @@ use crate::signature::Signature;
 use crate::tile::{Hardware, Plan};
 use crate::timing::Rate;
 use crate::tune::checks::Verdict;
+use crate::tune::deferred::Deferred;
 use crate::tune::entry::{Entry, State};
 use crate::tune::rank::{Candidate, rank};
 use crate::tune::search::{Progress, Search};
@@ -29,7 +30,7 @@ impl Tuner {
         }
         if self.probed.get().is_none() {
             let stored = locked(&self.choices).processors();
-            let Some(processors) = stored.or_else(|| self.can_measure().then(|| self.probe())) else {
+            let Some(processors) = stored.or_else(|| self.can_measure().then(|| self.probe())?) else {
                 return &self.hardware;
             };
             // Another thread may have been first.
@@ -38,10 +39,16 @@ impl Tuner {
         self.probed.get().unwrap_or(&self.hardware)
     }
 
-    fn probe(&self) -> usize {
-        let found = probe::count_processors(self);
+    /// None until it has answered.
+    fn probe(&self) -> Option<usize> {
+        let running = locked(&self.probe).take();
+        let running = running.unwrap_or_else(|| Deferred::new(self, probe::count_processors(self.executor.clone())));
+        let Some(found) = running.take() else {
+            *locked(&self.probe) = Some(running);
+            return None;
+        };
         log::info!("{}: a probe found {found:?} processors", self.name);
-        found.inspect(|count| locked(&self.choices).keep_processors(*count)).unwrap_or(self.hardware.processors)
+        found.inspect(|count| locked(&self.choices).keep_processors(*count)).or(Some(self.hardware.processors))
     }
 
     pub(super) fn open_entry(&self, family: Arc<dyn Family>, bucket: Signature, config: &Config) -> Entry {
@@ -69,7 +76,14 @@ impl Tuner {
         );
         let search =
             progress.or(state.plan().map(Progress::new)).map(|progress| Search::new(bucket, progress, earlier));
-        Entry { bucket, family, is_provisional, state: Mutex::new(state), search: Mutex::new(search) }
+        Entry {
+            bucket,
+            family,
+            is_provisional,
+            state: Mutex::new(state),
+            search: Mutex::new(search),
+            questions: Mutex::default(),
+        }
     }
 
     /// The best plan whose self-checks pass, and whether a better one is waiting for its own.
@@ -89,7 +103,7 @@ impl Tuner {
                 let Some((path, verdict)) = self.first_unproven(family, &pick.plan, bucket.element) else {
                     return Some(pick);
                 };
-                is_provisional |= verdict == Verdict::Open;
+                is_provisional |= matches!(verdict, Verdict::Open | Verdict::Running);
                 ranked.retain(|it| it.plan.paths(path.kernel, bucket.element).all(|other| other != path));
             }
         };

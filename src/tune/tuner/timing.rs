@@ -5,6 +5,7 @@ use crate::lock::locked;
 use crate::signature::Signature;
 use crate::tile::{Class, Plan, Refusal};
 use crate::timing::is_profiling;
+use crate::tune::checks::Verdict;
 use crate::tune::entry::Entry;
 use crate::tune::rank::Candidate;
 use crate::tune::search::{Progress, Search, burns_tuning};
@@ -14,6 +15,8 @@ use crate::{Config, Determinism, Tune};
 
 /// Sampling Burn's kernel takes a run of its own, so a bucket's first calls are spared that.
 const FIRST_BURN_SAMPLE: u64 = 16;
+/// Browsers round their timers to about a tenth of this many seconds, so they cannot rank the plans of a shorter run.
+const SHORTEST_IN_BROWSER: f64 = 1e-3;
 
 impl Tuner {
     /// A captured launch does not run, and neither does one in a dry run.
@@ -70,6 +73,9 @@ impl Tuner {
         drop(state);
         milestones.inspect(|seconds| locked(&self.choices).add_used(&bucket, *seconds));
 
+        if cfg!(target_family = "wasm") && run < SHORTEST_IN_BROWSER {
+            return;
+        }
         // Where a bucket starts on Burn's kernel, that has tuned itself already.
         let has_tuned = self.hardware.class == Class::Threads;
         let tuning = rival.map(|_| if has_tuned { 0.0 } else { burns_tuning(run) });
@@ -81,7 +87,8 @@ impl Tuner {
         }
 
         let plans = Ranked { tuner: self, problem, config, entry };
-        let trial = Trial::new(self, problem, &plans, rival, run);
+        let mut questions = locked(&entry.questions);
+        let trial = Trial::new(self, problem, &plans, rival, &mut questions, run);
         let mut trial = if is_full { trial.with_cold_caches() } else { trial };
         let before = search.progress.clone();
         loop {
@@ -119,7 +126,8 @@ impl Plans for Ranked<'_> {
         ranked
     }
 
-    fn passes_checks(&self, plan: &Plan) -> bool {
-        self.tuner.first_unproven(&*self.entry.family, plan, self.entry.bucket.element).is_none()
+    fn verdict(&self, plan: &Plan) -> Verdict {
+        let unproven = self.tuner.first_unproven(&*self.entry.family, plan, self.entry.bucket.element);
+        unproven.map_or(Verdict::Passed, |(_, verdict)| verdict)
     }
 }

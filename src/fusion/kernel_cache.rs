@@ -1,10 +1,9 @@
-//! The settings of Burn and CubeCL that `install` changes.
+//! CubeCL's cache of compiled kernels, which `install` turns on. A browser keeps its own.
 
 use std::fs;
 use std::sync::Arc;
 
-use burn_std::config::{BurnConfig, RuntimeConfig};
-use cubecl::config::CubeClRuntimeConfig;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl_environment::persistence::{CacheOption, Namespace, Store, StoreOptions};
 use cubecl_environment::sync::Mutex;
 use serde::{Deserialize, Serialize};
@@ -12,16 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::tune::recover_store;
 
 const MOST_KERNEL_BYTES: u64 = 128 << 20;
-
-/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
-/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
-/// product behind other work ends the search, and is the head of the next.
-pub fn keep_queue_order() {
-    // The fields are private, so the change goes through the serialised form.
-    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
-    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
-    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
-}
 
 /// Keeps compiled kernels between runs, unless the user has decided that in a file or in code. CubeCL tells builds
 /// apart by their id, so without one it would give this program the kernels of another.
