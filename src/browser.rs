@@ -3,6 +3,10 @@
 //! A browser reports a shader that does not compile only later, and drops every launch that was submitted with it, the
 //! copy for a read included. CubeCL would then return whatever its staging buffer held.
 
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+
 use cubecl::client::Client;
 use cubecl::device_handle::DeviceHandle;
 use cubecl::future::channel::bounded;
@@ -10,7 +14,7 @@ use cubecl::wgpu::{AutoCompiler, WgpuServer};
 use cubecl_environment::stream::StreamId;
 use cubecl_server::stream::WriteScoped;
 use wasm_bindgen::prelude::*;
-use wasm_bindgen_futures::js_sys::Promise;
+use wasm_bindgen_futures::js_sys::{Array, Function, Object, Promise, Proxy, Reflect, global};
 use wasm_bindgen_futures::{JsFuture, spawn_local};
 
 use crate::tile::{Class, Hardware, Readback, Refusal};
@@ -31,6 +35,14 @@ extern "C" {
     #[wasm_bindgen(method)]
     fn destroy(this: &GpuDevice);
 
+    type Adapter;
+    #[wasm_bindgen(method, getter)]
+    fn features(this: &Adapter) -> Features;
+
+    type Features;
+    #[wasm_bindgen(method)]
+    fn has(this: &Features, name: &str) -> bool;
+
     type AdapterInfo;
     #[wasm_bindgen(method, getter)]
     fn vendor(this: &AdapterInfo) -> String;
@@ -49,6 +61,28 @@ extern "C" {
     static CORES: JsValue;
 }
 
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+
+/// Has each device that is requested from now on take subgroups, if its adapter has them. Burn's own products do not
+/// compile without, and wgpu has no way to ask for them.
+pub fn request_subgroups() -> Result<(), JsValue> {
+    const FEATURE: &str = "subgroups";
+    let get = |object: &JsValue, name: &str| Reflect::get(object, &name.into());
+    let trap = move |request: Function, adapter: Adapter, arguments: Array| -> Result<JsValue, JsValue> {
+        let descriptor = Object::assign(&Object::new(), arguments.get(0).unchecked_ref());
+        let asked = get(&descriptor, "requiredFeatures")?;
+        let features = if asked.is_undefined() { Array::new() } else { Array::from(&asked) };
+        if adapter.features().has(FEATURE) {
+            features.push(&FEATURE.into());
+        }
+        Reflect::set(&descriptor, &"requiredFeatures".into(), &features)?;
+        request.call1(&adapter, &descriptor)
+    };
+    let (adapters, handler) = (get(&get(&global(), "GPUAdapter")?, "prototype")?, Object::new());
+    Reflect::set(&handler, &"apply".into(), &Closure::<dyn Fn(_, _, _) -> _>::new(trap).into_js_value())?;
+    Reflect::set(&adapters, &"requestDevice".into(), &Proxy::new(&get(&adapters, "requestDevice")?, &handler)).map(drop)
+}
+
 fn device(client: &Client) -> GpuDevice {
     let server = DeviceHandle::<WgpuServer<AutoCompiler>>::new(client.service_id().device);
     let device = server.submit_blocking(|server| server.write_streams().stream(&StreamId::current()).device.clone());
@@ -64,9 +98,17 @@ pub fn guard(client: &Client) {
         log::error!("WebGPU dropped work, so no result can be trusted: {}", event.error().message());
         // The errors that follow come of this one.
         ended.set_onuncapturederror(&JsValue::NULL);
+        HAS_ENDED.store(true, Ordering::Relaxed);
         ended.destroy();
     });
     device.set_onuncapturederror(&handler);
+}
+
+/// CubeCL panics on a timing whose device has [ended](guard).
+pub async fn unless_ended<T>(timing: impl Future<Output = Option<T>>) -> Option<T> {
+    let mut timing = pin!(timing);
+    let has_ended = || HAS_ENDED.load(Ordering::Relaxed);
+    std::future::poll_fn(|context| if has_ended() { Poll::Ready(None) } else { timing.as_mut().poll(context) }).await
 }
 
 /// wgpu passes on only the adapter's description, which browsers mostly leave empty, and Rust knows of no cores here.

@@ -53,6 +53,7 @@ mod warm_up;
 #[doc = include_str!("../docs/language-models.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/tuning.md")]
+#[doc = include_str!("../docs/browser.md")]
 struct Docs;
 
 pub use config::{Config, Determinism, Mode, Tune};

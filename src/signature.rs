@@ -79,7 +79,7 @@ impl Signature {
 /// To two significant bits: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
 pub fn round_up(extent: usize) -> usize {
     let extent = extent.max(1);
-    extent.next_multiple_of(1 << extent.ilog2().saturating_sub(1))
+    extent.checked_next_multiple_of(1 << extent.ilog2().saturating_sub(1)).unwrap_or(extent)
 }
 
 impl fmt::Display for Signature {

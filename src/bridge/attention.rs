@@ -107,7 +107,9 @@ impl<'a> Attending<'a> {
         self.problem.extents = self.stored.of_sequences(offsets);
         let rows = Space { n: 4, ..self.problem.extents.space(Pass::Forward) };
         self.tuner.hardware.check_space(&rows, Element::F32)?;
-        self.tuner.hardware.address_type(self.problem.extents.space(Pass::KeyGradients).cells() * self.stored.group)?;
+        self.tuner
+            .hardware
+            .address_type(self.problem.extents.space(Pass::KeyGradients).cells().saturating_mul(self.stored.group))?;
         Ok(self)
     }
 
@@ -242,7 +244,7 @@ impl<R> Tunable for Timed<'_, R> {
     /// A score's rounding error passes through an exponential, which magnifies it by the score.
     fn additions(&self) -> usize {
         let space = self.signature().space;
-        space.k.max(1 << 10) * space.n
+        space.k.max(1 << 10).saturating_mul(space.n)
     }
 
     /// Each layer has a cache of its own, which the others have since pushed out.

@@ -129,10 +129,15 @@ impl<'a> Experts<'a> {
         for (nth, product) in products.iter().enumerate() {
             product.run(Choice::Tile, |launch, attempt| {
                 attempt.reads(shares.map(|it| &it.handle).into_iter().chain((nth > 0).then_some(&rows.buffer)));
-                launch.store(rows.sink::<ToRows>(launch.width(), &self.tuner.hardware, |line| {
-                    let result = StoreLaunch::new(rows.argument(), nth > 0);
-                    ToRowsLaunch::new(result, whole_buffer(order), shares.map(whole_buffer).into(), width / line)
-                })?)?;
+                launch.store(rows.sink::<ToRows>(
+                    launch.width(),
+                    2 + shares.iter().len(),
+                    &self.tuner.hardware,
+                    |line| {
+                        let result = StoreLaunch::new(rows.argument(), nth > 0);
+                        ToRowsLaunch::new(result, whole_buffer(order), shares.map(whole_buffer).into(), width / line)
+                    },
+                )?)?;
                 attempt.wrote([&rows.buffer])
             })?;
         }

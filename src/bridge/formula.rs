@@ -13,7 +13,7 @@ use super::rows::{Axes, Task};
 use crate::Reason;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::formula::{Access, Node, Port, Read, RowProgram};
-use crate::tile::{Axis, Combiner, Element, Projection, RowReduction};
+use crate::tile::{Axis, Combiner, Element, Projection, RowReduction, is_same_memory};
 use crate::tune::Tuner;
 
 /// Which elements of a tensor's last dimension are a row's terms.
@@ -75,7 +75,7 @@ impl RowFormula {
     /// The same with an axis for the rows and one for the terms.
     pub fn read_along(&mut self, tensor: &CubeTensor, [free, k]: [Axis; 2], start: usize) -> usize {
         let (port, inputs) = (Port { element: checked_element(tensor), free, k }, &mut self.program.inputs);
-        let is_bound = |it: &(Port, _)| it.0 == port && super::is_same_memory(&it.1, &tensor.handle);
+        let is_bound = |it: &(Port, _)| it.0 == port && is_same_memory(&it.1, &tensor.handle);
         let port = inputs.iter().position(is_bound).unwrap_or_else(|| {
             inputs.push((port, tensor.handle.clone()));
             inputs.len() - 1
@@ -131,12 +131,11 @@ impl RowFormula {
         Ok(())
     }
 
-    /// Whether one launch can bind all its tensors, and take their types.
+    /// Whether the device can bind its tensors, and one kernel take their types.
     pub fn fits(&self, tuner: &Tuner) -> bool {
         let (program, element) = (&self.program, self.program.element());
         let mut ports = program.inputs.iter().map(|it| &it.0).chain(&program.outputs);
-        // Scalars take a binding too.
-        program.bindings() < tuner.client.properties().hardware.max_bindings as usize
+        program.fits(tuner.hardware.max_bindings)
             && ports.all(|it| [Element::F32, element].contains(&it.element))
             && self.results.iter().all(|(metadata, dtype)| {
                 let bytes = metadata.shape().iter().fold(dtype.size(), |all, it| all.saturating_mul(*it));

@@ -56,8 +56,8 @@ impl<'a> Layers<'a> {
         };
         (biases.is_empty() || (biases.len() == weights.len() && biases.iter().zip(&members).all(suits)))
             .then_some(())?;
-        // Each member binds the tokens twice, its weight and two kinds of scales. The sink and the scalars take three more.
-        (5 * members.len() + biases.len() + 3 <= properties.hardware.max_bindings as usize).then_some(())?;
+        let bindings: usize = members.iter().map(|it| it.bindings(&tuner.hardware)).sum();
+        (bindings + sink_bindings(biases.len(), &gate) <= tuner.hardware.max_bindings).then_some(())?;
 
         let widest = members.iter().map(|it| it.space.n).max()?;
         let group = match gate {
@@ -106,6 +106,11 @@ impl<'a> Layers<'a> {
     }
 }
 
+/// The result, the biases, and where a gate keeps its first layer's sums.
+fn sink_bindings<G>(biases: usize, gate: &Option<G>) -> usize {
+    1 + biases + gate.iter().len()
+}
+
 impl Tunable for Layers<'_> {
     fn signature(&self) -> Signature {
         self.group.signature()
@@ -133,15 +138,20 @@ impl Tunable for Layers<'_> {
         let gate = self.gate.as_ref().map(|(formula, last)| {
             GateLaunch::new(executor.rows(m, n, Element::F32).argument(), formula.argument(*last))
         });
-        launch.store(result.sink::<Joined>(most, &executor.hardware, |width| {
-            JoinedLaunch::new(
-                StoreLaunch::new(result.argument(), false),
-                self.biases.iter().map(|it| Bias::argument(Some(it))).collect(),
-                self.biases.iter().map(|it| it.columns / width).collect(),
-                n / width,
-                m * n / width,
-                gate.into(),
-            )
-        })?)
+        launch.store(result.sink::<Joined>(
+            most,
+            sink_bindings(self.biases.len(), &self.gate),
+            &executor.hardware,
+            |width| {
+                JoinedLaunch::new(
+                    StoreLaunch::new(result.argument(), false),
+                    self.biases.iter().map(|it| Bias::argument(Some(it))).collect(),
+                    self.biases.iter().map(|it| it.columns / width).collect(),
+                    n / width,
+                    m * n / width,
+                    gate.into(),
+                )
+            },
+        )?)
     }
 }

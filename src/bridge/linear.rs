@@ -23,7 +23,8 @@ pub fn forward(
         let new = || tuner.rows(space.m, space.n, element);
         let (output, before) = (new(), keep.then(new));
         let most = bias.as_ref().map_or(launch.width(), |bias| bias.width(launch.width()));
-        let sink = output.sink::<Activate>(most, &tuner.hardware, |width| {
+        let bindings = 1 + before.iter().chain(&bias).count();
+        let sink = output.sink::<Activate>(most, bindings, &tuner.hardware, |width| {
             let before = before.as_ref().map(Rows::argument).into();
             let bias = Bias::argument(bias.as_ref());
             ActivateLaunch::new(output.argument(), before, bias, space.n / width, activation)

@@ -30,7 +30,7 @@ pub use reduce::{Reduce, bias_gradient};
 use crate::kernels::CHECKED;
 use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
-use crate::tile::{Element, Plan, Refusal, Rows};
+use crate::tile::{Element, Plan, Refusal, Rows, is_same_memory};
 use crate::tune::{Rival, Tunable, Tuner};
 use crate::{Config, Reason};
 
@@ -108,11 +108,6 @@ pub fn compute(
         attempt.wrote([&result.buffer])?;
         Ok(result.buffer)
     })
-}
-
-pub fn is_same_memory(first: &Handle, other: &Handle) -> bool {
-    let place = |it: &Handle| (it.stream, it.memory.descriptor().id, it.offset_start, it.offset_end);
-    place(first) == place(other)
 }
 
 /// A tensor from another thread has a new id at each use, and so has each view.

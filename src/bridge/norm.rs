@@ -138,19 +138,20 @@ impl<'a> Norm<'a> {
         rows.run(self.tuner, self.kind.names()[0], self.input)
     }
 
-    /// The gradient of what was normalised, plus any that it got `directly`; with `dropout`, that times the mask; and for
+    /// The gradient of what was normalised, plus any `direct_gradient`; with `dropout`, that times the mask; and for
     /// a batch norm, those of gamma and beta, which are the same two sums.
     pub fn input_gradients(
         &self,
-        [statistics, upstream]: [&CubeTensor; 2],
-        directly: Option<&CubeTensor>,
+        from @ [statistics, upstream]: [&CubeTensor; 2],
+        direct_gradient: Option<&CubeTensor>,
         dropout: Option<Dropout>,
     ) -> Result<Vec<CubeTensor>, Reason> {
         let mut rows = self.formula(&self.rows);
         let ([normal, inverse], upstream) =
             (self.normalised_again(&mut rows, statistics), self.read(&mut rows, upstream));
         let gamma = self.gamma.map(|it| self.read_parameter(&mut rows, it));
-        let (directly, kept) = (directly.map(|it| self.read(&mut rows, it)), dropout.map(|it| rows.dropout(it)));
+        let (directly, kept) =
+            (direct_gradient.map(|it| self.read(&mut rows, it)), dropout.clone().map(|it| rows.dropout(it)));
         let (share, formula) = (1.0 / rows.terms() as f32, &mut rows.program.formula);
 
         let (scaled, factor) = match gamma {
@@ -176,7 +177,17 @@ impl<'a> Norm<'a> {
         if self.kind == Kind::Batch {
             sums.into_iter().try_for_each(|it| rows.write_rows(&[it], &[self.shape[1]], self.parameter_type()))?;
         }
-        rows.run(self.tuner, self.kind.names()[1], self.input)
+        let Some(dropout) = dropout.filter(|_| !rows.fits(self.tuner)) else {
+            return rows.run(self.tuner, self.kind.names()[1], self.input);
+        };
+        // The seed is one buffer too many, so the mask gets a launch of its own.
+        let mut gradients = self.input_gradients(from, direct_gradient, None)?;
+        let mut rows = self.formula(&self.rows);
+        let (gradient, kept) = (self.read(&mut rows, &gradients[0]), rows.dropout(dropout));
+        let masked = rows.program.formula.binary(Mul, gradient, kept);
+        rows.write_terms(masked, self.layout.clone(), self.input.dtype)?;
+        gradients.extend(rows.run(self.tuner, "dropout", self.input)?);
+        Ok(gradients)
     }
 
     /// Those of gamma and beta.

@@ -4,12 +4,12 @@ use burn::backend::ops::QTensorOps;
 use burn::backend::{DType, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::quant::scheme::{QuantMode, QuantStore, ScaleDtype};
+use cubecl::quant::scheme::{QuantMode, QuantStore};
 
 use super::record_unplanned;
 use crate::Reason;
 use crate::kernels::matmul::{Product, Strided};
-use crate::tile::{Axis, Element, Hardware, Quantization, Scheme};
+use crate::tile::{Axis, Element, Hardware, Quantization, Scheme, checks_bounds};
 use crate::tune::Tuner;
 
 const NAME: &str = "quantized-matmul";
@@ -39,10 +39,10 @@ impl<'a> Weight<'a> {
         let (shape, strides, rank) = (tensor.meta.shape(), tensor.meta.strides(), tensor.meta.rank());
         require(scheme.mode == QuantMode::Symmetric, "its codes index a table")?;
         require(!tensor.meta.is_tiled() && !scales.meta.is_tiled(), "it is storage-tiled")?;
-        require(
-            scheme.scale_dtype() != ScaleDtype::BF16 || hardware.elements.contains(&Element::Bf16),
-            "the device has no bf16",
-        )?;
+        // A bounds check would refuse a last word that is not whole.
+        let is_readable =
+            hardware.stores_scales(scheme.scale_dtype()) || scales.handle.size_in_used().is_multiple_of(4);
+        require(is_readable || !checks_bounds(), "the device lacks the type of its scales")?;
         let from_the_last = match scheme.store {
             QuantStore::PackedU32(dim) | QuantStore::PackedNative(dim) => dim,
             QuantStore::Native => usize::from(strides[rank - 1] != 1),

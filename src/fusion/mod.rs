@@ -66,6 +66,9 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             kernel_cache::cache_compiled_kernels();
             watch::start();
         }
+        // It fails where there is no WebGPU, which opening a device then tells.
+        #[cfg(all(target_family = "wasm", feature = "wgpu"))]
+        drop(crate::browser::request_subgroups());
         *installed = true;
     }
     let active = config.clone().activate();

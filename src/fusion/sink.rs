@@ -22,8 +22,9 @@ impl Epilogue {
         let bound = bind(&self.trace, 1 << (columns | widest).trailing_zeros(), None, on, context)?;
         let Some(Bound { inputs, outputs, config, address }) = bound else { return Ok(None) };
         Refusal::unless_within("elements in the epilogue's vectors", config.width, widest)?;
+        let bindings = inputs.tensors.values.len() + outputs.tensors.values.len();
         let (width, sink) = (config.width, FusedLaunch::new(inputs, outputs, config, self.sum.clone(), self.element));
-        Ok(Some(SinkArg { sink, stored: Element::F32.stored(), width, pitch: columns, address }))
+        Ok(Some(SinkArg { sink, stored: Element::F32.stored(), width, pitch: columns, address, bindings }))
     }
 }
 

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::tile::{ReadOnly, words};
+use crate::tile::{Arena, WordInput};
 
 #[derive(Clone, Debug)]
 pub struct Dropout {
@@ -14,15 +14,15 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    pub fn argument(&self) -> DropoutMaskLaunch {
+    pub fn argument(&self, arena: &Arena) -> DropoutMaskLaunch {
         let threshold = (f64::from(self.probability) * 2f64.powi(32)) as u32;
-        DropoutMaskLaunch::new(words(&self.seed), threshold, 1.0 / (1.0 - self.probability))
+        DropoutMaskLaunch::new(arena.words(&self.seed), threshold, 1.0 / (1.0 - self.probability))
     }
 }
 
 #[derive(CubeType, CubeLaunch)]
 pub struct DropoutMask {
-    seed: ReadOnly<Box<[u32]>>,
+    seed: WordInput,
     /// A value is kept if its hash reaches this.
     threshold: u32,
     gain: f32,
@@ -32,7 +32,7 @@ pub struct DropoutMask {
 impl DropoutMask {
     /// What all values of a row have in common.
     pub fn salt(&self, row: usize) -> u32 {
-        scramble(scramble(row as u32) ^ self.seed.inner[0])
+        scramble(scramble(row as u32) ^ self.seed.at(0usize))
     }
 
     /// What a value is multiplied by.

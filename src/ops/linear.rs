@@ -1,6 +1,6 @@
 use burn::backend::DispatchTensor;
 use burn::tensor::activation::{gelu, gelu_approximate, relu, silu};
-use burn::tensor::{Tensor, module};
+use burn::tensor::{DType, Tensor, module};
 use burn_cubecl::tensor::CubeTensor;
 use serde::{Deserialize, Serialize};
 
@@ -159,7 +159,15 @@ pub(crate) fn activate<const D: usize>(input: Tensor<D>, activation: Activation)
 
 /// Burn's `linear`, whose reshape would take 0 features for "unchanged".
 fn linear_on_burn<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<D> {
-    if weight.dims()[0] > 0 {
+    let [features, outputs] = weight.dims();
+    if features > 0 && matches!(weight.dtype(), DType::QFloat(_)) {
+        // Burn's own `linear` reshapes the weight, which its CPU backend does by quantizing it anew.
+        let mut shape = input.shape();
+        let rows = input.reshape([shape.num_elements() / features, features]).matmul(weight);
+        shape[D - 1] = outputs;
+        return bias.into_iter().fold(rows, |rows, bias| rows + bias.unsqueeze()).reshape(shape);
+    }
+    if features > 0 {
         return module::linear(input, weight, bias);
     }
     let zeros = weight.sum_dim(0).squeeze_dim::<1>(0);

@@ -28,7 +28,7 @@ pub fn pieces(offsets: &[usize]) -> Vec<(Range<usize>, Vec<usize>)> {
         let (length, (tokens, own)) = (pair[1] - pair[0], pieces.last_mut().expect("there is a piece"));
         longest = longest.max(length);
         if length.min(tokens.len()) == 0
-            || own.len() * longest <= FEW_POSITIONS.max(MOST_PADDING * (tokens.len() + length))
+            || own.len().saturating_mul(longest) <= FEW_POSITIONS.max(MOST_PADDING * (tokens.len() + length))
         {
             tokens.end = pair[1];
             own.push(tokens.len());

@@ -63,7 +63,7 @@ pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
 
 /// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
 /// is planned like a GPU or like CubeCL's CPU runtime, or has a grid so small that cubes fill all three dimensions, or
-/// indexes in 64 bits, or emulates an H100.
+/// indexes in 64 bits, or has WebGPU's few bindings, or emulates an H100.
 pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
@@ -74,6 +74,7 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) 
         Hardware { class: Class::Threads, processors: 1, plane: 1, max_units: 6, fragments: Vec::new(), ..own.clone() },
         Hardware { max_grid: [3, 2, 65_535], ..own.clone() },
         Hardware { narrow_range, ..own.clone() },
+        Hardware { max_bindings: 7, stores_bytes: false, ..own.clone() },
         as_h100(&own, CudaCompiler::Llvm),
         as_h100(&own, CudaCompiler::Cpp),
     ];

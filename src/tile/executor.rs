@@ -55,7 +55,8 @@ impl Executor {
 
     /// A dense result, in memory that the widest line divides.
     pub fn rows(&self, rows: usize, columns: usize, element: Element) -> Rows {
-        let bytes = ((rows * columns).max(1) * element.bytes()).next_multiple_of(16);
+        // A size that does not fit a 32-bit address must fail to allocate, not wrap round to a small one.
+        let bytes = rows.saturating_mul(columns).max(1).saturating_mul(element.bytes()).saturating_add(15) / 16 * 16;
         Rows { buffer: (self.allocator)(&self.client, bytes), element, columns, pitch: columns }
     }
 

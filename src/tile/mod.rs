@@ -3,6 +3,7 @@
 //! To run arithmetic of your own on it, implement [`Kernel`], and [`ops::Custom`](crate::ops::Custom)
 //! for its gradient. It is then split, merged and tuned like the built-in product.
 
+mod arena;
 mod epilogue;
 mod executor;
 mod layout;
@@ -17,4 +18,6 @@ mod split_k;
 pub use cubecl;
 pub use mma::{Kernel, Operands, RegisterTile as Tile, Role};
 pub use plan::{Merge, ParsePlanError, Plan, Refusal};
-pub(crate) use {epilogue::*, executor::*, layout::*, mma::*, pipeline::*, plan::*, ptx::*, reduce::*, split_k::*};
+pub(crate) use {
+    arena::*, epilogue::*, executor::*, layout::*, mma::*, pipeline::*, plan::*, ptx::*, reduce::*, split_k::*,
+};

@@ -6,7 +6,7 @@ use std::thread;
 
 use cubecl::client::Client;
 use cubecl::future::{DynFut, block_on, spawn_detached};
-use cubecl::profile::ProfileDuration;
+use cubecl::profile::{ProfileDuration, ProfileTicks};
 
 use crate::lock::locked;
 
@@ -72,5 +72,12 @@ fn in_background(task: DynFut<()>) {
 
 /// A reading that is empty or zero, as Metal's can be, measured nothing.
 pub async fn seconds(reading: ProfileDuration) -> Option<f64> {
-    reading.resolve().await.map(|ticks| ticks.duration().as_secs_f64()).filter(|seconds| *seconds > 0.0)
+    resolve(reading).await.map(|ticks| ticks.duration().as_secs_f64()).filter(|seconds| *seconds > 0.0)
+}
+
+pub(super) async fn resolve(reading: ProfileDuration) -> Option<ProfileTicks> {
+    let ticks = reading.resolve();
+    #[cfg(all(target_family = "wasm", feature = "wgpu"))]
+    let ticks = crate::browser::unless_ended(ticks);
+    ticks.await
 }

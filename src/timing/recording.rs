@@ -12,6 +12,7 @@ use cubecl::profile::{ProfileDuration, TimingMethod};
 use cubecl_environment::time::Instant;
 
 use super::profile::{Launch, Profile};
+use super::rate::resolve;
 use crate::Plan;
 use crate::lock::locked;
 use crate::signature::Signature;
@@ -100,7 +101,7 @@ enum Reading {
 impl Reading {
     async fn resolved(self) -> Self {
         let Self::Unread(unread) = self else { return self };
-        let (start, time) = unread.resolve().await.map(|it| (it.start_duration_since(*EPOCH), it.duration())).unzip();
+        let (start, time) = resolve(unread).await.map(|it| (it.start_duration_since(*EPOCH), it.duration())).unzip();
         Self::Read(start, time)
     }
 }

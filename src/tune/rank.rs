@@ -71,7 +71,7 @@ fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) 
     let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
     let mut splits = fills.map(|cubes| cubes / tiles).to_vec();
     if hardware.class == Class::Cpu && tiles > space.batch {
-        let operands = (space.m + space.n).saturating_mul(space.k * bucket.element.bytes());
+        let operands = (space.m + space.n).saturating_mul(space.k).saturating_mul(bucket.element.bytes());
         splits.extend([128 << 10, 512 << 10, 2 << 20].map(|cache| operands / cache));
     }
     let splits: BTreeSet<usize> = splits.into_iter().map(|count| count.min(steps)).filter(|it| *it > 1).collect();

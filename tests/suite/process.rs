@@ -12,7 +12,8 @@ use wait_timeout::ChildExt;
 const ROLE: &str = "BURN_TILE_TEST_ROLE";
 const ANSWER_PATH: &str = "BURN_TILE_TEST_ANSWER";
 /// Gives a child that runs on `BURN_DEVICE=wgpu` no more than WebGPU guarantees.
-pub const WEBGPU_LIMITS: &str = "BURN_TILE_TEST_WEBGPU";
+#[cfg(feature = "wgpu")]
+const WEBGPU_LIMITS: &str = "BURN_TILE_TEST_WEBGPU";
 const LIMIT: Duration = Duration::from_secs(420);
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
@@ -23,6 +24,9 @@ pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUN
 pub const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full")];
 /// An H100's plans, on stand-ins unless the device has `mma.sync`.
 pub const EMULATED: Variables<'static> = &[FORCED[0], FORCED[1], ("BURN_TILE_EMULATE", "cuda-cpp")];
+/// The default mode, on a device with no more than WebGPU guarantees.
+#[cfg(feature = "wgpu")]
+pub const WEBGPU: Variables<'static> = &[("BURN_DEVICE", "wgpu"), (WEBGPU_LIMITS, "1"), ("BURN_TILE_TUNE", "off")];
 /// Lavapipe as users have it, with LLVM's optimiser, for a test that runs its kernels at length.
 pub const OPTIMISED: (&str, &str) = ("GALLIVM_PERF", "");
 

@@ -71,6 +71,13 @@ impl<const D: usize> Weight<D> {
 }
 
 #[test]
+fn a_linear_op_on_another_backend_takes_the_codes_as_they_are() {
+    let (weight, x) = (Weight::random([96, 64], scheme(QuantValue::Q8F, &[32])), Host::integers([5, 96], 1));
+    let host = Device::flex();
+    x.matmul(&weight.values).assert_is(ops::linear(x.upload_as(DType::F32, &host), weight.on(&host), None));
+}
+
+#[test]
 fn each_scheme_is_read_as_it_is_stored_and_transposed() {
     installed(&[], || {
         let schemes = [

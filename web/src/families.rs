@@ -5,19 +5,21 @@
 #[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main`")]
 mod custom_kernel;
 
-use burn::nn::attention::generate_autoregressive_mask;
+use burn::module::Param;
+use burn::nn::attention::{MultiHeadAttentionConfig, generate_autoregressive_mask};
 use burn::nn::{LayerNormConfig, RmsNormConfig};
 use burn::prelude::*;
 use burn::tensor::activation::{gelu, log_softmax, silu, softmax};
 use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
-use burn::tensor::{DType, module};
+use burn::tensor::{DType, f16, module};
 use burn_tile::Error;
+use burn_tile::nn::{MhaInput, MultiHeadAttention};
 use burn_tile::ops::{self, Activation, KvCache, LossOptions, Pairing};
 
 pub struct Family {
     pub name: &'static str,
-    /// What the report must list on tile kernels.
+    /// What the report must list on tile kernels. It is empty for a case that the plugin leaves to Burn.
     operation: &'static str,
     function: fn(&mut Inputs) -> Result<Tensor<1>, Error>,
 }
@@ -32,6 +34,9 @@ const fn family(
 
 pub const FAMILIES: &[Family] = &[
     family("a product with a long K", "matmul", |it| flat(it.learnt([8, 16_384]).matmul(it.fixed([16_384, 8])))),
+    family("a product that any device splits", "matmul", |it| {
+        flat(it.fixed([1, 1 << 20]).matmul(it.fixed([1 << 20, 1])))
+    }),
     family("a wide layer", "matmul", |it| {
         flat(gelu(it.fixed([250, 260]).matmul(it.fixed([260, 130])) / 16.0 + it.learnt([1, 130])))
     }),
@@ -52,15 +57,19 @@ pub const FAMILIES: &[Family] = &[
         let square = it.fixed([24, 24]);
         flat(ops::matmul_accumulate(square.clone(), square, it.fixed([24, 24]))?)
     }),
-    family("a gated pair", "gated-matmul", |it| {
+    family("a gated pair", "gate", |it| {
         let [gate, up] = [(); 2].map(|()| (it.learnt([40, 24]), Some(it.learnt([24]))));
         flat(ops::gated_linear(it.learnt([3, 40]), gate, up, Activation::Silu)?)
     }),
-    family("layers that share an input", "matmul", |it| {
-        let (input, weights) = (it.fixed([2, 64]), [(); 3].map(|()| it.fixed([64, 32])));
-        let [gate, up, other] = weights.map(|weight| input.clone().matmul(weight));
-        flat(silu(gate) * up + other)
+    family("layers that share an input", "gated-matmul", |it| {
+        let (input, weights) = (it.fixed([1, 2, 64]), [(); 2].map(|()| it.fixed([64, 32])));
+        let [gate, up] = weights.map(|weight| module::linear(input.clone(), weight, None));
+        flat(silu(gate) * up)
     }),
+    family("a product of integers, which is Burn's", "", |it| {
+        flat(it.indices([40, 30], 9).matmul(it.indices([30, 20], 9)).float())
+    }),
+    family("a product of no terms", "matmul", |it| flat(it.fixed([3, 0]).matmul(it.fixed([0, 4])) + it.fixed([3, 4]))),
     family("a packed weight", "packed-matmul", |it| {
         flat(ops::packed_linear(
             it.fixed([2, 300]),
@@ -69,11 +78,15 @@ pub const FAMILIES: &[Family] = &[
             Activation::Relu,
         )?)
     }),
-    family("a weight of 4 bits", "quantized-matmul", |it| {
-        flat(it.fixed([1, 2048]).matmul(it.quantized([2048, 32], QuantValue::Q4F)))
+    family("a weight of 4 bits with scales in f16", "quantized-matmul", |it| {
+        flat(it.fixed([1, 2048]).matmul(it.quantized([2048, 32], QuantValue::Q4F, ScaleDtype::F16)))
     }),
     family("a weight of 8 bits", "quantized-matmul", |it| {
-        flat(ops::linear(it.fixed([70, 96]), it.quantized([96, 64], QuantValue::Q8F), Some(it.fixed([64]))))
+        flat(ops::linear(
+            it.fixed([70, 96]),
+            it.quantized([96, 64], QuantValue::Q8F, ScaleDtype::F32),
+            Some(it.fixed([64])),
+        ))
     }),
     family("a kernel of one's own", "weighted-gram", |it| {
         flat(custom_kernel::weighted_gram(it.fixed([9000, 6]), it.fixed([9000, 1]))?)
@@ -82,10 +95,10 @@ pub const FAMILIES: &[Family] = &[
     family("the place of a maximum", "argmax", |it| flat(it.fixed([700, 5]).argmax(0).float())),
     family("a softmax", "softmax", |it| flat(softmax(it.learnt([37, 50]), 1))),
     family("a long log-softmax", "log-softmax", |it| flat(ops::log_softmax(it.learnt([1, 30_000]), 1))),
-    family("a loss on Burn's operations", "gather", |it| {
+    family("a loss on Burn's operations", "log-softmax", |it| {
         flat(log_softmax(it.learnt([20, 33]), 1).gather(1, it.indices([20, 1], 33)))
     }),
-    family("Burn's norms", "layer-norm", |it| {
+    family("Burn's norms", "rms-norm", |it| {
         let input = it.learnt([2, 9, 48]);
         let (layer, rms) =
             (LayerNormConfig::new(48).init(&input.device()), RmsNormConfig::new(48).init(&input.device()));
@@ -155,6 +168,15 @@ pub const FAMILIES: &[Family] = &[
         let mask = it.padding([70, 11], 70).unsqueeze_dims(&[1, 2]);
         flat(ops::try_attention(query, key, value, Some(mask), Some(it.learnt([1, 4, 21, 70])), Default::default())?)
     }),
+    family("an attention with two masks and dropout", "attention", |it| {
+        // So small a rate drops nothing.
+        let mut layer = MultiHeadAttention::new(&MultiHeadAttentionConfig::new(16, 2).with_dropout(1e-12), &it.device);
+        for linear in [&mut layer.query, &mut layer.key, &mut layer.value, &mut layer.output] {
+            (linear.weight, linear.bias) = (Param::from_tensor(it.fixed([16, 16]) / 2.0), None);
+        }
+        let input = MhaInput::self_attn(it.learnt([2, 20, 16])).mask_pad(it.padding([20, 7], 20));
+        flat(layer.forward(input.mask_attn(generate_autoregressive_mask(2, 20, &it.device))))
+    }),
     family("an attention over packed sequences", "attention", |it| {
         let [query, key, value] = [(); 3].map(|()| it.learnt([45, 2, 8]));
         flat(ops::varlen_attention(query, key, value, &[0, 30, 31, 45], causal())?)
@@ -221,7 +243,7 @@ impl Family {
             (on_tiles, on_burn.map(|it| it.calls).sum::<u64>())
         };
         let (before, values, after) = (calls(), self.values(device).await?, calls());
-        let is_served = after.0 > before.0 && after.1 == before.1;
+        let is_served = self.operation.is_empty() || (after.0 > before.0 && after.1 == before.1);
         is_served.then_some(values).ok_or_else(|| format!("it was left to Burn: {}", burn_tile::report()))
     }
 }
@@ -274,11 +296,15 @@ impl Inputs {
     }
 
     /// Any bits are valid codes. Each block of 32 has its own scale.
-    fn quantized(&mut self, shape: [usize; 2], value: QuantValue) -> Tensor<2> {
-        let (scheme, cells) =
-            (QuantScheme::default().with_value(value).per_block([32], ScaleDtype::F32), shape[0] * shape[1]);
+    fn quantized(&mut self, shape: [usize; 2], value: QuantValue, scale: ScaleDtype) -> Tensor<2> {
+        let (scheme, cells) = (QuantScheme::default().with_value(value).per_block([32], scale), shape[0] * shape[1]);
         let mut bytes: Vec<u8> = (0..cells * scheme.size_bits_value() / 8).map(|_| self.random.u8(..)).collect();
-        bytes.extend(self.noise(cells / 32).into_iter().flat_map(|scale| scale.abs().to_le_bytes()));
+        for size in self.noise(cells / 32).into_iter().map(f32::abs) {
+            match scale {
+                ScaleDtype::F16 => bytes.extend(f16::from_f32(size).to_le_bytes()),
+                _ => bytes.extend(size.to_le_bytes()),
+            }
+        }
         let dtype = DType::QFloat(scheme);
         Tensor::from_data(TensorData::from_bytes_vec(bytes, shape, dtype), (&self.device, dtype))
     }

@@ -39,20 +39,22 @@ function spoilShaders(isChosen) {
 
 const TASKS = {
   /** A second round meets the plans that the first one's self-checks have admitted. */
-  async families({ attempt, rounds = 1 }) {
+  async families({ attempt, rounds = 1, only }) {
     const faults = [];
     for (let round = 0; round < rounds; round++) {
-      for (const name of Checks.families()) faults.push(...(await attempt(name)));
+      for (const name of only ? [only] : Checks.families()) faults.push(...(await attempt(name)));
     }
     return { faults, count: Checks.families().length };
   },
 
   async tune({ attempt, family, spoils }) {
     const faults = await attempt(family);
-    // Both the first pick and the search's bare form of it have compiled by now.
-    const spoilt = spoils ? spoilShaders((code) => code.includes("fn tile_product") && code.includes("workgroupBarrier")) : {};
+    // By then the self-check has passed, and the program's own kernels have compiled.
+    for (let call = 0; call < 3; call++) faults.push(...(await attempt(family)));
+    const spoilt = spoils ? spoilShaders((code) => code.includes("fn tile_product")) : {};
     const isTuned = (row) => row.source === "tuned" && row.problem.startsWith("matmul");
-    for (let call = 0; call < 2000 && !faults.length && !JSON.parse(Checks.rows()).some(isTuned); call++) {
+    const isOver = () => (spoils ? spoilt.count >= 2 : JSON.parse(Checks.rows()).some(isTuned));
+    for (let call = 0; call < 1000 && !faults.length && !isOver(); call++) {
       faults.push(...(await attempt(family)));
     }
     return { faults: [...faults, ...(await attempt(family))], spoilt: spoilt.count };

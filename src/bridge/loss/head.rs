@@ -81,7 +81,7 @@ impl Loss<'_> {
             confirm(client, written.chain([&factor.handle]))?;
             let scaled = |rows: &Rows, most| {
                 let rows = rows.columns(&classes);
-                rows.sink::<Scaled>(most, &self.tuner.hardware, |_| {
+                rows.sink::<Scaled>(most, 2, &self.tuner.hardware, |_| {
                     ScaledLaunch::new(rows.argument(), whole_buffer(&factor))
                 })
             };
@@ -173,14 +173,14 @@ impl Loss<'_> {
         };
         matmul.run(Choice::Tile, |launch, attempt| {
             let rows = self.tuner.rows(self.tokens, classes.len(), element);
-            let sink = rows.sink::<Chunk>(launch.width(), &self.tuner.hardware, |width| {
+            let others = || head.bias.iter().map(|it| &it.0).chain(statistics).chain([&self.labels]);
+            let sink = rows.sink::<Chunk>(launch.width(), 1 + others().count(), &self.tuner.hardware, |width| {
                 let [bias, statistics] =
                     [head.bias.as_ref().map(|it| &it.0), statistics].map(|it| it.map(whole_buffer));
                 let targets = self.targets(head.first + classes.start);
                 ChunkLaunch::new(rows.argument(), bias.into(), statistics.into(), targets, classes.len() / width)
             })?;
-            let others = head.bias.iter().map(|it| &it.0).chain(statistics).chain([&self.labels]);
-            attempt.reads(others.map(|it| &it.handle));
+            attempt.reads(others().map(|it| &it.handle));
             launch.store(sink)?;
             attempt.wrote([&rows.buffer])?;
             Ok(dense_tensor(&weight, [self.tokens, classes.len()], rows.buffer, dtype))

@@ -11,7 +11,8 @@ use super::segment::{Fused, Segment};
 use crate::bridge::Choice;
 use crate::fusion::epilogue::Tracer;
 use crate::fusion::trace::{as_base, is_alias};
-use crate::tile::Class;
+use crate::tile::Element;
+use crate::tune::Tuner;
 
 /// Views cost no bindings, so nothing else would end a run of them.
 const MAX_VIEWS: usize = 64;
@@ -51,10 +52,11 @@ fn is_view(operation: &OperationIr) -> bool {
 }
 
 fn tracer(device: &CubeDevice, product: TensorIr) -> Tracer {
-    // Two operands, which a CPU binds twice, and stream-K's two buffers where it can run.
-    let client = device.client();
-    let operands = if Class::of(client.properties()) == Class::Cpu { 4 } else { 2 };
-    Tracer::new(device, product, operands + if client.features().device_memory_scope { 2 } else { 0 })
+    // Two operands, which a CPU may bind twice, and stream-K's two buffers where it can run. Where scales make that too
+    // many, the epilogue gets a launch of its own.
+    let hardware = &Tuner::of(&device.client()).hardware;
+    let operands = if hardware.loads_pairs(Element::F16, 2) { 4 } else { 2 };
+    Tracer::new(device, product, operands + if hardware.device_scope { 2 } else { 0 })
 }
 
 #[derive(Clone)]

@@ -13,7 +13,7 @@ use super::scoring::{Query, Scoring, Span};
 use super::sequences::Sequences;
 use crate::tile::{
     Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
-    Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, flat_index, zeros,
+    Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, WordInput, flat_index, zeros,
 };
 
 /// A row's greatest score, the inverse of its total, and its output times its upstream gradient.
@@ -72,7 +72,9 @@ pub struct Context {
     /// The queries and the upstream gradient, or the keys and the values. The other two are streamed.
     first: ReadOnly<Held>,
     second: ReadOnly<Held>,
-    terms: ReadOnly<Box<[RowTerms]>>,
+    terms: Optional<ReadOnly<Box<[RowTerms]>>>,
+    /// In their place.
+    copied_terms: Optional<WordInput>,
     to_bias: Optional<ToBias>,
     parts: usize,
     #[cube(comptime)]
@@ -80,7 +82,9 @@ pub struct Context {
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
+#[allow(clippy::too_many_arguments)]
 pub fn tile_attention_backward<K: Sink>(
+    _arena: &Optional<Box<[u32]>>,
     output: &mut Output<K>,
     _format: &StreamFormat,
     streams: &Streams,
@@ -152,8 +156,16 @@ struct Row {
 #[cube]
 impl Row {
     fn of(context: &Context, span: &Span, row: usize) -> Row {
-        let rows = context.scoring.inner.rows();
-        let terms = context.terms.inner[span.batch * rows + min(row, span.rows - 1)];
+        let at = span.batch * context.scoring.inner.rows() + min(row, span.rows - 1);
+        let mut terms = RowTerms::new(0.0f32);
+        if comptime![context.terms.is_some] {
+            terms = context.terms.value.as_ref().unwrap().inner[at];
+        } else {
+            #[unroll]
+            for nth in 0..3usize {
+                terms.insert(nth, f32::reinterpret(context.copied_terms.value.as_ref().unwrap().at(4 * at + nth)));
+            }
+        }
         Row { query: context.scoring.inner.query(span, row), terms }
     }
 }

@@ -39,7 +39,9 @@ pub struct Context {
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
+#[allow(clippy::too_many_arguments)]
 pub fn tile_attention<K: Sink>(
+    _arena: &Optional<Box<[u32]>>,
     output: &mut Output<K>,
     _format: &StreamFormat,
     streams: &Streams,

@@ -6,9 +6,9 @@ use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, pl
 use super::results::{UnpaddingLaunch, to_heads};
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
 use crate::tile::{
-    Accumulator, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Operand, OptionalLaunch,
-    OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink, SinkArg, Split,
-    StreamWidth, Streamed, launch, merge_sharers,
+    Accumulator, Arena, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Operand,
+    OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
+    SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
 };
 
 /// What both backward passes start from.
@@ -37,7 +37,7 @@ impl Upstream {
         let address = executor.hardware.address_type(terms.len().max(output.len()).max(gradient.len()))?;
         let both = [output, &gradient].map(|it| (it, extents.by_query(it.strides, space.n)));
         let width = line_width(&both, executor.hardware.line(problem.element));
-        let [output, upstream] = both.each_ref().map(|it| matrices(it, width));
+        let [output, upstream] = both.each_ref().map(|it| matrices(it, width, &Arena::default()));
         if space.cells() > 0 {
             let on = executor.flat(space.batch * space.m);
             // SAFETY: each buffer has a row for each of these, and the kernel stops at the last.
@@ -51,7 +51,7 @@ impl Upstream {
                         statistics.argument(),
                         output,
                         upstream,
-                        problem.sequences(),
+                        problem.sequences(&Arena::default()),
                         space.batch,
                         space.m,
                         extents.group,
@@ -123,19 +123,35 @@ impl<'a> Launch<'a> {
     pub fn forward(&self, output: &Rows, statistics: &Rows) -> Result<(), Refusal> {
         let parts =
             self.launcher.executor.rows(self.parts() * self.rows() * usize::from(self.parts() > 1), 2, Element::F32);
-        self.launcher.split(&Forward { launch: self, parts }, (), [output, statistics], None)
+        // It also binds its output, its statistics, and the offsets that place the output.
+        let arena = self.arena(2 + self.problem.scores.offsets.iter().len())?;
+        self.launcher.split(&Forward { launch: self, parts, arena }, (), [output, statistics], None)
     }
 
     /// The `gradients` are the queries', or the keys' and the values', and lie as [`result_strides`] says.
     pub fn backward(&self, gradients: &[&Rows], bias: Option<&BiasGradient>) -> Result<(), Refusal> {
         let executor = self.launcher.executor;
         bias.iter().try_for_each(|it| executor.fill(&it.cells.buffer, 0))?;
-        Backward { launch: self, bias }.store(to_heads(
-            gradients,
-            self.layout(),
-            self.result_width(),
-            &executor.hardware,
-        )?)
+        let sink = to_heads(gradients, self.layout(), self.result_width(), &executor.hardware)?;
+        Backward { launch: self, bias, arena: self.arena(sink.bindings + bias.iter().len())? }.store(sink)
+    }
+
+    /// What a pass reads besides queries, keys, values and the upstream gradient.
+    fn lesser_inputs(&self) -> impl Iterator<Item = (&Handle, ElemType)> {
+        self.problem.scores.inputs().chain(self.upstream.map(|it| (&it.terms.buffer, Element::F32.stored())))
+    }
+
+    /// The buffers that a pass reads, if its lesser inputs take this many.
+    fn bindings(&self, lesser: usize) -> usize {
+        let pairs = 2 * usize::from(self.launcher.executor.hardware.loads_pairs(self.problem.element, 2));
+        3 + self.upstream.iter().len() + pairs + lesser
+    }
+
+    /// Holds the lesser inputs, unless the device can bind each of them beside this many `others`.
+    fn arena(&self, others: usize) -> Result<Arena, Refusal> {
+        let (executor, lesser) = (self.launcher.executor, Vec::from_iter(self.lesser_inputs()));
+        let is_needed = lesser.len() > 1 && self.bindings(lesser.len()) + others > executor.hardware.max_bindings;
+        if is_needed { Arena::of(executor, &lesser) } else { Ok(Arena::default()) }
     }
 
     fn rows(&self) -> usize {
@@ -154,7 +170,7 @@ impl<'a> Launch<'a> {
         let mut strides = result_strides(extents.query_shape(1));
         let unpadding = self.problem.scores.offsets.as_ref().map(|_| {
             strides[0] = 0;
-            UnpaddingLaunch::new(self.problem.sequences(), extents.rows(), group, strides[2])
+            UnpaddingLaunch::new(self.problem.sequences(&Arena::default()), extents.rows(), group, strides[2])
         });
         (extents.by_query(strides, 1), unpadding)
     }
@@ -188,7 +204,7 @@ impl<'a> Launch<'a> {
         Ok(Common {
             address: hardware.address_type(range)?.max(address),
             format: (plan.carrier(element, hardware), width),
-            held: held.each_ref().map(|it| matrices(it, held_width)),
+            held: held.each_ref().map(|it| matrices(it, held_width, &Arena::default())),
             streams: FactorsLaunch::new(lhs, rhs),
             scratch: executor.stand_in_memory(plan.instruction == Instruction::Mma, grid.cubes, bytes, element)?.into(),
         })
@@ -208,6 +224,7 @@ struct Forward<'a> {
     launch: &'a Launch<'a>,
     /// The statistics of each part of a split.
     parts: Rows,
+    arena: Arena,
 }
 
 impl Forward<'_> {
@@ -216,7 +233,7 @@ impl Forward<'_> {
         let (Common { address, format, held: [queries, _], streams, scratch }, blueprint) =
             (self.launch.common(sink.address)?, self.launch.blueprint());
         let context = forward::ContextLaunch::new(
-            problem.scoring(executor.hardware.has_inline_ptx()),
+            problem.scoring(&self.arena, executor.hardware.has_inline_ptx()),
             queries,
             statistics.argument(),
             grid.space.batch,
@@ -231,7 +248,17 @@ impl Forward<'_> {
             use forward::tile_attention;
             launch!(
                 on,
-                tile_attention::<K>(address, output, format, streams, context, scratch, grid.argument(), blueprint)
+                tile_attention::<K>(
+                    address,
+                    self.arena.argument(),
+                    output,
+                    format,
+                    streams,
+                    context,
+                    scratch,
+                    grid.argument(),
+                    blueprint
+                )
             );
         }
         Ok(())
@@ -303,6 +330,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
 struct Backward<'a> {
     launch: &'a Launch<'a>,
     bias: Option<&'a BiasGradient>,
+    arena: Arena,
 }
 
 impl Producer for Backward<'_> {
@@ -312,6 +340,11 @@ impl Producer for Backward<'_> {
 
     fn width(&self) -> usize {
         self.launch.result_width()
+    }
+
+    fn bindings(&self) -> usize {
+        let lesser = if self.arena.is_empty() { self.launch.lesser_inputs().count() } else { 1 };
+        self.launch.bindings(lesser) + self.bias.iter().len()
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
@@ -329,10 +362,11 @@ impl Producer for Backward<'_> {
             )
         });
         let context = backward::ContextLaunch::new(
-            problem.scoring(executor.hardware.has_inline_ptx()),
+            problem.scoring(&self.arena, executor.hardware.has_inline_ptx()),
             first,
             second,
-            terms.argument(),
+            self.arena.is_empty().then(|| terms.argument()).into(),
+            self.arena.copy(&terms.buffer).into(),
             to_bias.into(),
             self.launch.parts(),
             holds_keys,
@@ -345,6 +379,7 @@ impl Producer for Backward<'_> {
                 on,
                 tile_attention_backward::<K>(
                     address,
+                    self.arena.argument(),
                     output,
                     format,
                     streams,

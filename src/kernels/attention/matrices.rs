@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::Heads;
 use super::sequences::Window;
-use crate::tile::{AxisMap, Cells, Chain, Format, Projection};
+use crate::tile::{Arena, AxisMap, Cells, Chain, Format, Optional, Projection, WordInput};
 
 define_scalar!(pub Plain);
 define_size!(pub HeldWidth);
@@ -16,7 +16,11 @@ pub type Held = Matrices<Plain, HeldWidth>;
 #[derive(CubeType, CubeLaunch)]
 pub struct Matrices<E: Numeric, N: Size> {
     format: Format<E, N>,
-    lines: Box<[Vector<E, N>]>,
+    lines: Optional<Box<[Vector<E, N>]>>,
+    /// In place of the lines, which are then single elements.
+    copy: Optional<WordInput>,
+    #[cube(comptime)]
+    is_float: bool,
     places: Places,
     position_stride: usize,
 }
@@ -44,8 +48,18 @@ pub fn line_width(tensors: &[(&Heads, Projection)], most: usize) -> usize {
 pub fn matrices<E: Numeric, N: Size>(
     (tensor, projection): &(&Heads, Projection),
     width: usize,
+    arena: &Arena,
 ) -> MatricesLaunch<E, N> {
-    MatricesLaunch::new((tensor.stored, width), tensor.argument(), places(projection), tensor.strides[2])
+    let copy = arena.copy(&tensor.buffer);
+    let lines = copy.is_none().then(|| tensor.argument());
+    MatricesLaunch::new(
+        (tensor.stored, width),
+        lines.into(),
+        copy.into(),
+        tensor.stored.is_float(),
+        places(projection),
+        tensor.strides[2],
+    )
 }
 
 #[cube]
@@ -69,7 +83,14 @@ impl<E: Numeric, N: Size> Matrices<E, N> {
     }
 
     pub fn line(&self, row_start: usize, nth: usize) -> Vector<E, N> {
-        self.lines[row_start + if comptime![self.format.width > 1] { nth } else { nth * self.places.stride }]
+        let index = row_start + if comptime![self.format.width > 1] { nth } else { nth * self.places.stride };
+        if comptime![self.lines.is_some] {
+            self.lines.value.as_ref().unwrap()[index]
+        } else if comptime![self.is_float] {
+            Vector::new(E::cast_from(f32::reinterpret(self.copy.value.as_ref().unwrap().at(index))))
+        } else {
+            Vector::new(E::cast_from(self.copy.value.as_ref().unwrap().at(index)))
+        }
     }
 
     /// A unit's features of its rows, in the tile from `top` on, with zeros past `size`.

@@ -44,5 +44,12 @@ fn greatest_in_cube(own: Vector<u32, Const<2>>, #[comptime] chain: Chain) -> Vec
         greatest = max(greatest, all[unit]);
     }
     sync_cube();
+    // A browser compiles no barrier under a condition unless it can prove that all units agree on it.
+    if comptime![cfg!(target_family = "wasm")] {
+        if UNIT_POS == 0 {
+            all[0] = greatest;
+        }
+        greatest = workgroup_uniform_load(&all[0]);
+    }
     greatest
 }

@@ -1,3 +1,4 @@
+use cubecl::ir::UIntKind;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
@@ -112,6 +113,13 @@ pub struct Scores {
 }
 
 impl Scores {
+    /// Every buffer that they read, with its type.
+    pub(super) fn inputs(&self) -> impl Iterator<Item = (&Handle, ElemType)> {
+        let tensors = self.bias.iter().chain(self.masks.iter().map(|it| &it.0)).map(|it| (&it.buffer, it.stored));
+        let words = self.spans.iter().chain(&self.offsets).chain(self.dropout.iter().map(|it| &it.seed));
+        tensors.chain(words.map(|it| (it, ElemType::UInt(UIntKind::U32))))
+    }
+
     /// Whether scaling keeps the order of the products and nothing follows it. It then waits for the exponential, where
     /// it is free.
     pub(super) fn scales_late(&self) -> bool {
@@ -154,8 +162,10 @@ impl Attention {
 
     /// Every buffer that it reads.
     pub fn inputs(&self) -> impl Iterator<Item = &Handle> {
-        let Scores { spans, offsets, dropout, .. } = &self.scores;
-        self.tensors().map(|it| &it.buffer).chain(spans).chain(offsets).chain(dropout.iter().map(|it| &it.seed))
+        [&self.query, &self.key, &self.value]
+            .into_iter()
+            .map(|it| &it.buffer)
+            .chain(self.scores.inputs().map(|it| it.0))
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Heads> {

@@ -38,9 +38,10 @@ pub fn to_heads(
     let sizes: Vec<usize> = tensors.iter().map(|it| it.columns).collect();
     let (width, pitch) = (tensors.iter().fold(most, |most, it| it.width(most)), sizes.iter().sum());
     let address = hardware.address_type(tensors.iter().map(|it| it.len()).sum())?;
+    let bindings = tensors.len() + unpadding.iter().len();
     let sink =
         ToHeadsLaunch::new(tensors.iter().map(|it| it.argument()).collect(), rows.argument(), unpadding.into(), sizes);
-    Ok(SinkArg { sink, stored: tensors[0].element.stored(), width, pitch, address })
+    Ok(SinkArg { sink, stored: tensors[0].element.stored(), width, pitch, address, bindings })
 }
 
 #[cube]

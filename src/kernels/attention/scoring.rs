@@ -5,8 +5,8 @@ use cubecl::prelude::*;
 use super::matrices::{Matrices, Plain, matrices};
 use super::sequences::{Sequences, Window};
 use super::{Attention, Heads};
-use crate::kernels::dropout::{Dropout, DropoutMask};
-use crate::tile::{Axis, AxisMap, Optional, Single, scaled_exp, words};
+use crate::kernels::dropout::DropoutMask;
+use crate::tile::{Arena, Axis, AxisMap, Optional, Single, WordInput, scaled_exp};
 
 define_scalar!(pub Flag);
 
@@ -23,7 +23,7 @@ pub struct Scoring {
     softcap: Optional<f32>,
     bias: Optional<Matrices<Plain, Single>>,
     masks: Sequence<Mask>,
-    spans: Optional<Box<[u32]>>,
+    spans: Optional<WordInput>,
     sequences: Sequences,
     dropout: Optional<DropoutMask>,
     /// No score that a mask hides is greater.
@@ -45,21 +45,21 @@ pub struct Scoring {
 }
 
 impl Attention {
-    pub(super) fn scoring(&self, inline_ptx: bool) -> ScoringLaunch {
+    pub(super) fn scoring(&self, arena: &Arena, inline_ptx: bool) -> ScoringLaunch {
         let (scores, extents) = (&self.scores, &self.extents);
         let by_score = |tensor: &Heads| extents.by_query(tensor.strides, extents.keys);
         ScoringLaunch::new(
             scores.scale,
             scores.softcap.into(),
-            scores.bias.as_ref().map(|bias| matrices(&(bias, by_score(bias)), 1)).into(),
+            scores.bias.as_ref().map(|bias| matrices(&(bias, by_score(bias)), 1, arena)).into(),
             scores
                 .masks
                 .iter()
-                .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1), *fill))
+                .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1, arena), *fill))
                 .collect(),
-            scores.spans.as_ref().map(words).into(),
-            self.sequences(),
-            scores.dropout.as_ref().map(Dropout::argument).into(),
+            scores.spans.as_ref().map(|it| arena.words(it)).into(),
+            self.sequences(arena),
+            scores.dropout.as_ref().map(|it| it.argument(arena)).into(),
             scores
                 .masks
                 .iter()
@@ -131,8 +131,8 @@ impl Scoring {
         let (start, rows) = (window.start, window.rows);
         if comptime![self.spans.is_some] {
             let (spans, at) = (self.spans.value.as_ref().unwrap(), batch / self.key_heads * 2);
-            let diagonal = min(spans[at + 1] as usize, self.keys + self.queries);
-            Span { batch, start, rows, keys: min(spans[at] as usize, self.keys), diagonal }
+            let diagonal = min(spans.at(at + 1) as usize, self.keys + self.queries);
+            Span { batch, start, rows, keys: min(spans.at(at) as usize, self.keys), diagonal }
         } else {
             Span { batch, start, rows, keys: self.keys_of(batch).rows, diagonal: self.keys }
         }

@@ -3,17 +3,17 @@
 use cubecl::prelude::*;
 
 use super::Attention;
-use crate::tile::{Optional, ReadOnly, words};
+use crate::tile::{Arena, Optional, WordInput};
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Sequences {
-    pub offsets: Optional<ReadOnly<Box<[u32]>>>,
+    pub offsets: Optional<WordInput>,
     key_heads: usize,
 }
 
 impl Attention {
-    pub(super) fn sequences(&self) -> SequencesLaunch {
-        SequencesLaunch::new(self.scores.offsets.as_ref().map(words).into(), self.extents.key_heads)
+    pub(super) fn sequences(&self, arena: &Arena) -> SequencesLaunch {
+        SequencesLaunch::new(self.scores.offsets.as_ref().map(|it| arena.words(it)).into(), self.extents.key_heads)
     }
 }
 
@@ -32,8 +32,12 @@ impl Sequences {
     /// In a padded batch it has `rows`, and a position has `group` of them.
     pub fn window(&self, batch: usize, rows: usize, group: usize) -> Window {
         if comptime![self.offsets.is_some] {
-            let (offsets, at) = (&self.offsets.value.as_ref().unwrap().inner, batch / self.key_heads);
-            Window { batch, start: offsets[at] as usize, rows: (offsets[at + 1] - offsets[at]) as usize * group }
+            let (offsets, at) = (self.offsets.value.as_ref().unwrap(), batch / self.key_heads);
+            Window {
+                batch,
+                start: offsets.at(at) as usize,
+                rows: (offsets.at(at + 1) - offsets.at(at)) as usize * group,
+            }
         } else {
             Window { batch, start: 0usize, rows }
         }

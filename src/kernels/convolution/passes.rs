@@ -144,11 +144,16 @@ impl Convolution {
             };
             let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
             let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
-            launch.store(group.sink::<Scatter<Activate>>(most, &executor.hardware, |width| {
-                let (bias, lines) = (Bias::argument(bias), result.columns / width);
-                let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
-                ScatterLaunch::new(biased, cells.argument(), *start)
-            })?)?;
+            launch.store(group.sink::<Scatter<Activate>>(
+                most,
+                1 + bias.iter().len(),
+                &executor.hardware,
+                |width| {
+                    let (bias, lines) = (Bias::argument(bias), result.columns / width);
+                    let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
+                    ScatterLaunch::new(biased, cells.argument(), *start)
+                },
+            )?)?;
             leave_out_padding(executor, product, result, (cells, *start), bias)?;
         }
         Ok(())

@@ -58,6 +58,10 @@ impl<U: Kernel> Producer for Launch<'_, U> {
         self.0.plan.partitioning.n.run(self.0.plan.partitioning.width)
     }
 
+    fn bindings(&self) -> usize {
+        self.1.operands.iter().map(|it| it.bindings(&self.0.executor.hardware)).sum()
+    }
+
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Self(Launcher { executor, plan, grid, .. }, Contraction { roles, operands, space, .. }) = self;
         let (p, element, units) = (plan.partitioning, operands[0].element.stored(), plan.units(&executor.hardware));

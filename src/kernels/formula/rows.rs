@@ -8,8 +8,8 @@ use super::{Access, Evaluator, Formula, Port};
 use crate::kernels::dropout::{Dropout, DropoutMask};
 use crate::kernels::reduce::add_terms;
 use crate::tile::{
-    Combiner, Element, Finish, Lanes, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal, Spot, Terms,
-    are_nan,
+    Arena, Combiner, Element, Finish, Lanes, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal, Spot,
+    Terms, are_nan,
 };
 
 /// What a [`Node::Read`](super::Node::Read) is.
@@ -55,48 +55,89 @@ impl RowProgram {
 
     /// Whether it writes anything for each term. Where it reduces nothing, a sweep writes all.
     pub fn sweeps(&self) -> bool {
-        self.writes(true).next().is_some()
+        (0..self.outputs.len()).any(|port| self.is_swept(port))
     }
 
-    /// The buffers that a launch binds, with one for a split's partial states.
-    pub fn bindings(&self) -> usize {
-        let nodes = |sweeping| self.writes(sweeping).map(|it| it.1).collect();
-        let passes: [Vec<usize>; 3] = [self.terms().to_vec(), nodes(false), nodes(true)];
-        let read = passes.iter().map(|it| self.ports_under(it).len() + usize::from(self.dropout.is_some()));
-        read.sum::<usize>() + self.outputs.len() + usize::from(self.reduced.is_some())
+    /// Whether it can run where a launch binds at `most` this many buffers.
+    pub fn fits(&self, most: usize) -> bool {
+        let alone = |port| self.bindings_to_write(&[port]) <= most;
+        self.bindings_to_read(self.terms()) < most && (0..self.outputs.len()).all(alone)
     }
 
-    /// There is a buffer for each output.
+    /// There is a buffer for each output. If one launch cannot bind all, the states go through memory, and further launches
+    /// each write as many outputs as they can.
     pub fn run(&self, launch: &ReductionLaunch<'_>, outputs: &[Handle]) -> Result<(), Refusal> {
-        let along_k = launch.reduction.along_k;
-        let results = |sweeping: bool| {
-            let (ports, nodes): (Vec<usize>, Vec<usize>) = self.writes(sweeping).map(|it| (it.0.port, it.1)).unzip();
-            let own: Vec<usize> = (0..outputs.len()).filter(|it| ports.contains(it)).collect();
+        let (along_k, all) = (launch.reduction.along_k, Vec::from_iter(0..outputs.len()));
+        let results = |among: &[usize], sweeping: bool| {
+            let own: Vec<usize> = among.iter().copied().filter(|it| self.is_swept(*it) == sweeping).collect();
             let ports = own.iter().map(|&nth| self.outputs[nth].argument(&outputs[nth], along_k)).collect();
-            let cells = self.writes(sweeping).map(|(access, _)| access.among(&own)).collect();
+            let cells = self.writes_to(&own).map(|(access, _)| access.among(&own)).collect();
+            let nodes = self.writes_to(&own).map(|it| it.1).collect();
             ResultsLaunch::new(self.values(nodes, along_k), ports, cells, along_k)
         };
-        match (&self.reduced, self.sweeps()) {
-            (None, _) => launch.run::<(), (), Results>((), (), results(true)),
-            (Some((_, terms)), true) => launch.run::<Values, Results, Results>(
-                self.values(terms.clone(), along_k),
-                results(false),
-                results(true),
-            ),
-            (Some((_, terms)), false) => {
-                launch.run::<Values, Results, ()>(self.values(terms.clone(), along_k), results(false), ())
+        let terms = || self.values(self.terms().to_vec(), along_k);
+        let groups = self.output_groups(launch.max_bindings());
+        if self.reduced.is_none() {
+            return groups.iter().try_for_each(|it| launch.run::<(), (), Results>((), (), results(it, true)));
+        }
+        // A launch that reads the terms reads no states.
+        if self.bindings_to_read(self.terms()) + self.bindings_to_write(&all) - 1 <= launch.max_bindings()
+            && groups.len() == 1
+        {
+            return match self.sweeps() {
+                true => launch.run::<Values, Results, Results>(terms(), results(&all, false), results(&all, true)),
+                false => launch.run::<Values, Results, ()>(terms(), results(&all, false), ()),
+            };
+        }
+        let states = launch.keep_states::<Values>(terms())?;
+        groups.iter().try_for_each(|it| match it.iter().any(|port| self.is_swept(*port)) {
+            true => launch.finish_states::<Results, Results>(&states, results(it, false), results(it, true)),
+            false => launch.finish_states::<Results, ()>(&states, results(it, false), ()),
+        })
+    }
+
+    /// The outputs in runs that one launch can write.
+    fn output_groups(&self, most: usize) -> Vec<Vec<usize>> {
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for port in 0..self.outputs.len() {
+            match groups.last_mut().filter(|it| self.bindings_to_write(&[it, &[port][..]].concat()) <= most) {
+                Some(group) => group.push(port),
+                None => groups.push(vec![port]),
             }
         }
+        groups
+    }
+
+    /// Those of a launch that finishes rows from their states. Each pass binds what it reads.
+    fn bindings_to_write(&self, ports: &[usize]) -> usize {
+        let nodes =
+            |sweeping| self.writes_to(ports).filter(|it| self.is_swept(it.0.port) == sweeping).map(|it| it.1).collect();
+        let passes: [Vec<usize>; 2] = [nodes(false), nodes(true)];
+        passes.iter().map(|it| self.bindings_to_read(it)).sum::<usize>()
+            + ports.len()
+            + usize::from(self.reduced.is_some())
+    }
+
+    fn bindings_to_read(&self, nodes: &[usize]) -> usize {
+        self.ports_under(nodes).len() + self.dropout_under(nodes).iter().len()
     }
 
     fn terms(&self) -> &[usize] {
         self.reduced.as_ref().map_or(&[], |it| &it.1)
     }
 
-    /// Those of the sweep, or the others.
-    fn writes(&self, sweeping: bool) -> impl Iterator<Item = &(Access, usize)> {
-        let is_swept = |it: &Access| self.reduced.is_none() || self.outputs[it.port].varies_along_k();
-        self.writes.iter().filter(move |it| is_swept(&it.0) == sweeping)
+    /// Otherwise the output is written once for each row.
+    fn is_swept(&self, port: usize) -> bool {
+        self.reduced.is_none() || self.outputs[port].varies_along_k()
+    }
+
+    fn writes_to(&self, ports: &[usize]) -> impl Iterator<Item = &(Access, usize)> {
+        self.writes.iter().filter(|it| ports.contains(&it.0.port))
+    }
+
+    fn dropout_under(&self, nodes: &[usize]) -> Option<&Dropout> {
+        let read = self.reads.iter().position(|it| *it == Read::Dropout)?;
+        self.dropout.as_ref().filter(|_| self.formula.needs(nodes.iter().copied(), read))
     }
 
     fn accesses(&self) -> impl Iterator<Item = (usize, Access)> {
@@ -123,7 +164,7 @@ impl RowProgram {
         };
         ValuesLaunch::new(
             own.iter().map(|&nth| self.inputs[nth].0.argument(&self.inputs[nth].1, along_k)).collect(),
-            self.dropout.as_ref().filter(|_| !nodes.is_empty()).map(Dropout::argument).into(),
+            self.dropout_under(&nodes).map(|it| it.argument(&Arena::default())).into(),
             self.reads.iter().map(cell).collect(),
             self.formula.argument(nodes.iter().copied().max().unwrap_or(0)),
             nodes,

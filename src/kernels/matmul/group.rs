@@ -73,6 +73,10 @@ impl Producer for GroupLaunch<'_> {
         self.lead.width()
     }
 
+    fn bindings(&self) -> usize {
+        self.group.members.iter().map(|it| it.bindings(&self.launcher().executor.hardware)).sum()
+    }
+
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let (Launcher { executor, grid, .. }, Group { members, in_turn, .. }) = (self.launcher(), self.group);
         let (plan, hardware, [left, right, _]) = (&self.lead.kernel, &executor.hardware, self.lead.widths);

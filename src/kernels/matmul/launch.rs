@@ -4,8 +4,8 @@ use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product, tile_quantized_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Executor, FactorsLaunch, Instruction, LANES, Launcher, Load, OptionalLaunch, OutputLaunch, Plan, Planes,
-    Producer, QuantizedFactorsLaunch, Refusal, Ring, Scratch, Sink, launch,
+    Class, Executor, FactorsLaunch, Hardware, Instruction, LANES, Launcher, Load, OptionalLaunch, OutputLaunch, Plan,
+    Planes, Producer, QuantizedFactorsLaunch, Refusal, Ring, Scratch, Sink, launch,
 };
 use crate::tune::Tunable;
 
@@ -80,7 +80,7 @@ impl<'a> Launch<'a> {
     ) -> Option<QuantizedFactorsLaunch<A, S, L>> {
         let (plan, hardware, [left, right, _]) = (&self.kernel, &self.launcher.executor.hardware, self.widths);
         let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right, hardware);
-        let codes = quantization.as_ref()?.argument(rhs, product.codes_in_line(plan)?, shape);
+        let codes = quantization.as_ref()?.argument(rhs, product.codes_in_line(plan)?, shape, hardware);
         Some(QuantizedFactorsLaunch::new(lhs.argument(plan.partitioning.m, plan, left, hardware), codes))
     }
 
@@ -103,6 +103,12 @@ impl<'a> Launch<'a> {
 }
 
 impl Product {
+    /// The buffers that a kernel reads it from, at most.
+    pub fn bindings(&self, hardware: &Hardware) -> usize {
+        let scales = self.quantization.as_ref().map_or(0, |it| 1 + it.global.iter().len());
+        self.lhs.bindings(hardware) + self.rhs.bindings(hardware) + scales + self.grouping.iter().len()
+    }
+
     pub(super) fn index_range(&self) -> usize {
         self.lhs.index_range().max(self.rhs.index_range()).max(self.space.k)
     }
@@ -170,6 +176,10 @@ impl Producer for Launch<'_> {
 
     fn width(&self) -> usize {
         self.widths[2]
+    }
+
+    fn bindings(&self) -> usize {
+        self.product.bindings(&self.launcher.executor.hardware)
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::{Launch, Product, Strided};
 use crate::testing::{for_each_sample, guards, random_element, random_matrices, random_plan, read_rows};
-use crate::tile::{Axis, Destination, Element, Executor, Producer, Quantization, Scheme};
+use crate::tile::{Axis, Destination, Element, Executor, Producer, Quantization, Scheme, scale_value};
 use crate::tune::Tunable;
 
 const VALUES: [QuantValue; 6] =
@@ -31,7 +31,9 @@ fn assert_random_plan_is_right(
     let element = Some(random_element(random)).filter(|it| hardware.elements.contains(it)).unwrap_or(Element::F32);
     let value = VALUES[if sample % 3 == 2 { random.usize(2..VALUES.len()) } else { sample % 3 }];
     let block = random.choice([None, Some([32, 1]), Some([1, 32]), Some([1, 48]), Some([4, 8]), Some([3, 5])]).unwrap();
-    let scale = random.choice([ScaleDtype::F32, ScaleDtype::F16, ScaleDtype::UE8M0, ScaleDtype::UE4M3]).unwrap();
+    let scale = random
+        .choice([ScaleDtype::F32, ScaleDtype::F16, ScaleDtype::BF16, ScaleDtype::UE8M0, ScaleDtype::UE4M3])
+        .unwrap();
     let (scheme, along_k) = (Scheme { value, block, scale }, random.bool());
     let [batch, m, mut n, mut k] = [2, random.choice([2, 40]).unwrap(), 90, 300].map(|most| random.usize(1..=most));
     let packed = if along_k { &mut k } else { &mut n };
@@ -51,7 +53,9 @@ fn assert_random_plan_is_right(
     let stored = match scale {
         ScaleDtype::UE8M0 => scales.iter().map(|it| (it.to_bits() >> 23) as u8).collect(),
         ScaleDtype::UE4M3 => scales.iter().map(|it| e4m3::from_f32(*it).to_bits()).collect(),
-        _ => if scale == ScaleDtype::F16 { Element::F16 } else { Element::F32 }.encode(scales.iter().copied()),
+        ScaleDtype::F16 => Element::F16.encode(scales.iter().copied()),
+        ScaleDtype::BF16 => Element::Bf16.encode(scales.iter().copied()),
+        ScaleDtype::F32 => Element::F32.encode(scales.iter().copied()),
     };
     let global = random.bool().then_some(0.5f32);
     let quantization = Quantization {
@@ -113,6 +117,30 @@ fn every_code_in_every_place_has_the_hosts_value() {
                 actual == expected || (actual.is_nan() && expected.is_nan()),
                 "{value:?} at {at}: {actual} for {expected}"
             );
+        }
+    }
+}
+
+#[cube(launch)]
+fn decode_each_scale(values: &mut [f32], #[comptime] dtype: ScaleDtype) {
+    values[ABSOLUTE_POS] = scale_value::<u32>(ABSOLUTE_POS as u32, dtype, true);
+}
+
+#[test]
+fn every_half_scale_that_is_cut_from_a_word_has_the_hosts_value() {
+    let client = crate::testing::client();
+    let hosts: [fn(u16) -> f32; 2] = [|it| half::f16::from_bits(it).to_f32(), |it| half::bf16::from_bits(it).to_f32()];
+    for (dtype, host) in [ScaleDtype::F16, ScaleDtype::BF16].into_iter().zip(hosts) {
+        let buffer = client.empty(4 << 16);
+        decode_each_scale::launch(
+            &client,
+            CubeCount::new_1d(256),
+            CubeDim::new_1d(256),
+            crate::tile::words(&buffer),
+            dtype,
+        );
+        for (bits, actual) in (0..=u16::MAX).zip(crate::testing::read(&client, &buffer)) {
+            assert!(actual == host(bits) || (actual.is_nan() && host(bits).is_nan()), "{dtype:?} {bits:#x}: {actual}");
         }
     }
 }

@@ -22,7 +22,7 @@ impl Accumulator {
     }
 
     pub fn into_sink(self, most: usize, hardware: &Hardware) -> Result<SinkArg<AtomicAdd>, Refusal> {
-        self.0.sink(most.min(hardware.atomic_lanes), hardware, |_| AtomicAddLaunch::new(self.0.argument()))
+        self.0.sink(most.min(hardware.atomic_lanes), 1, hardware, |_| AtomicAddLaunch::new(self.0.argument()))
     }
 }
 

@@ -31,23 +31,26 @@ pub struct SinkArg<K: Sink> {
     pub pitch: usize,
     /// The narrowest index type that reaches all of the sink's buffers.
     pub address: AddressType,
+    pub bindings: usize,
 }
 
 impl Rows {
-    /// A sink that writes these rows in lines of at most `most`. `sink` is told their width.
+    /// A sink that writes these rows in lines of at most `most`, and binds this many buffers. `sink` is told the lines'
+    /// width.
     pub fn sink<K: Sink>(
         &self,
         most: usize,
+        bindings: usize,
         hardware: &Hardware,
         sink: impl FnOnce(usize) -> K::RuntimeArg,
     ) -> Result<SinkArg<K>, Refusal> {
         let (address, width) = (hardware.address_type(self.len())?, self.width(most));
-        Ok(SinkArg { sink: sink(width), stored: self.element.stored(), width, pitch: self.pitch, address })
+        Ok(SinkArg { sink: sink(width), stored: self.element.stored(), width, pitch: self.pitch, address, bindings })
     }
 
     /// A sink that replaces each cell, or with `add` adds to it, in lines of at most `most`.
     pub fn store(&self, add: bool, most: usize, hardware: &Hardware) -> Result<SinkArg<Store>, Refusal> {
-        self.sink(most, hardware, |_| StoreLaunch::new(self.argument(), add))
+        self.sink(most, 1, hardware, |_| StoreLaunch::new(self.argument(), add))
     }
 }
 

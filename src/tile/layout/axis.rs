@@ -43,7 +43,7 @@ impl Axis {
         for outer in dimensions.into_iter().rev().map(Into::into).filter(|it: &Carrier| it.extent != 1) {
             match carriers.last_mut() {
                 Some(inner) if inner.is_plain() && outer.is_plain() && inner.extent * inner.stride == outer.stride => {
-                    inner.extent *= outer.extent;
+                    inner.extent = inner.extent.saturating_mul(outer.extent);
                 }
                 _ => carriers.push(outer),
             }
@@ -57,7 +57,7 @@ impl Axis {
     }
 
     pub fn extent(&self) -> usize {
-        self.carriers.iter().map(|it| it.extent).product()
+        self.carriers.iter().fold(1, |all, it| all.saturating_mul(it.extent))
     }
 
     /// The distance between neighbouring coordinates, if it is the same everywhere.

@@ -1,4 +1,4 @@
-//! The values of codes and of one-byte scales, from their bits. No device needs a type for them.
+//! The values of codes and of narrow scales, from their bits. No device needs a type for them.
 
 use cubecl::prelude::*;
 use cubecl::quant::scheme::{QuantValue, ScaleDtype};
@@ -9,7 +9,7 @@ pub fn code_value(word: u32, ones: u32, #[comptime] nth: usize, #[comptime] valu
     let bits = comptime![value.size_bits() as u32];
     let position = comptime![nth as u32 * bits];
     if comptime![matches!(value, QuantValue::E4M3 | QuantValue::E5M2 | QuantValue::E2M1)] {
-        small_float(word >> position, value)
+        small_float(word >> position, comptime![SmallFloat::of(value)])
     } else if comptime![position < 16] {
         integer(word, ones, position, bits)
     } else {
@@ -27,37 +27,52 @@ fn integer(word: u32, ones: u32, #[comptime] position: u32, #[comptime] bits: u3
 
 /// From the lowest bits of `code`. Subnormals are worked out, since a device may flush f32's own.
 #[cube]
-fn small_float(code: u32, #[comptime] value: QuantValue) -> f32 {
-    let exponent = comptime![exponent_bits(value)];
-    let fraction = comptime![value.size_bits() as u32 - 1 - exponent];
+fn small_float(code: u32, #[comptime] format: SmallFloat) -> f32 {
+    let (exponent, fraction) = (comptime![format.exponent], comptime![format.fraction]);
     let (bias, all) = (comptime![(1u32 << (exponent - 1)) - 1], comptime![(1u32 << (exponent + fraction)) - 1]);
     let size = code & all;
     let subnormal = f32::cast_from(size) * comptime![0.5f32.powi((bias + fraction - 1) as i32)];
     let normal = (size << comptime![23 - fraction]) + comptime![(127 - bias) << 23];
     let mut bits = select(size >> fraction == 0, u32::reinterpret(subnormal), normal);
-    if comptime![value != QuantValue::E2M1] {
-        let first_special = comptime![if value == QuantValue::E5M2 { all >> fraction << fraction } else { all }];
+    if comptime![format.specials > 0] {
+        let first_special = comptime![all + 1 - format.specials];
         bits |= select(size >= first_special, comptime![f32::INFINITY.to_bits()].runtime(), 0u32);
     }
     f32::reinterpret(bits | (code >> comptime![exponent + fraction] << 31))
 }
 
-fn exponent_bits(value: QuantValue) -> u32 {
-    match value {
-        QuantValue::E5M2 => 5,
-        QuantValue::E4M3 => 4,
-        _ => 2,
+/// The bits of each field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct SmallFloat {
+    exponent: u32,
+    fraction: u32,
+    /// This many of the greatest sizes are infinity or NaN.
+    specials: u32,
+}
+
+impl SmallFloat {
+    fn of(value: QuantValue) -> Self {
+        match value {
+            QuantValue::E5M2 => Self { exponent: 5, fraction: 2, specials: 4 },
+            QuantValue::E4M3 => Self { exponent: 4, fraction: 3, specials: 1 },
+            _ => Self { exponent: 2, fraction: 1, specials: 0 },
+        }
     }
 }
 
+/// With `is_bits`, a scale of two bytes is an integer that holds them.
 #[cube]
-pub fn scale_value<E: Numeric>(stored: E, #[comptime] dtype: ScaleDtype) -> f32 {
+pub fn scale_value<E: Numeric>(stored: E, #[comptime] dtype: ScaleDtype, #[comptime] is_bits: bool) -> f32 {
     if comptime![dtype == ScaleDtype::UE4M3] {
-        small_float(u32::cast_from(stored), QuantValue::E4M3)
+        small_float(u32::cast_from(stored), comptime![SmallFloat::of(QuantValue::E4M3)])
     } else if comptime![dtype == ScaleDtype::UE8M0] {
         // The lowest code is half the smallest normal number, and the highest is NaN.
         let code = u32::cast_from(stored);
         f32::reinterpret(code << 23 | u32::cast_from(code == 0 || code == 255) << 22)
+    } else if comptime![is_bits && dtype == ScaleDtype::F16] {
+        small_float(u32::cast_from(stored), comptime![SmallFloat { exponent: 5, fraction: 10, specials: 1 << 10 }])
+    } else if is_bits {
+        f32::reinterpret(u32::cast_from(stored) << 16)
     } else {
         f32::cast_from(stored)
     }

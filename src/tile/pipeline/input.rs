@@ -25,6 +25,12 @@ impl Operand {
         }
     }
 
+    /// The buffers that its [argument](Self::argument) binds, at most.
+    pub fn bindings(&self, hardware: &Hardware) -> usize {
+        let gathers = self.indirection.as_ref().is_some_and(|it| it.gather.is_some());
+        1 + usize::from(hardware.loads_pairs(self.element, 2)) + usize::from(gathers)
+    }
+
     pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize, hardware: &Hardware) -> StageShape {
         let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
         let holds_bits = plan.carrier(self.staged(), hardware) != self.staged().stored();

@@ -1,11 +1,12 @@
 //! A quantized operand on the device.
 
+use cubecl::ir::UIntKind;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::{code_value, scale_value};
 use crate::tile::layout::{Axis, AxisMap, Format, Operand, Optional, Quantization, Scheme};
-use crate::tile::plan::StageShape;
+use crate::tile::plan::{Hardware, StageShape};
 
 define_scalar!(pub Scale);
 define_size!(pub Words);
@@ -15,12 +16,13 @@ pub type CodeLine = Vector<u32, Words>;
 
 impl Quantization {
     /// The kernel argument, in lines of [`Self::line`] codes.
-    pub fn argument(&self, operand: &Operand, codes: usize, shape: StageShape) -> QuantizedLaunch {
+    pub fn argument(&self, operand: &Operand, codes: usize, shape: StageShape, hardware: &Hardware) -> QuantizedLaunch {
         // SAFETY: each length is its buffer's own.
         let whole = |buffer: &Handle, bytes: usize| unsafe {
             BufferArg::from_raw_parts(buffer.clone(), buffer.size_in_used() as usize / bytes)
         };
-        let (projection, stored) = (&operand.projection, self.scheme.scale_stored());
+        let (projection, in_words) = (&operand.projection, !hardware.stores_scales(self.scheme.scale));
+        let stored = if in_words { ElemType::UInt(UIntKind::U32) } else { self.scheme.scale_stored() };
         QuantizedLaunch::new(
             (stored, codes / self.scheme.per_word()),
             whole(&operand.buffer, 4),
@@ -36,6 +38,7 @@ impl Quantization {
             (1 << self.scheme.bits()) - 1,
             self.scheme,
             shape,
+            in_words,
         )
     }
 }
@@ -63,6 +66,9 @@ pub struct Quantized {
     /// Its stage's, if it has one. Codes are packed along the axis that the stage's lines run along.
     #[cube(comptime)]
     pub shape: StageShape,
+    /// Whether the device lacks the scales' type, so that they are cut from words.
+    #[cube(comptime)]
+    scales_in_words: bool,
 }
 
 #[cube]
@@ -103,14 +109,24 @@ impl Quantized {
     pub fn stored_scale(&self, origin: usize, k: usize, #[comptime] edge: bool) -> Scale {
         if comptime![self.scheme.block.is_some()] {
             let within = if edge { min(k, self.terms - 1) } else { k };
-            self.scales[origin + within / comptime![self.scheme.block.unwrap()[1]] * self.scales_k_stride]
+            self.nth_scale(origin + within / comptime![self.scheme.block.unwrap()[1]] * self.scales_k_stride)
         } else {
-            self.scales[0]
+            self.nth_scale(0usize)
+        }
+    }
+
+    fn nth_scale(&self, nth: usize) -> Scale {
+        if comptime![self.scales_in_words] {
+            let bits = comptime![8 * self.scheme.scale_stored().size()];
+            let word = u32::cast_from(self.scales[nth / comptime![32 / bits]]);
+            Scale::cast_from((word >> (nth % comptime![32 / bits] * bits) as u32) & comptime![(1u32 << bits) - 1])
+        } else {
+            self.scales[nth]
         }
     }
 
     pub fn scale(&self, stored: Scale, k: usize, #[comptime] edge: bool) -> f32 {
-        let mut scale = scale_value::<Scale>(stored, self.scheme.scale);
+        let mut scale = scale_value::<Scale>(stored, self.scheme.scale, self.scales_in_words);
         #[comptime]
         if let ComptimeOption::Some(global) = &self.global.value {
             scale *= global[0];

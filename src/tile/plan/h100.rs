@@ -27,6 +27,7 @@ impl Hardware {
             shared_bytes: 227 << 10,
             max_grid: [i32::MAX as usize, 65_535, 65_535],
             max_buffer_bytes: 20 << 30,
+            max_bindings: 1024,
             max_vector: usize::MAX,
             narrow_range: i32::MAX as usize,
             wide_addresses: true,
@@ -36,6 +37,7 @@ impl Hardware {
             copy_async: is_cpp,
             tma: is_cpp,
             elements: Element::ALL.to_vec(),
+            stores_bytes: true,
             fragments: vec![(Element::F32, [16, 16, 8]), (Element::F16, [16, 16, 16]), (Element::Bf16, [16, 16, 16])],
             tf32: true,
             mma: Element::ALL.to_vec(),
@@ -49,18 +51,30 @@ impl Hardware {
     /// This device, planned for as an H100, whose instructions and shared memory it emulates. Buffers, vectors,
     /// atomics and the grid stay its own.
     pub fn emulating_h100(self, compiler: CudaCompiler) -> Self {
-        let Self { name, max_units, max_grid, max_buffer_bytes, max_vector, wide_addresses, .. } = self;
+        let Self {
+            name,
+            max_units,
+            max_grid,
+            max_buffer_bytes,
+            max_bindings,
+            max_vector,
+            wide_addresses,
+            stores_bytes,
+            ..
+        } = self;
         let Self { atomic_lanes, device_scope, elements, fragments, fixed_plane, plane_sync, shuffle_width, .. } = self;
         Self {
             name: format!("an H100 emulated on {name}"),
             max_units,
             max_grid,
             max_buffer_bytes,
+            max_bindings,
             max_vector,
             wide_addresses,
             atomic_lanes,
             device_scope,
             elements,
+            stores_bytes,
             fragments,
             fixed_plane,
             plane_sync,

@@ -1,5 +1,7 @@
+use cubecl::ir::UIntKind;
 use cubecl::ir::features::{AtomicUsage, MmaConfig, Plane, Tma, TypeUsage};
 use cubecl::prelude::*;
+use cubecl::quant::scheme::ScaleDtype;
 
 use super::{Instruction, Refusal, Space};
 use crate::tile::layout::Element;
@@ -9,6 +11,9 @@ pub const LINE_BYTES: usize = 16;
 /// Stands in where an API reports no multiprocessor count and no probe may run. Too many costs a few spare splits,
 /// whereas too few would leave a large card idle.
 const ASSUMED_MULTIPROCESSORS: usize = 96;
+
+/// Enough for any kernel with each operand bound twice.
+const PLENTY_OF_BINDINGS: usize = 16;
 
 /// Of 256, and of Apple's 128. The compiler takes the rest for addresses.
 pub(super) const REGISTERS: usize = 232;
@@ -55,6 +60,8 @@ pub struct Hardware {
     pub shared_bytes: usize,
     pub max_grid: [usize; 3],
     pub max_buffer_bytes: usize,
+    /// The buffers that a kernel may bind, besides the one for its scalars.
+    pub max_bindings: usize,
     pub max_vector: usize,
     /// The most elements that 32-bit indices reach, with room for a tile's overhang.
     pub narrow_range: usize,
@@ -67,6 +74,7 @@ pub struct Hardware {
     pub copy_async: bool,
     pub tma: bool,
     pub elements: Vec<Element>,
+    pub stores_bytes: bool,
     /// The `[m, n, k]` of each type's opaque fragments with f32 sums.
     pub fragments: Vec<(Element, [usize; 3])>,
     /// Whether fragments take f32 as tf32, and not as it is.
@@ -131,7 +139,10 @@ impl Hardware {
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
             max_grid: [x, y, z].map(|side| side as usize),
-            max_buffer_bytes: usize::try_from(properties.memory.max_page_size).unwrap_or(usize::MAX),
+            // With 32-bit addresses, a size that saturates must still be past the limit.
+            max_buffer_bytes: properties.memory.max_page_size.min(isize::MAX as u64) as usize,
+            // Metal itself has wgpu bind the buffers' lengths too.
+            max_bindings: hardware.max_bindings as usize - usize::from(is_apple && !cfg!(target_family = "wasm")),
             max_vector: hardware.max_vector_size,
             narrow_range: i32::MAX as usize,
             wide_addresses: features.supports_address(AddressType::U64),
@@ -142,6 +153,7 @@ impl Hardware {
             copy_async: features.copy_async,
             tma: features.tma.contains(Tma::Base),
             elements: Element::ALL.into_iter().filter(stores).collect(),
+            stores_bytes: features.type_usage(ElemType::UInt(UIntKind::U8)).contains(TypeUsage::Buffer),
             fragments: Element::ALL.into_iter().filter_map(fragment).collect(),
             tf32,
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
@@ -158,9 +170,18 @@ impl Hardware {
     }
 
     /// Whether lines of this width are loaded as words of two elements. A CPU's driver gathers each element of a vector
-    /// by itself, whatever its size.
+    /// by itself, whatever its size. That binds the buffer a second time.
     pub fn loads_pairs(&self, element: Element, width: usize) -> bool {
-        self.class == Class::Cpu && element == Element::F16 && width > 1
+        self.class == Class::Cpu && element == Element::F16 && width > 1 && self.max_bindings >= PLENTY_OF_BINDINGS
+    }
+
+    pub fn stores_scales(&self, scale: ScaleDtype) -> bool {
+        match scale {
+            ScaleDtype::F32 => true,
+            ScaleDtype::F16 => self.elements.contains(&Element::F16),
+            ScaleDtype::BF16 => self.elements.contains(&Element::Bf16) && !self.stand_ins,
+            ScaleDtype::UE8M0 | ScaleDtype::UE4M3 => self.stores_bytes,
+        }
     }
 
     /// Whether kernels may hold PTX as text, which only the compiler with asynchronous copies takes.

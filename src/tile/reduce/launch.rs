@@ -135,6 +135,26 @@ impl<'a> ReductionLaunch<'a> {
         self.launcher.split(self, Reading::<T>(terms), Finishing::<F, S>(finish, sweep, AddressType::U32), None)
     }
 
+    pub fn max_bindings(&self) -> usize {
+        self.launcher.executor.hardware.max_bindings
+    }
+
+    /// The first half of [`Self::run`], for passes that read more buffers than one launch can bind. No extent is 0.
+    pub fn keep_states<T: Pass>(&self, terms: T::RuntimeArg) -> Result<Partials, Refusal> {
+        let states = self.launcher.scratch(self.reduction.combiner.words(), self.launcher.grid.merge.parts());
+        Split::<_, Finishing<(), ()>>::store_partials(self, Reading::<T>(terms), &states).map(|()| states)
+    }
+
+    /// The second half, which may run several times.
+    pub fn finish_states<F: Finish, S: Pass>(
+        &self,
+        states: &Partials,
+        finish: F::RuntimeArg,
+        sweep: S::RuntimeArg,
+    ) -> Result<(), Refusal> {
+        Split::<Reading<()>, _>::merge_partials(self, states, Finishing::<F, S>(finish, sweep, AddressType::U32))
+    }
+
     fn writing<K: Sink>(&self, sink: SinkArg<K>, Totals { mean, marks }: Totals) -> Finishing<ToSink<K>, ()> {
         let Space { n: rows, k: terms, .. } = self.launcher.grid.space;
         let (format, divisor) = ((sink.stored, sink.width), mean.then_some(terms as f32));

@@ -24,6 +24,10 @@ pub struct Partials {
 pub trait Split<Terms, Results> {
     /// The 32-bit words in one cell's partial state. With none, splits have nothing to merge.
     fn state_words(&self) -> usize;
+    /// Whether the device can bind the terms together with the `results`.
+    fn fits_one_launch(&self, _results: &Results) -> bool {
+        true
+    }
     /// One launch that finishes every cell.
     fn run_whole(&self, terms: Terms, results: Results) -> Result<(), Refusal>;
     /// Only states that are plain sums are given an atomic plan.
@@ -57,7 +61,7 @@ impl<'a> Launcher<'a> {
         let mut grid = Grid::new(space, &plan);
         if ragged.axis == RaggedAxis::Terms {
             let split = Grid { space: *space, ..Grid::new(&Space { k: planned, ..*space }, &plan) };
-            let workspace = ragged.slots(&split).saturating_mul(space.m * space.n * size_of::<f32>());
+            let workspace = ragged.slots(&split).saturating_mul(space.m * space.n).saturating_mul(size_of::<f32>());
             let splits = split.merge != Merge::Whole && workspace <= executor.hardware.max_buffer_bytes;
             grid = if splits { split } else { Grid::new(space, &plan.with_merge(Merge::Whole)) };
         }
@@ -77,6 +81,13 @@ impl<'a> Launcher<'a> {
         })
     }
 
+    /// Room for states of this many `words`.
+    pub fn scratch(&self, words: usize, parts: usize) -> Partials {
+        let space = &self.grid.space;
+        let matrices = self.slotted().map_or(parts * space.batch, |it| it.slots(&self.grid));
+        Partials { words: self.executor.rows(words * matrices * space.m, space.n, Element::F32), parts }
+    }
+
     /// Runs `kernel` so that `results` get each finished value exactly once. If all that they do is to put plain sums
     /// in a tensor, that is the `target`: in f32 it is its own accumulator, which saves a pass.
     pub fn split<T, R>(
@@ -87,10 +98,7 @@ impl<'a> Launcher<'a> {
         target: Option<(&Rows, Destination)>,
     ) -> Result<(), Refusal> {
         let (executor, space, words) = (self.executor, &self.grid.space, kernel.state_words());
-        let scratch = |parts| {
-            let matrices = self.slotted().map_or(parts * space.batch, |it| it.slots(&self.grid));
-            Partials { words: executor.rows(words * matrices * space.m, space.n, Element::F32), parts }
-        };
+        let scratch = |parts| self.scratch(words, parts);
         let partials = match (self.grid.merge, target.filter(|(rows, _)| rows.element == Element::F32)) {
             _ if space.cells() == 0 => return Ok(()),
             _ if space.k == 0 => scratch(0),
@@ -105,8 +113,8 @@ impl<'a> Launcher<'a> {
                 kernel.add_partials(terms, Accumulator::zeroed(executor, sums.words.clone())?)?;
                 sums
             }
-            (Merge::Workspace(parts), _) if words > 0 => {
-                let workspace = scratch(parts);
+            (merge, _) if words > 0 && (matches!(merge, Merge::Workspace(_)) || !kernel.fits_one_launch(&results)) => {
+                let workspace = scratch(merge.parts());
                 kernel.store_partials(terms, &workspace)?;
                 workspace
             }

@@ -13,6 +13,8 @@ pub trait Producer: Sized {
     fn launcher(&self) -> &Launcher<'_>;
     /// The widest line that it can write.
     fn width(&self) -> usize;
+    /// The buffers that it binds besides its sink's.
+    fn bindings(&self) -> usize;
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
 
     /// Runs it so that `sink` gets each finished sum exactly once.
@@ -29,6 +31,10 @@ pub trait Producer: Sized {
 impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
     fn state_words(&self) -> usize {
         1
+    }
+
+    fn fits_one_launch(&self, sink: &SinkArg<K>) -> bool {
+        self.bindings() + sink.bindings <= self.launcher().executor.hardware.max_bindings
     }
 
     fn run_whole(&self, (): (), sink: SinkArg<K>) -> Result<(), Refusal> {

@@ -8,6 +8,7 @@ use burn_tile::ops::{self, Activation, LossOptions};
 
 use super::program::{Fate, Op, Pick, Program, Step};
 use crate::reference::Host;
+use crate::support::stores;
 use crate::twin::flat;
 
 /// An operand is clamped if it could pass this, so that every sum is exact, even in f16 or tf32.
@@ -82,7 +83,11 @@ impl Machine<'_> {
                 return self.at_an_offset(op, first.clamped().0, dim);
             }
             // A gradient need not be exact in f16.
-            Op::Half | Op::Round | Op::HalfSum | Op::HalfMatmul | Op::CastMatmul if self.backward => first,
+            Op::Half | Op::Round | Op::HalfSum | Op::HalfMatmul | Op::CastMatmul
+                if self.backward || !stores(DType::F16) =>
+            {
+                first
+            }
             Op::HalfSum => {
                 // Terms that f16 holds, whose sum it rounds.
                 let terms = (first.clamped().0 * 227.0).cast(DType::F16);

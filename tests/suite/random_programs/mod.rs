@@ -37,6 +37,12 @@ fn under_auto() {
     assert_random_graphs_match(&[]);
 }
 
+#[cfg(feature = "wgpu")]
+#[test]
+fn at_webgpus_limits() {
+    assert_random_graphs_match(crate::process::WEBGPU);
+}
+
 fn assert_random_graphs_match(mode: Variables<'_>) {
     as_child(|role| {
         burn_tile::install().unwrap();

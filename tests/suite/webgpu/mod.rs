@@ -10,10 +10,8 @@ use burn::prelude::*;
 use cubecl::future::block_on;
 use families::FAMILIES;
 
-use crate::process::{Variables, WEBGPU_LIMITS, installed};
+use crate::process::{WEBGPU, installed};
 use crate::support::client;
-
-const WEBGPU: Variables<'static> = &[("BURN_DEVICE", "wgpu"), (WEBGPU_LIMITS, "1"), ("BURN_TILE_TUNE", "off")];
 
 fn assert_families(families: &[families::Family]) {
     assert_eq!(client().properties().hardware.max_bindings, 7);

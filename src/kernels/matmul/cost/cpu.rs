@@ -65,7 +65,7 @@ fn loads(bucket: &Signature, plan: &Plan, nth: usize) -> Loads {
         let kept = if [p.n, p.m][nth].registers > 1 { elements as f64 } else { excess(elements, 128) };
         (0.6 * (excess(elements, 128) + kept), 4 * elements / if along_k { p.k } else { free }.run(p.width))
     } else {
-        let operand = bucket.footprint()[nth] * (bucket.space.k * bucket.element.bytes()) as f64;
+        let operand = bucket.footprint()[nth] * bucket.space.k as f64 * bucket.element.bytes() as f64;
         let in_pairs = plan.load == Load::Direct && bytes == 2 && if along_k { p.k } else { free }.run(p.width) > 1;
         let gathers = if in_pairs { elements / 2 } else { elements };
         (
