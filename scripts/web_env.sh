@@ -32,15 +32,17 @@ command -v python3 >/dev/null || missing "found no python3, which serves the pag
 has_target || { [[ ! -d $cache/web-rust ]] && rustup target add $target 2>/dev/null; } || from_conda ||
     missing "found no Rust for $target. Install rustup and run 'rustup target add $target', or install micromamba."
 
-# The program has to be of the library's version.
-version=$(sed -n '/^name = "wasm-bindgen"$/{n;s/version = "\(.*\)"/\1/p;}' "$root/Cargo.lock")
-bindgen=$cache/wasm-bindgen-$version/bin/wasm-bindgen
-[[ -x $bindgen ]] || cargo install --root "$cache/wasm-bindgen-$version" wasm-bindgen-cli --version "$version" --bin wasm-bindgen
-
 # Builds the page into a folder. Further arguments go to cargo.
 build_page() {
+    local version tools
+    # The program has to be of the library's version.
+    version=$(sed -n '/^name = "wasm-bindgen"$/{n;s/version = "\(.*\)"/\1/p;}' "$root/Cargo.lock")
+    tools=$cache/wasm-bindgen-$version
+    [[ -x $tools/bin/wasm-bindgen ]] || cargo install --root "$tools" wasm-bindgen-cli --version "$version" --bin wasm-bindgen
+
     cargo build --locked --manifest-path "$root/web/Cargo.toml" --target $target --profile web "${@:2}"
     mkdir -p "$1"
     cp "$root"/web/page/* "$1"
-    "$bindgen" --target web --no-typescript --remove-name-section --out-dir "$1/pkg" "$CARGO_TARGET_DIR/$target/web/burn_tile_web.wasm"
+    "$tools/bin/wasm-bindgen" --target web --no-typescript --remove-name-section --out-dir "$1/pkg" \
+        "$CARGO_TARGET_DIR/$target/web/burn_tile_web.wasm"
 }

@@ -27,7 +27,7 @@ pub(crate) const SELF_CHECK: &str = "self-check";
 pub enum Source {
     /// The cost model's pick, untimed.
     Model,
-    /// In a browser, the cost model's pick among the plans that need no self-check, while a better one's is running.
+    /// In a browser, the cost model's pick while a self-check or the count of processors is still running.
     Interim,
     /// Timed in this process.
     Tuned,

@@ -11,7 +11,7 @@ use super::{bias_row, checked_element, compute, dense_tensor, element, mixed_ele
 use crate::Reason;
 use crate::kernels::convolution::{Convolution, Geometry, Image, Part, SIDES};
 use crate::tile::{Refusal, Rows};
-use crate::tune::Tuner;
+use crate::tune::{self, Tuner};
 
 /// An input's gradient takes a launch for each remainder of the strides, and no more than this many.
 const MAX_PHASES: usize = 16;
@@ -45,7 +45,7 @@ impl Convolving<'_> {
             Ok(())
         };
         let inputs: Vec<_> = self.tensors().map(|it| &it.handle).collect();
-        let buffer = compute(tuner, &problem, &inputs, rivalled.then_some(&on_burn), |plan, result| {
+        let buffer = compute(tuner, &problem, &inputs, tune::rival(&on_burn).filter(|_| rivalled), |plan, result| {
             problem.run_biased(tuner, plan, result, bias.as_ref())
         })?;
         let shape = [&problem.shape[..2], &problem.shape[4 + SIDES - input.rank()..]].concat();

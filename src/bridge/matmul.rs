@@ -12,7 +12,7 @@ use super::quantized::{Weight, is_quantized};
 use super::{checked_element, dtype, element, record_unplanned, strided};
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
-use crate::tune::{Attempt, Tunable, Tuner};
+use crate::tune::{self, Attempt, Tunable, Tuner};
 use crate::{Config, Reason};
 
 /// The name of a product with a storage-tiled operand.
@@ -156,7 +156,7 @@ impl<'a> Matmul<'a> {
                 if self.product.operation == Product::PLAIN
                     && [self.lhs.dtype, self.rhs.dtype] == [dtype(self.product.result); 2] =>
             {
-                tuner.run(&self.product, config, Some(&on_burn), attempt)
+                tuner.run(&self.product, config, tune::rival(&on_burn), attempt)
             }
             Choice::Any | Choice::Tile => tuner.run(&self.product, config, None, attempt),
             Choice::Pinned(plan) => {

@@ -15,7 +15,7 @@ use super::{dense_tensor, element};
 use crate::Reason;
 use crate::kernels::reduce::{Reducer, Values, ValuesLaunch, Work};
 use crate::tile::{Element, MarksLaunch, Operand, ReductionLaunch, Refusal, RowReduction, Rows, Totals, View};
-use crate::tune::{Attempt, Tuner};
+use crate::tune::{self, Attempt, Tuner};
 
 pub struct Reduce<'a> {
     pub task: Task<'a>,
@@ -89,7 +89,11 @@ impl<'a> Reduce<'a> {
             self.on_burn((*tensor).clone());
             Ok(())
         };
-        self.task.run_as(&|launch, result| self.bare(launch, result), rivalled.then_some(&on_burn), execute)
+        self.task.run_as(
+            &|launch, result| self.bare(launch, result),
+            tune::rival(&on_burn).filter(|_| rivalled),
+            execute,
+        )
     }
 
     /// The values of a reduction of a tensor, in the order of the kept dimensions.

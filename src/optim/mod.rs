@@ -8,6 +8,8 @@ use burn::module::{ModuleVisitor, Param};
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, OptimizerRecord};
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn::tensor::ExecutionError;
+use cubecl::future::block_on;
 use serde::{Deserialize, Serialize};
 
 use self::adamw::{Skipping, Verdict};
@@ -109,9 +111,21 @@ impl ScaledAdamW {
 
     /// This waits for the device.
     pub fn scaling(&self) -> Scaling {
-        let [scale, steady, skipped] =
-            [&self.scale, &self.steady_steps, &self.skipped_steps].map(|it| it.clone().into_scalar::<f32>());
-        Scaling { scale, steady_steps: steady as u32, skipped_steps: skipped as u32 }
+        block_on(self.scaling_async()).unwrap_or_else(|error| panic!("the scaling could not be read: {error}"))
+    }
+
+    /// The same for a browser, where nothing may block.
+    ///
+    /// # Errors
+    /// The device's, if a step failed.
+    pub async fn scaling_async(&self) -> Result<Scaling, ExecutionError> {
+        let read =
+            async |it: &Tensor<1>| Ok::<f32, ExecutionError>(it.clone().into_data_async().await?.iter::<f32>().sum());
+        Ok(Scaling {
+            scale: read(&self.scale).await?,
+            steady_steps: read(&self.steady_steps).await? as u32,
+            skipped_steps: read(&self.skipped_steps).await? as u32,
+        })
     }
 
     /// The moments. Keep the [`scaling`](Self::scaling) with them.

@@ -48,8 +48,8 @@ impl Arena {
         self.buffer.as_ref().map(words).into()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.buffer.is_none()
+    pub fn bindings_saved(&self) -> usize {
+        self.copies.len().saturating_sub(1)
     }
 
     /// The copy of `input`, if there is one.

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::tile::layout::{Element, Rows};
-use crate::tile::plan::{Hardware, Refusal};
+use crate::tile::plan::{Hardware, IS_NATIVE, Refusal};
 
 /// Runs a kernel on `(executor, cubes, units in a cube)`, with bounds checks only if `cubecl.toml` asks for them.
 macro_rules! launch {
@@ -40,7 +40,7 @@ impl Executor {
             client: client.clone(),
             hardware: Hardware::of(client.properties()),
             allocator: Client::empty,
-            may_block: !cfg!(target_family = "wasm"),
+            may_block: IS_NATIVE,
         }
     }
 

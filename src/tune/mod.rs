@@ -36,10 +36,16 @@ pub use tuner::Tuner;
 
 use self::cost::Demand;
 use crate::signature::Signature;
-use crate::tile::{Element, Executor, Hardware, Path, Plan, Readback, Refusal, Rows};
+use crate::tile::{Element, Executor, Hardware, IS_NATIVE, Path, Plan, Readback, Refusal, Rows};
 
 /// Runs Burn's own kernel into a result.
 pub type Rival<'a> = &'a (dyn Fn(&Rows) -> Result<(), Refusal> + Sync);
+
+/// None in a browser, where Burn runs any kernel until its own tuning ends, and does not tell when that is. A page then
+/// carries Burn's kernel only if its own code needs it.
+pub fn rival(on_burn: &(impl Fn(&Rows) -> Result<(), Refusal> + Sync)) -> Option<Rival<'_>> {
+    if IS_NATIVE { Some(on_burn) } else { None }
+}
 
 /// The plans of a kernel, and what they cost. The rest of this module knows kernels only through it.
 pub trait Family: Send + Sync {

@@ -83,8 +83,6 @@ mod tests {
 
     use cubecl::future::block_on;
 
-    use super::*;
-
     fn infer(mut time: impl FnMut(usize, usize) -> Option<f64>) -> Option<usize> {
         block_on(super::infer(|cubes, rounds| ready(time(cubes, rounds))))
     }

@@ -119,8 +119,7 @@ impl Tuner {
         if rival.is_none() {
             self.forgive(&entry, config);
         }
-        // Where nothing blocks, Burn runs any kernel until its own tuning ends, and does not tell when that is.
-        let rival = rival.filter(|_| config.admits_burn() && self.may_block);
+        let rival = rival.filter(|_| config.admits_burn());
         self.tune_if_due(problem, config, rival, &entry);
 
         let outcome = loop {
@@ -201,8 +200,10 @@ impl Tuner {
         verdicts.find(|(_, verdict)| *verdict != Verdict::Passed)
     }
 
-    fn awaits_checks(&self) -> bool {
-        !self.may_block && locked(&self.checks).is_waiting()
+    /// Whether a self-check or the probe is still with the device.
+    fn awaits_answers(&self) -> bool {
+        let is_probing = || locked(&self.probe).as_ref().is_some_and(|it| !it.has_arrived());
+        !self.may_block && (locked(&self.checks).is_waiting() || is_probing())
     }
 
     fn recall(&self, problem: &dyn Tunable, config: &Config) -> Arc<Entry> {
@@ -211,7 +212,7 @@ impl Tuner {
         memory.clock += 1;
         let now = memory.clock;
         if let Some((entry, last_used)) = memory.entries.get_mut(&bucket)
-            && (!entry.is_provisional || !self.can_measure() || self.awaits_checks())
+            && (!entry.is_provisional || !self.can_measure() || self.awaits_answers())
         {
             *last_used = now;
             return entry.clone();

@@ -22,7 +22,7 @@ function setting(name, usual, least) {
   return Number(text);
 }
 
-async function adapterName() {
+async function examineAdapter() {
   if (!isSecureContext) throw new Error("Browsers offer WebGPU only to pages on localhost or https.");
   if (!navigator.gpu) {
     throw new Error("This browser has no WebGPU, which the page needs. Try a recent Chrome, Edge, Firefox or Safari.");
@@ -35,7 +35,8 @@ async function adapterName() {
     throw new Error("This browser's WebGPU has no timestamp queries, which Burn needs.");
   }
   const { description, vendor, architecture } = adapter.info;
-  return description || `${vendor} ${architecture}`.trim() || "this GPU";
+  const adapterName = description || `${vendor} ${architecture}`.trim() || "this GPU";
+  return { adapterName, runsStock: adapter.features.has("subgroups") };
 }
 
 async function download() {
@@ -99,7 +100,7 @@ function train(task, width) {
 
 async function main() {
   const [steps, stockSteps, sample] = [setting("steps", 300, 2), setting("stock-steps", 20, 2), setting("sample", 200, 0)];
-  const adapter = await adapterName();
+  const { adapterName: adapter, runsStock } = await examineAdapter();
   const module = await download();
   const width = Math.max(steps, stockSteps);
   element("adapter").textContent = adapter;
@@ -107,6 +108,10 @@ async function main() {
   drawAxes(width);
 
   const plugin = await train({ module, side: "plugin", steps, sample }, width);
+  if (!runsStock) {
+    show("Done. Stock Burn cannot run here, since its products need subgroups, which this browser's WebGPU lacks.");
+    return { adapter, plugin };
+  }
   const stock = await train({ module, side: "stock", steps: stockSteps, sample: 0 }, width);
   const ratio = laterStep(stock.times) / laterStep(plugin.times);
   element("ratio").textContent = `A step on burn-tile is ${ratio.toFixed(2)} times as fast as on stock Burn.`;

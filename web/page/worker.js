@@ -13,7 +13,6 @@ GPUDevice.prototype.createComputePipeline = function (descriptor) {
 function allowSubgroups() {
   const request = GPUAdapter.prototype.requestDevice;
   GPUAdapter.prototype.requestDevice = function (descriptor) {
-    if (!this.features.has("subgroups")) throw new Error("its products need subgroups, which this browser lacks.");
     return request.call(this, { ...descriptor, requiredFeatures: [...descriptor.requiredFeatures, "subgroups"] });
   };
 }

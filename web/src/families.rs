@@ -181,6 +181,11 @@ pub const FAMILIES: &[Family] = &[
         let [query, key, value] = [(); 3].map(|()| it.learnt([45, 2, 8]));
         flat(ops::varlen_attention(query, key, value, &[0, 30, 31, 45], causal())?)
     }),
+    family("an attention over many packed sequences", "attention", |it| {
+        let ([query, key, value], offsets) =
+            ([(); 3].map(|()| it.learnt([140, 8, 4])), Vec::from_iter((0..=140).step_by(4)));
+        flat(ops::varlen_attention(query, key, value, &offsets, Default::default())?)
+    }),
     family("an attention over a long cache", "attention", |it| {
         let mut cache = KvCache::new(3000);
         cache.append_ragged(it.fixed([2, 1, 2500, 16]), it.fixed([2, 1, 2500, 16]), &[2500, 900])?;

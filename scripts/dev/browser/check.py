@@ -108,7 +108,8 @@ def families(tab: Tab) -> str:
 
 
 def gpu_plans(tab: Tab) -> str:
-    outcome = tab.task(task="families", asGpu=True, rounds=2)
+    """With subgroups, which Burn's own products need."""
+    outcome = tab.task(task="families", asGpu=True, subgroups=True, rounds=2)
     require_right(tab, outcome)
     require("interim" in sources(outcome), "no call ran beside a self-check")
     require(any("staged" in it for it in plans(outcome)), "no self-check admitted a staged plan")

@@ -17,11 +17,11 @@ function pretend(type, values) {
 }
 
 /** wgpu asks for the limits and features that it sees, so the browser then enforces these. */
-function keepToTheGuarantees() {
+function keepToTheGuarantees(hiddenFeatures) {
   pretend(GPUSupportedLimits, GUARANTEED);
   const has = GPUSupportedFeatures.prototype.has;
   GPUSupportedFeatures.prototype.has = function (name) {
-    return name !== "shader-f16" && has.call(this, name);
+    return !hiddenFeatures.includes(name) && has.call(this, name);
   };
 }
 
@@ -39,12 +39,13 @@ function spoilShaders(isChosen) {
 
 const TASKS = {
   /** A second round meets the plans that the first one's self-checks have admitted. */
-  async families({ attempt, rounds = 1, only }) {
+  async families({ attempt, rounds = 1, only, subgroups }) {
+    const names = only ? [only] : Checks.families().filter((name) => subgroups || !name.includes("which is Burn's"));
     const faults = [];
     for (let round = 0; round < rounds; round++) {
-      for (const name of only ? [only] : Checks.families()) faults.push(...(await attempt(name)));
+      for (const name of names) faults.push(...(await attempt(name)));
     }
-    return { faults, count: Checks.families().length };
+    return { faults, count: names.length };
   },
 
   async tune({ attempt, family, spoils }) {
@@ -82,7 +83,7 @@ const TASKS = {
 };
 
 async function run({ task, setting = "", asGpu = false, ...options }) {
-  keepToTheGuarantees();
+  keepToTheGuarantees(options.subgroups ? ["shader-f16"] : ["shader-f16", "subgroups"]);
   if (asGpu) pretend(GPUAdapterInfo, { isFallbackAdapter: false, subgroupMinSize: 32, subgroupMaxSize: 32 });
   await init();
   const [checks, expected] = [await Checks.open(setting), await (await fetch("host.json")).json()];

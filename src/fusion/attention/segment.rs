@@ -19,8 +19,8 @@ use crate::fusion::context::{peek, register, scalar};
 use crate::fusion::parts::Parts;
 use crate::fusion::segment::{self, Context, Fallback};
 use crate::kernels::attention::{Extents, Scores};
-use crate::tile::{Refusal, Rows};
-use crate::tune::{Rival, Tuner};
+use crate::tile::{IS_NATIVE, Refusal, Rows};
+use crate::tune::{self, Rival, Tuner};
 
 #[derive(new)]
 pub struct Segment {
@@ -106,7 +106,7 @@ impl Tensors {
             }
         });
         let is_plain = query.dtype == DType::F16 && self.masks.is_empty() && shapes.iter().all(|it| *it == shapes[0]);
-        let attend = if is_plain { CubeBackend::attention } else { attention_fallback::<CubeBackend> };
+        let attend = if IS_NATIVE && is_plain { CubeBackend::attention } else { attention_fallback::<CubeBackend> };
         attend(query, key, value, self.masks.first().cloned().map(readable), self.bias.clone().map(readable), options)
     }
 }
@@ -187,9 +187,8 @@ impl Segment {
             Ok::<(), Refusal>(())
         };
         // Burn may hold several tensors of scores.
-        let rival = (1..=Tuner::of(&self.device.client()).hardware.max_buffer_bytes / 8)
-            .contains(&scores)
-            .then_some::<Rival<'_>>(&on_burn);
+        let has_room = (1..=Tuner::of(&self.device.client()).hardware.max_buffer_bytes / 8).contains(&scores);
+        let rival = tune::rival(&on_burn).filter(|_| has_room);
         Ok(self.on_tiles(tensors, rival, context).unwrap_or_else(|| tensors.on_burn(options)))
     }
 }

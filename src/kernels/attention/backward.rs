@@ -12,8 +12,8 @@ use super::padding::shown;
 use super::scoring::{Query, Scoring, Span};
 use super::sequences::Sequences;
 use crate::tile::{
-    Cells, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
-    Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, WordInput, flat_index, zeros,
+    Cells, Engine, IS_NATIVE, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly,
+    Schedule, Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, WordInput, flat_index, zeros,
 };
 
 /// A row's greatest score, the inverse of its total, and its output times its upstream gradient.
@@ -98,9 +98,9 @@ pub fn tile_attention_backward<K: Sink>(
     }
     // Under a causal mask, the first keys and the last queries have the most to do.
     let job = if comptime![context.holds_keys] { schedule.job(0) } else { schedule.job_from_the_end() };
-    if comptime![blueprint.chain.instruction == Instruction::Mma] {
+    if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Mma] {
         differentiate::<K, OnMma>(output, streams, context, scratch, &job, blueprint);
-    } else if comptime![blueprint.chain.instruction == Instruction::Matrix] {
+    } else if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Matrix] {
         differentiate::<K, OnFragments>(output, streams, context, scratch, &job, blueprint);
     } else {
         differentiate::<K, OnRegisters>(output, streams, context, scratch, &job, blueprint);

@@ -6,8 +6,8 @@ use super::matrices::Held;
 use super::padding::{any_in_cube, shown};
 use super::scoring::{Query, Score, Scoring, Span};
 use crate::tile::{
-    Cells, Chain, Engine, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly, Schedule,
-    Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
+    Cells, Chain, Engine, IS_NATIVE, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output,
+    ReadOnly, Schedule, Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
 };
 
 /// The exponential of anything below this is 0 in f32.
@@ -54,9 +54,9 @@ pub fn tile_attention<K: Sink>(
         terminate!();
     }
     let job = schedule.job_from_the_end();
-    if comptime![blueprint.chain.instruction == Instruction::Mma] {
+    if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Mma] {
         attend::<K, OnMma>(output, streams, context, scratch, &job, blueprint);
-    } else if comptime![blueprint.chain.instruction == Instruction::Matrix] {
+    } else if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Matrix] {
         attend::<K, OnFragments>(output, streams, context, scratch, &job, blueprint);
     } else {
         attend::<K, OnRegisters>(output, streams, context, scratch, &job, blueprint);

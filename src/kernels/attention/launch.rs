@@ -3,7 +3,7 @@ use cubecl::server::Handle;
 
 use super::forward::Blueprint;
 use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, places};
-use super::results::{UnpaddingLaunch, to_heads};
+use super::results::{Layout, UnpaddingLaunch, to_heads};
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
 use crate::tile::{
     Accumulator, Arena, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Operand,
@@ -132,8 +132,13 @@ impl<'a> Launch<'a> {
     pub fn backward(&self, gradients: &[&Rows], bias: Option<&BiasGradient>) -> Result<(), Refusal> {
         let executor = self.launcher.executor;
         bias.iter().try_for_each(|it| executor.fill(&it.cells.buffer, 0))?;
-        let sink = to_heads(gradients, self.layout(), self.result_width(), &executor.hardware)?;
-        Backward { launch: self, bias, arena: self.arena(sink.bindings + bias.iter().len())? }.store(sink)
+        let (offsets, results) = (self.problem.scores.offsets.iter().len(), gradients.len() + bias.iter().len());
+        let arena = self.arena(results + offsets)?;
+        // Only this pass's own kernel has the arena, and a merge would run the sink in another.
+        let is_merged = self.parts() > 1 || self.bindings(&arena) + results > executor.hardware.max_bindings;
+        let layout = if is_merged { self.layout(&Arena::default()) } else { self.layout(&arena) };
+        let sink = to_heads(gradients, layout, self.result_width(), &executor.hardware)?;
+        Backward { launch: self, bias, arena }.store(sink)
     }
 
     /// What a pass reads besides queries, keys, values and the upstream gradient.
@@ -141,17 +146,19 @@ impl<'a> Launch<'a> {
         self.problem.scores.inputs().chain(self.upstream.map(|it| (&it.terms.buffer, Element::F32.stored())))
     }
 
-    /// The buffers that a pass reads, if its lesser inputs take this many.
-    fn bindings(&self, lesser: usize) -> usize {
+    /// The buffers that a pass reads.
+    fn bindings(&self, arena: &Arena) -> usize {
         let pairs = 2 * usize::from(self.launcher.executor.hardware.loads_pairs(self.problem.element, 2));
-        3 + self.upstream.iter().len() + pairs + lesser
+        3 + self.upstream.iter().len() + pairs + self.lesser_inputs().count() - arena.bindings_saved()
     }
 
-    /// Holds the lesser inputs, unless the device can bind each of them beside this many `others`.
+    /// Holds as many of the smallest inputs as leave room for this many `others`.
     fn arena(&self, others: usize) -> Result<Arena, Refusal> {
-        let (executor, lesser) = (self.launcher.executor, Vec::from_iter(self.lesser_inputs()));
-        let is_needed = lesser.len() > 1 && self.bindings(lesser.len()) + others > executor.hardware.max_bindings;
-        if is_needed { Arena::of(executor, &lesser) } else { Ok(Arena::default()) }
+        let (executor, mut lesser) = (self.launcher.executor, Vec::from_iter(self.lesser_inputs()));
+        let excess = (self.bindings(&Arena::default()) + others).saturating_sub(executor.hardware.max_bindings);
+        lesser.sort_by_key(|(buffer, _)| buffer.size_in_used());
+        lesser.truncate(excess + 1);
+        if lesser.len() > 1 { Arena::of(executor, &lesser) } else { Ok(Arena::default()) }
     }
 
     fn rows(&self) -> usize {
@@ -163,16 +170,17 @@ impl<'a> Launch<'a> {
     }
 
     /// Where the rows of a result lie.
-    fn layout(&self) -> (Projection, Option<UnpaddingLaunch>) {
+    fn layout(&self, arena: &Arena) -> Layout {
         let Extents { keys, group, queries, .. } = self.problem.extents;
         let (group, queries) = if self.pass == Pass::KeyGradients { (1, keys) } else { (group, queries) };
         let extents = Extents { group, queries, ..self.problem.extents };
         let mut strides = result_strides(extents.query_shape(1));
         let unpadding = self.problem.scores.offsets.as_ref().map(|_| {
             strides[0] = 0;
-            UnpaddingLaunch::new(self.problem.sequences(&Arena::default()), extents.rows(), group, strides[2])
+            UnpaddingLaunch::new(self.problem.sequences(arena), extents.rows(), group, strides[2])
         });
-        (extents.by_query(strides, 1), unpadding)
+        let bindings = self.problem.scores.offsets.iter().filter(|it| arena.copy(it).is_none()).count();
+        Layout { rows: extents.by_query(strides, 1), unpadding, bindings }
     }
 
     fn result_width(&self) -> usize {
@@ -273,7 +281,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
 
     fn run_whole(&self, (): (), [output, statistics]: [&Rows; 2]) -> Result<(), Refusal> {
         let (launch, hardware) = (self.launch, &self.launch.launcher.executor.hardware);
-        let sink = to_heads(&[output], launch.layout(), launch.result_width(), hardware)?;
+        let sink = to_heads(&[output], launch.layout(&Arena::default()), launch.result_width(), hardware)?;
         self.run(sink, statistics, launch.problem.scores.empty_row)
     }
 
@@ -293,7 +301,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
     ) -> Result<(), Refusal> {
         let (executor, problem, rows) = (self.launch.launcher.executor, self.launch.problem, self.launch.rows());
         let hardware = &executor.hardware;
-        let sink = to_heads(&[output], self.launch.layout(), hardware.line(Element::F32), hardware)?;
+        let sink = to_heads(&[output], self.launch.layout(&Arena::default()), hardware.line(Element::F32), hardware)?;
         let (lines, units) = (words.columns / sink.width, hardware.flat_units());
         let sharers = merge_sharers(rows * lines, *parts, hardware);
         let parts = merge::PartsLaunch::new(
@@ -343,8 +351,7 @@ impl Producer for Backward<'_> {
     }
 
     fn bindings(&self) -> usize {
-        let lesser = if self.arena.is_empty() { self.launch.lesser_inputs().count() } else { 1 };
-        self.launch.bindings(lesser) + self.bias.iter().len()
+        self.launch.bindings(&self.arena) + self.bias.iter().len()
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
@@ -361,12 +368,13 @@ impl Producer for Backward<'_> {
                 places(&extents.by_query(cells.strides, extents.keys)),
             )
         });
+        let copied_terms = self.arena.copy(&terms.buffer);
         let context = backward::ContextLaunch::new(
             problem.scoring(&self.arena, executor.hardware.has_inline_ptx()),
             first,
             second,
-            self.arena.is_empty().then(|| terms.argument()).into(),
-            self.arena.copy(&terms.buffer).into(),
+            copied_terms.is_none().then(|| terms.argument()).into(),
+            copied_terms.into(),
             to_bias.into(),
             self.launch.parts(),
             holds_keys,

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::scoring::Scoring;
-use crate::tile::{Chain, Stretch};
+use crate::tile::{Chain, IS_NATIVE, Stretch};
 
 /// The stretch without the hidden steps at either end. If all are hidden, it is empty and lies at the start.
 #[cube]
@@ -45,7 +45,7 @@ fn greatest_in_cube(own: Vector<u32, Const<2>>, #[comptime] chain: Chain) -> Vec
     }
     sync_cube();
     // A browser compiles no barrier under a condition unless it can prove that all units agree on it.
-    if comptime![cfg!(target_family = "wasm")] {
+    if comptime![!IS_NATIVE] {
         if UNIT_POS == 0 {
             all[0] = greatest;
         }

@@ -27,21 +27,28 @@ pub struct Unpadding {
     heads: usize,
 }
 
-/// `layout` places the rows of a tensor with one feature. Lines are at most `most` wide.
+pub struct Layout {
+    /// Those of a tensor with one feature.
+    pub rows: Projection,
+    pub unpadding: Option<UnpaddingLaunch>,
+    /// The buffers that the unpadding binds.
+    pub bindings: usize,
+}
+
+/// Lines are at most `most` wide.
 pub fn to_heads(
     tensors: &[&Rows],
-    (layout, unpadding): (Projection, Option<UnpaddingLaunch>),
+    Layout { rows, unpadding, bindings }: Layout,
     most: usize,
     hardware: &Hardware,
 ) -> Result<SinkArg<ToHeads>, Refusal> {
-    let rows = Axis::new(layout.batch.carriers().chain(layout.k.carriers()));
+    let rows = Axis::new(rows.batch.carriers().chain(rows.k.carriers()));
     let sizes: Vec<usize> = tensors.iter().map(|it| it.columns).collect();
     let (width, pitch) = (tensors.iter().fold(most, |most, it| it.width(most)), sizes.iter().sum());
     let address = hardware.address_type(tensors.iter().map(|it| it.len()).sum())?;
-    let bindings = tensors.len() + unpadding.iter().len();
     let sink =
         ToHeadsLaunch::new(tensors.iter().map(|it| it.argument()).collect(), rows.argument(), unpadding.into(), sizes);
-    Ok(SinkArg { sink, stored: tensors[0].element.stored(), width, pitch, address, bindings })
+    Ok(SinkArg { sink, stored: tensors[0].element.stored(), width, pitch, address, bindings: tensors.len() + bindings })
 }
 
 #[cube]

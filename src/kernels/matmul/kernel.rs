@@ -1,9 +1,9 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Arithmetic, Factors, FragmentTile, Instruction, Job, Load, MmaTile, MultiplyAdd, Optional, Output, Partitioning,
-    Planes, QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Staged, Stretch, direct_mainloop,
-    staged_mainloop,
+    Arithmetic, Factors, FragmentTile, IS_NATIVE, Instruction, Job, Load, MmaTile, MultiplyAdd, Optional, Output,
+    Partitioning, Planes, QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Staged, Stretch,
+    direct_mainloop, staged_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -76,14 +76,14 @@ pub fn multiply_staged<K: Sink, S: Numeric, L: Size, R: Size, F: Staged<S, L, R>
     #[comptime] blueprint: Blueprint,
 ) {
     let (p, ring, stretch) = (comptime![blueprint.partitioning], comptime![blueprint.ring], Stretch::of(job));
-    if comptime![blueprint.instruction == Instruction::Mma] {
+    if comptime![IS_NATIVE && blueprint.instruction == Instruction::Mma] {
         let shapes = F::shapes(factors);
         let mut tile = MmaTile::zeroed(p, comptime![shapes.0], comptime![scratch.is_some]);
         if has_steps {
             staged_mainloop::<S, L, R, F, (), MmaTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
         }
         tile.store::<K>(output, job);
-    } else if comptime![blueprint.instruction == Instruction::Matrix] {
+    } else if comptime![IS_NATIVE && blueprint.instruction == Instruction::Matrix] {
         let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
         if has_steps {
             staged_mainloop::<S, L, R, F, (), FragmentTile>(

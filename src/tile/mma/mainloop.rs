@@ -6,7 +6,7 @@ use super::Mma;
 use crate::tile::pipeline::{
     AsyncLoader, DequantizingLoader, Input, Loader, Quantized, Ring, Stage, StagedLoader, Start, Step, TmaLoader,
 };
-use crate::tile::plan::{Load, StageShape};
+use crate::tile::plan::{IS_NATIVE, Load, StageShape};
 use crate::tile::ptx::Scratch;
 use crate::tile::split_k::Job;
 
@@ -138,16 +138,16 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for F
         #[comptime] ring: Ring,
     ) {
         let (lhs, rhs) = (&operands.lhs, &operands.rhs);
-        if comptime![matches!(ring.load, Load::Tma(_))] {
+        if comptime![IS_NATIVE && matches!(ring.load, Load::Tma(_))] {
             ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, TmaLoader, TmaLoader>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
-        } else if comptime![matches!(ring.load, Load::Async(_)) && rhs.is_cast] {
+        } else if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_)) && rhs.is_cast] {
             let ring = comptime![Ring { operands: 1, ..ring }];
             ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, StagedLoader<B, R>>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
-        } else if comptime![matches!(ring.load, Load::Async(_))] {
+        } else if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_))] {
             ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, AsyncLoader<S, R>>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
@@ -176,7 +176,7 @@ impl<A: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for QuantizedFact
         #[comptime] ring: Ring,
     ) {
         let (lhs, rhs) = (&operands.lhs, &operands.rhs);
-        if comptime![matches!(ring.load, Load::Async(_))] {
+        if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_))] {
             let ring = comptime![Ring { operands: 1, ..ring }];
             ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, AsyncLoader<S, L>, DequantizingLoader>(
                 tile, context, lhs, rhs, stretch, left, right, ring,

@@ -6,6 +6,9 @@ use cubecl::quant::scheme::ScaleDtype;
 use super::{Instruction, Refusal, Space};
 use crate::tile::layout::Element;
 
+/// WebGPU has no matrix instructions and no asynchronous copies. Kernels ask this first, so that a page carries no code
+/// for them.
+pub const IS_NATIVE: bool = !cfg!(target_family = "wasm");
 /// Bytes in the widest load that devices issue.
 pub const LINE_BYTES: usize = 16;
 /// Stands in where an API reports no multiprocessor count and no probe may run. Too many costs a few spare splits,
@@ -142,7 +145,7 @@ impl Hardware {
             // With 32-bit addresses, a size that saturates must still be past the limit.
             max_buffer_bytes: properties.memory.max_page_size.min(isize::MAX as u64) as usize,
             // Metal itself has wgpu bind the buffers' lengths too.
-            max_bindings: hardware.max_bindings as usize - usize::from(is_apple && !cfg!(target_family = "wasm")),
+            max_bindings: hardware.max_bindings as usize - usize::from(is_apple && IS_NATIVE),
             max_vector: hardware.max_vector_size,
             narrow_range: i32::MAX as usize,
             wide_addresses: features.supports_address(AddressType::U64),
@@ -154,7 +157,7 @@ impl Hardware {
             tma: features.tma.contains(Tma::Base),
             elements: Element::ALL.into_iter().filter(stores).collect(),
             stores_bytes: features.type_usage(ElemType::UInt(UIntKind::U8)).contains(TypeUsage::Buffer),
-            fragments: Element::ALL.into_iter().filter_map(fragment).collect(),
+            fragments: Element::ALL.into_iter().filter_map(fragment).filter(|_| IS_NATIVE).collect(),
             tf32,
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
             fixed_plane: hardware.plane_size_min == hardware.plane_size_max || is_apple,

@@ -68,7 +68,7 @@ impl Tuner {
             Ok((plan, source)) => log::info!("{bucket}: `{plan}` ({source:?})"),
             Err(reason) => log::info!("{bucket}: left to Burn: {reason}"),
         }
-        let is_provisional = is_provisional && progress.is_none();
+        let is_provisional = (is_provisional || locked(&self.probe).is_some()) && progress.is_none();
         let state = State::new(
             choice,
             progress.as_ref().and_then(|it| it.burn_wins),

@@ -10,7 +10,7 @@ use crate::lock::locked;
 use crate::report::Source;
 use crate::signature::Signature;
 use crate::testing::{client, integer_product, read};
-use crate::tile::{Class, Element, Executor, Hardware, Plan, Refusal, Rows};
+use crate::tile::{Class, Element, Executor, Hardware, Load, Plan, Refusal, Rows};
 use crate::tune::search::GRACE;
 use crate::tune::store::Record;
 use crate::tune::{Family, Tunable};
@@ -154,4 +154,44 @@ fn processors_are_probed_once_and_never_for_determinism() {
     locked(&tuner.choices).keep_processors(7);
     let next = reopened(&tuner);
     assert_eq!([&usual, &repeatable].map(|config| next.planned_for(config).processors), [7, 4321]);
+}
+
+/// As in a browser: no answer is waited for.
+fn unblocking(hardware: Hardware) -> Tuner {
+    Tuner::new(Executor { may_block: false, ..Executor::clone(&fresh_tuner(hardware)) })
+}
+
+#[test]
+fn a_search_whose_answers_come_later_drops_a_wrong_pick_and_ends() {
+    let (right, expected) = integer_product(&client(), [4, 4, 256], "NN", 1);
+    let mut short = right.clone();
+    short.space.k -= 4;
+    let (full, tuner) = (Config::default().with_tune(Tune::Full), unblocking(own()));
+    let wrong = tuner.candidates(&right, &full)[0].plan;
+    let problem = Watched::new(&right, Some((wrong, Some(short))));
+    assert_eq!(problem.call(&tuner, &full).0, wrong, "the first call waited");
+    let mut calls = (0..100_000).map(|_| problem.call(&tuner, &full));
+    let (plan, result) = calls.find(|_| problem.record(&tuner).progress.is_some_and(|it| it.is_over)).unwrap();
+    assert!(plan != wrong && result == expected);
+    let runs = locked(&problem.runs);
+    assert!(runs.iter().any(|it| ![wrong, plan].contains(it)), "no challenger ran");
+}
+
+#[test]
+fn a_pick_is_interim_until_the_probe_and_its_self_check_have_answered() {
+    let gpu =
+        Hardware { class: Class::Gpu, processors: 4321, counts_processors: false, fragments: Vec::new(), ..own() };
+    let (tuner, config) = (unblocking(gpu), Config::default().with_tune(Tune::Off));
+    let (product, _) = integer_product(&client(), [1024, 1024, 256], "NN", 1);
+    let sources = || {
+        let rows = crate::report().rows().to_vec();
+        rows.into_iter().filter(|it| *it.device == *tuner.name).filter_map(|it| it.source).collect::<Vec<_>>()
+    };
+    let pick = || tuner.run(&product, &config, None, |it| Ok(it.plan)).unwrap();
+    assert_eq!((pick().load, sources()), (Load::Direct, vec![Source::Interim]));
+    while tuner.recall(&product, &config).is_provisional {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    assert!(pick().load != Load::Direct && sources().contains(&Source::Model));
+    assert_ne!(tuner.planned_for(&config).processors, 4321);
 }

@@ -3,7 +3,7 @@
 use super::Tuner;
 use crate::lock::locked;
 use crate::signature::Signature;
-use crate::tile::{Class, Plan, Refusal};
+use crate::tile::{Class, IS_NATIVE, Plan, Refusal};
 use crate::timing::is_profiling;
 use crate::tune::checks::Verdict;
 use crate::tune::entry::Entry;
@@ -73,7 +73,7 @@ impl Tuner {
         drop(state);
         milestones.inspect(|seconds| locked(&self.choices).add_used(&bucket, *seconds));
 
-        if cfg!(target_family = "wasm") && run < SHORTEST_IN_BROWSER {
+        if !IS_NATIVE && run < SHORTEST_IN_BROWSER {
             return;
         }
         // Where a bucket starts on Burn's kernel, that has tuned itself already.
@@ -89,7 +89,7 @@ impl Tuner {
         let plans = Ranked { tuner: self, problem, config, entry };
         let mut questions = locked(&entry.questions);
         let trial = Trial::new(self, problem, &plans, rival, &mut questions, run);
-        let mut trial = if is_full { trial.with_cold_caches() } else { trial };
+        let mut trial = if is_full && self.may_block { trial.with_cold_caches() } else { trial };
         let before = search.progress.clone();
         loop {
             if let Some(seconds) = tuning.filter(|_| search.starts_burn() && !is_full && !has_tuned) {
