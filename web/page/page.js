@@ -91,7 +91,7 @@ function train(task, width) {
         show("Writing a sample…", element("sample").childNodes.length / sample);
       }
       if ("failure" in data) fail(data.failure);
-      if ("done" in data) resolve(run);
+      if ("done" in data) resolve({ ...run, later: laterStep(run.times) });
     };
   });
   worker.postMessage(task);
@@ -113,7 +113,7 @@ async function main() {
     return { adapter, plugin };
   }
   const stock = await train({ module, side: "stock", steps: stockSteps, sample: 0 }, width);
-  const ratio = laterStep(stock.times) / laterStep(plugin.times);
+  const ratio = stock.later / plugin.later;
   element("ratio").textContent = `A step on burn-tile is ${ratio.toFixed(2)} times as fast as on stock Burn.`;
   show("Done.");
   return { adapter, plugin, stock, ratio };

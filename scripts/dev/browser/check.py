@@ -87,7 +87,8 @@ def page(tab: Tab) -> str:
     require(tab.page.text_content("#sample") and tab.page.get_attribute("#plugin-curve", "points"), "a part is empty")
     first = [run["times"][0] / 1000 for run in (plugin, stock)]
     return (
-        f"on {outcome['adapter']}, a step is {outcome['ratio']:.2f}x stock Burn's, "
+        f"on {outcome['adapter']}, a step takes {plugin['later']:.0f} ms against {stock['later']:.0f} ms, "
+        f"which is {outcome['ratio']:.2f}x stock Burn's speed, "
         f"and the first took {first[0]:.1f} s against {first[1]:.1f} s"
     )
 
@@ -140,9 +141,9 @@ def broken_shader(tab: Tab) -> str:
 
 def broken_trial(tab: Tab) -> str:
     outcome = tab.task(task="tune", setting="tuned", family=TUNED_FAMILY, asGpu=True, spoils=True)
-    require(outcome["spoilt"], "no shader was spoilt")
+    require(outcome["spoilt"] >= 3, "the search did not go on after a broken challenger")
     require(not outcome["faults"], "\n".join(outcome["faults"]))
-    return f"{outcome['spoilt']} trials were dropped, and every result is right"
+    return f"{outcome['spoilt']} challengers were dropped, and every result is right"
 
 
 def profile(tab: Tab) -> str:

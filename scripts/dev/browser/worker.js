@@ -50,11 +50,17 @@ const TASKS = {
 
   async tune({ attempt, family, spoils }) {
     const faults = await attempt(family);
-    // By then the self-check has passed, and the program's own kernels have compiled.
-    for (let call = 0; call < 3; call++) faults.push(...(await attempt(family)));
-    const spoilt = spoils ? spoilShaders((code) => code.includes("fn tile_product")) : {};
+    // Once no call is interim, the program's own kernels have all compiled.
+    const interimCalls = () => JSON.parse(Checks.rows()).reduce((all, row) => all + (row.source === "interim" ? row.calls : 0), 0);
+    for (let before = -1; !faults.length && before !== interimCalls(); ) {
+      before = interimCalls();
+      faults.push(...(await attempt(family)));
+    }
+    // The search compiles the pick's bare form and a witness before any challenger.
+    let compiled = 0;
+    const spoilt = spoils ? spoilShaders((code) => code.includes("fn tile_product") && ++compiled > 2) : {};
     const isTuned = (row) => row.source === "tuned" && row.problem.startsWith("matmul");
-    const isOver = () => (spoils ? spoilt.count >= 2 : JSON.parse(Checks.rows()).some(isTuned));
+    const isOver = () => (spoils ? spoilt.count >= 3 : JSON.parse(Checks.rows()).some(isTuned));
     for (let call = 0; call < 1000 && !faults.length && !isOver(); call++) {
       faults.push(...(await attempt(family)));
     }

@@ -76,14 +76,13 @@ impl RowProgram {
             ResultsLaunch::new(self.values(nodes, along_k), ports, cells, along_k)
         };
         let terms = || self.values(self.terms().to_vec(), along_k);
-        let groups = self.output_groups(launch.max_bindings());
+        let (most, to_write) = (launch.max_bindings(), self.bindings_to_write(&all));
+        let groups = if to_write <= most { vec![all.clone()] } else { self.output_groups(most) };
         if self.reduced.is_none() {
             return groups.iter().try_for_each(|it| launch.run::<(), (), Results>((), (), results(it, true)));
         }
-        // A launch that reads the terms reads no states.
-        if self.bindings_to_read(self.terms()) + self.bindings_to_write(&all) - 1 <= launch.max_bindings()
-            && groups.len() == 1
-        {
+        // A launch binds either the terms or their states.
+        if self.bindings_to_read(self.terms()).max(1) - 1 + to_write <= most {
             return match self.sweeps() {
                 true => launch.run::<Values, Results, Results>(terms(), results(&all, false), results(&all, true)),
                 false => launch.run::<Values, Results, ()>(terms(), results(&all, false), ()),

@@ -58,7 +58,8 @@ impl Tuner {
 
     /// Under `lazy` that is one step at most, and under `full` all of them.
     pub(super) fn tune_if_due(&self, problem: &dyn Tunable, config: &Config, rival: Option<Rival<'_>>, entry: &Entry) {
-        if config.tune == Tune::Off || config.determinism != Determinism::Off {
+        let is_interim = entry.is_provisional && !self.may_block;
+        if config.tune == Tune::Off || config.determinism != Determinism::Off || is_interim {
             return;
         }
         let Ok(mut search) = entry.search.try_lock() else { return };
