@@ -1,5 +1,7 @@
 //! Runs plans on a live problem, into a result of their own.
 
+use std::sync::Mutex;
+
 use cubecl::future::block_on;
 use cubecl_environment::time::Instant;
 
@@ -9,6 +11,7 @@ use super::deferred::Deferred;
 use super::digest::{Digest, tolerance};
 use super::rank::Candidate;
 use super::{Rival, Tunable, confirm, cost};
+use crate::lock::locked;
 use crate::tile::{Element, Executor, Plan, Readback, Refusal, Rows, Space};
 use crate::timing;
 
@@ -47,7 +50,7 @@ pub struct Trial<'a> {
     ranking: Option<Vec<Candidate>>,
     /// The device's seconds for an untimed run.
     usual_run: f64,
-    cost: f64,
+    cost: Mutex<f64>,
 }
 
 impl<'a> Trial<'a> {
@@ -61,7 +64,18 @@ impl<'a> Trial<'a> {
     ) -> Self {
         let ([rows, columns], element) = problem.result();
         let result = executor.rows(rows, columns, element);
-        Self { executor, problem, plans, rival, questions, result, eviction: None, ranking: None, usual_run, cost: 0.0 }
+        Self {
+            executor,
+            problem,
+            plans,
+            rival,
+            questions,
+            result,
+            eviction: None,
+            ranking: None,
+            usual_run,
+            cost: Mutex::new(0.0),
+        }
     }
 
     /// For many runs within one call, which would otherwise find in a cache what the program has to fetch.
@@ -72,11 +86,15 @@ impl<'a> Trial<'a> {
     }
 
     /// The host's time is a cost, unlike its wait for the program's own launches.
-    fn on_host<R>(&mut self, work: impl FnOnce(&Self) -> R) -> R {
+    fn on_host<R>(&self, work: impl FnOnce() -> R) -> R {
         let start = Instant::now();
-        let result = work(self);
-        self.cost += start.elapsed().as_secs_f64();
+        let result = work();
+        self.spend(start.elapsed().as_secs_f64());
         result
+    }
+
+    fn spend(&self, seconds: f64) {
+        *locked(&self.cost) += seconds;
     }
 
     fn launch(&self, contender: Contender) -> Result<(), Refusal> {
@@ -88,14 +106,19 @@ impl<'a> Trial<'a> {
 
     /// Poison shows a cell that a plan left unwritten, which the previous plan's value would hide.
     fn run(&self, contender: Contender) -> Result<(), Refusal> {
-        self.executor.fill(&self.result.buffer, POISON)?;
-        self.launch(contender)?;
-        confirm(&self.executor.client, [&self.result.buffer])
+        self.spend(self.usual_run);
+        self.on_host(|| {
+            self.executor.fill(&self.result.buffer, POISON)?;
+            self.launch(contender)?;
+            confirm(&self.executor.client, [&self.result.buffer])
+        })
     }
 
+    /// Where it may, it waits, so that the device holds one digest at a time.
     fn digest(&self, plan: Plan) -> Result<Readback<Digest>, Refusal> {
         self.run(Contender::Plan(plan))?;
-        Digest::of(self.executor, &self.result, self.problem.result().0.iter().product())
+        let digest = Digest::of(self.executor, &self.result, self.problem.result().0.iter().product())?;
+        if self.executor.may_block { block_on(digest).map(known) } else { Ok(digest) }
     }
 
     /// Only `plan` can be to blame for a failure.
@@ -139,27 +162,16 @@ impl<'a> Trial<'a> {
         if is_idle { Err(Setback::Inconclusive) } else { Ok(()) }
     }
 
-    /// Makes the `launches`, which are of this many `runs`, unless an earlier call has asked the same `question`.
+    /// Makes the `launches`, unless an earlier call has asked the same `question`.
     fn ask<Q: PartialEq, A: Send + 'static>(
         &mut self,
         kind: fn(&mut Questions) -> &mut Awaited<Q, Option<A>>,
-        (question, runs): (Q, usize),
+        question: Q,
         launches: impl FnOnce(&Self) -> Result<Readback<Option<A>>, Refusal>,
     ) -> Result<A, Setback> {
         let answer = match kind(self.questions).take() {
             Some((asked, answer)) if asked == question => answer,
-            _ => {
-                self.cost += runs as f64 * self.usual_run;
-                let mut on_host = 0.0;
-                let answer = Deferred::of_trial(self.executor, || {
-                    let start = Instant::now();
-                    let readback = launches(self);
-                    on_host = start.elapsed().as_secs_f64();
-                    readback
-                });
-                self.cost += on_host;
-                answer
-            }
+            _ => Deferred::of_trial(self.executor, || launches(self)),
         };
         let Some(outcome) = answer.take() else {
             *kind(self.questions) = Some((question, answer));
@@ -180,15 +192,13 @@ impl Bench for Trial<'_> {
 
     fn ranking(&mut self) -> Vec<Candidate> {
         let ranking = self.ranking.take().unwrap_or_else(|| {
-            self.on_host(|trial| {
-                trial.plans.ranking().into_iter().filter(|it| trial.problem.exercises(&it.plan)).collect()
-            })
+            self.on_host(|| self.plans.ranking().into_iter().filter(|it| self.problem.exercises(&it.plan)).collect())
         });
         self.ranking.insert(ranking).clone()
     }
 
     fn admits(&mut self, plan: &Plan) -> Result<bool, Setback> {
-        match self.on_host(|trial| trial.problem.exercises(plan).then(|| trial.plans.verdict(plan))) {
+        match self.on_host(|| self.problem.exercises(plan).then(|| self.plans.verdict(plan))) {
             Some(Verdict::Running) => Err(Setback::Pending),
             verdict => Ok(verdict == Some(Verdict::Passed)),
         }
@@ -196,12 +206,12 @@ impl Bench for Trial<'_> {
 
     fn prepare(&mut self, contender: Contender) -> Result<(), Setback> {
         let launches = |trial: &Self| trial.run(contender).map(|()| known(Some(())));
-        self.ask(|it| &mut it.preparation, (contender, 1), launches)
+        self.ask(|it| &mut it.preparation, contender, launches)
     }
 
     fn compare(&mut self, plan: Plan, others: &[Plan]) -> Result<Vec<bool>, Setback> {
         self.exercises(Contender::Plan(plan))?;
-        let question = ([&[plan], others].concat(), others.len() + 1);
+        let question = [&[plan], others].concat();
         self.ask(|it| &mut it.agreement, question, |trial| trial.agreement(plan, others))
     }
 
@@ -209,7 +219,7 @@ impl Bench for Trial<'_> {
         self.exercises(contender)?;
         for _ in 0..TRIES {
             if let Some(seconds) = self.timing(contender).and_then(block_on).map_err(setback)? {
-                self.cost += seconds;
+                self.spend(seconds);
                 return Ok(seconds);
             }
         }
@@ -223,13 +233,13 @@ impl Bench for Trial<'_> {
     fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback> {
         [Contender::Plan(champion), challenger].into_iter().try_for_each(|it| self.exercises(it))?;
         let launches = |trial: &Self| trial.timings(champion, challenger);
-        let [to_beat, seconds] = self.ask(|it| &mut it.race, ((champion, challenger), 0), launches)?;
-        self.cost += to_beat + seconds;
+        let [to_beat, seconds] = self.ask(|it| &mut it.race, (champion, challenger), launches)?;
+        self.spend(to_beat + seconds);
         Ok(seconds / to_beat)
     }
 
     fn cost(&self) -> f64 {
-        self.cost
+        *locked(&self.cost)
     }
 }
 
