@@ -32,6 +32,9 @@ command -v python3 >/dev/null || missing "found no python3, which serves the pag
 has_target || { [[ ! -d $cache/web-rust ]] && rustup target add $target 2>/dev/null; } || from_conda ||
     missing "found no Rust for $target. Install rustup and run 'rustup target add $target', or install micromamba."
 
+# The page takes the versions that the crate is tested with.
+[[ $root/web/Cargo.lock -nt $root/Cargo.lock ]] || cp "$root/Cargo.lock" "$root/web/"
+
 # Builds the page into a folder. Further arguments go to cargo.
 build_page() {
     local version tools
@@ -40,9 +43,9 @@ build_page() {
     tools=$cache/wasm-bindgen-$version
     [[ -x $tools/bin/wasm-bindgen ]] || cargo install --root "$tools" wasm-bindgen-cli --version "$version" --bin wasm-bindgen
 
-    cargo build --locked --manifest-path "$root/web/Cargo.toml" --target $target --profile web "${@:2}"
+    cargo build --manifest-path "$root/web/Cargo.toml" --target $target --release "${@:2}"
     mkdir -p "$1"
     cp "$root"/web/page/* "$1"
     "$tools/bin/wasm-bindgen" --target web --no-typescript --remove-name-section --out-dir "$1/pkg" \
-        "$CARGO_TARGET_DIR/$target/web/burn_tile_web.wasm"
+        "$CARGO_TARGET_DIR/$target/release/burn_tile_web.wasm"
 }
