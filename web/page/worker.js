@@ -1,13 +1,15 @@
 // Trains one side. Compiling kernels keeps this thread busy, so the page has its own.
 
-import init, * as burn from "./pkg/burn_tile_web.js";
+const GLUE = "pkg/burn_tile_web.js";
 
-let kernels = 0;
-const compile = GPUDevice.prototype.createComputePipeline;
-GPUDevice.prototype.createComputePipeline = function (descriptor) {
-  postMessage({ kernels: ++kernels });
-  return compile.call(this, descriptor);
-};
+function countKernels() {
+  let kernels = 0;
+  const compile = GPUDevice.prototype.createComputePipeline;
+  GPUDevice.prototype.createComputePipeline = function (descriptor) {
+    postMessage({ kernels: ++kernels });
+    return compile.call(this, descriptor);
+  };
+}
 
 /** Burn's products need this feature, and wgpu never asks for it. The plugin asks by itself. */
 function allowSubgroups() {
@@ -17,8 +19,10 @@ function allowSubgroups() {
   };
 }
 
-async function train({ module, side, steps, sample }) {
-  await init({ module_or_path: module });
+async function train(burn, { module, side, steps, sample }) {
+  postMessage({ loaded: true });
+  await burn.default({ module_or_path: module });
+  countKernels();
   let start = performance.now();
   if (side === "plugin") burn.install();
   else allowSubgroups();
@@ -35,8 +39,13 @@ async function train({ module, side, steps, sample }) {
   }
 }
 
+// A static import that fails would reach the page as an error with no file and no cause.
 onmessage = ({ data }) =>
-  train(data).then(
-    () => postMessage({ done: true }),
-    (error) => postMessage({ failure: error.message }),
+  import(`./${GLUE}`).then(
+    (burn) =>
+      train(burn, data).then(
+        () => postMessage({ done: true }),
+        (error) => postMessage({ failure: error.message }),
+      ),
+    (error) => postMessage({ notLoaded: GLUE, cause: error.message }),
   );
