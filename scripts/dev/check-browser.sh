@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Drives the page and every family of kernels in headless Chromium. Arguments name the checks to run [default: all].
+# With --mock first, it builds nothing, and runs only the page's own checks, on a mock of the wasm module.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 site=$(mktemp -d)
@@ -11,11 +12,21 @@ if [[ -z $chromium ]]; then
     exit 1
 fi
 
+drive() {
+    local playwright=${XDG_CACHE_HOME:-$HOME/.cache}/burn-tile/playwright
+    [[ -d $playwright ]] || python3 -m pip install -q --target "$playwright" playwright
+    PYTHONPATH=$playwright python3 -B "$here/browser/$1" "$chromium" "${@:2}"
+}
+
+if [[ ${1:-} == --mock ]]; then
+    drive page_checks.py "${@:2}"
+    exit
+fi
+
 # Burn's CPU backend gives the right values. It runs natively, where the tests have built it already.
 BURN_TILE_HOST_VALUES=$site/host.json "$here/../test.sh" --test suite -- --ignored write_the_hosts_values
 
 source "$here/../web_env.sh"
 build_page "$site" --features checks
 cp "$here/browser/worker.js" "$site/check-worker.js"
-[[ -d $cache/playwright ]] || python3 -m pip install -q --target "$cache/playwright" playwright
-PYTHONPATH=$cache/playwright python3 "$here/browser/check.py" "$chromium" "$site" "$@"
+drive check.py "$site" "$@"
