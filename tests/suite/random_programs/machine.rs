@@ -1,11 +1,14 @@
 //! Runs a program on a device. No choice depends on a value, so two devices run the same graph.
 
+use std::collections::HashMap;
+
 use burn::prelude::*;
-use burn::tensor::activation::{relu, softmax};
-use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
+use burn::tensor::activation::relu;
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, IndexingUpdateOp, Slice, module};
 use burn_tile::ops::{self, Activation, LossOptions};
 
+use super::lanes::scan;
 use super::program::{Fate, Op, Pick, Program, Step};
 use crate::reference::Host;
 use crate::support::stores;
@@ -15,53 +18,82 @@ use crate::twin::flat;
 const LARGEST_OPERAND: usize = 64;
 /// A step is left out if its result could pass this.
 const MOST_ELEMENTS: usize = 1 << 17;
+/// The largest magnitude in a new tensor.
+pub const LEAF_BOUND: usize = 3;
 
 /// Integers of at most this magnitude.
 #[derive(Clone)]
-struct Value(Tensor<3>, usize);
+pub struct Value(pub Tensor<3>, pub usize);
 
-struct Machine<'a> {
-    device: &'a Device,
-    backward: bool,
+/// What the first run of a program rounded off each inexact result, by the number of its starting shape and its turn.
+#[derive(Default)]
+pub struct Fractions(HashMap<(usize, u64), Host<3>>);
+
+pub struct Machine<'a> {
+    pub device: &'a Device,
+    pub backward: bool,
+    start: usize,
+    fractions: &'a mut Fractions,
     made: u64,
     leaves: Vec<Tensor<3>>,
-    live: Vec<Value>,
+    pub live: Vec<Value>,
     /// Results that are not integers, and so feed nothing further.
-    finished: Vec<Tensor<3>>,
-    read: Vec<Host<1>>,
+    pub finished: Vec<Tensor<3>>,
+    pub read: Vec<Host<1>>,
 }
 
 /// Every tensor that the program reads or leaves alive, and each leaf's gradient.
-pub fn run(program: &Program, device: &Device) -> Vec<Host<1>> {
+pub fn run(program: &Program, device: &Device, fractions: &mut Fractions) -> Vec<Host<1>> {
     let device = &if program.backward { device.clone().autodiff() } else { device.clone() };
-    let run_from = |shape: &[usize; 3]| {
+    let run_from = |(start, shape): (usize, &[usize; 3])| {
         let (backward, leaves, live, finished, read) = (program.backward, vec![], vec![], vec![], vec![]);
-        let mut machine = Machine { device, backward, made: 0, leaves, live, finished, read };
+        let mut machine = Machine { device, backward, start, fractions, made: 0, leaves, live, finished, read };
         for step in &program.steps {
             let first = machine.pick(step.1, *shape, |_| true);
             machine.step(first, *step);
         }
         machine.finish()
     };
-    program.shapes.iter().flat_map(run_from).collect()
+    program.shapes.iter().enumerate().flat_map(run_from).collect()
 }
 
 impl Machine<'_> {
-    fn constant(&mut self, shape: [usize; 3]) -> Tensor<3> {
+    pub fn integers<const D: usize>(&mut self, shape: [usize; D]) -> Host<D> {
         self.made += 1;
-        Host::integers(shape, self.made).upload_as(DType::F32, self.device)
+        Host::integers(shape, self.made)
     }
 
-    fn leaf(&mut self, shape: [usize; 3]) -> Value {
-        let mut leaf = self.constant(shape);
+    fn constant(&mut self, shape: [usize; 3]) -> Tensor<3> {
+        self.integers(shape).upload_as(DType::F32, self.device)
+    }
+
+    pub fn leaf(&mut self, shape: [usize; 3]) -> Value {
+        let leaf = self.constant(shape);
+        Value(self.tracked(leaf), LEAF_BOUND)
+    }
+
+    fn tracked(&mut self, mut leaf: Tensor<3>) -> Tensor<3> {
         if self.backward {
             leaf = leaf.require_grad();
             self.leaves.push(leaf.clone());
         }
-        Value(leaf, 3)
+        leaf
     }
 
-    fn pick(&mut self, pick: Pick, otherwise: [usize; 3], fits: impl Fn([usize; 3]) -> bool) -> Value {
+    /// An inexact result is compared as it is, and flows on as integers. Every run first subtracts the fractions that
+    /// the first run found, so no value lies near a half, where two devices could round apart. The integers are a new
+    /// leaf, since a large gradient would magnify the rounding in a softmax.
+    pub fn rounded(&mut self, x: Tensor<3>, bound: usize) -> Value {
+        self.finished.push(x.clone());
+        self.made += 1;
+        let x = x.detach();
+        let fractions = self.fractions.0.entry((self.start, self.made));
+        let fractions = fractions.or_insert_with(|| Host::read(x.clone()).map(|_, it| it - it.round()));
+        let integers = (x - fractions.upload_as(DType::F32, self.device)).round();
+        Value(self.tracked(integers.detach()), bound)
+    }
+
+    pub fn pick(&mut self, pick: Pick, otherwise: [usize; 3], fits: impl Fn([usize; 3]) -> bool) -> Value {
         let fitting: Vec<usize> = (0..self.live.len()).rev().filter(|at| fits(self.live[*at].0.dims())).collect();
         let found = match pick {
             _ if fitting.is_empty() => self.leaf(otherwise),
@@ -119,6 +151,11 @@ impl Machine<'_> {
             Op::Centre | Op::RotateHalf | Op::Append | Op::Gated | Op::Projections => {
                 self.pattern(op, first.clamped(), second, dim)
             }
+            Op::Attention(recipe) => self.attention(recipe, first, second, dim),
+            Op::Grow(growth) => self.grow(growth, first, second, dim),
+            Op::TopK(k) | Op::ArgTopK(k) | Op::TopKWithIndices(k) => self.top_k(op, k, first, dim),
+            Op::CumSum | Op::CumProd | Op::CumMin | Op::CumMax => scan(op, first, dim),
+            Op::Pool(pooling) => self.pool(pooling, first, dim),
             Op::Gram if batch * rows * rows > MOST_ELEMENTS => first,
             _ => self.multiply(op, first.small(), second, dim),
         };
@@ -162,25 +199,6 @@ impl Machine<'_> {
                 Value(up, bound)
             }
         }
-    }
-
-    /// Through each door in turn, with the keys as the values too.
-    fn attend(&mut self, query: Tensor<3>, second: Pick, door: usize) {
-        let [heads, _, size] = query.dims();
-        // Larger heads are Burn's, and each further size is a compile.
-        if size > 8 {
-            return self.finished.push(query);
-        }
-        let key = self.pick(second, [heads, 5, size], |[own, _, last]| own == heads && last == size).clamped().0;
-        let options = AttentionModuleOptions { scale: Some(1.0 / 64.0), ..Default::default() };
-        let output = match door {
-            0 => softmax(query.matmul(key.clone().transpose()) / 64.0, 2).matmul(key),
-            _ => {
-                let (attend, key) = (if door == 1 { module::attention } else { ops::attention }, key.unsqueeze());
-                attend(query.unsqueeze(), key.clone(), key, None, None, options).squeeze_dim(0)
-            }
-        };
-        self.finished.push(output + 0.5);
     }
 
     /// No offset changes these functions, so the reference takes none.
@@ -314,16 +332,28 @@ impl Machine<'_> {
 }
 
 impl Value {
-    fn clamped(self) -> Self {
+    pub fn clamped(self) -> Self {
         Self(self.0.clamp(-9.0, 9.0), 9)
     }
 
-    fn small(self) -> Self {
+    /// It keeps its layout if it is already within the bound.
+    pub fn within(self, bound: usize) -> Self {
+        if self.1 > bound { Self(self.0.clamp(-(bound as f64), bound as f64), bound) } else { self }
+    }
+
+    pub fn small(self) -> Self {
         if self.1 > LARGEST_OPERAND { self.clamped() } else { self }
     }
 }
 
-fn is_reference(device: &Device) -> bool {
+/// The leading part of `x` that has at most these extents.
+pub fn cropped(x: Tensor<3>, most: [usize; 3]) -> Tensor<3> {
+    let shape = x.dims();
+    let kept = std::array::from_fn(|dim| shape[dim].min(most[dim]));
+    if kept == shape { x } else { x.slice(kept.map(|extent| 0..extent)) }
+}
+
+pub fn is_reference(device: &Device) -> bool {
     device.clone().without_autodiff() == Device::flex()
 }
 

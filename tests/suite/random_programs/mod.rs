@@ -1,12 +1,19 @@
-//! Short random graphs of views, products, reductions and element-wise operations, forward and backward,
-//! against Burn's CPU backend. They exercise the fusers' choice of segments.
+//! Short random graphs of views, products, reductions, element-wise operations, attention, caches, top-k, scans and
+//! pooling, forward and backward, against Burn's CPU backend. They exercise the fusers' choice of segments.
 
+mod attention;
+mod caches;
+mod lanes;
 mod machine;
+mod pooling;
 mod program;
+
+use std::panic::catch_unwind;
 
 use burn::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use self::machine::Fractions;
 use self::program::{Program, programs};
 use crate::process::{Cache, FORCED, Variables, as_child, installed};
 use crate::support::{calls_on_tiles, multiplies_in_tf32, setting};
@@ -15,9 +22,11 @@ use crate::support::{calls_on_tiles, multiplies_in_tf32, setting};
 const BATCH: usize = 100;
 
 fn assert_as_on_cpu(program: &Program) {
-    let [expected, actual] = [Device::flex(), Device::default()].map(|device| machine::run(program, &device));
+    let fractions = &mut Fractions::default();
+    let [expected, actual] =
+        [Device::flex(), Device::default()].map(|device| machine::run(program, &device, fractions));
     assert_eq!(expected.len(), actual.len());
-    // Only means and gradients round. A wrong term is off by 1 or more, or by that over a mean's count.
+    // Only means, softmaxes and gradients round. A wrong term is off by 1 or more, or by that over a mean's count.
     let rounding = if multiplies_in_tf32() { 2e-3 } else { 2e-5 };
     for (nth, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
         let is_exact = !program.backward && expected.values.iter().all(|it| it.fract() == 0.0);
@@ -67,9 +76,12 @@ fn assert_random_graphs_match(mode: Variables<'_>) {
     });
     let (count, first) = (setting("BURN_TILE_TEST_PROGRAMS", 40), setting("BURN_TILE_TEST_SEED", 0));
     let batches = count.div_ceil(BATCH);
-    for seed in first..first + batches {
+    let run = |seed: usize| {
         println!("seed {seed}: {}", Cache::new().run(&format!("{seed} {}", count.div_ceil(batches)), mode).answer);
-    }
+    };
+    // A failure prints its child's log as it panics, and the later seeds still run.
+    let failed: Vec<usize> = (first..first + batches).filter(|seed| catch_unwind(|| run(*seed)).is_err()).collect();
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
 /// Each is a failure as it shrank.

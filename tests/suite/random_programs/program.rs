@@ -3,6 +3,10 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use super::attention::recipe::{Recipe, recipes};
+use super::caches::{Growth, growths};
+use super::pooling::{Pooling, poolings};
+
 /// It starts from one tensor of each of these shapes in turn, so that Burn meets a segment again at other sizes.
 #[derive(Clone, Debug)]
 pub struct Program {
@@ -84,6 +88,16 @@ pub enum Op {
     Transposed,
     CastMatmul,
     Scatter,
+    Attention(Recipe),
+    Grow(Growth),
+    TopK(u8),
+    ArgTopK(u8),
+    TopKWithIndices(u8),
+    CumSum,
+    CumProd,
+    CumMin,
+    CumMax,
+    Pool(Pooling),
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
@@ -96,6 +110,11 @@ pub fn programs() -> impl Strategy<Value = Program> {
         2 => select(&[Grouped, Transposed, CastMatmul, Scatter][..]),
         3 => select(&[Centre, RotateHalf, Append, Gated, Projections][..]),
         1 => select(&[OffsetSoftmax, OffsetNorm, OffsetLoss, Attend][..]),
+        3 => growths().prop_map(Grow),
+        2 => (select(&[TopK, ArgTopK, TopKWithIndices][..]), select(&[2, 2, 1, 3][..])).prop_map(|(op, k)| op(k)),
+        1 => select(&[CumSum, CumProd, CumMin, CumMax][..]),
+        1 => poolings().prop_map(Pool),
+        3 => recipes().prop_map(Attention),
     ];
     let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
     let second = prop_oneof![1 => Just(Pick::New), 2 => pick()];
