@@ -5,6 +5,7 @@ use burn::tensor::DType;
 
 use super::machine::{Machine, Value, cropped, is_reference};
 use super::program::Op;
+use crate::reference::Host;
 
 /// Burn's scans take time that grows with the square of a lane's length.
 const LONGEST_SCAN: usize = 520;
@@ -12,36 +13,44 @@ const LONGEST_SCAN: usize = 520;
 const MOST_FACTORS: usize = 8;
 
 impl Machine<'_> {
-    pub fn top_k(&mut self, op: Op, k: u8, Value(x, bound): Value, dim: usize) -> Value {
-        let extent = x.dims()[dim];
+    pub fn top_k(&mut self, op: Op, k: u8, mut x: Value, dim: usize) -> Value {
+        let extent = x.0.dims()[dim];
         let k = extent.min(k.into());
-        let with_indices = |x: Tensor<3>| match is_reference(self.device) {
-            true => earliest_top_k(x, k, dim),
-            false => x.topk_with_indices(k, dim),
+        // Burn's `argtopk` refuses to take a whole lane.
+        let takes_both = matches!(op, Op::TopKWithIndices(_)) || (matches!(op, Op::ArgTopK(_)) && k == extent);
+        // Under autodiff, `topk_with_indices` is an unstable sort on every backend.
+        if takes_both && self.backward {
+            let Value(small, bound) = x.small();
+            x = Value(without_ties(small, dim), (bound + 1) * extent);
+        }
+        let Value(x, bound) = x;
+        let (values, indices) = match op {
+            _ if is_reference(self.device) => earliest_top_k(x, k, dim),
+            _ if takes_both => x.topk_with_indices(k, dim),
+            Op::TopK(_) => return Value(x.topk(k, dim), bound),
+            _ => return Value(x.argtopk(k, dim).float(), extent),
         };
         match op {
-            Op::TopK(_) if !is_reference(self.device) => Value(x.topk(k, dim), bound),
-            Op::TopK(_) => Value(with_indices(x).0, bound),
-            // Burn's `argtopk` refuses to take a whole lane.
-            Op::ArgTopK(_) if !is_reference(self.device) && k < extent => Value(x.argtopk(k, dim).float(), extent),
-            Op::ArgTopK(_) => Value(with_indices(x).1.float(), extent),
-            _ => {
-                let (values, indices) = with_indices(x);
-                self.live.push(Value(indices.float(), extent));
-                Value(values, bound)
-            }
+            Op::TopK(_) => {}
+            Op::ArgTopK(_) => return Value(indices.float(), extent),
+            _ => self.live.push(Value(indices.float(), extent)),
         }
+        Value(values, bound)
     }
 }
 
 /// Of equal values, Burn's GPU kernels take the earliest. The CPU backend takes any, so the reference breaks the ties.
 fn earliest_top_k(x: Tensor<3>, k: usize, dim: usize) -> (Tensor<3>, Tensor<3, Int>) {
+    let (_, indices) = without_ties(x.clone().detach().cast(DType::F64), dim).topk_with_indices(k, dim);
+    (x.gather(dim, indices.clone()), indices)
+}
+
+/// Integers in the same order along `dim`, but with the earlier of two equal ones as the greater.
+fn without_ties(x: Tensor<3>, dim: usize) -> Tensor<3> {
     let (extent, mut lane) = (x.dims()[dim], [1; 3]);
     lane[dim] = extent;
-    let positions = Tensor::<1, Int>::arange(0..extent as i64, &x.device()).float().cast(DType::F64).reshape(lane);
-    let distinct = x.clone().detach().cast(DType::F64) * extent as f64 - positions;
-    let (_, indices) = distinct.topk_with_indices(k, dim);
-    (x.gather(dim, indices.clone()), indices)
+    let positions = Host::from_fn(lane, |at| at as f64).upload_as(x.dtype(), &x.device());
+    x * extent as f64 - positions
 }
 
 pub fn scan(op: Op, Value(x, bound): Value, dim: usize) -> Value {

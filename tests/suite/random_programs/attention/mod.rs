@@ -153,7 +153,8 @@ impl<'a> Block<'_, 'a> {
                 Adjustment::Softcap => options.softcap = Some(SOFTCAP),
                 Adjustment::Bias(spread) => bias = Some(self.bias(spread.shape([batch, heads, queries, keys]))),
                 Adjustment::Hide(spread) => mask = Some(self.mask(spread.shape([batch, heads, queries, keys]))),
-                Adjustment::Causal => options.is_causal = true,
+                // Burn's gradient is NaN for a query that comes before every key.
+                Adjustment::Causal => options.is_causal = !self.machine.backward || queries <= keys,
             }
         }
         if !is_reference(self.machine.device) {

@@ -121,18 +121,21 @@ pub fn recipes() -> impl Strategy<Value = Recipe> {
         ];
         option::weighted(0.4, any)
     };
+    // The value is often spelled as the key is.
+    let three_operands = (operands(0.45, 0.4), operands(0.75, 0.75), option::weighted(0.6, operands(0.75, 0.7)))
+        .prop_map(|(query, key, value)| [query, key, value.unwrap_or(key)]);
     let part = select(&[Repeated(0), Repeated(1), Repeated(1), Repeated(2), Product, Scores, Weights, Weights][..]);
     (
         select(&[AtRank4, AtRank4, AtRank3, Module, Module][..]),
         (1..=2u8, 1..=2u8, 2..=3u8, select(&[4, 5, 1][..])),
-        (operands(0.35), operands(0.75), operands(0.75)),
+        three_operands,
         weighted(0.25),
         [adjustment(), adjustment(), adjustment()],
         option::weighted(0.3, (part, select(&[Fate::Keep, Fate::Keep, Fate::Discard, Fate::Read][..]))),
         select(&[HeadsApart, HeadsApart, HeadsMerged, Projected][..]),
     )
         .prop_map(|(spelling, extents, operands, is_value_late, adjustments, held, ending)| {
-            let ((batch, groups, heads_per_group, length), operands) = (extents, operands.into());
+            let (batch, groups, heads_per_group, length) = extents;
             Recipe {
                 spelling,
                 batch,
@@ -148,13 +151,14 @@ pub fn recipes() -> impl Strategy<Value = Recipe> {
         })
 }
 
-fn operands(chance_of_fewer_heads: f64) -> impl Strategy<Value = Operand> {
+fn operands(chance_of_fewer_heads: f64, chance_of_repetition: f64) -> impl Strategy<Value = Operand> {
     use Repetition::*;
+    let repetition = select(&[Expanded, Expanded, Expanded, Copied, Copied, BeforeSwap, Cycled, Tiled][..]);
     (
         option::weighted(chance_of_fewer_heads, select(&[Heads::OnePerGroup, Heads::One][..])),
         weighted(0.15),
         weighted(0.1),
-        option::weighted(0.7, select(&[Expanded, Expanded, Expanded, Copied, Copied, BeforeSwap, Cycled, Tiled][..])),
+        option::weighted(chance_of_repetition, repetition),
         option::weighted(0.15, select(&[Touch::Halved, Touch::Rotary][..])),
     )
         .prop_map(|(heads, has_one_batch, is_cached, repetition, touch)| Operand {
@@ -182,11 +186,15 @@ impl Recipe {
         [if has_one_batch { 1 } else { self.batch.into() }, heads]
     }
 
-    /// The nearest recipe that Burn accepts.
+    /// The nearest recipe that Burn accepts and whose results can be compared.
     pub fn made_valid(mut self, backward: bool) -> Self {
         let is_module = self.spelling == Spelling::Module;
         if self.spelling == Spelling::AtRank3 {
             self.batch = 1;
+        }
+        // The gradient of a softmax that is nearly one-hot is mostly the rounding of terms that cancel.
+        if backward && !is_module {
+            self.adjustments[0] = Some(Adjustment::Over);
         }
         let [query, key, value] = &mut self.operands;
         // Burn's fusion gives the operation's result the batch and the heads of the query.
