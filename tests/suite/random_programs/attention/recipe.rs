@@ -196,6 +196,10 @@ impl Recipe {
         if backward && !is_module {
             self.adjustments[0] = Some(Adjustment::Over);
         }
+        // A projection would make those terms larger.
+        if backward && self.ending == Ending::Projected {
+            self.ending = Ending::HeadsMerged;
+        }
         let [query, key, value] = &mut self.operands;
         // Burn's fusion gives the operation's result the batch and the heads of the query.
         if is_module {
