@@ -1,7 +1,15 @@
 //! Where a model's files are: in a folder, or on the Hugging Face hub.
 
+#[path = "hub/settings.rs"]
+#[allow(dead_code, reason = "each example reads its own kinds of setting")]
+pub mod settings;
+#[path = "hub/tokenizing.rs"]
+#[allow(dead_code, reason = "each example reads its own kinds of setting")]
+pub mod tokenizing;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::module::Module;
@@ -16,12 +24,20 @@ use tokenizers::Tokenizer;
 
 use crate::text;
 
+/// Whether the hub has failed to answer. Each further request would wait for its retries.
+static IS_HUB_DOWN: AtomicBool = AtomicBool::new(false);
+const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
 /// `model` is a folder, or else a name on the hub.
 pub fn fetch(model: &str, file: &str) -> Result<PathBuf> {
-    fetch_if_any(model, file)?.with_context(|| format!("{model} has no {file}"))
+    locate(model, file, true)?.with_context(|| format!("{model} has no {file}"))
 }
 
 pub fn fetch_if_any(model: &str, file: &str) -> Result<Option<PathBuf>> {
+    locate(model, file, false)
+}
+
+fn locate(model: &str, file: &str, is_required: bool) -> Result<Option<PathBuf>> {
     let folder = Path::new(model);
     if folder.exists() || folder.is_absolute() || model.starts_with('.') {
         ensure!(folder.is_dir(), "{model} is not a folder");
@@ -29,31 +45,54 @@ pub fn fetch_if_any(model: &str, file: &str) -> Result<Option<PathBuf>> {
     }
     let (owner, name) = hf_hub::split_id(model);
     let repository = HFClientSync::new()?.model(owner, name);
-    let get = |from_cache| {
+    let get = |file: &str, from_cache| {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}").expect("it is a template");
         let bar = ProgressBar::no_length()
             .with_style(style)
             .with_message(file.to_owned())
             .with_finish(ProgressFinish::AndClear);
-        repository.download_file().filename(file).local_files_only(from_cache).progress(Progress::new(Bar(bar))).send()
+        let request = repository.download_file().filename(file).local_files_only(from_cache);
+        match request.progress(Progress::new(Bar(bar))).send() {
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            outcome => outcome.map(Some),
+        }
     };
-    // The client turns to its cache when the hub is down, and not when the hub limits its rate.
-    let found = match get(false) {
-        Err(cause @ HFError::RateLimited { .. }) => get(true).or(Err(cause)),
-        Err(HFError::EntryNotFound { .. }) => return Ok(None),
+    // The client turns to its cache neither when the hub limits its rate, nor for a file that it knows to be absent.
+    let from_cache = || {
+        get(file, true).ok().or_else(|| {
+            // The weights are fetched last, so a model that has them has been run before.
+            let was_run = WEIGHTS.iter().any(|it| matches!(get(it, true), Ok(Some(_))));
+            (was_run && !is_required).then(|| {
+                eprintln!("warning: the hub does not answer, so {model} runs without any {file} that it may have");
+                None
+            })
+        })
+    };
+    if let Some(found) = IS_HUB_DOWN.load(Ordering::Relaxed).then(from_cache).flatten() {
+        return Ok(found);
+    }
+    let found = match get(file, false) {
+        Err(cause @ (HFError::RateLimited { .. } | HFError::Request { .. } | HFError::Http { .. })) => {
+            IS_HUB_DOWN.store(true, Ordering::Relaxed);
+            from_cache().ok_or(cause)
+        }
         outcome => outcome,
     };
-    found.map(Some).map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
+    found.map_err(|cause| anyhow!("{model} is not a folder, and the hub did not give its {file}: {cause}"))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&text::read(path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
-pub fn tokenizer(model: &str) -> Result<Tokenizer> {
+fn saved_tokenizer(model: &str) -> Result<Tokenizer> {
     let path = fetch(model, "tokenizer.json")?;
-    let mut tokenizer: Tokenizer =
-        text::read(&path)?.parse().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))?;
+    text::read(&path)?.parse().map_err(|cause| anyhow!("cannot use {}: {cause}", path.display()))
+}
+
+#[allow(dead_code, reason = "only GPT-2 takes its tokenizer.json alone")]
+pub fn tokenizer(model: &str) -> Result<Tokenizer> {
+    let mut tokenizer = saved_tokenizer(model)?;
     // Fine-tuned models often keep the settings that cut their examples to one length.
     tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
     Ok(tokenizer)
@@ -62,10 +101,10 @@ pub fn tokenizer(model: &str) -> Result<Tokenizer> {
 /// The path of the one safetensors file or of the index of several, and the tensors, whose bytes are read on demand.
 /// `renames` are patterns with their replacements.
 pub fn tensors(model: &str, renames: &[(&str, &str)]) -> Result<(PathBuf, BTreeMap<String, Stored>)> {
-    let (path, files) = match fetch(model, "model.safetensors") {
+    let (path, files) = match fetch(model, WEIGHTS[0]) {
         Ok(path) => (path.clone(), vec![path]),
         Err(absent) => {
-            let index = fetch(model, "model.safetensors.index.json").or(Err(absent))?;
+            let index = fetch(model, WEIGHTS[1]).or(Err(absent))?;
             let files = fetch_listed(model, &index)?;
             (index, files)
         }

@@ -44,6 +44,10 @@ struct Arguments {
     /// A name on the Hugging Face hub, or a folder as `transformers` saves it
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
+    /// Put the model's prompt of this name before each line [default: its prompt for documents beside a query, and
+    /// otherwise its default one]
+    #[arg(long, value_name = "NAME")]
+    prompt_name: Option<String>,
     /// How the model is written
     #[arg(long, default_value = "varlen")]
     form: Form,
@@ -72,8 +76,11 @@ fn run(arguments: &Arguments) -> Result<()> {
     ensure!(!lines.is_empty(), "the file has no text");
 
     let (pretrained, device) = (Pretrained::find(&arguments.model, arguments.truncate)?, Device::default());
-    let encoded = lines.iter().map(|(number, line)| pretrained.encode(line).with_context(|| format!("line {number}")));
-    let asked = query.map(|it| pretrained.encode(it).context("--query"));
+    let usage = &pretrained.usage;
+    let [for_lines, for_query] = usage.prompts(arguments.prompt_name.as_deref(), query.is_some())?;
+    let encode = |prompt: &str, text: &str| pretrained.encode(&format!("{prompt}{text}"));
+    let encoded = lines.iter().map(|(number, line)| encode(for_lines, line).with_context(|| format!("line {number}")));
+    let asked = query.map(|it| encode(for_query, it).context("--query"));
     let sentences = encoded.chain(asked).collect::<Result<Vec<_>>>()?;
     ensure_fits(&pretrained, &sentences, arguments.batch.get(), &device)?;
 
@@ -87,12 +94,13 @@ fn run(arguments: &Arguments) -> Result<()> {
     progress.finish_and_clear();
     ensure!(values.iter().all(|it| it.is_finite()), "the model gave values that are not finite");
 
-    let (embeddings, mut out): (Vec<&[f32]>, _) =
-        (values.chunks(pretrained.config.hidden_size).collect(), stdout().lock());
+    let embeddings: Vec<Vec<f32>> =
+        values.chunks(pretrained.config.hidden_size).map(|it| usage.shortened(it)).collect();
+    let mut out = stdout().lock();
     match query.zip(embeddings.last()) {
         Some((query, sought)) => {
-            let likeness = |own: &[f32]| own.iter().zip(*sought).map(|(a, b)| a * b).sum::<f32>();
-            let mut ranked: Vec<_> = embeddings.iter().map(|it| likeness(it)).zip(&lines).collect();
+            let mut ranked: Vec<_> =
+                embeddings.iter().map(|it| usage.similarity.between(it, sought)).zip(&lines).collect();
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             writeln!(out, "likeness   line  to: {}", printable(query))?;
             for (likeness, (number, line)) in ranked.into_iter().take(arguments.top.get()) {

@@ -52,7 +52,7 @@ impl Measure {
     pub fn run(&self, pretrained: &Pretrained, runner: &mut Runner) -> Result<()> {
         let figures = match self {
             Self::Inspect { text, tokens } => {
-                let given = pretrained.encode(text, false)?;
+                let given = pretrained.encode(text)?;
                 let (logits, mut text) = (runner.logits(&given, given.len())?, given.clone());
                 for _ in 0..*tokens {
                     text.push(greedy(&runner.logits(&text, 1)?[0]));
@@ -60,8 +60,9 @@ impl Measure {
                 json!({"tokens": given, "logits": logits, "greedy": text[given.len()..]})
             }
             Self::Perplexity { file, windows, length } => {
-                let (text, first) =
-                    (pretrained.encode(&text::read(file)?, false)?, pretrained.encode("", false)?.first().copied());
+                let text = pretrained.encode(&text::read(file)?)?;
+                // An empty text may begin with the token that ends every text.
+                let first = pretrained.encode("")?.first().copied().filter(|it| text.first() == Some(it));
                 json!({"perplexity": runner.perplexity(&text, first, [windows.get(), *length])?})
             }
             Self::Speed { prompt_tokens, tokens, rounds, profile } => {

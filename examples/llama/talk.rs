@@ -1,13 +1,12 @@
 use std::io::{IsTerminal, Write, stdin, stdout};
-use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Error, Result};
 
-use crate::engine::chat::Message;
+use crate::engine::chat::{Chat, Message};
+use crate::engine::generation::{Answering, Choices};
 use crate::engine::pretrained::Pretrained;
 use crate::engine::runner::Runner;
-use crate::engine::sampling::Sampling;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,16 +19,18 @@ pub struct Options {
     /// Continue each text as it is, with no chat template
     #[arg(long)]
     raw: bool,
-    /// The most tokens in an answer
-    #[arg(long, default_value = "256")]
-    tokens: NonZeroUsize,
     #[command(flatten)]
-    sampling: Sampling,
+    choices: Choices,
+    /// Seeds the draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
 }
 
 pub fn run(options: &Options, pretrained: &Pretrained, load: impl FnOnce() -> Result<Runner>) -> Result<()> {
-    let template = (!options.raw).then(|| pretrained.template()).transpose()?;
-    let (mut runner, mut random) = (load()?, fastrand::Rng::with_seed(options.sampling.seed));
+    let chat = (!options.raw).then(|| Chat::new(pretrained)).transpose()?;
+    let mut answering = pretrained.generation.answering(&options.choices)?;
+    answering.end_tokens.extend(chat.as_ref().and_then(|it| it.end_of_turn));
+    let (mut runner, mut random) = (load()?, fastrand::Rng::with_seed(options.seed));
     let mut messages: Vec<Message> =
         options.system.iter().map(|it| Message { role: "system", content: it.clone() }).collect();
     let turns: Box<dyn Iterator<Item = std::io::Result<String>>> = match &options.prompt {
@@ -39,8 +40,8 @@ pub fn run(options: &Options, pretrained: &Pretrained, load: impl FnOnce() -> Re
     for turn in turns {
         let content = turn?;
         messages.push(Message { role: "user", content: content.clone() });
-        let text = template.as_ref().map_or(Ok(content), |it| it.render(&messages))?;
-        let content = answer(pretrained.encode(&text, !options.raw)?, options, pretrained, &mut runner, &mut random)?;
+        let text = chat.as_ref().map_or_else(|| pretrained.encode(&content), |it| it.encode(&messages))?;
+        let content = answer(text, &answering, pretrained, &mut runner, &mut random)?;
         messages.push(Message { role: "assistant", content });
     }
     Ok(())
@@ -50,23 +51,25 @@ fn ask() -> Option<std::io::Result<String>> {
     if stdin().is_terminal() {
         eprint!("> ");
     }
-    stdin().lines().next()
+    // A file that is piped in may begin with a byte-order mark.
+    Some(stdin().lines().next()?.map(|line| line.trim_start_matches('\u{feff}').into()))
 }
 
 /// Prints each token as it comes.
 fn answer(
     mut text: Vec<u32>,
-    options: &Options,
+    answering: &Answering,
     pretrained: &Pretrained,
     runner: &mut Runner,
     random: &mut fastrand::Rng,
 ) -> Result<String> {
     let (mut speaker, mut answer, mut times, start) =
         (pretrained.tokenizer.decode_stream(true), String::new(), Vec::new(), Instant::now());
-    while times.len() < options.tokens.get() && (times.is_empty() || text.len() <= runner.capacity) {
-        let token = options.sampling.draw(&runner.logits(&text, 1)?[0], random);
+    let most_tokens = answering.most_tokens_after(text.len())?;
+    while times.len() < most_tokens && (times.is_empty() || text.len() <= runner.capacity) {
+        let token = answering.sampling.draw(&runner.logits(&text, 1)?[0], &text, random);
         times.push(start.elapsed().as_secs_f64());
-        if pretrained.config.end_tokens.contains(&token) {
+        if answering.end_tokens.contains(&token) {
             break;
         }
         let piece = speaker.step(token).map_err(Error::from_boxed)?.unwrap_or_default();

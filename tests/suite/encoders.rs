@@ -1,5 +1,7 @@
 //! The fused encoder beside Burn's, its dropout, and the example that embeds sentences with it.
 
+mod folders;
+
 use std::fs;
 use std::path::Path;
 

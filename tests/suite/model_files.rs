@@ -125,7 +125,7 @@ fn serve_hub(listener: TcpListener, files: TempDir, is_limiting: Arc<AtomicBool>
         let name = request[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
         let (status, body) = match is_limiting.load(Ordering::Relaxed) {
             true => ("429 Too Many Requests", Vec::new()),
-            false => ("200 OK", fs::read(files.path().join(name)).unwrap()),
+            false => fs::read(files.path().join(name)).map_or(("404 Not Found", Vec::new()), |it| ("200 OK", it)),
         };
         let headers = format!("ETag: \"{name}\"\r\nX-Repo-Commit: {:040}\r\nContent-Length: {}", 1, body.len());
         write!(&stream, "HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n").unwrap();
@@ -137,10 +137,13 @@ fn serve_hub(listener: TcpListener, files: TempDir, is_limiting: Arc<AtomicBool>
 
 #[test]
 fn a_cached_model_opens_while_the_hub_limits_its_rate() {
-    as_child(|model| loss(model).map_or_else(|error| format!("{error:#}"), |loss| loss.to_string()));
+    as_child(|model| {
+        let run = || anyhow::Ok(format!("{} {:?}", loss(model)?, crate::hub::fetch_if_any(model, "absent.json")?));
+        run().unwrap_or_else(|error| format!("{error:#}"))
+    });
     let (files, cache, listener) = (published(), Cache::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (expected, endpoint) =
-        (loss(&files).unwrap().to_string(), format!("http://{}", listener.local_addr().unwrap()));
+        (format!("{} None", loss(&files).unwrap()), format!("http://{}", listener.local_addr().unwrap()));
     let is_limiting = Arc::new(AtomicBool::new(false));
     let shared = is_limiting.clone();
     std::thread::spawn(|| serve_hub(listener, files, shared));

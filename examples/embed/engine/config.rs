@@ -3,7 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use burn::nn::activation::ActivationConfig;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::hub::settings::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -50,11 +52,16 @@ impl BertConfig {
         if Family::deserialize(&family).is_err() {
             bail!("its model_type is {family}, and this example runs bert, distilbert, roberta and xlm-roberta");
         }
+        let settings = Settings::new(config.clone())?;
         // Any other value would load, and give other numbers than the model was trained for.
-        for (key, usual) in [("position_embedding_type", Value::from("absolute")), ("is_decoder", false.into())] {
-            let found = config.get(key).unwrap_or(&usual);
-            ensure!(*found == usual, "its {key} is {found}, and this example runs only {usual}");
-        }
+        settings.allow_only([
+            ("position_embedding_type", json!("absolute")),
+            ("is_decoder", json!(false)),
+            ("is_causal", json!(false)),
+            ("add_cross_attention", json!(false)),
+        ])?;
+        // Serde would name an unknown activation, and not its key.
+        ["hidden_act", "activation"].into_iter().try_for_each(|key| settings.get::<Activation>(key).map(drop))?;
         let config = Self::deserialize(config)?;
         let Self { hidden_size: width, num_attention_heads: heads, .. } = config;
         ensure!(width > 0 && width.is_multiple_of(heads), "its {heads} heads do not divide its width of {width}");

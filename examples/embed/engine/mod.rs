@@ -2,4 +2,6 @@
 
 pub mod config;
 pub mod model;
+mod modules;
 pub mod pretrained;
+pub mod usage;

@@ -67,6 +67,7 @@ pub struct Embedder {
     norm: nn::LayerNorm,
     encoder: nn::TransformerEncoder,
     pooling: Pooling,
+    is_normalized: bool,
     device: Device,
 }
 
@@ -77,13 +78,22 @@ impl Embedder {
             encoder: stock.encoder.clone().into(),
             stock,
             pooling,
+            is_normalized: true,
             device: device.clone(),
         }
     }
 
-    /// A row of length 1 for each sentence. There is a sentence, and each has a token.
+    /// Whether each embedding is scaled to length 1, as it is by default.
+    pub fn normalized(self, is_normalized: bool) -> Self {
+        Self { is_normalized, ..self }
+    }
+
+    /// A row for each sentence. There is a sentence, and each has a token.
     pub fn embed(&self, sentences: &[&[u32]], form: Form) -> Result<Tensor<2>, Error> {
         let pooled = if form == Form::Varlen { self.end_to_end(sentences)? } else { self.padded(sentences, form)? };
+        if !self.is_normalized {
+            return Ok(pooled);
+        }
         Ok(pooled.clone() / (pooled.square().sum_dim(1) + 1e-24).sqrt())
     }
 
@@ -117,9 +127,11 @@ impl Embedder {
         };
         match (self.pooling, form) {
             (Pooling::First, _) => Ok(hidden.narrow(1, 0, 1).squeeze_dim(1)),
-            // Only its direction matters.
             (Pooling::Mean, Form::Plain) => {
-                Ok((hidden * mask.bool_not().float().unsqueeze_dim(2)).sum_dim(1).squeeze_dim(1))
+                let counted = mask.bool_not().float().unsqueeze_dim(2);
+                let sums = (hidden * counted.clone()).sum_dim(1);
+                // A sum has the direction of the mean.
+                Ok(if self.is_normalized { sums } else { sums / counted.sum_dim(1) }.squeeze_dim(1))
             }
             (Pooling::Mean, _) => ops::masked_mean(hidden, mask),
         }

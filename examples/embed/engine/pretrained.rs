@@ -1,15 +1,19 @@
 //! A model as `transformers` or `sentence-transformers` saves it.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_store::{FloatCastAdapter, ModuleAdapter, PyTorchToBurnAdapter};
-use serde_json::{Map, Value};
+use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{Tokenizer, TruncationParams};
 
 use super::config::BertConfig;
-use super::model::{Embedder, Pooling};
-use crate::hub::{self, fetch, fetch_if_any, read_json};
+use super::model::Embedder;
+use super::modules::Modules;
+use super::usage::{Similarity, Usage};
+use crate::hub;
+use crate::hub::settings::model_config;
+use crate::hub::tokenizing::{Configured, ensure_embedded};
 
 /// Each pattern takes BERT's name or DistilBERT's.
 const RENAMES: [(&str, &str); 16] = [
@@ -36,27 +40,32 @@ const PARTS: [&str; 5] = ["words.", "positions.", "types.", "norm.", "encoder."]
 pub struct Pretrained {
     name: String,
     pub config: BertConfig,
-    pooling: Pooling,
+    pub usage: Usage,
+    modules: Modules,
     tokenizer: Tokenizer,
     most_tokens: usize,
 }
 
 impl Pretrained {
-    /// `model` is a folder, or else a name on the hub. If it `truncates`, a long line loses its end.
+    /// `model` is a folder, or else a name on the hub. If it `truncates`, a long line is cut short.
     pub fn find(model: &str, truncates: bool) -> Result<Self> {
-        let path = fetch(model, "config.json")?;
-        let config = BertConfig::parse(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))?;
-        let mut tokenizer = hub::tokenizer(model)?;
-        let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
-        ensure!(known <= embedded, "{model}'s tokenizer has {known} tokens, and the model only {embedded}");
-        let settings =
-            fetch_if_any(model, "sentence_bert_config.json")?.map(|path| read_json::<Value>(&path)).transpose()?;
-        let trained_for = settings.and_then(|it| it["max_seq_length"].as_u64()).map_or(usize::MAX, |it| it as usize);
-        let most_tokens = config.most_tokens().min(trained_for);
+        let modules = Modules::find(model)?;
+        let (usage, saved) = (Usage::find(model, &modules)?, model_config(model)?);
+        let config = BertConfig::parse(saved.values.clone().into()).map_err(|it| saved.refusal(format!("{it:#}")))?;
+        let Configured { mut tokenizer, truncation_side, settings, .. } = Configured::find(model, config.vocab_size)?;
+        if modules.lowers_case {
+            let steps = [Lowercase.into()].into_iter().chain(tokenizer.get_normalizer().cloned());
+            let steps = Sequence::new(steps.collect());
+            tokenizer.with_normalizer(Some(steps));
+        }
+        // A tokenizer with no limit is saved with 1e30, which only a float holds.
+        let of_tokenizer = settings.get::<f64>("model_max_length")?.or(settings.get("max_len")?);
+        let trained_for = modules.most_tokens.or(of_tokenizer.map(|it| it as usize));
+        let most_tokens = config.most_tokens().min(trained_for.unwrap_or(usize::MAX));
         ensure!(most_tokens > 2, "{model} takes {most_tokens} tokens, which leaves no room for text");
-        let truncation = truncates.then(|| TruncationParams { max_length: most_tokens, ..Default::default() });
-        tokenizer.with_truncation(truncation).map_err(anyhow::Error::from_boxed)?;
-        Ok(Self { name: model.into(), config, pooling: pooling(model)?, tokenizer, most_tokens })
+        let truncation = TruncationParams { max_length: most_tokens, direction: truncation_side, ..Default::default() };
+        tokenizer.with_truncation(truncates.then_some(truncation)).map_err(anyhow::Error::from_boxed)?;
+        Ok(Self { name: model.into(), config, usage, modules, tokenizer, most_tokens })
     }
 
     pub fn encode(&self, line: &str) -> Result<Vec<u32>> {
@@ -64,6 +73,7 @@ impl Pretrained {
         let (count, most) = (tokens.len(), self.most_tokens);
         ensure!(count > 0, "it has no tokens");
         ensure!(count <= most, "it has {count} tokens, and the model takes {most}; --truncate cuts it short");
+        ensure_embedded(&self.tokenizer, &tokens, self.config.vocab_size)?;
         Ok(tokens)
     }
 
@@ -77,25 +87,8 @@ impl Pretrained {
             let adapter = PyTorchToBurnAdapter.chain(FloatCastAdapter::to(DType::F32));
             hub::apply(self.config.init(device), tensors.into_values().collect(), adapter)
         };
-        Ok(Embedder::new(load().with_context(|| format!("cannot use {}", path.display()))?, self.pooling, device))
-    }
-}
-
-/// What `sentence-transformers` has noted, and otherwise the mean.
-fn pooling(model: &str) -> Result<Pooling> {
-    if let Some(path) = fetch_if_any(model, "modules.json")? {
-        let modules: Vec<Map<String, Value>> = read_json(&path)?;
-        let is_known = |kind: &&str| ["Transformer", "Pooling", "Normalize"].iter().any(|it| kind.ends_with(it));
-        if let Some(kind) = modules.iter().filter_map(|it| it.get("type")?.as_str()).find(|it| !is_known(it)) {
-            bail!("{} lists a {kind}, which this example does not run", path.display());
-        }
-    }
-    let Some(path) = fetch_if_any(model, "1_Pooling/config.json")? else { return Ok(Pooling::Mean) };
-    let settings: Map<String, Value> = read_json(&path)?;
-    let chosen = settings.iter().filter(|it| it.1 == true).filter_map(|it| it.0.strip_prefix("pooling_mode_"));
-    match chosen.chain(settings.get("pooling_mode").and_then(Value::as_str)).collect::<Vec<_>>()[..] {
-        ["mean_tokens" | "mean"] => Ok(Pooling::Mean),
-        ["cls_token" | "cls"] => Ok(Pooling::First),
-        ref other => bail!("{} pools by {other:?}, and this example by the mean or the first token", path.display()),
+        let stock = load().with_context(|| format!("cannot use {}", path.display()))?;
+        let is_normalized = self.modules.normalizes || self.usage.similarity == Similarity::Cosine;
+        Ok(Embedder::new(stock, self.modules.pooling, device).normalized(is_normalized))
     }
 }

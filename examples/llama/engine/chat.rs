@@ -1,14 +1,17 @@
-//! A conversation as the text that a model was trained on.
+//! A conversation as tokens, of which only the template's are special.
 
-use anyhow::{Context, Result};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
+use std::collections::BTreeSet;
+
+use anyhow::Result;
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use crate::hub::{fetch, read_json};
-use crate::text;
+use super::pretrained::Pretrained;
+use super::template::Template;
+use super::verbatim::Verbatim;
+use crate::hub::tokenizing::ensure_embedded;
+
+/// A message that no template changes or has of its own.
+const SAMPLE: &str = "0123456789";
 
 #[derive(Serialize)]
 pub struct Message {
@@ -16,34 +19,54 @@ pub struct Message {
     pub content: String,
 }
 
-pub struct Template {
-    pub source: String,
-    /// The texts of the tokens that begin and end a sequence.
-    pub first: String,
-    pub last: String,
+pub struct Chat<'a> {
+    pretrained: &'a Pretrained,
+    template: &'a Template,
+    /// The token that the template puts after an answer, which a model's files may fail to list as an end.
+    pub end_of_turn: Option<u32>,
+    special: BTreeSet<String>,
+    /// The special tokens, and the other added tokens that the template writes. An answer may hold the second kind.
+    structural: BTreeSet<String>,
 }
 
-impl Template {
-    /// `model` is a folder, or else a name on the hub.
-    pub fn find(model: &str) -> Result<Self> {
-        let config: Value = read_json(&fetch(model, "tokenizer_config.json")?)?;
-        let token = |key: &str| config[key].as_str().or(config[key]["content"].as_str()).unwrap_or_default().to_owned();
-        let source = match config["chat_template"].as_str() {
-            Some(source) => source.into(),
-            None => text::read(&fetch(model, "chat_template.jinja")?)?,
-        };
-        Ok(Self { source, first: token("bos_token"), last: token("eos_token") })
+impl<'a> Chat<'a> {
+    pub fn new(pretrained: &'a Pretrained) -> Result<Self> {
+        let (template, added) = (pretrained.template()?, pretrained.tokenizer.get_added_tokens_decoder());
+        let turns = ["system", "user", "assistant"].map(|role| Message { role, content: SAMPLE.into() });
+        // Some templates take no system message. One that takes neither sample fails with its cause when it is used.
+        let sample =
+            template.render(&turns, false).or_else(|_| template.render(&turns[1..], false)).unwrap_or_default();
+        let after_answer = sample.rsplit_once(SAMPLE).map_or("", |it| it.1.trim_start());
+        let added = || added.iter().filter(|it| !it.1.content.trim().is_empty());
+        let end_of_turn =
+            added().filter(|it| after_answer.starts_with(&it.1.content)).max_by_key(|it| it.1.content.len());
+        let is_written = |text: &str| sample.split(SAMPLE).any(|it| it.contains(text));
+        let structural = added().filter(|it| it.1.special || is_written(&it.1.content));
+        Ok(Self {
+            pretrained,
+            template,
+            end_of_turn: end_of_turn.map(|it| *it.0),
+            special: added().filter(|it| it.1.special).map(|it| it.1.content.clone()).collect(),
+            structural: structural.map(|it| it.1.content.clone()).collect(),
+        })
     }
 
     /// Up to where the assistant answers.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let mut jinja = Environment::new();
-        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", |cause: String| {
-            Err::<String, _>(Error::new(ErrorKind::InvalidOperation, cause))
-        });
-        let given = json!({"messages": messages, "add_generation_prompt": true, "bos_token": self.first, "eos_token": self.last});
-        jinja.render_str(&self.source, Serde(given)).context("the chat template failed")
+    pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let Pretrained { tokenizer, config, around: [first, _], .. } = self.pretrained;
+        let whole = self.template.render(messages, true)?;
+        let mut verbatim = Verbatim::new(tokenizer, &whole);
+        let hide = |&Message { role, ref content }| {
+            let reserved = if role == "assistant" { &self.special } else { &self.structural };
+            Ok(Message { role, content: verbatim.hide(content, reserved)? })
+        };
+        let hidden = messages.iter().map(hide).collect::<Result<Vec<_>>>()?;
+        let mut tokens = verbatim.encode(&self.template.render(&hidden, true)?)?;
+        // llama.cpp begins a chat with this token too, unless the template has done so.
+        if let Some(first) = first.filter(|it| tokens.first() != Some(it)) {
+            tokens.insert(0, first);
+        }
+        ensure_embedded(tokenizer, &tokens, config.vocabulary)?;
+        Ok(tokens)
     }
 }

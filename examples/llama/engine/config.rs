@@ -5,7 +5,9 @@ use std::f64::consts::TAU;
 use anyhow::{Result, bail, ensure};
 use burn_tile::ops::Pairing;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+
+use crate::hub::settings::Settings;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -23,7 +25,6 @@ pub struct Config {
     pub slowdowns: Option<Vec<f32>>,
     pub pairing: Pairing,
     pub is_tied: bool,
-    pub end_tokens: Vec<u32>,
 }
 
 #[derive(Deserialize)]
@@ -37,14 +38,8 @@ struct Published {
     head_dim: Option<usize>,
     max_position_embeddings: usize,
     rms_norm_eps: f64,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Value>,
-    /// Where newer versions of `transformers` keep the last two.
-    rope_parameters: Option<Value>,
     #[serde(default)]
     tie_word_embeddings: bool,
-    #[serde(default)]
-    eos_token_id: Value,
 }
 
 #[derive(Deserialize)]
@@ -57,20 +52,18 @@ struct Llama3Scaling {
 
 impl Config {
     pub fn from_json(config: Value) -> Result<Self> {
+        let settings = Settings::new(config.clone())?;
         // Any other value would load, and give other numbers than the model was trained for.
-        let served = [
+        settings.allow_only([
             ("model_type", json!("llama")),
             ("hidden_act", json!("silu")),
             ("attention_bias", json!(false)),
             ("mlp_bias", json!(false)),
-        ];
-        for (key, value) in served {
-            let found = config.get(key).unwrap_or(&value);
-            ensure!(*found == value, "its {key} is {found}, and this example runs only {value}");
-        }
-        let it: Published = serde_json::from_value(config)?;
-        let rope = it.rope_parameters.or(it.rope_scaling).unwrap_or_default();
-        let ends = it.eos_token_id.as_array().cloned().unwrap_or_else(|| vec![it.eos_token_id.clone()]);
+            ("is_causal", json!(true)),
+        ])?;
+        let (it, rope): (Published, _) = (serde_json::from_value(config)?, rotary_settings(&settings)?);
+        // A text that fits in a window is attended to whole.
+        let windows = [settings.get("sliding_window")?, settings.get("attention_chunk_size")?];
         let config = Self {
             vocabulary: it.vocab_size,
             width: it.hidden_size,
@@ -79,21 +72,32 @@ impl Config {
             heads: it.num_attention_heads,
             key_heads: it.num_key_value_heads.unwrap_or(it.num_attention_heads),
             head_size: it.head_dim.unwrap_or(it.hidden_size / it.num_attention_heads.max(1)),
-            positions: it.max_position_embeddings,
+            positions: windows.into_iter().flatten().fold(it.max_position_embeddings, usize::min),
             epsilon: it.rms_norm_eps,
-            theta: rope["rope_theta"].as_f64().or(it.rope_theta).unwrap_or(10_000.0),
+            theta: rope.get("rope_theta")?.unwrap_or(10_000.0),
             slowdowns: None,
             pairing: Pairing::Halves,
             is_tied: it.tie_word_embeddings,
-            end_tokens: ends.iter().filter_map(|it| it.as_u64()?.try_into().ok()).collect(),
         }
         .checked()?;
-        let slowdowns = match rope["rope_type"].as_str().or(rope["type"].as_str()) {
+        let slowdowns = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
             None | Some("default") => None,
-            Some("llama3") => Some(config.slowed_as(&serde_json::from_value(rope)?)),
-            Some(other) => bail!("its rotary scaling is {other}, and this example runs only llama3"),
+            Some("linear") => Some(vec![rope.require("factor")?; config.head_size / 2]),
+            Some("llama3") => Some(config.slowed_as(&serde_json::from_value(rope.values.into())?)),
+            Some(other) => bail!("its rotary scaling is {other}, and this example runs only linear and llama3"),
         };
-        Ok(Self { slowdowns, ..config })
+        Self { slowdowns, ..config }.checked()
+    }
+
+    /// The name in `transformers` of each weight, but for those of layers past the first `layers`.
+    pub fn weight_names(&self, layers: usize) -> impl Iterator<Item = String> {
+        let projections =
+            ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
+        let layers = (0..self.layers.min(layers)).flat_map(move |nth| {
+            let norms = ["input", "post_attention"].map(|it| format!("model.layers.{nth}.{it}_layernorm.weight"));
+            projections.map(|it| format!("model.layers.{nth}.{it}_proj.weight")).into_iter().chain(norms)
+        });
+        ["model.embed_tokens", "model.norm", "lm_head"].map(|it| format!("{it}.weight")).into_iter().chain(layers)
     }
 
     pub fn checked(self) -> Result<Self> {
@@ -107,6 +111,8 @@ impl Config {
         ensure!(heads.is_multiple_of(key_heads), "its {heads} heads are no multiple of its {key_heads} key heads");
         ensure!(head_size.is_multiple_of(2), "its heads have {head_size} features, which make no pairs");
         ensure!(epsilon > 0.0 && theta > 0.0, "its epsilon {epsilon} or its rotary base {theta} is not positive");
+        let mut slowdowns = self.slowdowns.iter().flatten();
+        ensure!(slowdowns.all(|it| it.is_finite() && *it > 0.0), "a factor of its rotary scaling is not positive");
         Ok(self)
     }
 
@@ -127,4 +133,26 @@ impl Config {
         };
         self.frequencies().into_iter().map(slowdown).collect()
     }
+}
+
+/// `transformers` 5 saves these in `rope_parameters`. Earlier versions have `rope_scaling`, which wins, and keep the
+/// rest among the other settings.
+fn rotary_settings(config: &Settings) -> Result<Settings> {
+    let scaling = config.get::<Map<_, _>>("rope_scaling")?.filter(|it| !it.is_empty());
+    let values = scaling.or(config.get("rope_parameters")?).unwrap_or_default();
+    let mut rope = Settings { file: None, values };
+    for (key, outer) in [
+        ("rope_theta", "rope_theta"),
+        ("partial_rotary_factor", "partial_rotary_factor"),
+        ("original_max_position_embeddings", "max_position_embeddings"),
+    ] {
+        rope.values.entry(key).or_insert(config.get(outer)?.unwrap_or_default());
+    }
+    if let Some(original) = config.get("original_max_position_embeddings")? {
+        rope.values.insert("original_max_position_embeddings".into(), original);
+    }
+    rope.allow_only([("partial_rotary_factor", json!(1))])?;
+    // A map within would hold the settings of one type of layer.
+    rope.allow_known(|key| !rope.values[key].is_object())?;
+    Ok(rope)
 }

@@ -1,6 +1,7 @@
 //! A model as llama.cpp stores it.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
@@ -8,11 +9,13 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::f16;
 use burn_tile::ops::Pairing;
-use gguf_rs_lib::prelude::{GGUFFileReader, GGUFTensorType, Metadata};
+use gguf_rs_lib::prelude::{GGUFFileReader, GGUFTensorType, MetadataValue};
 use gguf_rs_lib::reader::file_reader::GGUFReaderConfig;
+use serde_json::{Value, json};
 
 use super::config::Config;
 use super::matrix::{BLOCK, Matrix, Precision};
+use crate::hub::settings::Settings;
 
 /// Each part of a name in `transformers`, and what it is in a GGUF file.
 const NAMES: [(&str, &str); 13] = [
@@ -31,10 +34,38 @@ const NAMES: [(&str, &str); 13] = [
     ("mlp.down_proj", "ffn_down"),
 ];
 const SLOWDOWNS: &str = "rope_freqs.weight";
+/// The keys under `llama.` that [`Gguf::config`] reads, and then those that change no logit beside them.
+const KNOWN_KEYS: [&str; 25] = [
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "feed_forward_length",
+    "expert_count",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.value_length",
+    "attention.layer_norm_rms_epsilon",
+    "attention.causal",
+    "attention.sliding_window",
+    "rope.dimension_count",
+    "rope.freq_base",
+    "rope.scale_linear",
+    "rope.scaling.type",
+    "rope.scaling.factor",
+    "rope.scaling.attn_factor",
+    "rope.scaling.original_context_length",
+    "rope.scaling.finetuned",
+    "attention.layer_norm_epsilon",
+    "expert_used_count",
+    "pooling_type",
+    "tensor_data_layout",
+    "vocab_size",
+];
 
 pub struct Gguf {
     reader: RefCell<GGUFFileReader<BufReader<File>>>,
-    pub metadata: Metadata,
+    pub metadata: Settings,
 }
 
 impl Gguf {
@@ -44,8 +75,13 @@ impl Gguf {
             (file.metadata()?.len(), GGUFReaderConfig { validate_integrity: false, ..Default::default() });
         let reader = GGUFFileReader::with_config(BufReader::new(file), checks)
             .context("it is no GGUF file, or is cut off in its header")?;
-        let metadata = reader.metadata().clone();
-        let architecture = metadata.get_string("general.architecture").unwrap_or("not stated");
+        let values = reader.metadata().iter().map(|(key, value)| (key.clone(), as_json(value))).collect();
+        let metadata = Settings { file: None, values };
+        // Only the first part of a split model states its architecture.
+        let parts: u64 = metadata.get("split.count")?.unwrap_or(1);
+        ensure!(parts <= 1, "it is one of {parts} parts of a split model; `llama-gguf-split --merge` joins them");
+        metadata.allow_only([("general.type", json!("model"))])?;
+        let architecture: String = metadata.get("general.architecture")?.unwrap_or("not stated".into());
         ensure!(architecture == "llama", "its architecture is {architecture}, and this example runs only llama");
         for tensor in reader.tensor_infos() {
             let (name, end) = (tensor.name(), reader.tensor_data_offset().saturating_add(tensor.data_offset()));
@@ -60,46 +96,69 @@ impl Gguf {
     }
 
     pub fn config(&self) -> Result<Config> {
-        let (metadata, has) = (&self.metadata, |name: &str| self.reader.borrow().get_tensor_info(name).is_some());
-        let size = |key: &str| {
-            metadata
-                .get_u64(&format!("llama.{key}"))
-                .map(|it| it as usize)
-                .with_context(|| format!("it has no llama.{key}"))
-        };
-        let scaling = metadata.get_string("llama.rope.scaling.type").unwrap_or("none");
-        ensure!(scaling == "none", "its rotary scaling is {scaling}, and this example runs only llama3");
-        ensure!(size("expert_count").unwrap_or(0) == 0, "it is a mixture of experts, which this example does not run");
+        let metadata = &self.metadata;
+        let size = |key: &str| metadata.require::<usize>(&format!("llama.{key}"));
+        let size_if_any = |key: &str| metadata.get::<usize>(&format!("llama.{key}"));
+        let experts = size_if_any("expert_count")?.unwrap_or(0);
+        ensure!(experts == 0, "it is a mixture of experts, which this example does not run");
         let (width, heads) = (size("embedding_length")?, size("attention.head_count")?);
         let embedding = self.reader.borrow().get_tensor_info("token_embd.weight").and_then(|it| it.shape().dim(1));
-        let ends = ["eos", "eot"].map(|name| metadata.get_u64(&format!("tokenizer.ggml.{name}_token_id")));
+        // A text that fits in a window is attended to whole.
+        let window = size_if_any("attention.sliding_window")?.filter(|it| *it > 0);
         let config = Config {
             vocabulary: embedding.context("it has no token_embd.weight")? as usize,
             width,
             inner: size("feed_forward_length")?,
             layers: size("block_count")?,
             heads,
-            key_heads: size("attention.head_count_kv").unwrap_or(heads),
-            head_size: size("attention.key_length").unwrap_or(width / heads.max(1)),
-            positions: size("context_length")?,
-            epsilon: metadata
-                .get_f64("llama.attention.layer_norm_rms_epsilon")
-                .context("it has no epsilon for its norms")?,
-            theta: metadata.get_f64("llama.rope.freq_base").unwrap_or(10_000.0),
+            key_heads: size_if_any("attention.head_count_kv")?.unwrap_or(heads),
+            head_size: size_if_any("attention.key_length")?.unwrap_or(width / heads.max(1)),
+            positions: size("context_length")?.min(window.unwrap_or(usize::MAX)),
+            epsilon: metadata.require("llama.attention.layer_norm_rms_epsilon")?,
+            theta: metadata.get("llama.rope.freq_base")?.unwrap_or(10_000.0),
             slowdowns: None,
             pairing: Pairing::Neighbours,
-            is_tied: !has("output.weight"),
-            end_tokens: ends.into_iter().flatten().map(|it| it as u32).collect(),
+            is_tied: !self.has("output.weight"),
         }
         .checked()?;
-        let turned = size("rope.dimension_count").unwrap_or(config.head_size);
-        ensure!(
-            turned == config.head_size,
-            "it turns {turned} of a head's {} features, and this example turns all",
-            config.head_size
-        );
-        let slowdowns = has(SLOWDOWNS).then(|| self.matrix(SLOWDOWNS, &[config.head_size / 2])).transpose()?;
-        Ok(Config { slowdowns: slowdowns.map(|it| it.row(0).collect()), ..config })
+        let slowdowns = self.slowdowns(config.head_size / 2)?;
+        metadata.allow_only([
+            ("llama.rope.dimension_count", json!(config.head_size)),
+            ("llama.attention.value_length", json!(config.head_size)),
+            ("llama.attention.causal", json!(true)),
+            ("llama.rope.scaling.attn_factor", json!(1)),
+        ])?;
+        metadata.allow_known(|key| key.strip_prefix("llama.").is_none_or(|it| KNOWN_KEYS.contains(&it)))?;
+        self.ensure_all_used(&config)?;
+        Config { slowdowns, ..config }.checked()
+    }
+
+    /// A factor with no type of scaling is linear, and a factor of 0 is unset. A tensor may hold one more for each pair.
+    fn slowdowns(&self, pairs: usize) -> Result<Option<Vec<f32>>> {
+        let metadata = &self.metadata;
+        let factor = metadata.get::<f32>("llama.rope.scaling.factor")?.or(metadata.get("llama.rope.scale_linear")?);
+        let factor = match metadata.get::<String>("llama.rope.scaling.type")?.as_deref() {
+            None | Some("linear") => factor.filter(|it| *it != 0.0),
+            Some("none") => None,
+            Some(other) => bail!("its rotary scaling is {other}, and this example runs only linear and llama3"),
+        };
+        if !self.has(SLOWDOWNS) {
+            return Ok(factor.map(|it| vec![it; pairs]));
+        }
+        Ok(Some(self.matrix(SLOWDOWNS, &[pairs])?.row(0).map(|it| it * factor.unwrap_or(1.0)).collect()))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.reader.borrow().get_tensor_info(name).is_some()
+    }
+
+    fn ensure_all_used(&self, config: &Config) -> Result<()> {
+        let reader = self.reader.borrow();
+        let used: BTreeSet<_> = config.weight_names(reader.tensor_infos().len()).map(|it| stored_name(&it)).collect();
+        match reader.tensor_infos().iter().map(|it| it.name()).find(|it| *it != SLOWDOWNS && !used.contains(*it)) {
+            Some(name) => bail!("its {name} has no place in the model that its sizes describe"),
+            None => Ok(()),
+        }
     }
 
     /// That of the first layer's queries.
@@ -113,8 +172,7 @@ impl Gguf {
 
     /// By its name in `transformers`. A vector is one row.
     pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
-        let (name, mut reader) =
-            (NAMES.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to)), self.reader.borrow_mut());
+        let (name, mut reader) = (stored_name(name), self.reader.borrow_mut());
         let info = reader.get_tensor_info(&name).with_context(|| format!("it has no {name}"))?;
         let found: Vec<usize> = info.shape().dims().iter().rev().map(|it| *it as usize).collect();
         ensure!(found == shape, "its {name} is {found:?}, and its sizes say {shape:?}");
@@ -143,6 +201,21 @@ impl Gguf {
         }
         Ok(matrix)
     }
+}
+
+fn stored_name(name: &str) -> String {
+    NAMES.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to))
+}
+
+fn as_json(value: &MetadataValue) -> Value {
+    if let MetadataValue::Array(list) = value {
+        return list.iter().map(as_json).collect();
+    }
+    let whole = value.as_u64().map(Value::from).or(value.as_i64().map(Value::from));
+    // JSON would make a null of a number that is not finite, and a null counts as unset.
+    let number = whole.or(value.as_f64().filter(|it| it.is_finite()).map(Value::from));
+    let text = || value.as_str().map_or_else(|| value.to_string(), String::from).into();
+    number.or(value.as_bool().map(Value::from)).unwrap_or_else(text)
 }
 
 fn precision(name: &str, stored: GGUFTensorType) -> Result<Precision> {

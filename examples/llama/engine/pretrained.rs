@@ -1,20 +1,23 @@
 //! A model as `transformers` or llama.cpp saves it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use burn::prelude::*;
 use burn_store::bridge;
 use burn_store::burn_pack::Tensor as Stored;
 use tokenizers::Tokenizer;
 
-use super::chat::Template;
 use super::config::Config;
+use super::generation::Generation;
 use super::gguf::Gguf;
 use super::matrix::{Matrix, Precision};
+use super::template::Template;
 use super::vocabulary;
-use crate::hub::{self, fetch, read_json};
+use crate::hub;
+use crate::hub::settings::model_config;
+use crate::hub::tokenizing::{Configured, ensure_embedded};
 
 const EMBEDDING: &str = "model.embed_tokens";
 
@@ -25,9 +28,12 @@ enum Source {
 
 pub struct Pretrained {
     pub config: Config,
+    pub generation: Generation,
     pub tokenizer: Tokenizer,
-    /// Where the tokenizer came from, unless from the GGUF file.
-    texts: Option<String>,
+    /// The tokens that a GGUF file puts before and after a text. Any other tokenizer adds its own.
+    pub around: [Option<u32>; 2],
+    /// Only a chat needs a template, so only a chat fails for want of one.
+    template: Result<Template>,
     path: PathBuf,
     source: Source,
     /// That of the weights. Without one, each stays as a GGUF file has it.
@@ -50,47 +56,57 @@ pub struct Block {
 impl Pretrained {
     /// `model` is a GGUF file, a folder, or else a name on the hub. So is `tokenizer`, but for the first.
     pub fn find(model: &str, tokenizer: Option<&str>, precision: Option<Precision>) -> Result<Self> {
-        let is_gguf = Path::new(model).is_file() || model.to_lowercase().ends_with(".gguf");
-        let (config, path, source, stored) = if is_gguf {
-            let open = || Gguf::open(model.as_ref()).and_then(|it| Ok((it.config()?, it.precision()?, it)));
-            let (config, stored, file) = open().with_context(|| format!("cannot use {model}"))?;
-            (config, model.into(), Source::Gguf(file.into()), stored)
+        if Path::new(model).is_file() || model.to_lowercase().ends_with(".gguf") {
+            Self::from_gguf(model, tokenizer, precision)
         } else {
-            let path = fetch(model, "config.json")?;
-            let config =
-                Config::from_json(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))?;
-            let (path, tensors) = hub::tensors(model, &[])?;
-            (config, path, Source::Safetensors(tensors), Precision::F32)
-        };
-        let texts = tokenizer.or((!is_gguf).then_some(model));
-        let tokenizer = match (texts, &source) {
-            (None, Source::Gguf(file)) => {
-                vocabulary::tokenizer(&file.metadata).with_context(|| format!("cannot use {model}"))?
+            Self::from_folder(model, tokenizer.unwrap_or(model), precision)
+        }
+    }
+
+    fn from_gguf(model: &str, texts: Option<&str>, chosen: Option<Precision>) -> Result<Self> {
+        let refusal = || format!("cannot use {model}");
+        let file = Gguf::open(model.as_ref()).with_context(refusal)?;
+        let read = || anyhow::Ok((file.config()?, Generation::from_gguf(&file.metadata)?, file.precision()?));
+        let (config, generation, stored) = read().with_context(refusal)?;
+        let (tokenizer, template, around) = match texts {
+            Some(texts) => tokenizer_and_template(texts, &config).map(|it| (it.0, it.1, [None; 2]))?,
+            None => {
+                let tokenizer = vocabulary::tokenizer(&file.metadata, config.vocabulary).with_context(refusal)?;
+                let template = vocabulary::template(&file.metadata, &tokenizer);
+                (tokenizer, template, vocabulary::around(&file.metadata).with_context(refusal)?)
             }
-            _ => hub::tokenizer(texts.unwrap_or(model))?,
         };
-        let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocabulary);
-        ensure!(known <= embedded, "the tokenizer has {known} tokens, and the model only {embedded}");
-        let activations = if precision.unwrap_or(stored) == Precision::F16 { Precision::F16 } else { Precision::F32 };
-        Ok(Self { config, tokenizer, texts: texts.map(Into::into), path, source, chosen: precision, activations })
+        let (path, source, activations) = (model.into(), Source::Gguf(file.into()), beside(chosen.unwrap_or(stored)));
+        Ok(Self { config, generation, tokenizer, around, template, path, source, chosen, activations })
     }
 
-    pub fn template(&self) -> Result<Template> {
-        let found = match (&self.texts, &self.source) {
-            (None, Source::Gguf(file)) => vocabulary::template(&file.metadata).context("the file holds none"),
-            (model, _) => Template::find(model.as_deref().unwrap_or_default()),
-        };
-        found.context("the model has no chat template; --raw continues a text without one")
+    fn from_folder(model: &str, texts: &str, chosen: Option<Precision>) -> Result<Self> {
+        let saved = model_config(model)?;
+        let config = Config::from_json(saved.values.clone().into()).map_err(|it| saved.refusal(format!("{it:#}")))?;
+        let generation = Generation::find(model, saved)?;
+        let (tokenizer, template) = tokenizer_and_template(texts, &config)?;
+        let (path, tensors) = hub::tensors(model, &[])?;
+        ensure_all_used(&tensors, &config).with_context(|| format!("cannot use {}", path.display()))?;
+        // `transformers` does not tie a head that has been saved with values of its own.
+        let config = Config { is_tied: config.is_tied && !tensors.contains_key("lm_head.weight"), ..config };
+        let (source, activations) = (Source::Safetensors(tensors), beside(chosen.unwrap_or(Precision::F32)));
+        Ok(Self { config, generation, tokenizer, around: [None; 2], template, path, source, chosen, activations })
     }
 
-    /// A chat's text holds its special tokens itself, and any other is given those that the model expects.
-    pub fn encode(&self, text: &str, is_chat: bool) -> Result<Vec<u32>> {
-        let first = match (&self.texts, &self.source) {
-            (None, Source::Gguf(file)) if !is_chat => vocabulary::first_token(&file.metadata),
-            _ => None,
-        };
-        let encoding = self.tokenizer.encode_fast(text, !is_chat).map_err(Error::from_boxed)?;
-        Ok(first.into_iter().chain(encoding.get_ids().iter().copied()).collect())
+    pub fn template(&self) -> Result<&Template> {
+        match &self.template {
+            Ok(template) => Ok(template),
+            Err(cause) => bail!("{cause:#}; --raw continues a text without a chat template"),
+        }
+    }
+
+    /// A text that is no chat, with the special tokens that the model expects around it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let (encoding, [first, last]) =
+            (self.tokenizer.encode_fast(text, true).map_err(Error::from_boxed)?, self.around);
+        let tokens: Vec<u32> = first.into_iter().chain(encoding.get_ids().iter().copied()).chain(last).collect();
+        ensure_embedded(&self.tokenizer, &tokens, self.config.vocabulary)?;
+        Ok(tokens)
     }
 
     pub fn embedding(&self) -> Result<Matrix> {
@@ -168,5 +184,24 @@ impl Pretrained {
             }
         };
         read().with_context(|| format!("cannot use {}", self.path.display()))
+    }
+}
+
+/// The activations' precision beside weights of this one.
+fn beside(weights: Precision) -> Precision {
+    if weights == Precision::F16 { Precision::F16 } else { Precision::F32 }
+}
+
+fn tokenizer_and_template(model: &str, config: &Config) -> Result<(Tokenizer, Result<Template>)> {
+    let Configured { tokenizer, named_tokens, settings, .. } = Configured::find(model, config.vocabulary)?;
+    Ok((tokenizer, Template::find(model, &settings, named_tokens)))
+}
+
+/// Older checkpoints also hold the rotary frequencies, which follow from the config.
+fn ensure_all_used(tensors: &BTreeMap<String, Stored>, config: &Config) -> Result<()> {
+    let used: BTreeSet<String> = config.weight_names(tensors.len()).collect();
+    match tensors.keys().find(|it| !used.contains(*it) && !it.ends_with("rotary_emb.inv_freq")) {
+        Some(name) => bail!("its {name} has no place in the config's model"),
+        None => Ok(()),
     }
 }

@@ -1,7 +1,8 @@
-//! A tiny Llama's files, in the current folder.
+//! A tiny Llama's files.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use burn::prelude::*;
 use gguf_rs_lib::format::metadata::MetadataArray;
@@ -28,7 +29,7 @@ pub fn config() -> Value {
     })
 }
 
-fn tokens() -> Vec<String> {
+pub fn tokens() -> Vec<String> {
     let letters = ('a'..='z').map(String::from);
     ["<s>", "</s>"]
         .map(String::from)
@@ -67,25 +68,40 @@ fn weights() -> Vec<([String; 2], Vec<usize>, Vec<f32>)> {
     layers.chain(ends.map(|(names, shape)| (names.map(String::from), shape))).map(weight).collect()
 }
 
-pub fn publish() {
-    let ids: serde_json::Map<_, _> = tokens().into_iter().zip((0..).map(Value::from)).collect();
+pub fn tokenizer(tokens: Vec<String>) -> Value {
+    let ids: serde_json::Map<_, _> = tokens.into_iter().zip((0..).map(Value::from)).collect();
     let special = [(0, "<s>"), (1, "</s>")].map(|(id, text)| {
         json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
     });
-    let tokenizer = json!({"added_tokens": special, "model": {"type": "BPE", "vocab": ids, "merges": ["a b"]}});
+    json!({"added_tokens": special, "model": {"type": "BPE", "vocab": ids, "merges": ["a b"]}})
+}
+
+pub fn publish() {
+    publish_in(".".as_ref());
+}
+
+pub fn publish_in(folder: &Path) {
     let texts = json!({"chat_template": TEMPLATE, "bos_token": {"content": "<s>"}, "eos_token": "</s>"});
-    for (name, content) in [("config", config()), ("tokenizer", tokenizer), ("tokenizer_config", texts)] {
-        fs::write(format!("{name}.json"), content.to_string()).unwrap();
+    for (name, content) in [("config", config()), ("tokenizer", tokenizer(tokens())), ("tokenizer_config", texts)] {
+        fs::write(folder.join(format!("{name}.json")), content.to_string()).unwrap();
     }
     let tensors: BTreeMap<_, _> =
         weights().into_iter().map(|([name, _], shape, values)| (name, TensorData::new(values, shape))).collect();
-    write_weights("model.safetensors".as_ref(), &tensors);
+    write_weights(&folder.join("model.safetensors"), &tensors);
 }
 
 pub struct Contents {
-    pub architecture: &'static str,
+    pub metadata: BTreeMap<String, MetadataValue>,
     /// Each with its extents from the innermost.
     pub tensors: Vec<(String, Vec<u64>, GGUFTensorType, Vec<u8>)>,
+}
+
+pub fn text(text: &str) -> MetadataValue {
+    MetadataValue::String(text.into())
+}
+
+pub fn list(values: Vec<MetadataValue>) -> MetadataValue {
+    MetadataValue::Array(MetadataArray::new(values[0].value_type(), values).unwrap().into())
 }
 
 pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Contents)) {
@@ -103,13 +119,6 @@ pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Con
         let (stored, bytes) = encode(&values, if shape.len() == 1 { Precision::F32 } else { precision });
         (name, shape.iter().rev().map(|it| *it as u64).collect(), stored, bytes)
     };
-    let mut contents = Contents { architecture: "llama", tensors: all.map(tensor).collect() };
-    change(&mut contents);
-
-    let text = |it: &str| MetadataValue::String(it.into());
-    let list = |values: Vec<MetadataValue>| {
-        MetadataValue::Array(MetadataArray::new(values[0].value_type(), values).unwrap().into())
-    };
     let sizes = [
         ("block_count", LAYERS as u32),
         ("context_length", 64),
@@ -119,7 +128,7 @@ pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Con
         ("attention.head_count_kv", 2),
     ];
     let others = [
-        ("general.architecture", text(contents.architecture)),
+        ("general.architecture", text("llama")),
         ("llama.attention.layer_norm_rms_epsilon", MetadataValue::F32(1e-5)),
         ("llama.rope.freq_base", MetadataValue::F32(1000.0)),
         ("tokenizer.chat_template", text(TEMPLATE)),
@@ -135,7 +144,11 @@ pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Con
         .map(|(key, size)| (format!("llama.{key}"), MetadataValue::U32(size)))
         .into_iter()
         .chain(others.map(|(key, value)| (key.into(), value)));
-    let file = metadata.fold(GGUFBuilder::new(), |file, (key, value)| file.add_metadata(key, value));
+    let mut contents = Contents { metadata: metadata.collect(), tensors: all.map(tensor).collect() };
+    change(&mut contents);
+
+    let file =
+        contents.metadata.into_iter().fold(GGUFBuilder::new(), |file, (key, value)| file.add_metadata(key, value));
     let file = contents
         .tensors
         .into_iter()

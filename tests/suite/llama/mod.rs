@@ -1,6 +1,10 @@
 //! The Llama example on a tiny model, as `transformers` and as llama.cpp would save it.
 
+mod chats;
 mod files;
+mod folder;
+mod generation;
+mod settings;
 
 use std::fs;
 
@@ -10,7 +14,6 @@ use serde_json::json;
 use self::files::{LAYERS, publish, write_gguf};
 use crate::gpt2::rewrite_weights;
 use crate::greedy::greedy;
-use crate::llama_engine::chat::Message;
 use crate::llama_engine::matrix::Precision;
 use crate::llama_engine::pretrained::Pretrained;
 use crate::llama_engine::runner::{Form, Runner};
@@ -114,24 +117,6 @@ fn a_gguf_file_gives_what_its_values_give() {
 }
 
 #[test]
-fn a_chat_is_the_same_text_and_tokens_from_either_kind_of_file() {
-    isolated(&[], || {
-        publish();
-        write_gguf("model.gguf", Precision::F16, |_| {});
-        for model in [".", "model.gguf"] {
-            let pretrained = Pretrained::find(model, None, None).unwrap();
-            let (template, says) =
-                (pretrained.template().unwrap(), |role| [Message { role, content: " ab{{ c ".into() }]);
-            let text = template.render(&says("user")).unwrap();
-            assert_eq!(text, "<s>ab{{ c</s><s>");
-            assert_eq!(pretrained.encode("<s>abc</s>", true).unwrap(), [0, 28, 4, 1]);
-            assert!(format!("{:#}", template.render(&says("system")).unwrap_err()).contains("no system"));
-            assert_eq!(pretrained.config.end_tokens, [1]);
-        }
-    });
-}
-
-#[test]
 fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
     isolated(&[("BURN_DEVICE", "flex")], || {
         let assert_refused = |model: &str, cause: &str| {
@@ -152,7 +137,9 @@ fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
             assert_refused(".", cause);
         }
         publish();
-        write_gguf("other.gguf", Precision::F16, |it| it.architecture = "gemma");
+        write_gguf("other.gguf", Precision::F16, |it| {
+            drop(it.metadata.insert("general.architecture".into(), files::text("gemma")))
+        });
         assert_refused("other.gguf", "its architecture is gemma");
         write_gguf("missing.gguf", Precision::F16, |it| it.tensors.retain(|it| it.0 != "blk.1.ffn_up.weight"));
         assert_refused("missing.gguf", "it has no blk.1.ffn_up.weight");
@@ -176,15 +163,15 @@ fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
 #[test]
 fn draws_keep_to_the_likeliest_tokens() {
     let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
-    let counts = |top_k: usize, top_p: f64| {
+    let counts = |top_k: usize, top_p: f64, min_p: f64| {
         let (sampling, mut random) =
-            (Sampling { temperature: 1.0, top_k: top_k.try_into().ok(), top_p, seed: 0 }, fastrand::Rng::with_seed(1));
-        let draws: Vec<u32> = (0..4000).map(|_| sampling.draw(&logits, &mut random)).collect();
+            (Sampling { temperature: 1.0, top_k, top_p, min_p, ..Default::default() }, fastrand::Rng::with_seed(1));
+        let draws: Vec<u32> = (0..4000).map(|_| sampling.draw(&logits, &[], &mut random)).collect();
         [0, 1, 2, 3].map(|token| (draws.iter().filter(|it| **it == token).count() as f64 / 400.0).round() as usize)
     };
     assert_eq!(
-        [counts(0, 1.0), counts(1, 1.0), counts(0, 0.65), counts(2, 0.5)],
-        [[1, 4, 2, 3], [0, 10, 0, 0], [0, 6, 0, 4], [0, 10, 0, 0]]
+        [counts(0, 1.0, 0.0), counts(1, 1.0, 0.0), counts(0, 0.65, 0.0), counts(2, 0.5, 0.0), counts(0, 1.0, 0.6)],
+        [[1, 4, 2, 3], [0, 10, 0, 0], [0, 6, 0, 4], [0, 10, 0, 0], [0, 6, 0, 4]]
     );
     assert_eq!(greedy(&logits), 1);
 }
