@@ -32,6 +32,7 @@ fn main() -> ExitCode {
 }
 
 pub fn run(Arguments { listen, device }: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
 
     if let Some(name) = device.iter().find(|name| name.starts_with("ws://") || name.starts_with("flex")) {

@@ -98,6 +98,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
 
     let (context, width, heads) = (arguments.context.get(), arguments.width.get(), arguments.heads.get());

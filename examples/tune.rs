@@ -62,6 +62,7 @@ fn main() -> ExitCode {
 fn tune(arguments: &Arguments) -> Result<()> {
     let problems = read_problems(arguments)?;
     check_outputs(&arguments.svg, &arguments.export)?;
+    burn_tile::cache_kernels();
     burn_tile::install_with(Config::default().with_mode(Mode::Force).with_tune(Tune::Full))?;
     let device = Device::default();
     arguments.dtype.check(&device)?;

@@ -60,6 +60,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
 
     let device = Device::default().autodiff();

@@ -28,6 +28,8 @@ mod config;
 mod diagnosis;
 mod error;
 mod fusion;
+#[cfg(not(target_family = "wasm"))]
+mod kernel_cache;
 mod kernels;
 mod lock;
 #[cfg(test)]
@@ -61,6 +63,8 @@ pub use config::{Config, Determinism, Mode, Tune};
 pub use diagnosis::{Diagnosis, diagnose};
 pub use error::Error;
 pub use fusion::{install, install_with};
+#[cfg(not(target_family = "wasm"))]
+pub use kernel_cache::cache_kernels;
 pub use reason::Reason;
 pub use report::{Report, Row, Source, report};
 pub use tile::{Merge, ParsePlanError, Plan, Refusal};

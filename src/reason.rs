@@ -50,6 +50,8 @@ pub enum Reason {
     LongerChain,
     #[error("Burn's fusion search passed it over")]
     PassedOver,
+    #[error("Burn recorded another shape or type for its result")]
+    OtherResult,
     #[error("a tensor that it needs is missing")]
     MissingTensor,
     #[error(transparent)]

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::measure::Request;
 use crate::measure::first_calls::{Calls, Program};
+use crate::measure::{CACHE_KERNELS, Request};
 use crate::table::Table;
-use crate::worker::{Caches, Worker};
+use crate::worker::{Caches, Variables, Worker};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -18,11 +18,18 @@ pub struct Options {
     no_stock: bool,
 }
 
+const LAZY: (&str, &str) = ("BURN_TILE_TUNE", "lazy");
+const SIDES: [(&str, Variables<'_>); 3] = [
+    ("stock", &[("BURN_TILE", "off"), LAZY]),
+    ("tile", &[("BURN_TILE", "auto"), LAZY]),
+    ("cached", &[("BURN_TILE", "auto"), LAZY, CACHE_KERNELS]),
+];
+
 pub fn run(options: &Options, table: &mut Table) -> Result<()> {
     let columns = [
         ("program", 14),
         ("run", 6),
-        ("side", 5),
+        ("side", 6),
         ("first_s", 8),
         ("its_launches", 12),
         ("later_s", 8),
@@ -31,17 +38,15 @@ pub fn run(options: &Options, table: &mut Table) -> Result<()> {
     ];
     table.begin(&Worker::warm(&[])?.identity()?.name, &columns)?;
     for &program in Program::value_variants().iter().filter(|it| options.only.is_none_or(|only| only == **it)) {
-        let caches = [Caches::new()?, Caches::new()?];
+        let caches = [Caches::new()?, Caches::new()?, Caches::new()?];
         for run in ["first", "second"] {
             let mut stock_seconds = None;
-            for ((side, mode), caches) in
-                [("stock", "off"), ("tile", "auto")].into_iter().zip(&caches).skip(options.no_stock.into())
-            {
-                let calls: Calls = Worker::with(caches, &[("BURN_TILE", mode), ("BURN_TILE_TUNE", "lazy")])?
-                    .ask(&Request::FirstCalls(program))?;
+            for ((side, variables), caches) in SIDES.into_iter().zip(&caches).skip(options.no_stock.into()) {
+                let calls: Calls = Worker::with(caches, variables)?.ask(&Request::FirstCalls(program))?;
                 let (name, total) = (format!("{program:?}"), calls.seconds.iter().sum::<f64>());
-                let sooner = stock_seconds.replace(total).map(|theirs| theirs / total);
-                sooner.map_or(Ok(()), |it| table.plot(format!("{name}, {run} run"), it))?;
+                let sooner = stock_seconds.map(|theirs| theirs / total);
+                stock_seconds = stock_seconds.or((side == "stock").then_some(total));
+                sooner.map_or(Ok(()), |it| table.plot(format!("{name}, {run} run, {side}"), it))?;
                 table.push(vec![
                     name,
                     run.into(),

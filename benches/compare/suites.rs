@@ -39,6 +39,7 @@ pub fn suites(scale: usize) -> Vec<Suite> {
         reduce(Norm, 4096, 768, Some(1)),
         Workload::Reduce(Sum, [4, scale << 20], Some(0)),
     ];
+    let greatest = [(1, 50_257, 40), (16, 128_256, 5), (256, 1000, 5), (4096, 64, 2)];
     let rows: Vec<Workload> = [
         (RowOp::Softmax, 16_384, 64),
         (RowOp::Softmax, 1024, 1024),
@@ -71,6 +72,12 @@ pub fn suites(scale: usize) -> Vec<Suite> {
     vec![
         suite("tall", false, tall),
         suite("short", false, other),
+        suite("top-k", false, greatest.map(|(rows, columns, k)| Workload::TopK([scale * rows, columns], k)).into()),
+        suite(
+            "max-pool",
+            false,
+            vec![Workload::MaxPool([scale * 2, 112, 64]), Workload::MaxPool([scale * 32, 16, 32])],
+        ),
         suite("rows-drop-in", false, rows.clone()),
         suite("rows-fused", true, rows),
         suite("head", true, heads.into()),

@@ -69,6 +69,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
     let text = arguments.file.as_deref().map_or_else(|| Ok(SAMPLE_LINES.into()), text::read)?;
     let query = arguments.query.as_deref().or(arguments.file.is_none().then_some(SAMPLE_QUERY));

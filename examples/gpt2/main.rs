@@ -56,6 +56,7 @@ fn main() -> ExitCode {
 }
 
 fn run(Arguments { command, model, report }: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
     match command {
         Command::Generate(options) => generate::run(model, options)?,

@@ -56,6 +56,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    burn_tile::cache_kernels();
     burn_tile::install()?;
     let pretrained = Pretrained::find(&arguments.model, arguments.tokenizer.as_deref(), arguments.weights)?;
     let load = || Runner::load(&pretrained, arguments.form, arguments.context.get(), &Device::default());

@@ -4,10 +4,13 @@
 //! with a further stride that the width does not divide, as windows from `unfold` have.
 
 use burn::backend::cubecl::dtype_to_storage_type;
+use burn::backend::ops::FloatTensorOps;
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
-use burn_std::tensor::contiguous_strides;
+use burn_std::tensor::{contiguous_strides, is_contiguous};
+use cubecl::server::Handle;
 
 use crate::kernels::copy::copy_elements;
 use crate::tile::Axis;
@@ -21,13 +24,18 @@ pub fn broadcast_strides(tensor: &CubeTensor) -> Vec<usize> {
 
 /// A layout without gaps for a tensor like this `[batch, channels, ..]` one, with its channels last if this one's are.
 pub fn like_image(image: &CubeTensor) -> Metadata {
-    let (shape, own) = (image.meta.shape(), image.meta.strides());
+    image_layout(image.meta.shape(), image)
+}
+
+/// The same for a tensor of another shape.
+pub fn image_layout(shape: &[usize], like: &CubeTensor) -> Metadata {
+    let own = like.meta.strides();
     let mut strides = contiguous_strides(shape).to_vec();
     if own[1] == 1 && shape[1] > 1 {
         let pixels = contiguous_strides(&shape[2..]);
         strides.splice(1.., [1].into_iter().chain(pixels.iter().map(|it| it * shape[1])));
     }
-    Metadata::new(shape.clone(), strides)
+    Metadata::new(shape.to_vec(), strides)
 }
 
 /// The most elements that Burn's kernels read of this tensor at once.
@@ -60,6 +68,29 @@ pub fn dense(tensor: CubeTensor) -> CubeTensor {
     into_contiguous(readable(untile(tensor)))
 }
 
+/// Whether it is laid out as a new tensor of its device is, but for any broadcast: row by row, and on CUDA with a pitch.
+pub fn is_like_new(tensor: &CubeTensor) -> bool {
+    let (shape, strides) = (stored_extents(tensor), tensor.meta.strides());
+    is_contiguous(&shape, strides) || tensor.device.can_read_tensor(&shape.into(), strides)
+}
+
+/// A copy, unless it is like a new tensor or the transpose of one. Some of Burn's products refuse any other.
+pub fn for_burns_product(tensor: &CubeTensor) -> Option<CubeTensor> {
+    (!is_like_new(tensor) && !is_like_new(&CubeBackend::float_transpose(tensor.clone()))).then(|| compact(tensor, 1))
+}
+
+/// The first `bytes` of a buffer, if it has as many.
+pub fn head(mut buffer: Handle, bytes: usize) -> Option<Handle> {
+    let unused = buffer.size_in_used().checked_sub(bytes as u64)?;
+    buffer.offset_start = buffer.offset_start.filter(|it| *it > 0);
+    Some(buffer.offset_end(unused))
+}
+
+/// Whether [`head`] made this handle from the start of an allocation. Burn and CubeCL set both offsets or neither.
+pub fn is_head(buffer: &Handle) -> bool {
+    buffer.offset_start.is_none() && buffer.offset_end.is_some()
+}
+
 /// Burn's convolutions take a bias for dense whatever its stride, and no element of an image for shared.
 pub fn for_burns_convolution(tensor: CubeTensor) -> CubeTensor {
     if tensor.meta.rank() > 1 && tensor.is_nonoverlapping() { readable(tensor) } else { dense(tensor) }
@@ -67,12 +98,7 @@ pub fn for_burns_convolution(tensor: CubeTensor) -> CubeTensor {
 
 /// A row-major copy whose rows start at multiples of `alignment`. A dimension that is broadcast stays so.
 pub fn compact(tensor: &CubeTensor, alignment: usize) -> CubeTensor {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
-    let stored: Vec<usize> = shape
-        .iter()
-        .zip(strides.iter())
-        .map(|(&extent, &stride)| if stride == 0 { extent.min(1) } else { extent })
-        .collect();
+    let (shape, strides, stored) = (tensor.meta.shape(), tensor.meta.strides(), stored_extents(tensor));
     let mut padded = stored.clone();
     padded[shape.rank() - 1] = stored[shape.rank() - 1].next_multiple_of(alignment);
     let new: Vec<usize> =
@@ -80,6 +106,12 @@ pub fn compact(tensor: &CubeTensor, alignment: usize) -> CubeTensor {
     let copy = allocate_like(tensor, padded.iter().product(), &new);
     copy_into((&copy, 0), tensor, &stored);
     copy
+}
+
+/// Its shape, with 1 along a dimension that is broadcast.
+fn stored_extents(tensor: &CubeTensor) -> Vec<usize> {
+    let dimensions = tensor.meta.shape().iter().zip(tensor.meta.strides().iter());
+    dimensions.map(|(&extent, &stride)| if stride == 0 { extent.min(1) } else { extent }).collect()
 }
 
 /// A copy of a vector, with a zero after its last element.

@@ -8,6 +8,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
+use super::layout::for_burns_product;
 use super::quantized::{Weight, is_quantized};
 use super::{checked_element, dtype, element, record_unplanned, strided};
 use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
@@ -144,7 +145,8 @@ impl<'a> Matmul<'a> {
         };
         let on_burn = |result: &Rows| {
             let result = self.summed.is_empty().then(|| self.tensor(result.buffer.clone()));
-            let product = matmul(self.lhs.clone(), self.rhs.clone(), result, MatmulStrategy::default(), self.lhs.dtype);
+            let [lhs, rhs] = [&self.lhs, &self.rhs].map(|it| for_burns_product(it).unwrap_or_else(|| (*it).clone()));
+            let product = matmul(lhs, rhs, result, MatmulStrategy::default(), self.lhs.dtype);
             let product = product.map_err(|error| Refusal::Launch(error.to_string()))?;
             self.summed.iter().fold(product, |tensor, &dim| CubeBackend::float_sum_dim(tensor, dim));
             Ok(())

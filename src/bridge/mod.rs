@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod element_wise;
 pub mod experts;
 pub mod formula;
 pub mod group;
@@ -11,15 +12,18 @@ pub mod layout;
 pub mod linear;
 pub mod loss;
 mod matmul;
+pub mod max_pool;
 pub mod norm;
 pub mod packing;
 pub mod quantized;
 mod reduce;
 pub mod rows;
 pub mod scatter;
+pub mod top_k;
 
 use std::sync::Arc;
 
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::{BufferArg, Client};
@@ -30,7 +34,7 @@ pub use reduce::{Reduce, bias_gradient};
 use crate::kernels::CHECKED;
 use crate::kernels::matmul::Strided;
 use crate::report::{Route, Subject, record};
-use crate::tile::{Element, Plan, Refusal, Rows, is_same_memory};
+use crate::tile::{Element, Plan, Refusal, Rows, is_same_memory, whole};
 use crate::tune::{Rival, Tunable, Tuner};
 use crate::{Config, Reason};
 
@@ -120,6 +124,12 @@ pub fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, 
     CubeTensor::new_contiguous(like.client.clone(), like.device.clone(), shape.into(), buffer, dtype)
 }
 
+/// A row-major tensor that nothing has written yet, on the device of `like`.
+fn new_like(like: &CubeTensor, shape: &[usize], dtype: DType) -> CubeTensor {
+    let bytes = shape.iter().fold(dtype.size(), |all, it| all.saturating_mul(*it));
+    dense_tensor(like, shape.to_vec(), like.client.empty(bytes.max(1).saturating_add(15) / 16 * 16), dtype)
+}
+
 /// A bias as one dense row.
 fn bias_row(bias: &CubeTensor) -> Rows {
     let columns = bias.meta.num_elements();
@@ -128,8 +138,5 @@ fn bias_row(bias: &CubeTensor) -> Rows {
 
 /// The elements of a tensor that is known to be dense.
 fn whole_buffer(tensor: &CubeTensor) -> BufferArg {
-    // SAFETY: the length is the buffer's own.
-    unsafe {
-        BufferArg::from_raw_parts(tensor.handle.clone(), tensor.handle.size_in_used() as usize / tensor.dtype.size())
-    }
+    whole(&tensor.handle, dtype_to_storage_type(tensor.dtype))
 }

@@ -12,7 +12,7 @@ use burn_std::tensor::contiguous_strides;
 use serde::{Deserialize, Serialize};
 
 use super::checked_element;
-use super::formula::RowFormula;
+use super::formula::{Columns, RowFormula};
 use super::layout::{dense, like_image};
 use crate::Reason;
 use crate::kernels::dropout::Dropout;
@@ -242,6 +242,22 @@ impl<'a> Norm<'a> {
         let (statistics, input): (Vec<usize>, _) = ((0..fields).map(read).collect(), self.read(rows, self.input));
         [normalised(rows, input, &statistics), statistics[0]]
     }
+}
+
+/// `1 / √(variance + epsilon)` of a vector, as `dtype`.
+pub fn inverse_deviation(
+    tuner: &Tuner,
+    variance: &CubeTensor,
+    epsilon: f32,
+    dtype: DType,
+) -> Result<CubeTensor, Reason> {
+    let channels = variance.meta.num_elements();
+    let mut rows = RowFormula::new(&[], channels);
+    let (read, formula) = (rows.read(variance, Columns::ALL), &mut rows.program.formula);
+    let widened = formula.with_scalar(Add, read, epsilon);
+    let inverse = [Unary::Sqrt, Unary::Recip].into_iter().fold(widened, |it, function| formula.unary(function, it));
+    rows.write(channels, dtype, &[(inverse, Columns::ALL)])?;
+    Ok(rows.run(tuner, "inverse-deviation", variance)?.remove(0))
 }
 
 fn normalised(rows: &mut RowFormula, input: usize, statistics: &[usize]) -> usize {

@@ -1,6 +1,7 @@
 //! Burn's quantized tensors as the right operand of a product.
 
-use burn::backend::ops::QTensorOps;
+use burn::backend::ops::{FloatTensorOps, QTensorOps};
+use burn::backend::quantization::QuantizationParametersPrimitive;
 use burn::backend::{DType, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
@@ -127,6 +128,36 @@ impl<'a> Weight<'a> {
 /// A quantized tensor's values. Any other is given back.
 pub fn dequantized(tensor: CubeTensor, dtype: DType) -> CubeTensor {
     if is_quantized(&tensor) { CubeBackend::dequantize(tensor, dtype.into()) } else { tensor }
+}
+
+/// Its values in reverse along `axes`. They keep their scales, and so their codes, unless the flip moves the blocks' borders.
+pub fn flipped(tensor: CubeTensor, axes: &[usize]) -> CubeTensor {
+    type B = CubeBackend;
+    let (scheme, shape, last) = (tensor.scheme(), tensor.shape(), tensor.rank() - 1);
+    // Burn packs codes only along the last dimension.
+    if let QuantStore::PackedU32(back @ 1..) | QuantStore::PackedNative(back @ 1..) = scheme.store {
+        let packed = last - back;
+        let swapped = |&dim: &usize| {
+            if dim == packed {
+                last
+            } else if dim == last {
+                packed
+            } else {
+                dim
+            }
+        };
+        let flipped = flipped(B::q_swap_dims(tensor, packed, last), &axes.iter().map(swapped).collect::<Vec<_>>());
+        return B::q_swap_dims(flipped, packed, last);
+    }
+    let block = scheme.block_size().map(|it| it.to_dim_vec(last + 1));
+    let keeps_borders = |dim: &usize| block.iter().all(|it| shape[*dim].is_multiple_of(it[*dim].into()));
+    let (scales, global) = (tensor.scales().filter(|it| it.dtype.is_float()), tensor.global());
+    let values = B::float_flip(dequantized(tensor, DType::F32), axes);
+    let Some(scales) = scales.filter(|_| axes.iter().all(keeps_borders)) else {
+        return B::quantize_dynamic(values, &scheme);
+    };
+    let scales = B::float_cast(if block.is_some() { B::float_flip(scales, axes) } else { scales }, DType::F32.into());
+    B::quantize(values, &scheme, QuantizationParametersPrimitive { scales, global })
 }
 
 /// The weight itself if tile kernels read it, and otherwise its values, with the reason in the report.

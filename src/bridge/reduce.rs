@@ -119,7 +119,7 @@ impl<'a> Reduce<'a> {
             Reducer::Sum => B::float_sum_dims(input, &self.dimensions),
             Reducer::Mean => each(B::float_mean_dim),
             Reducer::Product => each(B::float_prod_dim),
-            Reducer::Max => each(B::float_max_dim),
+            Reducer::Max | Reducer::TopK => each(B::float_max_dim),
             Reducer::Min => each(B::float_min_dim),
             Reducer::ArgMax => each(|input, dim| B::float_argmax(input, dim, IntDType::I32)),
             Reducer::ArgMin => each(|input, dim| B::float_argmin(input, dim, IntDType::I32)),

@@ -5,10 +5,10 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, CatOpIr, OperationIr, SliceAssignOpIr, TensorIr, TensorStatus};
 
-use super::context::{peek, range, register};
+use super::context::{is_alone, peek_strided, range, register};
 use super::segment::{self, Context, Fallback};
 use super::trace::as_append;
-use super::unfused;
+use super::{graphs, unfused};
 use crate::bridge::growing::appended;
 use crate::bridge::layout::readable;
 
@@ -41,10 +41,13 @@ impl Segment {
     }
 
     fn write(&self, context: &mut Context) -> Option<(&TensorIr, CubeTensor)> {
-        let plain = |it: &TensorIr| peek(context, it).filter(|it| !it.meta.is_tiled());
+        let plain = |it: &TensorIr| peek_strided(context, it);
         if let Some(CatOpIr { tensors, dim, out }) = as_append(&self.0[0]) {
-            let is_alone = context.handles.get_handle_ref(&context.tensors[&tensors[0].id].id)?.handle.can_mut();
-            return Some((out, appended(&plain(&tensors[0])?, &plain(&tensors[1])?, *dim, is_alone)?));
+            let is_alone = is_alone(context, &tensors[0]);
+            let (cache, new) = (plain(&tensors[0])?, plain(&tensors[1])?);
+            // A graph's results keep no spare room, which a replay would not know to be taken.
+            (!cache.client.is_capturing()).then_some(())?;
+            return Some((out, appended(&cache, &new, *dim, is_alone && graphs::may_share(&cache))?));
         }
         let SliceAssignOpIr { tensor, ranges, value, out } = as_assignment(&self.0[0])?;
         let (cache, value) = (plain(tensor)?, readable(plain(value)?));
@@ -60,9 +63,8 @@ impl segment::Segment for Segment {
     }
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        match self.write(context) {
-            Some((result, tensor)) => register(context, result, tensor),
-            None => self.0.iter().enumerate().for_each(|(nth, it)| unfused::run(it, context, &|_| fallback(nth))),
+        if self.write(context).and_then(|result| register(context, [result])).is_none() {
+            self.0.iter().enumerate().for_each(|(nth, it)| unfused::run(it, context, &|_| fallback(nth)));
         }
     }
 }

@@ -1,9 +1,8 @@
 //! Gives each operation to the fusers that take a stretch from the head of the queue, and chooses whose segment runs.
 
 use burn_cubecl::CubeDevice;
-use burn_ir::OperationIr;
+use burn_ir::{ModuleOperationIr, OperationIr};
 
-use super::appending;
 use super::builtin::{self, Builtin};
 use super::chains::{self, Chain};
 use super::convolution::{self, Convolution};
@@ -11,7 +10,9 @@ use super::product::ProductFuser;
 use super::reduction::ReductionFuser;
 use super::scatter::{self, Addition};
 use super::segment::{Runs, Segment};
+use super::single::{self, Single};
 use super::unfused::Unfused;
+use super::{appending, attention};
 use crate::tune::Tuner;
 
 /// Above any score of Burn's own fusers, which count saved reads and writes in hundreds.
@@ -23,8 +24,7 @@ enum Winner {
     Chain(Chain),
     Product,
     Reduction,
-    Convolution,
-    ScatterAdd,
+    Single(single::Compute),
     /// A write into a cache.
     Append,
     /// One of Burn's fusers, by its position.
@@ -62,8 +62,7 @@ impl Bids {
         let ours = (self.chain.map(|chain| (Winner::Chain(chain), chain.len())))
             .or_else(|| Some((Winner::Product, self.product.len()?)))
             .or_else(|| Some((Winner::Reduction, self.reduction.len()?)))
-            .or_else(|| Convolution::of(self.operations.first()?).map(|_| (Winner::Convolution, 1)))
-            .or_else(|| Addition::of(self.operations.first()?).map(|_| (Winner::ScatterAdd, 1)))
+            .or_else(|| Some((Winner::Single(served_alone(self.operations.first()?)?), 1)))
             .or_else(|| Some((Winner::Append, appending::len(&self.operations)?)));
         if let Some((winner, len)) = ours {
             return (winner, WINNING_SCORE + len as u64, len);
@@ -79,10 +78,9 @@ impl Bids {
             Winner::Chain(chain) => (Box::new(chain.segment(&self.device, &self.operations)), Runs::OnTiles),
             Winner::Product => (Box::new(self.product.segment()), Runs::OnTiles),
             Winner::Reduction => (Box::new(self.reduction.segment()), Runs::OnTiles),
-            Winner::Convolution => {
-                (Box::new(convolution::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles)
+            Winner::Single(compute) => {
+                (Box::new(Single::new(tuner, self.operations[0].clone(), compute)), Runs::OnTiles)
             }
-            Winner::ScatterAdd => (Box::new(scatter::Segment::new(tuner, self.operations[0].clone())), Runs::OnTiles),
             Winner::Append => (Box::new(appending::Segment::new(&self.operations)), Runs::OnTiles),
             Winner::Builtin(nth) => (Box::new(self.builtins[nth].segment()), Runs::OnBurn),
             Winner::Nobody => (Box::new(Unfused(self.operations[0].clone())), Runs::OnBurn),
@@ -135,5 +133,13 @@ impl Bids {
     /// How many operations the best bid takes.
     pub fn len(&self) -> usize {
         self.winner().2
+    }
+}
+
+fn served_alone(operation: &OperationIr) -> Option<single::Compute> {
+    match operation {
+        OperationIr::Module(ModuleOperationIr::Attention(_)) => Some(attention::compute_operation),
+        _ if Convolution::of(operation).is_some() => Some(convolution::compute),
+        _ => Addition::of(operation).and(Some(scatter::compute)),
     }
 }

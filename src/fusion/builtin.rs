@@ -11,7 +11,7 @@ use burn_fusion::{FuserStatus, NumOperations, OperationFuser};
 use burn_ir::OperationIr;
 
 use super::segment::{self, Context, Fallback};
-use super::trace::{is_alias, may_follow, with_mended_inputs};
+use super::trace::{halved_first, is_alias, may_follow, with_mended_inputs};
 
 #[derive(Clone, Copy)]
 pub enum Builtin {
@@ -77,8 +77,17 @@ impl Fuser {
     }
 
     pub fn segment(&mut self) -> Segment {
-        let burns = self.burns.finish();
-        Segment { operations: self.operations[..burns.num_ops_fused()].to_vec(), burns }
+        let mut burns = self.burns.finish();
+        let operations = self.operations[..burns.num_ops_fused()].to_vec();
+        if let Some(reordered) = halved_first(&operations) {
+            let mut again = self.burns.clone_dyn();
+            again.reset();
+            reordered.iter().for_each(|it| again.fuse(it));
+            if again.len() == operations.len() && again.properties().ready {
+                burns = again.finish();
+            }
+        }
+        Segment { operations, burns }
     }
 }
 

@@ -1,10 +1,11 @@
 //! The tensors of a running segment.
 
+use burn::backend::{ExecutionError, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::ScalarId;
-use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorHandle, TensorId, TensorIr};
+use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorError, TensorHandle, TensorId, TensorIr};
 use burn_std::{Shape, Slice};
 
 use super::segment::Context;
@@ -16,6 +17,11 @@ pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     let tensor = &context.tensors[&relative.id];
     let handle = context.handles.get_handle_ref(&tensor.id)?.clone();
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
+}
+
+/// The same, unless it is storage-tiled.
+pub fn peek_strided(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
+    peek(context, relative).filter(|it| !it.meta.is_tiled())
 }
 
 pub fn shape<'a>(context: &'a Context, relative: &TensorIr) -> &'a Shape {
@@ -30,8 +36,46 @@ pub fn range(context: &Context, relative: &Slice) -> Slice {
     context.ranges[relative.start as usize]
 }
 
-pub fn register(context: &mut Context, relative: &TensorIr, tensor: CubeTensor) {
-    context.handles.register_handle(context.tensors[&relative.id].id, tensor.into());
+/// Whether no other tensor shares this one's memory.
+pub fn is_alone(context: &Context, relative: &TensorIr) -> bool {
+    context.handles.get_handle_ref(&context.tensors[&relative.id].id).is_some_and(|it| it.handle.can_mut())
+}
+
+/// The one way in for a segment's results. Unless each has the shape and the type that Burn recorded, none is
+/// registered, and the segment has to run its operations as they were recorded.
+#[must_use]
+pub fn register<'a>(
+    context: &mut Context,
+    results: impl IntoIterator<Item = (&'a TensorIr, CubeTensor)>,
+) -> Option<()> {
+    let results: Vec<_> = results.into_iter().map(|(name, tensor)| (&context.tensors[&name.id], tensor)).collect();
+    let differs =
+        |(recorded, it): &&(&TensorIr, CubeTensor)| it.shape() != recorded.shape || it.dtype != recorded.dtype;
+    if let Some((recorded, tensor)) = results.iter().find(differs) {
+        log::debug!("{tensor:?} is not the {:?} of {:?} that Burn recorded", recorded.dtype, recorded.shape);
+        return None;
+    }
+    results.into_iter().for_each(|(recorded, tensor)| context.handles.register_handle(recorded.id, tensor.into()));
+    Some(())
+}
+
+/// One operation's results in their order, or why it can have none on any kernel.
+pub type Outcome = Result<Vec<CubeTensor>, String>;
+
+/// [Registers](register) the results, or leaves the error for whoever reads them.
+#[must_use]
+pub fn conclude(context: &mut Context, operation: &OperationIr, outcome: Outcome) -> Option<()> {
+    let error = match outcome {
+        Ok(results) => return register(context, operation.outputs().zip(results)),
+        Err(cause) => TensorError::new(ExecutionError::with_context(cause)),
+    };
+    operation.outputs().for_each(|it| context.handles.set_error(context.tensors[&it.id].id, error.clone()));
+    Some(())
+}
+
+/// Gives a tensor other memory that holds the same values.
+pub fn replace(context: &mut Context, relative: &TensorIr, copy: CubeTensor) {
+    context.handles.register_handle(context.tensors[&relative.id].id, copy.into());
 }
 
 /// Runs `launch` with a stand-in for each of the `inputs` that has one. Those that outlive it get their own memory
@@ -47,14 +91,14 @@ pub fn with_stand_ins<'a>(
         let is_new = originals.iter().all(|(other, _)| other.id != input.id);
         let original = peek(context, input).filter(|it| is_new && it.qparams.is_none() && !it.meta.is_tiled());
         if let Some((replacement, original)) = original.and_then(|it| Some((stand_in(&it)?, it))) {
-            register(context, input, replacement);
+            replace(context, input, replacement);
             originals.push((input, original));
         }
     }
     launch(context);
     for (input, original) in originals {
         if context.handles.has_handle(&context.tensors[&input.id].id) {
-            register(context, input, original);
+            replace(context, input, original);
         }
     }
 }
@@ -83,7 +127,7 @@ pub fn guarded(
 }
 
 /// Those of `tensors` that have memory now, by their global ids.
-fn held<'a, 't>(
+pub fn held<'a, 't>(
     context: &'a Context,
     tensors: impl Iterator<Item = &'t TensorIr>,
 ) -> impl Iterator<Item = (TensorId, &'a CubeFusionHandle)> {

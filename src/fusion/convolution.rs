@@ -1,16 +1,10 @@
 //! Takes over Burn's convolutions and their gradients, each of which is a segment by itself.
 
-use std::sync::Arc;
-
-use burn::backend::ExecutionError;
 use burn_cubecl::kernel::untile;
-use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{ModuleOperationIr, OperationIr, TensorError, TensorIr};
-use derive_new::new;
+use burn_ir::{ModuleOperationIr, OperationIr, TensorIr};
 
-use super::context::peek;
-use super::segment::{self, Context, Fallback};
-use super::unfused;
+use super::context::{Outcome, peek};
+use super::segment::Context;
 use crate::bridge::convolution::Convolving;
 use crate::bridge::{bias_gradient, element};
 use crate::kernels::convolution::{Geometry, Part, SIDES};
@@ -59,7 +53,7 @@ impl<'a> Convolution<'a> {
     }
 
     /// `None` leaves it to Burn. An error is one that Burn would meet with an empty or an enormous result.
-    fn run(&self, tuner: &Tuner, context: &Context) -> Option<Result<CubeTensor, String>> {
+    fn run(&self, tuner: &Tuner, context: &Context) -> Option<Outcome> {
         let result = match *self {
             Self::BiasGradient(gradient) => bias_gradient(tuner, &untile(peek(context, gradient)?), 1, gradient.dtype),
             Self::Windowed { part, geometry, input, weight, third } => {
@@ -75,7 +69,7 @@ impl<'a> Convolution<'a> {
                 convolving.on_tiles(tuner, true)
             }
         };
-        result.ok().map(Ok)
+        result.ok().map(|it| Ok(vec![it]))
     }
 }
 
@@ -102,23 +96,6 @@ fn transposed(padding_out: &[usize]) -> Part {
     Part::Transposed(longer)
 }
 
-#[derive(new)]
-pub struct Segment {
-    tuner: Arc<Tuner>,
-    operation: OperationIr,
-}
-
-impl segment::Segment for Segment {
-    fn len(&self) -> usize {
-        1
-    }
-
-    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        let out = context.tensors[&self.operation.outputs().next().expect("a convolution has a result").id].id;
-        match Convolution::of(&self.operation).and_then(|it| it.run(&self.tuner, context)) {
-            Some(Ok(result)) => context.handles.register_handle(out, result.into()),
-            Some(Err(cause)) => context.handles.set_error(out, TensorError::new(ExecutionError::with_context(cause))),
-            None => unfused::run(&self.operation, context, fallback),
-        }
-    }
+pub fn compute(tuner: &Tuner, operation: &OperationIr, context: &Context) -> Option<Outcome> {
+    Convolution::of(operation)?.run(tuner, context)
 }

@@ -9,7 +9,7 @@ use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
 use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
 
-use super::trace::{ONE, as_append, is_second_layout, loses_a_rounding};
+use super::trace::{ONE, halved_first, is_second_layout, is_traceable};
 use crate::bridge::element;
 use crate::tile::Element;
 
@@ -64,11 +64,7 @@ impl Tracer {
         if operation.inputs().any(|input| matches!(input.dtype, DType::QFloat(_))) {
             return false;
         }
-        if !is_second_layout(operation)
-            && as_append(operation).is_none()
-            && !loses_a_rounding(operation, &self.operations)
-            && self.fuser.can_fuse(operation)
-        {
+        if !is_second_layout(operation) && is_traceable(operation, &self.operations) && self.fuser.can_fuse(operation) {
             self.fuser.fuse(operation);
             self.operations.push(operation.clone());
             return true;
@@ -79,7 +75,12 @@ impl Tracer {
 
     pub fn finish(&self) -> Option<Epilogue> {
         let element = element(self.product.dtype, self.product.dtype).ok().filter(|_| !self.is_empty())?;
-        Some(Epilogue { trace: self.fuser.clone().finish(), sum: self.sum.clone(), element })
+        let reordered = halved_first(&self.operations).and_then(|operations| {
+            let mut again = Self::empty(self.bindings, self.product.clone());
+            operations.iter().all(|it| again.take(it)).then_some(again)
+        });
+        let Self { fuser, sum, .. } = reordered.as_ref().unwrap_or(self);
+        Some(Epilogue { trace: fuser.clone().finish(), sum: sum.clone(), element })
     }
 
     /// `Linear` multiplies `[rows, n]` and then unfolds the rows into batch dimensions, which Burn's

@@ -8,8 +8,8 @@ mod chains;
 mod context;
 mod convolution;
 mod epilogue;
-#[cfg(not(target_family = "wasm"))]
-mod kernel_cache;
+mod graphs;
+mod mends;
 mod parts;
 mod patterns;
 mod product;
@@ -18,16 +18,18 @@ mod replay;
 mod scatter;
 mod search;
 mod segment;
+mod single;
 mod sink;
 mod streams;
 mod trace;
 mod unfused;
+mod variances;
+mod views;
 mod watch;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
-use burn_std::config::{BurnConfig, RuntimeConfig};
 
 #[cfg(test)]
 pub use self::epilogue::sample::with_bias_and_exp;
@@ -61,9 +63,12 @@ pub fn install_with(config: Config) -> Result<(), Error> {
             register(search::Provider).map_err(refused)?;
             // The search runs these itself.
             BUILTIN_NAMES.into_iter().try_for_each(remove).map_err(refused)?;
-            keep_queue_order();
+            // Burn would otherwise copy a tensor's data from the device only when that is first looked at, by when the tensor
+            // may have been overwritten in place. This switch has no other effect.
+            burn_std::set_runtime_kind(burn_std::RuntimeKind::Async);
+            // A device may open the store before any tuner exists.
             #[cfg(not(target_family = "wasm"))]
-            kernel_cache::cache_compiled_kernels();
+            crate::tune::recover_store();
             watch::start();
         }
         // It fails where there is no WebGPU, which opening a device then tells.
@@ -76,16 +81,6 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
     }
     Ok(())
-}
-
-/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
-/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
-/// product behind other work ends the search, and is the head of the next.
-pub fn keep_queue_order() {
-    // The fields are private, so the change goes through the serialised form.
-    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
-    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
-    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
 }
 
 fn refused(error: RegistryError) -> Error {

@@ -2,17 +2,21 @@
 //!
 //! It bids for every operation, since Burn would run one that nobody wants unfused, along with the next.
 
+use std::sync::{Arc, Once};
+
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeFuser, CubeOptimization, FusedOperation, OptimizationProvider};
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::OperationIr;
+use burn_std::config::{BurnConfig, RuntimeConfig};
+use cubecl::client::Client;
 
 use super::bids::{Bids, WINNING_SCORE};
 use super::parts::Parts;
 use super::patterns::Pattern;
 use super::segment::{Context, Fallback, Runs, Segment, Turn};
 use super::trace::simplified;
-use super::{streams, watch};
+use super::{graphs, streams, watch};
 use crate::bridge;
 
 pub struct Provider;
@@ -21,10 +25,23 @@ impl OptimizationProvider for Provider {
     type Operation = Block;
 
     fn fuser(&self, device: &CubeDevice) -> CubeFuser {
+        // Burn reads its setting next. At `install`, loading it would keep the program from setting its own.
+        static ORDERED: Once = Once::new();
+        ORDERED.call_once(keep_queue_order);
         watch::serve(bridge::open(&device.client()));
         streams::serve(device);
         CubeFuser::new(Search::new(device.clone()))
     }
+}
+
+/// Burn normally explores several independent blocks at once. It then runs a whole stretch unfused
+/// if it cannot order them, and at a sync whatever follows each block's head. With one block, a
+/// product behind other work ends the search, and is the head of the next.
+fn keep_queue_order() {
+    // The fields are private, so the change goes through the serialised form.
+    let mut settings = serde_json::to_value(&*BurnConfig::get()).expect("Burn's settings serialise");
+    settings["fusion"]["beam_search"]["max_blocks"] = 1.into();
+    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(settings).expect("and read back")));
 }
 
 #[derive(Clone)]
@@ -112,7 +129,7 @@ impl OperationFuser<CubeOptimization> for Search {
         let positions: Vec<usize> = (0..operations.len()).collect();
         let parts =
             self.head(&operations, &positions).then(cover(&self.device, &operations, &positions[self.taken()..]));
-        CubeOptimization::new(Block { operations, parts })
+        CubeOptimization::new(Block { client: self.device.client(), operations, parts })
     }
 
     /// Burn also calls it after each block that it had cached, and new fusers cost as much as a launch.
@@ -142,6 +159,7 @@ impl OperationFuser<CubeOptimization> for Search {
 
 /// What Burn caches and runs: one segment, a pattern with what lies among it, or at a sync all that is left.
 pub struct Block {
+    client: Client,
     operations: Vec<OperationIr>,
     parts: Parts,
 }
@@ -162,7 +180,10 @@ impl FusedOperation for Block {
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         watch::claim();
-        self.parts.run(context, fallback);
+        match self.client.is_capturing() {
+            true => graphs::capturing(&self.operations, context, |context| self.parts.run(context, fallback)),
+            false => self.parts.run(context, fallback),
+        }
     }
 
     fn to_state(&self) -> Self::State {
@@ -170,6 +191,7 @@ impl FusedOperation for Block {
     }
 
     fn from_state(device: &CubeDevice, operations: Self::State) -> Self {
-        Self { parts: cover(device, &operations, &(0..operations.len()).collect::<Vec<_>>()), operations }
+        let parts = cover(device, &operations, &(0..operations.len()).collect::<Vec<_>>());
+        Self { client: device.client(), operations, parts }
     }
 }

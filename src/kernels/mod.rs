@@ -7,12 +7,15 @@ pub mod convolution;
 pub mod copy;
 pub mod custom;
 pub mod dropout;
+pub mod element_wise;
 pub mod formula;
 pub mod indexed;
 pub mod loss;
 pub mod matmul;
+pub mod max_pool;
 pub mod reduce;
 pub mod softmax;
+pub mod top_k;
 
 use crate::tune::Family;
 

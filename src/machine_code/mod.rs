@@ -19,7 +19,12 @@ use burn_std::Metadata;
 use serde::Deserialize;
 
 use self::devices::Target;
+use crate::bridge::element_wise;
+use crate::bridge::max_pool::max_pool;
+use crate::bridge::top_k::top_k;
 use crate::bridge::{Choice, Matmul, Reduce, packing};
+use crate::kernels::element_wise::Function;
+use crate::kernels::max_pool::Windows;
 use crate::kernels::reduce::Reducer;
 use crate::tile::{CudaCompiler, Hardware, Plan};
 use crate::tune::Tuner;
@@ -71,6 +76,13 @@ impl Job {
                 Matmul::new(tuner, &lhs, &rhs).unwrap().compute(choice).unwrap();
             }
             "sum" => drop(Reduce::of_tensor(tuner, Reducer::Sum, &lhs, &[1]).compute().unwrap()),
+            "topk" => drop(top_k(tuner, &lhs, 1, n, DType::I32).unwrap()),
+            "remainder" => drop(element_wise::apply(tuner, Function::Remainder, [&lhs, &lhs], &[m, k]).unwrap()),
+            "max-pool" => {
+                let windows = [Windows { taps: 3, stride: 2, padding: 1, dilation: 1 }; 2];
+                let image = burn_cubecl::ops::permute_nhwc_to_nchw(empty(&[m.div_ceil(32 * 32), 32, 32, k], dtype));
+                drop(max_pool(tuner, &image, windows, &[m.div_ceil(32 * 32), k, 16, 16], Some(DType::I32)).unwrap());
+            }
             name => crate::ops::samples::run_named(name, self.extents, dtype, tuner, empty),
         }
     }

@@ -2,8 +2,8 @@ mod composed;
 
 use std::ops::Range;
 
-use burn::backend::DispatchTensor;
 use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor};
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{Bool, DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
@@ -93,7 +93,12 @@ pub fn varlen_attention(
     offsets: &[usize],
     options: AttentionModuleOptions,
 ) -> Result<Tensor<3>, Error> {
-    let operands = [query, key, value].map(|it| it.unsqueeze::<4>().swap_dims(1, 2));
+    // `unsqueeze` would take an extent of 0 for "unchanged".
+    let batch_of_one = |it: Tensor<3>| {
+        let [tokens, heads, size] = it.dims();
+        Tensor::<4>::from_dispatch(Dispatch::float_reshape(it.into_dispatch(), [1, tokens, heads, size].into()))
+    };
+    let operands = [query, key, value].map(|it| batch_of_one(it).swap_dims(1, 2));
     let output = Attend::call(operands, options, Extras { offsets: Some(offsets.to_vec()), ..Extras::default() })?;
     Ok(output.swap_dims(1, 2).squeeze_dim(0))
 }

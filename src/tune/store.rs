@@ -45,19 +45,26 @@ pub struct Record {
 
 /// Keys and values are the text that the report prints. Nothing read here is trusted: an entry that
 /// does not parse, or that the device cannot run, costs a warning and a new tuning.
-pub struct Choices(Store<String, String>);
+pub struct Choices {
+    store: Store<String, String>,
+    /// Otherwise it is only read, since CubeCL would warn at every write.
+    is_writable: bool,
+}
 
 impl Choices {
     pub fn open(Executor { client, hardware, .. }: &Executor) -> Self {
         #[cfg(not(target_family = "wasm"))]
-        super::recover_store();
+        let is_writable = super::recovery::store_is_writable();
+        #[cfg(target_family = "wasm")]
+        let is_writable = true;
         // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
         let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
         let Hardware { name, processors, .. } = hardware;
         let target = &client.properties().identity.fingerprint;
         // CubeCL's version is left out, so that plans outlast an upgrade.
         let namespace = format!("burn-tile/r1/{compiler}/{target}/{name}/{processors}");
-        Self(Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy)))
+        let store = Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy));
+        Self { store, is_writable }
     }
 
     pub fn record(&mut self, family: &dyn Family, bucket: &Signature, hardware: &Hardware) -> Record {
@@ -97,7 +104,7 @@ impl Choices {
         match burn_wins {
             Some(wins) => self.write(rival_key, if *wins { BURN_WON } else { TILE_WON }),
             // It would be about another plan.
-            None => drop(self.0.purge_key(&rival_key)),
+            None => self.purge(&rival_key),
         }
         // Once the search is over, only its cost is still of use.
         let plans: Vec<String> =
@@ -111,7 +118,7 @@ impl Choices {
     /// Forgets all that was timed, but not the time used, so that the bucket is soon tuned again.
     pub fn forget(&mut self, bucket: &Signature) {
         let [timed @ .., _used] = keys(bucket);
-        timed.iter().for_each(|key| drop(self.0.purge_key(key)));
+        timed.iter().for_each(|key| self.purge(key));
     }
 
     /// Other processes may have added to it meanwhile.
@@ -140,7 +147,7 @@ impl Choices {
     }
 
     pub fn forget_pass(&mut self, path: Path) {
-        self.0.purge_key(&check_key(path));
+        self.purge(&check_key(path));
     }
 
     fn parsed<T>(&mut self, what: &str, key: &String, parse: impl Fn(&str) -> Result<T, String>) -> Option<Kept<T>> {
@@ -150,13 +157,13 @@ impl Choices {
         };
         let dropped = |cause: &String| {
             log::warn!("dropping the stored {what} `{text}` for {key}: {cause}");
-            self.0.purge_key(key);
+            self.purge(key);
         };
         parse(&text).inspect_err(dropped).ok().map(kept)
     }
 
     fn read(&mut self, key: &String) -> Option<Kept<String>> {
-        let value = self.0.remove(key)?;
+        let value = self.store.remove(key)?;
         let is_revision = |word: &str| word.strip_prefix('r').is_some_and(|number| number.parse::<u32>().is_ok());
         Some(match value.split_once(' ') {
             Some((KERNEL_REVISION, text)) => Kept::Current(text.into()),
@@ -165,14 +172,21 @@ impl Choices {
         })
     }
 
+    fn purge(&mut self, key: &String) {
+        if self.is_writable {
+            self.store.purge_key(key);
+        }
+    }
+
     /// The store refuses to overwrite, so another value goes first.
     fn write(&mut self, key: String, text: &str) {
         match self.read(&key) {
+            _ if !self.is_writable => return,
             Some(Kept::Current(held)) if held == text => return,
-            Some(_) => drop(self.0.purge_key(&key)),
+            Some(_) => self.purge(&key),
             None => {}
         }
-        if let Err(error) = self.0.insert(key, format!("{KERNEL_REVISION} {text}")) {
+        if let Err(error) = self.store.insert(key, format!("{KERNEL_REVISION} {text}")) {
             log::warn!("a tuned choice was not stored: {error}");
         }
     }

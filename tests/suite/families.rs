@@ -64,7 +64,7 @@ pub const SUMS: [Family; 7] = [
 ];
 
 /// Each row of the result comes from one row of terms, which is not empty.
-pub const ROWS: [Family; 12] = [
+pub const ROWS: [Family; 13] = [
     drop_in("softmax", |x| softmax(x / 4.0, 1)),
     drop_in("sum-and-sweep", |x| x.clone() * (x / 64.0).mean_dim(1)),
     custom(
@@ -77,6 +77,8 @@ pub const ROWS: [Family; 12] = [
     ),
     drop_in("mean", |x| x.mean_dim(1)),
     drop_in("max", |x| x.max_dim(1)),
+    // Only a long row goes through the row reduction.
+    drop_in("topk", |x| x.repeat_dim(1, 72).topk(2, 1)),
     custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
     custom(
         "layer-norm",

@@ -17,8 +17,10 @@ use crate::runs::RunFolder;
 
 /// What version 0.1.0 left after an epoch of [`COURSE`]: Burn's checkpoint and logs, and `model.json`.
 const OLDER: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/learner");
-/// The training loss of the second epoch in that version.
-const OLDER_SECOND_LOSS: f64 = 4.6941;
+/// The same from version 0.2.0, whose folders say what they began with.
+const RELEASED: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/learner-0.2.0");
+/// The training loss of the second epoch in both versions.
+const SECOND_LOSS: f64 = 4.6941;
 
 const CONFIG: GptConfig = GptConfig { context: 4, width: 4, heads: 2, layers: 1 };
 const COURSE: Course<'static> = Course {
@@ -140,10 +142,22 @@ fn a_folder_of_the_older_format_goes_on_and_loses_nothing() {
 
         fit_keeping_two(Course { epochs: 4, ..COURSE }).unwrap();
         let second = LearnerSummary::new("run", &["Loss"]).unwrap().metrics.train[0].entries[1].value;
-        assert!((second - OLDER_SECOND_LOSS).abs() < 1e-3, "{second}");
+        assert!((second - SECOND_LOSS).abs() < 1e-3, "{second}");
         let after = snapshot(Path::new("run"));
         assert!(before.iter().all(|(name, bytes)| after[name] == *bytes));
         assert_eq!(after["train/epoch-2/Loss.log.earlier"], b"cut short");
         assert_refused(Course { epochs: 5, seed: 1, ..COURSE }, "--seed 0");
+    });
+}
+
+#[test]
+fn a_folder_of_the_second_release_goes_on() {
+    isolated(ON_HOST, || {
+        fs::create_dir("run").unwrap();
+        RELEASED.extract("run").unwrap();
+        assert_refused(Course { epochs: 2, seed: 1, ..COURSE }, "--seed 0");
+        fit(Course { epochs: 2, ..COURSE }).unwrap();
+        let losses = LearnerSummary::new("run", &["Loss"]).unwrap().metrics.train.remove(0).entries;
+        assert!(losses.len() == 2 && (losses[1].value - SECOND_LOSS).abs() < 1e-3, "{}", losses[1].value);
     });
 }

@@ -54,6 +54,7 @@ mod hard_cases;
 #[path = "../../examples/common/hub.rs"]
 mod hub;
 mod install;
+mod kernel_cache;
 #[path = "../../examples/common/learner/mod.rs"]
 mod learner;
 mod learner_runs;
@@ -70,6 +71,7 @@ mod mixed;
 mod mixed_precision;
 mod model_files;
 mod modules;
+mod our_layouts;
 mod packed_weights;
 mod patterns;
 mod picture_folders;
@@ -99,6 +101,7 @@ mod support;
 #[path = "../../examples/common/text.rs"]
 mod text;
 mod threads;
+mod top_k;
 mod training;
 mod tuning;
 #[path = "../../examples/common/tuning_checks.rs"]

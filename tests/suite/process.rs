@@ -30,9 +30,10 @@ pub const WEBGPU: Variables<'static> = &[("BURN_DEVICE", "wgpu"), (WEBGPU_LIMITS
 /// Lavapipe as users have it, with LLVM's optimiser, for a test that runs its kernels at length.
 pub const OPTIMISED: (&str, &str) = ("GALLIVM_PERF", "");
 
-/// Runs `body` in a new process with `burn_tile::install()` done and an empty cache.
+/// Runs `body` in a new process with `burn_tile::install()` done and an empty cache, which keeps compiled kernels.
 pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
     isolated(variables, || {
+        burn_tile::cache_kernels();
         burn_tile::install().unwrap();
         body();
     });

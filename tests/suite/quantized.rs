@@ -372,3 +372,19 @@ fn batch_invariant_gives_a_row_the_same_bits_in_any_batch() {
         assert_eq!(calls_on_tiles(NAME), 8);
     });
 }
+
+#[test]
+fn a_flip_keeps_each_value() {
+    installed(&[], || {
+        for scheme in [scheme(QuantValue::Q8F, &[]), scheme(QuantValue::Q4F, &[16]), scheme(QuantValue::Q8S, &[2, 8])] {
+            let weight = Weight::random([6, 32], scheme);
+            for axes in [&[0][..], &[1], &[0, 1]] {
+                let flip = |it: Tensor<2>| axes.iter().fold(it, |it, &axis| it.flip([axis]));
+                let (values, flipped) = (weight.values.upload_as(DType::F32, &Device::flex()), flip(weight.upload()));
+                assert_eq!(flipped.dtype(), DType::QFloat(scheme));
+                Host::read(flip(values.clone())).assert_near(flipped.dequantize(), 1e-6);
+                Host::read(flip(values.transpose())).assert_near(flip(weight.upload().transpose()).dequantize(), 1e-6);
+            }
+        }
+    });
+}

@@ -9,7 +9,7 @@ use cubecl::bundle::BundleFormat;
 use cubecl::launched::LaunchedKernels;
 use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
 
-use crate::process::{Cache, OPTIMISED, TUNED, as_child, installed};
+use crate::process::{Cache, OPTIMISED, Outcome, TUNED, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::{assert_on_tiles, launches};
 
@@ -44,7 +44,7 @@ pub fn our_namespace() -> String {
 }
 
 fn overwrite_stored_plans(text: &str) {
-    let mut store: Store<String, String> = Store::new(StoreOptions::new().storage(Namespace::from(our_namespace())));
+    let mut store = open(&our_namespace());
     let key = "matmul f32 2x8x384 NN".to_string();
     assert!(store.purge_key(&key).is_some(), "the key's format is part of stored data");
     store.insert(key, text.into()).unwrap();
@@ -70,37 +70,62 @@ fn a_choice_persists_and_ships_in_a_bundle() {
     );
 }
 
-/// The first release exported it on lavapipe with two cores, so on any other device its plans are moved over.
-#[test]
-fn a_released_bundle_opens_whole_and_its_plans_are_timed_again() {
+/// Checks that a released bundle has these entries, and then runs a product and a sum in their buckets. It was exported on
+/// lavapipe with two cores, so on any other device the entries are moved over.
+fn run_after_importing(bundle: &[u8], entries: &[(&str, &str)]) {
     const RELEASED: &str = "burn-tile/r1/wgpu<spirv>/spirv_65541_0/llvmpipe (LLVM 23.1.1, 256 bits)/2";
+    burn_tile::install().unwrap();
+    let x = Host::integers([3, 3], 1);
+    x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
+    let own = our_namespace();
+    assert!(own.starts_with("burn-tile/r1/"), "{own}");
+
+    fs::write("released.bundle", bundle).unwrap();
+    cubecl::bundle::import(&*cubecl::bundle::open("released.bundle").unwrap());
+    let released = open(RELEASED);
+    for &(key, value) in entries {
+        assert_eq!(released.get(&key.into()).map(String::as_str), Some(value));
+        open(&own).insert(key.into(), value.into()).unwrap();
+    }
+
+    let (lhs, rhs) = (Host::integers([2, 300], 1), Host::integers([300, 8], 2));
+    let (product, total) = (lhs.upload().matmul(rhs.upload()), lhs.matmul(&rhs).values.iter().sum::<f64>());
+    assert_eq!(product.sum().into_scalar::<f64>(), total);
+}
+
+fn open(namespace: &str) -> Store<String, String> {
+    Store::new(StoreOptions::new().storage(Namespace::from(namespace.to_string())))
+}
+
+#[test]
+fn a_bundle_of_revision_2_opens_whole_and_its_plans_run() {
+    const ENTRIES: [(&str, &str); 4] = [
+        ("matmul f32 2x8x384 NN", "r2 m1x1x2 n1x8x1 k1x1x16 v4 fma direct whole"),
+        ("sum f32 1x16 N", "r2 m1x1x1 n1x1x1 k1x1x64 v4 fma direct whole"),
+        ("matmul f32 2x8x384 NN search", "r2 2.125; m1x1x2 n1x8x1 k1x1x16 v4 fma direct whole"),
+        ("sum f32 1x16 N search", "r2 0.355; m1x1x1 n1x1x1 k1x1x64 v4 fma direct whole"),
+    ];
+    isolated(TUNED, || {
+        run_after_importing(include_bytes!("../stored/tune-r2.bundle"), &ENTRIES);
+        let report = burn_tile::report();
+        for (bucket, value) in &ENTRIES[..2] {
+            let row = report.rows().iter().find(|row| row.bucket == *bucket).unwrap();
+            assert_eq!((row.source, &*format!("r2 {}", row.plan.unwrap())), (Some(Source::Stored), *value));
+        }
+    });
+}
+
+#[test]
+fn a_bundle_of_revision_1_opens_whole_and_its_plans_are_timed_again() {
     const PLANS: [(&str, &str); 2] = [
         ("matmul f32 2x8x384 NN", "m1x1x2 n1x1x4 k1x8x4 v1 fma direct whole"),
         ("sum f32 1x16 N", "m1x1x1 n1x1x1 k1x1x16 v4 fma direct whole"),
     ];
     as_child(|_| {
-        burn_tile::install().unwrap();
-        let open =
-            |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
-        let x = Host::integers([3, 3], 1);
-        x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
-        let own = our_namespace();
-        assert!(own.starts_with("burn-tile/r1/"), "{own}");
-
-        fs::write("released.bundle", include_bytes!("../stored/tune.bundle")).unwrap();
-        cubecl::bundle::import(&*cubecl::bundle::open("released.bundle").unwrap());
-        let released = open(RELEASED);
-        for (key, plan) in PLANS {
-            assert_eq!(released.get(&key.into()).map(String::as_str), Some(plan));
-            open(&own).insert(key.into(), plan.into()).unwrap();
-        }
-
-        let (lhs, rhs) = (Host::integers([2, 300], 1), Host::integers([300, 8], 2));
-        let (product, total) = (lhs.upload().matmul(rhs.upload()), lhs.matmul(&rhs).values.iter().sum::<f64>());
-        assert_eq!(product.sum().into_scalar::<f64>(), total);
+        run_after_importing(include_bytes!("../stored/tune.bundle"), &PLANS);
         let report = burn_tile::report();
         assert!(report.rows().iter().all(|row| row.source == Some(Source::Tuned)), "{report}");
-        assert!(PLANS.iter().all(|(key, _)| open(&own).get(&(*key).into()).unwrap().starts_with("r2 m")));
+        assert!(PLANS.iter().all(|(key, _)| open(&our_namespace()).get(&(*key).into()).unwrap().starts_with("r2 m")));
         String::new()
     });
     let log = Cache::new().run("", &[TUNED[0], TUNED[1], ("RUST_LOG", "burn_tile=debug")]).log;
@@ -153,7 +178,45 @@ fn an_unwritable_store_costs_a_tuning() {
     let blocked = Cache::new();
     fs::write(blocked.path().join("store"), "").unwrap();
     let outcome = blocked.run("", &[TUNED[0], TUNED[1], ("RUST_LOG", "warn")]);
-    assert!(outcome.answer.starts_with("Tuned") && outcome.log.contains("WARN"), "{}", outcome.log);
+    assert!(
+        outcome.answer.starts_with("Tuned") && outcome.log.matches("[environment]").count() == 1,
+        "{}",
+        outcome.log
+    );
+}
+
+/// Stands in for the C library's function, by which the store's database knows a network's file system.
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn statfs(path: *const std::ffi::c_char, description: *mut i64) -> i32 {
+    const NFS: i64 = 0x6969;
+    unsafe extern "C" {
+        fn statfs64(path: *const std::ffi::c_char, description: *mut i64) -> i32;
+    }
+    // SAFETY: the two functions take the same arguments, and the description begins with the file system's type.
+    unsafe {
+        let status = statfs64(path, description);
+        if status == 0 && std::env::var_os("BURN_TILE_TEST_NFS").is_some() {
+            *description = NFS;
+        }
+        status
+    }
+}
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[test]
+fn a_sound_store_on_a_networks_file_system_stays_where_it_is() {
+    product_in_child();
+    let on_nfs = [TUNED[0], ("BURN_TILE_TEST_NFS", "1"), ("RUST_LOG", "burn_tile=warn")];
+    let (cache, empty) = (Cache::new(), Cache::new());
+    let stored = cache.run("", TUNED).answer.replace("Tuned", "Stored");
+    let files = || crate::finetune_runs::snapshot(&cache.path().join("store"));
+    let before = files();
+    for Outcome { log, .. } in [cache.run("", &on_nfs), empty.run("", &on_nfs)] {
+        assert!(log.matches("WARN").count() == 1 && log.contains("`[environment]` in cubecl.toml"), "{log}");
+    }
+    assert!(files() == before && store_entries(&cache).iter().all(|it| it.is_file()));
+    assert_eq!(cache.run("", TUNED).answer, stored);
 }
 
 #[test]

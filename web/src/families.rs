@@ -10,7 +10,7 @@ use burn::nn::attention::{MultiHeadAttentionConfig, generate_autoregressive_mask
 use burn::nn::{LayerNormConfig, RmsNormConfig};
 use burn::prelude::*;
 use burn::tensor::activation::{gelu, log_softmax, silu, softmax};
-use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions, MaxPoolOptions};
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use burn::tensor::{DType, f16, module};
 use burn_tile::Error;
@@ -19,7 +19,7 @@ use burn_tile::ops::{self, Activation, KvCache, LossOptions, Pairing};
 
 pub struct Family {
     pub name: &'static str,
-    /// What the report must list on tile kernels. It is empty for a case that the plugin leaves to Burn.
+    /// What the report must list on tile kernels. It is empty for a case that has no such row.
     operation: &'static str,
     function: fn(&mut Inputs) -> Result<Tensor<1>, Error>,
 }
@@ -93,6 +93,16 @@ pub const FAMILIES: &[Family] = &[
     }),
     family("a maximum", "max", |it| flat(it.fixed([3, 40_000]).max_dim(1))),
     family("the place of a maximum", "argmax", |it| flat(it.fixed([700, 5]).argmax(0).float())),
+    family("the greatest of a long row", "topk", |it| {
+        let (values, indices) = it.fixed([2, 5003]).topk_with_indices(9, 1);
+        flat(values + indices.float() / 5003.0)
+    }),
+    family("a max pooling and a remainder", "", |it| {
+        flat(
+            module::max_pool2d(it.learnt([2, 3, 9, 8]), MaxPoolOptions::new([3, 2]).with_padding([1, 0]))
+                .remainder_scalar(0.25),
+        )
+    }),
     family("a softmax", "softmax", |it| flat(softmax(it.learnt([37, 50]), 1))),
     family("a long log-softmax", "log-softmax", |it| flat(ops::log_softmax(it.learnt([1, 30_000]), 1))),
     family("a loss on Burn's operations", "log-softmax", |it| {

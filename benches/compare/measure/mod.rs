@@ -72,7 +72,13 @@ impl Identity {
     }
 }
 
+/// Has a worker keep its compiled kernels, which is not the default.
+pub const CACHE_KERNELS: (&str, &str) = ("BURN_TILE_BENCH_CACHE_KERNELS", "1");
+
 pub fn serve() -> Result<()> {
+    if std::env::var_os(CACHE_KERNELS.0).is_some() {
+        burn_tile::cache_kernels();
+    }
     burn_tile::install()?;
     let device = Device::default();
     let DispatchDevice::Cube(cube) = device.as_dispatch() else { bail!("{device:?} is not a CubeCL device") };

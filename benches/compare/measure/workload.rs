@@ -6,7 +6,8 @@ use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{LayerNormConfig, RmsNormConfig};
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
-use burn::tensor::activation;
+use burn::tensor::ops::MaxPoolOptions;
+use burn::tensor::{activation, module};
 use burn_tile::{nn, ops};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,10 @@ pub enum Workload {
     Product([usize; 4]),
     /// Along a dimension, or over everything.
     Reduce(Reduction, [usize; 2], Option<usize>),
+    /// The greatest few of each row.
+    TopK([usize; 2], usize),
+    /// ResNet's, of an image with its channels last: the batch, the side and the channels.
+    MaxPool([usize; 3]),
     /// Forward and backward.
     Rows(RowOp, [usize; 2]),
     /// A linear layer and its loss, forward and backward: tokens, features, classes.
@@ -79,6 +84,15 @@ impl Workload {
             Self::Reduce(reduction, shape, dim) => {
                 let x = noise(shape, 1, device) + 0.25;
                 Box::new(move || vec![reduce(reduction, x.clone(), dim).into()])
+            }
+            Self::TopK(shape, k) => {
+                let x = noise(shape, 1, device);
+                Box::new(move || vec![x.clone().topk_with_indices(k, 1).0.into()])
+            }
+            Self::MaxPool([batch, side, channels]) => {
+                let image = noise([batch, side, side, channels], 1, device).permute([0, 3, 1, 2]);
+                let options = MaxPoolOptions::new([3; 2]).with_stride([2; 2]).with_padding([1; 2]);
+                Box::new(move || vec![module::max_pool2d(image.clone(), options.clone()).into()])
             }
             Self::Rows(operation, shape) => rows(operation, shape, fused, &tracked),
             Self::Head([tokens, features, classes]) => {
@@ -134,6 +148,8 @@ impl fmt::Display for Workload {
             Self::Reduce(reduction, [rows, columns], Some(dim)) => {
                 write!(f, "{reduction:?} {rows}x{columns} dim {dim}")
             }
+            Self::TopK([rows, columns], k) => write!(f, "Top {k} of {rows}x{columns}"),
+            Self::MaxPool([batch, side, channels]) => write!(f, "Max pooling {batch}x{channels}x{side}x{side}"),
             Self::Rows(operation, [rows, columns]) => write!(f, "{operation:?} {rows}x{columns}"),
             Self::Head([tokens, features, classes]) => write!(f, "Head {tokens}x{features}x{classes}"),
             Self::GptStep => write!(f, "GPT step"),

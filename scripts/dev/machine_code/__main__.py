@@ -28,6 +28,7 @@ OPS = [
     "gated-linear",
 ]
 OPS += ["attention", "attention-causal", "attention-decoding", "mixed-linear", "experts", "scatter-add", "group-norm"]
+OPS += ["topk", "max-pool", "remainder"]
 
 
 def extents(text: str) -> tuple[int, int, int]:

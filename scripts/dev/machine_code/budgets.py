@@ -27,6 +27,9 @@ OTHER_JOBS = [
     Job("experts", "f16", (8192, 2048, 1024), "NN"),
     Job("scatter-add", "f32", (32768, 30522, 384), "NN"),
     Job("group-norm", "f16", (32768, 32, 256), "NN"),
+    Job("topk", "f16", (8, 40, 128256), "NN"),
+    Job("max-pool", "f16", (32768, 1, 64), "NN"),
+    Job("remainder", "f32", (4096, 1, 1024), "NN"),
     # Its indices take 64 bits.
     Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
 ]

@@ -1,7 +1,7 @@
 //! Takes over attention: Burn's own operation, and the chain that models write for it.
 
+mod compute;
 mod pattern;
-mod segment;
 
+pub use compute::compute_operation;
 pub use pattern::Pattern;
-pub use segment::Segment;

@@ -43,9 +43,18 @@ pub struct Found {
     pub result: Option<TensorIr>,
 }
 
+impl Found {
+    /// Burn's own operation, with nothing before it.
+    pub fn of_operation(operation: &OperationIr) -> Option<Self> {
+        let mut pattern = Pattern::default();
+        pattern.step(operation).map(|()| pattern.found)
+    }
+}
+
 /// What the latest of its results is. A softmax reads an earlier one again.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
+    #[default]
     Nothing,
     Scores,
     Greatest(TensorId),
@@ -65,7 +74,7 @@ struct Repeat {
     stretched: usize,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Pattern {
     /// For each operation since its start, whether it is one of its own.
     is_own: Vec<bool>,
@@ -82,20 +91,10 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// One that has yet to [take](Self::take) `operation`, if that could be its first.
+    /// One that has yet to [take](Self::take) `operation`, if that could be the first of several.
     pub fn starting(operation: &OperationIr) -> Option<Self> {
-        let (is_own, repeats, alive, reads) = Default::default();
-        let new = Self {
-            is_own,
-            until_output: 0,
-            stage: Stage::Nothing,
-            latest: None,
-            repeats,
-            alive,
-            reads,
-            found: Found::default(),
-        };
-        new.clone().step(operation).map(|()| new)
+        let mut trial = Self::default();
+        trial.step(operation).filter(|()| trial.stage != Stage::Output).map(|()| Self::default())
     }
 
     pub fn is_whole(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod recipe;
 
+use burn::backend::DType;
 use burn::backend::ops::FloatTensorOps;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
@@ -10,10 +11,11 @@ use burn_ir::OperationIr;
 use self::recipe::From::{Operand, Step};
 use self::recipe::Kind::*;
 use self::recipe::{Match, Recipe};
-use super::context::{peek, register};
+use super::context::{peek_strided, register};
 use super::replay::Replays;
 use super::segment::{self, Context, Fallback};
-use crate::bridge::norm::{Kind, Norm, Prelude};
+use super::variances;
+use crate::bridge::norm::{Kind, Norm, Prelude, inverse_deviation};
 use crate::bridge::{element, is_same_tensor, linear};
 use crate::kernels::activation::Activation;
 use crate::tune::Tuner;
@@ -54,8 +56,13 @@ const LAYER_NORM: Recipe = &[
     (Add, &[Step(8), Step(9)], None),
 ];
 
+/// How the backward pass of Burn's batch norm begins, from the [variance](variances) that the forward pass kept.
+const INVERSE_DEVIATION: Recipe =
+    &[(AddScalar, &[Operand(0)], None), (Sqrt, &[Step(0)], None), (Recip, &[Step(1)], None)];
+
 #[derive(Clone, Copy)]
 pub enum Chain {
+    InverseDeviation,
     GeluGradient,
     LayerNorm { has_beta: bool },
 }
@@ -64,7 +71,9 @@ pub enum Chain {
 pub fn at_the_end(operations: &[OperationIr]) -> (Option<(usize, Chain)>, Option<usize>) {
     let (mut whole, mut begun) = (None, None);
     for start in operations.len().saturating_sub(GELU_GRADIENT.len())..operations.len() {
-        for chain in [Chain::GeluGradient, Chain::LayerNorm { has_beta: false }, Chain::LayerNorm { has_beta: true }] {
+        let reads_a_narrow_vector = operations[start].inputs().any(|it| it.dtype == DType::F16 && it.shape.rank() == 1);
+        let chains = [Chain::GeluGradient, Chain::LayerNorm { has_beta: false }, Chain::LayerNorm { has_beta: true }];
+        for chain in chains.into_iter().chain(reads_a_narrow_vector.then_some(Chain::InverseDeviation)) {
             match Match::of(chain.recipe(), &operations[start..]) {
                 Some(_) if operations.len() - start == chain.len() => whole = Some((start, chain)),
                 Some(_) => begun = begun.or(Some(start)),
@@ -78,6 +87,7 @@ pub fn at_the_end(operations: &[OperationIr]) -> (Option<(usize, Chain)>, Option
 impl Chain {
     fn recipe(self) -> Recipe {
         match self {
+            Self::InverseDeviation => INVERSE_DEVIATION,
             Self::GeluGradient => GELU_GRADIENT,
             Self::LayerNorm { has_beta: true } => LAYER_NORM,
             Self::LayerNorm { has_beta: false } => &LAYER_NORM[..LAYER_NORM.len() - 2],
@@ -117,7 +127,7 @@ impl Segment {
         }
         let mut operands: Vec<CubeTensor> = Vec::new();
         for (nth, read) in &self.found.reads {
-            let tensor = peek(context, read).filter(|it| !it.meta.is_tiled())?;
+            let tensor = peek_strided(context, read)?;
             match operands.get(*nth) {
                 Some(first) => is_same_tensor(first, &tensor).then_some(())?,
                 None => operands.push(tensor),
@@ -126,6 +136,9 @@ impl Segment {
         let (tuner, input) = (Tuner::of(&self.device.client()), &operands[0]);
         let is_served = element(input.dtype, input.dtype).is_ok();
         match (self.chain, &operands[1..]) {
+            (Chain::InverseDeviation, []) => {
+                inverse_deviation(&tuner, &variances::in_f32(input)?, epsilon, input.dtype).ok()
+            }
             (Chain::GeluGradient, [upstream]) if upstream.meta.shape() == input.meta.shape() => {
                 let on_tiles =
                     is_served.then(|| linear::activation_gradient(&tuner, [input, upstream], Activation::Gelu));
@@ -148,9 +161,8 @@ impl segment::Segment for Segment {
     }
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        match self.compute(context) {
-            Some(result) => register(context, &self.found.result, result),
-            None => self.replays.run(&self.device, &self.operations, (0..self.len()).collect(), context, fallback),
+        if self.compute(context).and_then(|it| register(context, [(&self.found.result, it)])).is_none() {
+            self.replays.run(&self.device, &self.operations, (0..self.len()).collect(), context, fallback);
         }
     }
 }

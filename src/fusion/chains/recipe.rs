@@ -14,6 +14,7 @@ pub enum Kind {
     MulScalar,
     PowScalar,
     Sqrt,
+    Recip,
     Tanh,
     MeanOfLast,
     /// A vector, reshaped to lie along the last dimension.
@@ -83,6 +84,7 @@ fn decode(operation: &OperationIr) -> Option<(Kind, Option<ScalarIr>)> {
         },
         OperationIr::Float(_, FloatOperationIr::PowfScalar(it)) => (Kind::PowScalar, Some(it.rhs)),
         OperationIr::Float(_, FloatOperationIr::Sqrt(_)) => (Kind::Sqrt, None),
+        OperationIr::Float(_, FloatOperationIr::Recip(_)) => (Kind::Recip, None),
         OperationIr::Float(_, FloatOperationIr::Tanh(_)) => (Kind::Tanh, None),
         OperationIr::BaseFloat(BaseOperationIr::Reshape(it)) if it.input.shape.rank() == 1 && is_row(&it.out.shape) => {
             (Kind::AsRow, None)

@@ -15,7 +15,7 @@ use crate::bridge::group::Layers;
 use crate::bridge::{element, is_same_tensor};
 use crate::fusion::context::{peek, shape};
 use crate::fusion::segment::Context;
-use crate::fusion::trace::ONE;
+use crate::fusion::trace::{ONE, is_product};
 use crate::kernels::formula::{Formula, Node, Unary};
 use crate::kernels::matmul;
 use crate::tune::Tuner;
@@ -115,9 +115,8 @@ impl Group {
     }
 
     fn goes_on_after(&mut self, operation: &OperationIr, layers: &[Layer<'_>]) -> bool {
-        let is_product = matches!(operation, OperationIr::Float(_, FloatOperationIr::Matmul(_)));
         let is_element_wise =
-            matches!(operation, OperationIr::NumericFloat(..) | OperationIr::Float(..)) && !is_product;
+            matches!(operation, OperationIr::NumericFloat(..) | OperationIr::Float(..)) && !is_product(operation);
         let reads = |layer: &Layer<'_>| operation.inputs().any(|it| it.id == layer.result.id);
         // Such a layer does better alone, with this operation in its epilogue.
         match layers.iter().position(reads).filter(|_| is_element_wise || Arithmetic::of(operation).is_some()) {

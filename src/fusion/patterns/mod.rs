@@ -86,12 +86,15 @@ impl Pattern {
 
     pub fn segment(&self, device: &CubeDevice, own: Vec<OperationIr>) -> Box<dyn Segment> {
         let compute: Compute = match &self.kind {
-            Kind::Attention(it) => return Box::new(attention::Segment::new(device.clone(), it.found(), own)),
-            Kind::Group(it) if it.is_gated => group::compute_gated,
-            Kind::Group(_) => group::compute_apart,
-            Kind::Pairs(_) => pairs::compute,
-            Kind::Rows(it) if it.is_by_channel() => rows::compute_by_channel,
-            Kind::Rows(_) => rows::compute_by_token,
+            Kind::Attention(it) => {
+                let found = it.found();
+                Box::new(move |tuner, _, context| found.compute(tuner, context))
+            }
+            Kind::Group(it) if it.is_gated => Box::new(group::compute_gated),
+            Kind::Group(_) => Box::new(group::compute_apart),
+            Kind::Pairs(_) => Box::new(pairs::compute),
+            Kind::Rows(it) if it.is_by_channel() => Box::new(rows::compute_by_channel),
+            Kind::Rows(_) => Box::new(rows::compute_by_token),
         };
         Box::new(Attempted::new(device.clone(), own, compute))
     }

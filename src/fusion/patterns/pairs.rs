@@ -12,7 +12,7 @@ use super::arithmetic::has_served_types;
 use super::trail::{Trail, survivors};
 use crate::bridge::formula::{Columns, RowFormula};
 use crate::bridge::layout::broadcast_strides;
-use crate::fusion::context::{peek, shape};
+use crate::fusion::context::{peek_strided, shape};
 use crate::fusion::segment::Context;
 use crate::fusion::trace::ONE;
 use crate::kernels::formula::Binary;
@@ -98,7 +98,7 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
         _ => None,
     });
     let ((matrix, _), (table, terms), result) = (factors.next()?, factors.next()?, survivors(operations).next()?);
-    let plain = |it: &TensorIr| peek(context, it).filter(|it| !it.meta.is_tiled());
+    let plain = |it: &TensorIr| peek_strided(context, it);
     let [input, matrix, table] = [plain(operations[0].inputs().next()?)?, plain(matrix)?, plain(table)?];
     let (terms, (&features, rows)) = (shape(context, terms), input.meta.shape().split_last()?);
     let is_rotary =

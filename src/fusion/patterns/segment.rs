@@ -11,7 +11,7 @@ use crate::fusion::segment::{Context, Fallback, Segment};
 use crate::tune::Tuner;
 
 /// Each result of the operations that outlives them, unless they turn out to be something else.
-pub type Compute = fn(&Tuner, &[OperationIr], &Context) -> Option<Vec<(TensorIr, CubeTensor)>>;
+pub type Compute = Box<dyn Fn(&Tuner, &[OperationIr], &Context) -> Option<Vec<(TensorIr, CubeTensor)>> + Send>;
 
 #[derive(new)]
 pub struct Attempted {
@@ -29,11 +29,11 @@ impl Segment for Attempted {
     }
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        match (self.compute)(&Tuner::of(&self.device.client()), &self.operations, context) {
-            Some(results) => results.into_iter().for_each(|(name, tensor)| register(context, &name, tensor)),
-            None => {
-                self.apart.get_or_insert_with(|| Parts::by_bids(&self.device, &self.operations)).run(context, fallback)
-            }
+        let results = (self.compute)(&Tuner::of(&self.device.client()), &self.operations, context);
+        let registered =
+            results.and_then(|all| register(context, all.iter().map(|(name, tensor)| (name, tensor.clone()))));
+        if registered.is_none() {
+            self.apart.get_or_insert_with(|| Parts::by_bids(&self.device, &self.operations)).run(context, fallback);
         }
     }
 }

@@ -15,7 +15,7 @@ use super::converted::Converted;
 use crate::Reason;
 use crate::bridge::quantized::{dequantized, is_quantized};
 use crate::bridge::{Choice, Matmul, element, record_unplanned};
-use crate::fusion::context::{guarded, peek, register};
+use crate::fusion::context::{guarded, peek, register, replace};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
@@ -79,8 +79,9 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// Leaves the context as it was if it declines. Burn frees the operands after the segment.
-    fn run_on_tiles(&self, fused: &Fused, context: &mut Context, fallback: Fallback<'_>) -> Result<(), Reason> {
+    /// The position of the first operation that is left to run. It leaves the context as it was if it declines. Burn frees
+    /// the operands after the segment.
+    fn run_on_tiles(&self, fused: &Fused, context: &mut Context) -> Result<usize, Reason> {
         let ([lhs, rhs], out) = (fused.operands(context).ok_or(Reason::MissingTensor)?, &fused.tensors.out);
         if !out.dtype.is_float() && is_quantized(&lhs) | is_quantized(&rhs) {
             let reason = Reason::OtherScheme("the result is quantized too");
@@ -104,9 +105,8 @@ impl Segment {
         let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0 && !is_mirrored)
         else {
             let result = matmul.compute(fused.choice)?;
-            register(context, out, if is_mirrored { transposed(result) } else { result });
-            self.fused_from(fused.last_sum + 1).for_each(|position| fallback(position).run(context));
-            return Ok(());
+            let result = if is_mirrored { transposed(result) } else { result };
+            return register(context, [(out, result)]).map(|()| fused.last_sum + 1).ok_or(Reason::OtherResult);
         };
         matmul.run(fused.choice, |launch, attempt| {
             guarded(attempt, &self.operations, context, |context| {
@@ -117,7 +117,8 @@ impl Segment {
                 )?;
                 sink.map_or(Ok(()), |sink| launch.store(sink))
             })
-        })
+        })?;
+        Ok(self.operations.len())
     }
 
     fn fused_from(&self, first: usize) -> impl Iterator<Item = usize> {
@@ -134,7 +135,7 @@ impl Segment {
             if element(operand.dtype, operand.dtype).map_or(true, has_fragments) {
                 stays_tiled = true;
             } else {
-                register(context, relative, untile(operand));
+                replace(context, relative, untile(operand));
             }
         }
         stays_tiled
@@ -156,15 +157,19 @@ impl segment::Segment for Segment {
         }
         let fused = &self.fused;
         densify_indices(&self.operations, context);
-        if self.run_on_tiles(fused, context, fallback).is_err() {
-            let converting = self.fused_from(0).take_while(|position| *position < fused.position);
-            converting.for_each(|position| fallback(position).run(context));
+        let first = self.run_on_tiles(fused, context).unwrap_or_else(|_| {
+            for position in self.fused_from(0).take_while(|position| *position < fused.position) {
+                unfused::run(&self.operations[position], context, &|_| fallback(position));
+            }
             let stays_tiled = self.untile_if_unreadable(fused, context);
             if stays_tiled {
                 // Burn's fused kernels panic on such an operand.
                 fallback(fused.position).run(context);
             }
-            let rest = self.fused_from(fused.position + usize::from(stays_tiled)).collect();
+            fused.position + usize::from(stays_tiled)
+        });
+        if first < self.operations.len() {
+            let rest = self.fused_from(first).collect();
             self.replays.run(&self.device, &self.operations, rest, context, fallback);
         }
     }

@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 
 use crate::bridge::element;
 use crate::fusion::segment::Context;
-use crate::fusion::trace::{Bound, bind, is_arithmetic, loses_a_rounding};
+use crate::fusion::trace::{Bound, bind, halved_first, is_arithmetic, is_traceable};
 use crate::kernels::reduce::Work;
 use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
 
@@ -35,7 +35,7 @@ impl PrologueTracer {
 
     /// Adds `operation` to the trace if it can be.
     pub fn take(&mut self, operation: &OperationIr) -> bool {
-        let fits = !loses_a_rounding(operation, &self.operations) && self.fuser.can_fuse(operation);
+        let fits = is_traceable(operation, &self.operations) && self.fuser.can_fuse(operation);
         if fits {
             self.fuser.fuse(operation);
             self.operations.push(operation.clone());
@@ -51,6 +51,10 @@ impl PrologueTracer {
         }
         let rounding = element(input.dtype, input.dtype).ok().filter(|_| !is_arithmetic(maker)).unwrap_or(Element::F32);
         let mut fuser = self.fuser.clone();
+        if let Some(reordered) = halved_first(&self.operations) {
+            fuser.reset();
+            reordered.iter().for_each(|it| fuser.fuse(it));
+        }
         let [term] = fuser.next_block([input], settings(), false);
         let trace = fuser.finish();
         // A view is a second layout of an input, which the engine misreads.
@@ -68,7 +72,7 @@ pub struct Prologue {
     pub trace: FuseTrace,
     made: TensorId,
     term: FuseArg,
-    /// The type to round each term to, where the trace [may not](loses_a_rounding).
+    /// The type to round each term to, where the trace could lose that rounding.
     rounding: Element,
 }
 

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{OperationIr, TensorIr};
-use cubecl::server::Handle;
+use burn_ir::OperationIr;
 use derive_new::new;
 
 use super::Reduction;
 use super::prologue::{Prologue, Traced};
 use crate::Reason;
 use crate::bridge::{Reduce, element, record_unplanned};
-use crate::fusion::context::{guarded, peek};
+use crate::fusion::context::{guarded, peek, register, shape};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
@@ -45,7 +44,7 @@ impl Segment {
     /// Leaves the context as it was if it declines. `traces` tells whether to use the two.
     fn run_on_tiles(&self, traces: bool, context: &mut Context) -> Result<(), Reason> {
         let Reduction { reducer, input, dimensions, indices, .. } = &self.reduction;
-        let shape = context.tensors[&input.id].shape.clone();
+        let shape = shape(context, input).clone();
         let unserved = |reason: Reason| {
             record_unplanned(&self.tuner.name, reducer.name(), input.dtype, &[&shape], reason.clone());
             reason
@@ -115,14 +114,12 @@ impl Segment {
         launch.reduce_into_rows::<T>(terms, &values, totals)?;
         let results =
             [self.reduction.values.as_ref().zip(Some(values.buffer)), self.reduction.indices.as_ref().zip(indices)];
-        results.into_iter().flatten().for_each(|(tensor, buffer)| self.register(tensor, buffer, context));
-        Ok(())
-    }
-
-    fn register(&self, relative: &TensorIr, buffer: Handle, context: &mut Context) {
-        let TensorIr { id, shape, dtype, .. } = context.tensors[&relative.id].clone();
-        let tensor = CubeTensor::new_contiguous(self.tuner.client.clone(), self.device.clone(), shape, buffer, dtype);
-        context.handles.register_handle(id, tensor.into());
+        let dense = |(name, buffer)| {
+            let (client, device, extents) = (self.tuner.client.clone(), self.device.clone(), shape(context, name));
+            (name, CubeTensor::new_contiguous(client, device, extents.clone(), buffer, name.dtype))
+        };
+        let results: Vec<_> = results.into_iter().flatten().map(dense).collect();
+        register(context, results).ok_or(Refusal::Malformed("the result is not the one that Burn recorded"))
     }
 }
 

@@ -4,9 +4,9 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, OperationIr};
 use burn_std::tensor::contiguous_strides;
 
-use super::as_base;
-use crate::bridge::layout::{compact, dense};
-use crate::fusion::context::{peek, register, with_stand_ins};
+use super::{as_base, is_product};
+use crate::bridge::layout::{compact, dense, for_burns_product};
+use crate::fusion::context::{peek, replace, with_stand_ins};
 use crate::fusion::segment::Context;
 
 /// A traced `select` takes its indices for dense, so those that are not are copied first.
@@ -14,7 +14,7 @@ pub fn densify_indices<'a>(operations: impl IntoIterator<Item = &'a OperationIr>
     for operation in operations {
         let Some(BaseOperationIr::Select(select)) = as_base(operation) else { continue };
         if let Some(indices) = peek(context, &select.indices).filter(|it| it.meta.strides()[0] != 1) {
-            register(context, &select.indices, dense(indices));
+            replace(context, &select.indices, dense(indices));
         }
     }
 }
@@ -27,13 +27,16 @@ pub fn with_mended_inputs<'a>(
     launch: impl FnOnce(&mut Context),
 ) {
     densify_indices(operations.clone(), context);
+    let factors = operations.clone().into_iter().filter(|it| is_product(it)).flat_map(OperationIr::inputs);
     let reading = operations.into_iter().filter(|it| !matches!(it, OperationIr::Drop(_)));
     let stand_in = |tensor: &CubeTensor| {
         // Under an odd stride it is read element by element, which is right unless the kernel also writes there.
         let smallest = misaligning_stride(tensor.meta.shape(), tensor.meta.strides())?;
         Some(if smallest.is_multiple_of(2) { compact(tensor, 1) } else { tensor.clone() })
     };
-    with_stand_ins(reading.flat_map(OperationIr::inputs), stand_in, context, launch);
+    with_stand_ins(factors, for_burns_product, context, |context| {
+        with_stand_ins(reading.flat_map(OperationIr::inputs), stand_in, context, launch);
+    });
 }
 
 /// The smallest of the other strides, if any of them rules out a line that the innermost extent allows.

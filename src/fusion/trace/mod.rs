@@ -1,12 +1,16 @@
 //! Keeps from Burn's trace engine the layouts that it misreads, in tile kernels and in its own.
 
 mod binder;
+mod gelu;
 mod inputs;
 
 pub use binder::{Bound, bind};
 use burn::backend::DType;
-use burn_ir::{BaseOperationIr, CatOpIr, IntOperationIr, NumericOperationIr, OperationIr, ShapeOpIr};
+use burn_ir::{BaseOperationIr, CatOpIr, FloatOperationIr, IntOperationIr, NumericOperationIr, OperationIr, ShapeOpIr};
+pub use gelu::halved_first;
 pub use inputs::{densify_indices, with_mended_inputs};
+
+use super::mends::is_mended;
 
 /// In a queue's relative shapes, this id stands for an extent of 1.
 pub const ONE: usize = 0;
@@ -17,6 +21,13 @@ pub fn as_base(operation: &OperationIr) -> Option<&BaseOperationIr> {
         OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => Some(base),
         _ => None,
     }
+}
+
+pub fn is_product(operation: &OperationIr) -> bool {
+    matches!(
+        operation,
+        OperationIr::Float(_, FloatOperationIr::Matmul(_)) | OperationIr::Int(IntOperationIr::Matmul(_))
+    )
 }
 
 /// A reshape to the same shape.
@@ -64,7 +75,7 @@ pub fn is_arithmetic(operation: &OperationIr) -> bool {
 
 /// Whether tracing `operation` after `earlier` could lose a rounding to a half type. Shader compilers drop a
 /// conversion to one that is followed by a conversion back, and they compute all but plain arithmetic in f32.
-pub fn loses_a_rounding(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
+fn loses_a_rounding(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
     let converts = |it: &OperationIr| {
         matches!(as_base(it), Some(BaseOperationIr::Cast(_)))
             || matches!(it, OperationIr::Int(IntOperationIr::IntoFloat(_)))
@@ -78,8 +89,13 @@ pub fn loses_a_rounding(operation: &OperationIr, earlier: &[OperationIr]) -> boo
         })
 }
 
+/// Whether any trace may hold `operation` after `earlier`.
+pub fn is_traceable(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
+    !loses_a_rounding(operation, earlier) && as_append(operation).is_none() && !is_mended(operation)
+}
+
 /// Whether one of Burn's fusers may be given `operation` after `earlier`. Besides a [second layout](is_second_layout)
-/// and a [lost rounding](loses_a_rounding), that rules out a tensor that was indexed, whose reduction panics the fuser.
+/// and what is not [traceable](is_traceable), that rules out a tensor that was indexed, whose reduction panics the fuser.
 pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
     let indexes =
         |it: &OperationIr| matches!(as_base(it), Some(BaseOperationIr::Select(_) | BaseOperationIr::Gather(_)));
@@ -89,8 +105,7 @@ pub fn may_follow(operation: &OperationIr, earlier: &[OperationIr]) -> bool {
     let takes_codes =
         operation.inputs().any(|it| matches!(it.dtype, DType::QFloat(_)) && !matches!(operation, OperationIr::Drop(_)));
     let is_matrix = operation.inputs().any(|it| it.shape.iter().filter(|extent| **extent != ONE).count() > 1);
-    if loses_a_rounding(operation, earlier)
-        || as_append(operation).is_some()
+    if !is_traceable(operation, earlier)
         || (takes_codes && (as_base(operation).is_some() || (is_matrix && !earlier.is_empty())))
     {
         return false;

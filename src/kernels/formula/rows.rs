@@ -9,7 +9,7 @@ use crate::kernels::dropout::{Dropout, DropoutMask};
 use crate::kernels::reduce::add_terms;
 use crate::tile::{
     Arena, Combiner, Element, Finish, Lanes, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal, Spot,
-    Terms, are_nan,
+    Terms, are_finite, are_nan,
 };
 
 /// What a [`Node::Read`](super::Node::Read) is.
@@ -296,17 +296,24 @@ impl Finish for Results {
     }
 }
 
-/// The state's fields. Those of exponentials are what a maximum and then a sum give, in a row that is not finite too.
+/// The state's fields. In a row that is not finite too, they are what two reductions in turn would give.
 #[cube]
 fn totals(state: &PartialState) -> Sequence<Terms> {
     let mut totals = Sequence::new();
+    let nan = Terms::new(f32::reinterpret(comptime![f32::NAN.to_bits()].runtime()));
     if comptime![matches!(state.combiner, Combiner::Exponentials { .. })] {
-        let (lowest, nan) = (comptime![f32::NEG_INFINITY.to_bits()], comptime![f32::NAN.to_bits()]);
+        let lowest = comptime![f32::NEG_INFINITY.to_bits()];
         let is_masked = state.b.equal(&Terms::new(0.0f32));
         let has_nan = are_nan(state.b).vec_and(state.a.less_equal(&Terms::new(f32::MAX)));
         let greatest = select_many(has_nan, state.b, state.a);
         totals.push(select_many(is_masked, Terms::new(f32::reinterpret(lowest.runtime())), greatest));
-        totals.push(select_many(is_masked, Terms::new(f32::reinterpret(nan.runtime())), state.b));
+        totals.push(select_many(is_masked, nan, state.b));
+    } else if comptime![state.combiner == Combiner::Moments] {
+        totals.push(state.a);
+        // A shader compiler may take an infinity's distance from itself for 0.
+        totals.push(select_many(are_finite(state.d), state.b, nan));
+        totals.push(state.c);
+        totals.push(state.d);
     } else {
         #[unroll]
         for nth in 0..4usize {

@@ -48,7 +48,9 @@ fn on_cpu(family: &RowFamily, bucket: &Signature, plan: &Plan, trips: f64) -> De
     let elements = (p.n.registers * p.k.registers) as f64;
     // A lone unit's loads are shared by all lanes, and nearly free, but it does its arithmetic a term at a time.
     let (math, missing, start) = match (p.units_per_plane(), *family) {
-        (1, RowFamily { combiner: Combiner::Extreme { .. }, .. }) => (14.0 * elements, 6.0, 330.0),
+        (1, RowFamily { combiner: Combiner::Extreme { .. } | Combiner::LastInOrder, .. }) => {
+            (14.0 * elements, 6.0, 330.0)
+        }
         (1, _) => (1.7 * elements, 6.0, 330.0),
         // A plain reduction waits on memory, and more than a few gathers at once slow it.
         (_, RowFamily { work: Work::Read | Work::Traced | Work::LightlyTraced, adds, .. }) => {

@@ -6,7 +6,7 @@ mod plans;
 use cubecl::prelude::*;
 
 use crate::signature::{Notation, Signature};
-use crate::tile::{Combiner, PartialState, Pass, RowReduction, Source, Spot, Terms};
+use crate::tile::{Combiner, PartialState, Pass, RowReduction, Source, Spot, Terms, are_finite};
 
 /// What decides the plans of any row reduction, softmax, norms and losses included.
 #[derive(Clone, Copy)]
@@ -56,6 +56,8 @@ pub enum Reducer {
     /// These two give the extreme as well as its first index.
     ArgMax,
     ArgMin,
+    /// The greatest of each stretch of a row, which is how a top-k begins.
+    TopK,
 }
 
 impl Reducer {
@@ -68,6 +70,7 @@ impl Reducer {
             Self::Min => "min",
             Self::ArgMax => "argmax",
             Self::ArgMin => "argmin",
+            Self::TopK => "topk",
         }
     }
 
@@ -77,6 +80,7 @@ impl Reducer {
             Self::Product => Combiner::Product,
             Self::Max | Self::Min => Combiner::Extreme { greatest: self == Self::Max, marked: false },
             Self::ArgMax | Self::ArgMin => Combiner::Extreme { greatest: self == Self::ArgMax, marked: true },
+            Self::TopK => Combiner::LastInOrder,
         }
     }
 }
@@ -123,17 +127,18 @@ pub fn add_terms(state: &mut PartialState, terms: &Sequence<Terms>, #[comptime] 
         state.merge(step);
     } else if comptime![state.combiner == Combiner::Moments] {
         let (mut offset, mut squares, count) = (zero, zero, comptime![terms.len() as f32]);
+        let base = select_many(are_finite(terms[0usize]), terms[0usize], zero);
         #[unroll]
-        for nth in 1..terms.len() {
-            offset += terms[nth] - terms[0usize];
+        for nth in 0..terms.len() {
+            offset += terms[nth] - base;
         }
         offset /= Terms::new(count);
         #[unroll]
         for nth in 0..terms.len() {
-            let distance = terms[nth] - terms[0usize] - offset;
+            let distance = terms[nth] - base - offset;
             squares += distance * distance;
         }
-        let step = state.like(terms[0usize], squares, Terms::new(count), offset);
+        let step = state.like(base, squares, Terms::new(count), offset);
         state.merge(step);
     } else {
         let mut sum = zero;

@@ -13,7 +13,7 @@ fn assert_random_plan_is_right(
     sample: usize,
     random: &mut Rng,
 ) {
-    let reducer = [Reducer::Sum, Reducer::Max, Reducer::ArgMin][sample % 3];
+    let reducer = [Reducer::Sum, Reducer::Max, Reducer::ArgMin, Reducer::TopK][sample % 4];
     let element = Some(random_element(random)).filter(|it| hardware.elements.contains(it)).unwrap_or(Element::F32);
     let grain = random.choice([1, 4, 8]).unwrap();
     let [rows, terms] = [40, 3000].map(|most| random.usize(1..most).next_multiple_of(grain));
@@ -35,7 +35,7 @@ fn assert_random_plan_is_right(
 
     let expected = x.values.chunks(terms).map(|row| match reducer {
         Reducer::Sum => rounded(row.iter().sum(), element),
-        Reducer::Max => row.iter().copied().fold(f32::MIN, f32::max),
+        Reducer::Max | Reducer::TopK => row.iter().copied().fold(f32::MIN, f32::max),
         _ => row.iter().enumerate().min_by(|a, b| a.1.total_cmp(b.1)).unwrap().0 as f32,
     });
     let actual = read_rows(client, if reducer == Reducer::ArgMin { &indices } else { &result }, rows);

@@ -74,11 +74,12 @@ impl<O: Op> Call<O> {
         match place {
             Ok(_) => extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs),
             Err(reason) => {
+                let sums_in_half = reason == Reason::OtherBackend;
                 report(op.name(), &inputs.iter().take(2).map(describe).collect::<Vec<_>>(), reason);
                 if (outline.results[0].shape.contains(&0) || op.is_trivial(&outline)) && inputs[0].dtype().is_float() {
                     zeros(&outline, inputs)
                 } else {
-                    composed::<D>(&op, &outline, inputs)
+                    composed::<D>(&op, &outline, inputs, sums_in_half)
                 }
             }
         }
@@ -91,9 +92,16 @@ impl<O: Op> Call<O> {
 }
 
 /// Burn's operations take one type, so mixed precision is composed in f32. That leaves a weight's gradient unrounded too.
-fn composed<const D: usize>(op: &impl Op, outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+/// Half precision is also composed in f32 on a backend that `sums_in_half`, as Burn's CPU backend does.
+fn composed<const D: usize>(
+    op: &impl Op,
+    outline: &Outline,
+    inputs: Vec<DispatchTensor>,
+    sums_in_half: bool,
+) -> Vec<DispatchTensor> {
     let types = || inputs.iter().map(DispatchTensor::dtype).filter(DType::is_float);
-    if types().all(|it| it == DType::F32) || types().all(|it| it != DType::F32) {
+    let has_half = types().any(|it| matches!(it, DType::F16 | DType::BF16));
+    if !(has_half && (sums_in_half || types().any(|it| it == DType::F32))) {
         return op.compose::<D>(inputs);
     }
     let cast = |it: DispatchTensor, dtype: DType| {

@@ -16,7 +16,7 @@ pub use axis::*;
 pub use bounds::*;
 pub use element::*;
 pub use format::*;
-pub use non_finite::{are_nan, is_finite, is_nan};
+pub use non_finite::*;
 pub use operand::*;
 pub use optional::{Optional, OptionalLaunch};
 pub use projection::*;

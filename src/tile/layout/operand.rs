@@ -29,10 +29,15 @@ pub struct Indirection {
     pub gather: Option<Handle>,
 }
 
-/// A whole buffer of 32-bit words, as a kernel's argument.
-pub fn words(buffer: &Handle) -> BufferArg {
+/// A whole buffer, as a kernel's argument.
+pub fn whole(buffer: &Handle, element: ElemType) -> BufferArg {
     // SAFETY: the length is the buffer's own.
-    unsafe { BufferArg::from_raw_parts(buffer.clone(), buffer.size_in_used() as usize / size_of::<u32>()) }
+    unsafe { BufferArg::from_raw_parts(buffer.clone(), buffer.size_in_used() as usize / element.size()) }
+}
+
+/// The same for 32-bit words.
+pub fn words(buffer: &Handle) -> BufferArg {
+    whole(buffer, Element::F32.stored())
 }
 
 impl Operand {

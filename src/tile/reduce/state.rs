@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Lanes, Terms};
-use crate::tile::layout::are_nan;
+use crate::tile::layout::{are_finite, are_nan, places_in_total_order};
 
 /// What the fields of a [`PartialState`] mean. Every row reduction is associative and commutative up to rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,12 +16,14 @@ pub enum Combiner {
         greatest: bool,
         marked: bool,
     },
+    /// `a` is the last term under [`f32::total_cmp`], which also orders the zeros and NaN by their signs.
+    LastInOrder,
     /// `a` is the greatest term, and `b` the sum of `exp(term - a)`. If `weighed`, each term has a weight: `c` is
     /// the weighted sum of `a - term`, and `d` the sum of the weights.
     Exponentials {
         weighed: bool,
     },
-    /// `a` is one of the terms, and `d` the mean's distance from it, which keeps the digits that a large common
+    /// `a` is one of the finite terms or 0, and `d` the mean's distance from it, which keeps the digits that a large common
     /// offset would take. `b` is the sum of squared distances from the mean, and `c` the count.
     Moments,
 }
@@ -31,7 +33,7 @@ impl Combiner {
     pub fn words(self) -> usize {
         match self {
             Self::Sums(count) => count,
-            Self::Product => 1,
+            Self::Product | Self::LastInOrder => 1,
             Self::Extreme { marked, .. } => 1 + usize::from(marked),
             Self::Exponentials { weighed: false } => 2,
             Self::Exponentials { weighed: true } | Self::Moments => 4,
@@ -48,6 +50,7 @@ impl Combiner {
             Self::Product => 1.0,
             Self::Extreme { greatest: true, .. } => f32::NEG_INFINITY,
             Self::Extreme { greatest: false, .. } => f32::INFINITY,
+            Self::LastInOrder => f32::from_bits(u32::MAX),
             // Finite, so that a stretch of masked terms is never shifted by -inf into NaN.
             Self::Exponentials { .. } => f32::MIN,
         }
@@ -123,6 +126,10 @@ impl PartialState {
                 }
                 self.a = select_many(wins, other.a, self.a);
             }
+            Combiner::LastInOrder => {
+                let wins = places_in_total_order(other.a).greater_than(&places_in_total_order(self.a));
+                self.a = select_many(wins, other.a, self.a);
+            }
             Combiner::Exponentials { weighed } => {
                 let (grows, gap) = (other.a.greater_than(&self.a), (other.a - self.a).abs());
                 let shrink = (-gap).exp();
@@ -141,7 +148,9 @@ impl PartialState {
                 let gap = (other.a - self.a) + (other.d - self.d);
                 let shift = gap * (other.c / max(count, Terms::new(1.0f32)));
                 self.b += other.b + shift * self.c * gap;
-                self.d += shift;
+                // An infinite mean has to stay so, and the gap to it would make it NaN.
+                let both = self.d + other.d;
+                self.d = select_many(are_finite(both), self.d + shift, both);
                 self.c = count;
             }
         }

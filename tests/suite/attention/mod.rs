@@ -6,6 +6,7 @@ mod hard_cases;
 mod lengths;
 mod module;
 mod op;
+mod repeats;
 
 use burn::prelude::*;
 use burn::tensor::DType;

@@ -1,5 +1,7 @@
+use std::cell::RefCell;
+
 use burn::prelude::*;
-use burn::tensor::DType;
+use burn::tensor::{DType, Graph, capture};
 use burn_tile::ops::{self, KvCache};
 
 use crate::process::{FORCED, installed};
@@ -101,5 +103,84 @@ fn a_step_at_positions_on_the_device_attends_up_to_each() {
             let error = cache.attend_at(Tensor::from_data([1], &device), step, Default::default()).unwrap_err();
             assert!(error.to_string().contains("1 positions are given for 2 sequences"), "{error}");
         }
+    });
+}
+
+fn grown(device: &Device) -> Tensor<4> {
+    Tensor::cat(vec![Host::integers([2, 3, 4, 8], 0).upload_as(DType::F32, device), position(1, DType::F32, device)], 2)
+}
+
+fn grown_by(cache: &Tensor<4>, nth: usize) -> Tensor<4> {
+    Tensor::cat(vec![cache.clone(), position(nth, DType::F32, &cache.device())], 2)
+}
+
+/// Replays after all that is queued, and reads the result.
+fn replayed(graph: &mut Graph<Tensor<4>, impl FnMut() -> Tensor<4>>) -> Vec<f64> {
+    let device = graph.output().device();
+    assert_eq!(graph.is_hardware(), device != Device::flex());
+    device.sync().unwrap();
+    // SAFETY: what the closure reads outlives the graph, and only this thread uses it.
+    Host::read(unsafe { graph.replay() }.clone()).values
+}
+
+#[test]
+fn a_replay_writes_only_to_what_its_closure_made_or_changed() {
+    type Program = fn(&Device) -> Vec<Vec<f64>>;
+    let programs: [Program; 4] = [
+        // An append in the graph, and another to the same cache.
+        |device| {
+            let (cache, new) = (grown(device), position(2, DType::F32, device));
+            let mut graph = capture(device, || Tensor::cat(vec![cache.clone(), new.clone()], 2) * 2);
+            let other = grown_by(&cache, 3);
+            vec![replayed(&mut graph), Host::read(other).values]
+        },
+        // An append to the graph's result, which the next replay must leave as it is.
+        |device| {
+            let (cache, new) = (grown(device), RefCell::new(position(2, DType::F32, device)));
+            let mut graph = capture(device, || Tensor::cat(vec![cache.clone(), new.borrow().clone()], 2));
+            let (first, output) = (replayed(&mut graph), graph.output().clone());
+            let longer = grown_by(&output, 3);
+            new.borrow_mut().inplace(|it| it.slice_assign(s![..], position(4, DType::F32, device)));
+            vec![first, replayed(&mut graph), Host::read(longer).values]
+        },
+        // A cache that the program refreshes in place, with continuations from before and after the capture.
+        |device| {
+            let cache = RefCell::new(grown(device));
+            let earlier = grown_by(&cache.borrow(), 2);
+            device.sync().unwrap();
+            let mut graph = capture(device, || cache.borrow().clone() * 2);
+            let later = grown_by(&cache.borrow(), 3);
+            device.sync().unwrap();
+            cache.borrow_mut().inplace(|it| it.slice_assign(s![.., .., ..1], position(4, DType::F32, device)));
+            vec![replayed(&mut graph), Host::read(earlier).values, Host::read(later).values]
+        },
+        // A sum of single values and leading rows, which would otherwise lie in the graph's result.
+        |device| {
+            let values = |seed| Host::integers([1, 3, 1, 5], seed).upload_as(DType::F32, device);
+            let input = RefCell::new(values(1));
+            let mut graph = capture(device, || input.borrow().clone() * 2);
+            let (first, output) = (replayed(&mut graph), graph.output().clone());
+            let (sum, rows) = (output.clone().sum_dim(2), output.narrow(1, 0, 2));
+            input.borrow_mut().inplace(|it| it.slice_assign(s![..], values(2)));
+            vec![first, replayed(&mut graph), Host::read(sum).values, Host::read(rows).values]
+        },
+    ];
+    installed(&[], || {
+        for (nth, program) in programs.iter().enumerate() {
+            assert_eq!(program(&Device::default()), program(&Device::flex()), "program {nth}");
+        }
+    });
+}
+
+#[test]
+fn data_that_was_read_from_one_continuation_outlasts_the_next() {
+    installed(&[], || {
+        let read_twice = |device: &Device| {
+            let row = |nth| Host::integers([1, 8], nth).upload_as(DType::F32, device);
+            let cache = Tensor::cat(vec![Host::integers([4, 8], 0).upload_as(DType::F32, device), row(1)], 0);
+            let data = [2, 3].map(|nth| Tensor::cat(vec![cache.clone(), row(nth)], 0).into_data());
+            data.map(|it| it.iter().collect::<Vec<f32>>())
+        };
+        assert_eq!(read_twice(&Device::default()), read_twice(&Device::flex()));
     });
 }

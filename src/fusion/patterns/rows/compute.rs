@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr};
 use burn_std::Metadata;
@@ -10,10 +11,11 @@ use super::Step;
 use crate::bridge::element;
 use crate::bridge::formula::{Columns, RowFormula};
 use crate::bridge::layout::{broadcast_strides, like_image};
-use crate::fusion::context::{peek, range, shape};
+use crate::fusion::context::{peek_strided, range, shape};
 use crate::fusion::patterns::arithmetic::Arithmetic;
 use crate::fusion::patterns::trail::survivors;
 use crate::fusion::segment::Context;
+use crate::fusion::variances;
 use crate::kernels::formula::{Binary, Node, RowProgram, Unary};
 use crate::kernels::reduce::Reducer;
 use crate::tile::{Combiner, Element};
@@ -33,6 +35,8 @@ struct Compiler<'a> {
     values: HashMap<TensorId, Value>,
     /// The first reduction's result.
     total: Option<usize>,
+    /// The mean of the squared distances from that.
+    variance: Option<usize>,
     an_input: Option<CubeTensor>,
 }
 
@@ -70,18 +74,23 @@ fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context, by_chan
     let steps: Vec<(Step, &OperationIr)> = operations.iter().filter_map(|it| Some((Step::of(it)?, it))).collect();
     let (whole, (name, combiner)) = (shape(context, steps[0].0.whole(steps[0].1)?), classify(&steps, by_channel));
     let (&length, tokens) = whole.split_last().filter(|_| !whole.contains(&0))?;
-    let image = by_channel.then(|| peek(context, steps[0].1.inputs().next()?).filter(|it| !it.meta.is_tiled()));
+    let image = by_channel.then(|| peek_strided(context, steps[0].1.inputs().next()?));
     let image = image.map_or(Some(None), |it| it.map(|it| Some(like_image(&it))))?;
     let rows = match &image {
         Some(layout) => RowFormula::over(whole, layout.strides(), |dim| dim != 1),
         None => RowFormula::new(tokens, if steps.iter().any(|it| it.0 == Step::Join) { length / 2 } else { length }),
     };
-    let mut compiler = Compiler { context, rows, image, length, values: HashMap::new(), total: None, an_input: None };
+    let mut compiler =
+        Compiler { context, rows, image, length, values: HashMap::new(), total: None, variance: None, an_input: None };
     let results: Vec<TensorIr> = survivors(operations).cloned().collect();
+    let mut narrow_variance = None;
     for (step, operation) in steps {
         let (value, result) = (compiler.value_of(step, operation, combiner)?, operation.outputs().next()?);
         let survives = results.iter().any(|it| it.id == result.id);
         if survives {
+            if by_channel && result.dtype == DType::F16 && compiler.variance == Some(value[0]) {
+                narrow_variance = Some(compiler.rows.program.outputs.len());
+            }
             compiler.write(result, &value)?;
         }
         // A sum that comes before the reduction is a residual, which the model also holds as a tensor.
@@ -93,6 +102,9 @@ fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context, by_chan
         let seen = value.into_iter().map(|node| stored.map_or(node, |it| formula.unary(Unary::Round(it), node)));
         compiler.values.insert(result.id, seen.collect());
     }
+    if let Some(variance) = narrow_variance.and(compiler.variance) {
+        compiler.rows.write_rows(&[variance], &[compiler.rows.rows()], DType::F32).ok()?;
+    }
     (!results.is_empty() && compiler.rows.fits(tuner)).then_some(())?;
     let name = match combiner {
         _ if compiler.rows.program.sweeps() => name,
@@ -100,7 +112,11 @@ fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context, by_chan
         Combiner::Moments => "moments",
         _ => "sums",
     };
-    Some(results.into_iter().zip(compiler.rows.run(tuner, name, &compiler.an_input?).ok()?).collect())
+    let tensors = compiler.rows.run(tuner, name, &compiler.an_input?).ok()?;
+    if let Some(nth) = narrow_variance {
+        variances::keep(&tensors[nth], &tensors[results.len()]);
+    }
+    Some(results.into_iter().zip(tensors).collect())
 }
 
 impl Compiler<'_> {
@@ -130,7 +146,7 @@ impl Compiler<'_> {
         if let Some(value) = self.values.get(&tensor.id) {
             return Some(value.clone());
         }
-        let tensor = peek(self.context, tensor).filter(|it| !it.meta.is_tiled())?;
+        let tensor = peek_strided(self.context, tensor)?;
         let value = match &self.image {
             Some(image) if image.shape() == tensor.meta.shape() => {
                 vec![self.rows.read_strided(&tensor, tensor.meta.strides(), 0)]
@@ -154,16 +170,7 @@ impl Compiler<'_> {
         if self.image.is_some() { 1 } else { self.length / self.rows.terms() }
     }
 
-    /// Moments give NaN as the mean of a row with an infinity. That is right for the distances from it. A batch norm hands
-    /// it on too, but beside a variance that is NaN either way.
-    fn reads_mean(&self, nodes: &[usize]) -> bool {
-        matches!(self.rows.program.reduced, Some((Combiner::Moments, _)))
-            && self.image.is_none()
-            && self.total.is_some_and(|it| nodes.contains(&it))
-    }
-
     fn write(&mut self, result: &TensorIr, value: &Value) -> Option<()> {
-        (!self.reads_mean(value)).then_some(())?;
         let (shape, terms) = (shape(self.context, result), self.rows.terms());
         match &self.image {
             Some(image) if image.shape() == shape => {
@@ -185,7 +192,6 @@ impl Compiler<'_> {
             {
                 self.distance()
             }
-            _ if self.reads_mean(inputs) => None,
             _ => arithmetic.apply(&mut self.rows.program.formula, inputs, self.context),
         }
     }
@@ -223,6 +229,7 @@ impl Compiler<'_> {
             total = formula.binary(Binary::Add, total, offset);
         } else if reducer == Reducer::Mean {
             total = formula.with_scalar(Binary::Div, total, count);
+            self.variance = (combiner == Combiner::Moments).then_some(total);
         }
         self.total.get_or_insert(total);
         Some(total)

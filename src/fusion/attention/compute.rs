@@ -1,36 +1,24 @@
 //! Runs what the pattern found, now that sizes, strides and scalars are known.
 
+use burn::backend::DType;
 use burn::backend::ops::attention::attention_fallback;
 use burn::backend::ops::{AttentionModuleOptions, FloatTensorOps, ModuleOps};
-use burn::backend::{DType, ExecutionError};
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{CubeBackend, CubeDevice};
-use burn_ir::{OperationIr, ScalarIr, TensorError, TensorIr};
+use burn_ir::{OperationIr, ScalarIr, TensorIr};
 use burn_std::Metadata;
-use derive_new::new;
 
 use super::pattern::{Factor, Found, Source};
 use crate::Reason;
 use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
 use crate::bridge::layout::readable;
 use crate::bridge::{element, record_unplanned};
-use crate::fusion::context::{peek, register, scalar};
-use crate::fusion::parts::Parts;
-use crate::fusion::segment::{self, Context, Fallback};
+use crate::fusion::context::{Outcome, peek, scalar};
+use crate::fusion::segment::Context;
 use crate::kernels::attention::{Extents, Scores};
 use crate::tile::{IS_NATIVE, Refusal, Rows};
 use crate::tune::{self, Rival, Tuner};
-
-#[derive(new)]
-pub struct Segment {
-    device: CubeDevice,
-    found: Found,
-    operations: Vec<OperationIr>,
-    /// The same operations, for when they make no attention that tile kernels serve.
-    #[new(default)]
-    apart: Option<Parts>,
-}
 
 /// All of rank 4.
 struct Tensors {
@@ -80,13 +68,13 @@ impl Tensors {
         }
     }
 
-    /// Whether Burn's products take operands that make no [`Extents`], as when one query serves many batches of keys.
+    /// Whether Burn's products take operands that make no [`Extents`], as when one head of keys goes with many of values.
+    /// Burn records the query's batch and heads as the result's, so the query itself cannot be broadcast.
     fn broadcast(&self) -> bool {
         let [query, key, value] = self.shapes();
-        let most = |dim: usize| query[dim].max(key[dim]).max(value[dim]);
-        let scores = [query[0].max(key[0]), query[1].max(key[1]), query[2], key[2]];
+        let scores = [query[0], query[1], query[2], key[2]];
         let fits = |it: &CubeTensor| it.meta.shape().iter().zip(scores).all(|(own, all)| [1, all].contains(own));
-        let leads_agree = [query, key, value].iter().all(|it| (0..2).all(|dim| [1, most(dim)].contains(&it[dim])));
+        let leads_agree = [key, value].iter().all(|it| (0..2).all(|dim| [1, query[dim]].contains(&it[dim])));
         leads_agree && query[3] == key[3] && key[2] == value[2] && self.bias.iter().chain(&self.masks).all(fits)
     }
 
@@ -111,7 +99,32 @@ impl Tensors {
     }
 }
 
-impl Segment {
+/// Burn's own operation, which checks no shape.
+pub fn compute_operation(tuner: &Tuner, operation: &OperationIr, context: &Context) -> Option<Outcome> {
+    let found = Found::of_operation(operation)?;
+    let (tensors, options) = (Tensors::of(&found, context)?, found.options.clone()?.into());
+    Some(match tensors.extents() {
+        Err(cause) if !tensors.broadcast() => Err(format!("attention: {cause}")),
+        _ => Ok(vec![found.on_the_faster(tuner, &tensors, options, context)]),
+    })
+}
+
+impl Found {
+    /// `None` where its repeats cannot be undone, as when they differ between the key and the value.
+    pub fn compute(&self, tuner: &Tuner, context: &Context) -> Option<Vec<(TensorIr, CubeTensor)>> {
+        let (tensors, result) = (Tensors::of(self, context)?, self.result.clone()?);
+        let mut output = match self.options.clone() {
+            Some(options) => {
+                tensors.extents().ok().map(|_| self.on_the_faster(tuner, &tensors, options.into(), context))
+            }
+            None => self.on_tiles(tuner, &tensors, None, context),
+        }?;
+        if result.shape.rank() == 3 {
+            *output.meta = Metadata::new(output.meta.shape()[1..].to_vec(), output.meta.strides()[1..].to_vec());
+        }
+        Some(vec![(result, output)])
+    }
+
     fn scores(&self, tensors: &Tensors, key_size: usize, context: &Context) -> Option<Scores> {
         let scalar = |it: ScalarIr| scalar(context, it);
         let product = |factors: &[Factor]| {
@@ -123,13 +136,12 @@ impl Segment {
         let fill = |it: &Option<(ScalarIr, DType)>| {
             it.map_or(Some(f32::NEG_INFINITY), |(fill, dtype)| Some(rounded_fill(scalar(fill)?, dtype)))
         };
-        let masks = tensors.masks.iter().zip(&self.found.masks).map(|(mask, it)| Some((heads(mask), fill(&it.1)?)));
-        let (scale, softcap, is_causal, empty_row) = match self.found.options.clone().map(AttentionModuleOptions::from)
-        {
+        let masks = tensors.masks.iter().zip(&self.masks).map(|(mask, it)| Some((heads(mask), fill(&it.1)?)));
+        let (scale, softcap, is_causal, empty_row) = match self.options.clone().map(AttentionModuleOptions::from) {
             Some(it) => (it.scale.unwrap_or(1.0 / (key_size as f64).sqrt()), it.softcap, it.is_causal, 0.0),
             None => {
-                let cap = self.found.cap.as_ref().map_or(Some(None), |it| product(it).map(Some))?;
-                (product(&self.found.factors)? * cap.unwrap_or(1.0), cap, false, f32::NAN)
+                let cap = self.cap.as_ref().map_or(Some(None), |it| product(it).map(Some))?;
+                (product(&self.factors)? * cap.unwrap_or(1.0), cap, false, f32::NAN)
             }
         };
         let (scale, softcap, bias) = (scale as f32, softcap.map(|it| it as f32), tensors.bias.as_ref().map(heads));
@@ -146,8 +158,14 @@ impl Segment {
     }
 
     /// The report has the reason if it gives nothing.
-    fn on_tiles(&self, tensors: &Tensors, rival: Option<Rival<'_>>, context: &Context) -> Option<CubeTensor> {
-        let (tuner, dtype) = (Tuner::of(&self.device.client()), tensors.operands[0].dtype);
+    fn on_tiles(
+        &self,
+        tuner: &Tuner,
+        tensors: &Tensors,
+        rival: Option<Rival<'_>>,
+        context: &Context,
+    ) -> Option<CubeTensor> {
+        let dtype = tensors.operands[0].dtype;
         let attending = || {
             let extents = tensors.extents().map_err(|_| Reason::OtherAttention)?;
             tensors.operands.iter().chain(&tensors.bias).try_for_each(|it| element(dtype, it.dtype).map(drop))?;
@@ -157,10 +175,10 @@ impl Segment {
                 .all(|it| it.dtype == tensors.masks[0].dtype)
                 .then_some(())
                 .ok_or(Reason::MixedTypes)?;
-            (extents.keys > 0 || self.found.options.is_some()).then_some(()).ok_or(Reason::EmptyAxis)?;
+            (extents.keys > 0 || self.options.is_some()).then_some(()).ok_or(Reason::EmptyAxis)?;
             extents.is_served()?;
             let scores = self.scores(tensors, extents.key_size, context).ok_or(Reason::OtherAttention)?;
-            Attending::new(&tuner, extents, tensors.operands.each_ref(), scores)
+            Attending::new(tuner, extents, tensors.operands.each_ref(), scores)
         };
         let [query, key, _] = tensors.shapes();
         let attending = attending()
@@ -169,17 +187,14 @@ impl Segment {
         Some(output)
     }
 
-    /// Burn's own operation, which checks no shape.
-    fn run_operation(
+    /// On tile kernels or on Burn's own attention.
+    fn on_the_faster(
         &self,
+        tuner: &Tuner,
         tensors: &Tensors,
         options: AttentionModuleOptions,
         context: &Context,
-    ) -> Result<CubeTensor, String> {
-        if let Err(cause) = tensors.extents().map(drop).or_else(|cause| tensors.broadcast().then_some(()).ok_or(cause))
-        {
-            return Err(format!("attention: {cause}"));
-        }
+    ) -> CubeTensor {
         let [[batch, heads, queries, _], [_, _, keys, _], _] = tensors.shapes();
         let scores = [heads, queries, keys, size_of::<f32>()].into_iter().fold(batch, usize::saturating_mul);
         let on_burn = |_: &Rows| {
@@ -187,38 +202,8 @@ impl Segment {
             Ok::<(), Refusal>(())
         };
         // Burn may hold several tensors of scores.
-        let has_room = (1..=Tuner::of(&self.device.client()).hardware.max_buffer_bytes / 8).contains(&scores);
+        let has_room = (1..=tuner.hardware.max_buffer_bytes / 8).contains(&scores);
         let rival = tune::rival(&on_burn).filter(|_| has_room);
-        Ok(self.on_tiles(tensors, rival, context).unwrap_or_else(|| tensors.on_burn(options)))
-    }
-}
-
-impl segment::Segment for Segment {
-    fn len(&self) -> usize {
-        self.operations.len()
-    }
-
-    fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        let result = self.found.result.as_ref().expect("the pattern is whole");
-        let outcome = Tensors::of(&self.found, context).and_then(|tensors| match self.found.options.clone() {
-            Some(options) => Some(self.run_operation(&tensors, options.into(), context)),
-            None => self.on_tiles(&tensors, None, context).map(Ok),
-        });
-        match outcome {
-            Some(Ok(mut output)) => {
-                if result.shape.rank() == 3 {
-                    *output.meta =
-                        Metadata::new(output.meta.shape()[1..].to_vec(), output.meta.strides()[1..].to_vec());
-                }
-                register(context, result, output);
-            }
-            Some(Err(cause)) => {
-                let id = context.tensors[&result.id].id;
-                context.handles.set_error(id, TensorError::new(ExecutionError::with_context(cause)));
-            }
-            None => {
-                self.apart.get_or_insert_with(|| Parts::by_bids(&self.device, &self.operations)).run(context, fallback)
-            }
-        }
+        self.on_tiles(tuner, tensors, rival, context).unwrap_or_else(|| tensors.on_burn(options))
     }
 }

@@ -1,4 +1,4 @@
-//! CubeCL's cache of compiled kernels, which `install` turns on. A browser keeps its own.
+//! CubeCL's cache of compiled kernels, for a program that asks for it. A browser keeps its own.
 
 use std::fs;
 use std::sync::Arc;
@@ -12,18 +12,24 @@ use crate::tune::recover_store;
 
 const MOST_KERNEL_BYTES: u64 = 128 << 20;
 
-/// Keeps compiled kernels between runs, unless the user has decided that in a file or in code. CubeCL tells builds
-/// apart by their id, so without one it would give this program the kernels of another.
-pub fn cache_compiled_kernels() {
+/// Keeps compiled kernels between runs, so that a second start of the same build compiles little. Call it before the
+/// first device is made.
+///
+/// The cache serves every CubeCL kernel in the process. It runs one variant of a kernel in place of another if the two
+/// differ only in which variant of an enum argument they take, such as a `ComptimeOption`. Burn's kernels and this
+/// crate's are safe from that. Call it only if you know that any others in your program are too.
+///
+/// It does nothing if `cubecl.toml` or `burn.toml` has `cache` under `[compilation]`, or if CubeCL is already configured.
+/// Afterwards CubeCL is configured, so `CubeClRuntimeConfig::set` would panic.
+pub fn cache_kernels() {
+    // CubeCL tells builds apart by their id, so without one it would give this program the kernels of another.
     let is_ours = buildid::build_id().is_some() && Written::get().compilation.cache.is_none() && {
         let mut settings = CubeClRuntimeConfig::from_current_dir().override_from_env();
         settings.compilation.cache = true;
         CubeClRuntimeConfig::try_set(settings)
     };
-    // Loading the settings tells where the store is, and a device opens it before any tuner exists.
-    CubeClRuntimeConfig::get();
-    recover_store();
     if is_ours {
+        recover_store();
         trim_kernels();
     }
 }
