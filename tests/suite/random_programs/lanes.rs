@@ -23,7 +23,9 @@ impl Machine<'_> {
             let Value(small, bound) = x.small();
             x = Value(without_ties(small, dim), (bound + 1) * extent);
         }
-        let Value(x, bound) = x;
+        // A top-k puts 0 before −0, and which of them a sum gives differs between devices. Any other `x` keeps its layout.
+        let has_negative_zero = Host::read(x.0.clone()).values.iter().any(|it| *it == 0.0 && it.is_sign_negative());
+        let (x, bound) = (if has_negative_zero { x.0 + 0.0 } else { x.0 }, x.1);
         let (values, indices) = match op {
             _ if is_reference(self.device) => earliest_top_k(x, k, dim),
             _ if takes_both => x.topk_with_indices(k, dim),
@@ -39,7 +41,7 @@ impl Machine<'_> {
     }
 }
 
-/// Of equal values, Burn's GPU kernels take the earliest. The CPU backend takes any, so the reference breaks the ties.
+/// Of equal values, the plugin takes the earliest. The CPU backend takes any, so the reference breaks the ties.
 fn earliest_top_k(x: Tensor<3>, k: usize, dim: usize) -> (Tensor<3>, Tensor<3, Int>) {
     let (_, indices) = without_ties(x.clone().detach().cast(DType::F64), dim).topk_with_indices(k, dim);
     (x.gather(dim, indices.clone()), indices)
