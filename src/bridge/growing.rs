@@ -4,7 +4,7 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
-use super::layout::{copy_into, head};
+use super::layout::copy_into;
 use crate::tune::Tuner;
 
 /// A copy has room for one more position for each this many, so a position is copied about as many times in all.
@@ -29,9 +29,10 @@ pub fn appended(cache: &CubeTensor, new: &CubeTensor, dim: usize, is_alone: bool
     buffer.offset_end = None;
     let stays = is_alone && is_laid_out && buffer.size_in_used() as usize >= (held + 1) * bytes;
     let buffer = if stays { buffer } else { cache.client.empty(room * bytes) };
-    let buffer = head(buffer, (held + 1) * bytes)?;
+    let spare = buffer.size_in_used() - ((held + 1) * bytes) as u64;
     let metadata = Metadata::new(shape, strides);
-    let grown = CubeTensor::new(cache.client.clone(), buffer, metadata, cache.device.clone(), cache.dtype);
+    let grown =
+        CubeTensor::new(cache.client.clone(), buffer.offset_end(spare), metadata, cache.device.clone(), cache.dtype);
     if !stays {
         copy_into((&grown, 0), cache, cache.meta.shape());
     }

@@ -10,7 +10,6 @@ use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::{contiguous_strides, is_contiguous};
-use cubecl::server::Handle;
 
 use crate::kernels::copy::copy_elements;
 use crate::tile::Axis;
@@ -74,21 +73,16 @@ pub fn is_like_new(tensor: &CubeTensor) -> bool {
     is_contiguous(&shape, strides) || tensor.device.can_read_tensor(&shape.into(), strides)
 }
 
+/// A row-major tensor in another shape, if that has as many elements.
+pub fn reshaped(mut tensor: CubeTensor, shape: &[usize]) -> Option<CubeTensor> {
+    (tensor.is_contiguous() && tensor.meta.num_elements() == shape.iter().product::<usize>()).then_some(())?;
+    *tensor.meta = Metadata::new(shape.to_vec(), contiguous_strides(shape));
+    Some(tensor)
+}
+
 /// A copy, unless it is like a new tensor or the transpose of one. Some of Burn's products refuse any other.
 pub fn for_burns_product(tensor: &CubeTensor) -> Option<CubeTensor> {
     (!is_like_new(tensor) && !is_like_new(&CubeBackend::float_transpose(tensor.clone()))).then(|| compact(tensor, 1))
-}
-
-/// The first `bytes` of a buffer, if it has as many.
-pub fn head(mut buffer: Handle, bytes: usize) -> Option<Handle> {
-    let unused = buffer.size_in_used().checked_sub(bytes as u64)?;
-    buffer.offset_start = buffer.offset_start.filter(|it| *it > 0);
-    Some(buffer.offset_end(unused))
-}
-
-/// Whether [`head`] made this handle from the start of an allocation. Burn and CubeCL set both offsets or neither.
-pub fn is_head(buffer: &Handle) -> bool {
-    buffer.offset_start.is_none() && buffer.offset_end.is_some()
 }
 
 /// Burn's convolutions take a bias for dense whatever its stride, and no element of an image for shared.

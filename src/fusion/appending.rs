@@ -47,7 +47,7 @@ impl Segment {
             let (cache, new) = (plain(&tensors[0])?, plain(&tensors[1])?);
             // A graph's results keep no spare room, which a replay would not know to be taken.
             (!cache.client.is_capturing()).then_some(())?;
-            return Some((out, appended(&cache, &new, *dim, is_alone && graphs::may_share(&cache))?));
+            return Some((out, appended(&cache, &new, *dim, is_alone && graphs::shares(&cache, context))?));
         }
         let SliceAssignOpIr { tensor, ranges, value, out } = as_assignment(&self.0[0])?;
         let (cache, value) = (plain(tensor)?, readable(plain(value)?));

@@ -10,8 +10,10 @@ use burn_cubecl_fusion::optim::{elemwise, matmul, nhwc_relayout, reduce, reduce_
 use burn_fusion::{FuserStatus, NumOperations, OperationFuser};
 use burn_ir::OperationIr;
 
+use super::context::shape;
 use super::segment::{self, Context, Fallback};
-use super::trace::{halved_first, is_alias, may_follow, with_mended_inputs};
+use super::trace::{Constants, halved_first, is_alias, may_follow, with_mended_inputs};
+use super::unfused;
 
 #[derive(Clone, Copy)]
 pub enum Builtin {
@@ -77,23 +79,24 @@ impl Fuser {
     }
 
     pub fn segment(&mut self) -> Segment {
-        let mut burns = self.burns.finish();
+        let burns = self.burns.finish();
         let operations = self.operations[..burns.num_ops_fused()].to_vec();
-        if let Some(reordered) = halved_first(&operations) {
+        let reordered = halved_first(&operations).and_then(|reordered| {
             let mut again = self.burns.clone_dyn();
             again.reset();
             reordered.iter().for_each(|it| again.fuse(it));
-            if again.len() == operations.len() && again.properties().ready {
-                burns = again.finish();
-            }
-        }
-        Segment { operations, burns }
+            (again.len() == operations.len() && again.properties().ready).then(|| again.finish())
+        });
+        Segment { constants: Constants::of(&operations), operations, burns, reordered }
     }
 }
 
 pub struct Segment {
     operations: Vec<OperationIr>,
     burns: CubeOptimization,
+    /// The same with any GELU [halved first](halved_first).
+    reordered: Option<CubeOptimization>,
+    constants: Constants,
 }
 
 impl segment::Segment for Segment {
@@ -106,6 +109,15 @@ impl segment::Segment for Segment {
     }
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
-        with_mended_inputs(&self.operations, context, |context| self.burns.run(context, fallback));
+        // Burn's kernel would run over no elements, and leave the results that are not empty unwritten.
+        if self.operations.iter().flat_map(OperationIr::outputs).any(|it| shape(context, it).contains(&0)) {
+            return self
+                .operations
+                .iter()
+                .enumerate()
+                .for_each(|(nth, it)| unfused::run(it, context, &|_| fallback(nth)));
+        }
+        let burns = self.reordered.as_mut().filter(|_| self.constants.hold(context)).unwrap_or(&mut self.burns);
+        with_mended_inputs(&self.operations, context, |context| burns.run(context, fallback));
     }
 }

@@ -9,7 +9,7 @@ use burn_cubecl_fusion::engine::trace::FuseTrace;
 use burn_fusion::OperationFuser;
 use burn_ir::{BaseOperationIr, IrVisitorMut, OperationIr, ShapeOpIr, TensorIr, TensorStatus};
 
-use super::trace::{ONE, halved_first, is_second_layout, is_traceable};
+use super::trace::{Constants, ONE, halved_first, is_second_layout, is_traceable};
 use crate::bridge::element;
 use crate::tile::Element;
 
@@ -19,6 +19,8 @@ pub struct Epilogue {
     pub sum: FuseArg,
     /// The type that the value is rounded to first.
     pub element: Element,
+    /// Unless these hold, the trace must not run.
+    pub constants: Constants,
 }
 
 #[derive(Clone)]
@@ -80,7 +82,12 @@ impl Tracer {
             operations.iter().all(|it| again.take(it)).then_some(again)
         });
         let Self { fuser, sum, .. } = reordered.as_ref().unwrap_or(self);
-        Some(Epilogue { trace: fuser.clone().finish(), sum: sum.clone(), element })
+        Some(Epilogue {
+            trace: fuser.clone().finish(),
+            sum: sum.clone(),
+            element,
+            constants: Constants::of(&self.operations),
+        })
     }
 
     /// `Linear` multiplies `[rows, n]` and then unfolds the rows into batch dimensions, which Burn's

@@ -3,7 +3,8 @@
 //! A replay reads and writes its buffers with no regard to who else holds them, and a program refreshes a graph's input by
 //! a write in place, which Burn makes only on memory that is not shared.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::cell::RefCell;
+use std::collections::HashSet;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::OperationIr;
@@ -11,21 +12,46 @@ use cubecl::server::Handle;
 
 use super::context::{held, peek_strided, replace};
 use super::segment::Context;
-use crate::bridge::layout::{compact, is_head};
+use crate::bridge::layout::compact;
 
-/// CubeCL numbers allocations as they are made. No graph has touched one from this number on.
-static FIRST_UNTOUCHED: AtomicUsize = AtomicUsize::new(0);
+/// Freed allocations are forgotten once there are this many more than twice the live ones.
+const SLACK: usize = 1024;
 
-/// Whether a result may lie in this tensor's memory, in place of a copy.
-pub fn may_share(tensor: &CubeTensor) -> bool {
-    !tensor.client.is_capturing() && number(&tensor.handle) >= FIRST_UNTOUCHED.load(Ordering::Relaxed)
+/// Allocations go by their numbers, which CubeCL counts up as they are made.
+#[derive(Default)]
+struct Allocations {
+    /// No graph has touched one from this number on.
+    first_untouched: usize,
+    /// Those that several tensors were given in place of copies.
+    shared: HashSet<usize>,
+    live_when_last_counted: usize,
 }
 
-/// Has `run` launch `operations` for a capture. A grown cache or a view among their inputs first moves to memory of its own.
-/// Nothing makes either during a capture, so this happens in the first run of the warm-up, and is not recorded.
+thread_local! {
+    /// Each device runs its blocks on a thread of its own.
+    static ALLOCATIONS: RefCell<Allocations> = RefCell::default();
+}
+
+/// Whether a result may lie in this tensor's memory, in place of a copy. If so, it is taken to do that.
+pub fn shares(tensor: &CubeTensor, context: &Context) -> bool {
+    ALLOCATIONS.with_borrow_mut(|it| {
+        if it.shared.len() > 2 * it.live_when_last_counted + SLACK {
+            let tensors = context.handles.handle_ids().filter_map(|id| context.handles.get_handle_ref(id));
+            it.shared = tensors.map(|tensor| number(&tensor.handle)).filter(|nth| it.shared.contains(nth)).collect();
+            it.live_when_last_counted = it.shared.len();
+        }
+        let may = !tensor.client.is_capturing() && number(&tensor.handle) >= it.first_untouched;
+        it.shared.extend(may.then(|| number(&tensor.handle)));
+        may
+    })
+}
+
+/// Has `run` launch `operations` for a capture. An input whose memory was shared first moves to memory of its own. Nothing is
+/// shared during a capture, so this happens in the first run of the warm-up, and is not recorded.
 pub fn capturing(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
+    let is_shared = |it: &CubeTensor| ALLOCATIONS.with_borrow(|all| all.shared.contains(&number(&it.handle)));
     for input in operations.iter().filter(|it| !matches!(it, OperationIr::Drop(_))).flat_map(OperationIr::inputs) {
-        if let Some(shared) = peek_strided(context, input).filter(|it| it.qparams.is_none() && is_head(&it.handle)) {
+        if let Some(shared) = peek_strided(context, input).filter(is_shared) {
             replace(context, input, compact(&shared, 1));
         }
     }
@@ -35,9 +61,9 @@ pub fn capturing(operations: &[OperationIr], context: &mut Context, run: impl Fn
 }
 
 fn note_touched(operations: &[OperationIr], context: &Context) {
-    for (_, tensor) in held(context, operations.iter().flat_map(OperationIr::nodes)) {
-        FIRST_UNTOUCHED.fetch_max(number(&tensor.handle) + 1, Ordering::Relaxed);
-    }
+    let tensors = held(context, operations.iter().flat_map(OperationIr::nodes));
+    let next = tensors.map(|(_, it)| number(&it.handle) + 1).fold(0, usize::max);
+    ALLOCATIONS.with_borrow_mut(|it| it.first_untouched = it.first_untouched.max(next));
 }
 
 fn number(buffer: &Handle) -> usize {

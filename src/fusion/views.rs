@@ -7,26 +7,26 @@ use burn_ir::{BaseOperationIr, OperationIr, SliceOpIr, UnfoldOpIr};
 use burn_std::{Metadata, Shape, Slice};
 
 use super::context::{Outcome, peek, peek_strided, range, shape};
-use super::graphs::may_share;
+use super::graphs::shares;
 use super::segment::Context;
 use super::trace::{as_base, is_alias};
-use crate::bridge::layout::{compact, head, is_readable, suits_vectors, widest_vector};
+use crate::bridge::layout::{compact, is_readable, suits_vectors, widest_vector};
 use crate::tune::Tuner;
 
 /// `None` leaves the operation to Burn.
 pub fn compute(operation: &OperationIr, context: &Context) -> Option<Outcome> {
     let view = match as_base(operation)? {
         BaseOperationIr::Unfold(it) => readable_windows(peek_strided(context, &it.input)?, it),
-        BaseOperationIr::Slice(it) => leading_rows(it, context).filter(may_share)?,
+        BaseOperationIr::Slice(it) => leading_rows(it, context).filter(|it| shares(it, context))?,
         BaseOperationIr::Reshape(it) if matches!(it.input.dtype, DType::QFloat(_)) => {
             return cuts_blocks(&peek(context, &it.input)?, shape(context, &it.out)).map(Err);
         }
         BaseOperationIr::Reshape(it) if is_alias(operation) => match peek(context, &it.input)? {
-            input if may_share(&input) || input.meta.is_tiled() => input,
+            input if input.meta.is_tiled() || shares(&input, context) => input,
             input => compact(&input, 1),
         },
         BaseOperationIr::Reshape(it) => {
-            with_other_ones(peek(context, &it.input)?, shape(context, &it.out)).filter(may_share)?
+            with_other_ones(peek(context, &it.input)?, shape(context, &it.out)).filter(|it| shares(it, context))?
         }
         _ => return None,
     };
@@ -56,7 +56,8 @@ fn leading_rows(SliceOpIr { tensor, ranges, out }: &SliceOpIr, context: &Context
     (keeps_rows && ranges.iter().zip(view.meta.shape().iter()).all(from_the_start)).then_some(())?;
     let last: usize =
         extents.iter().zip(view.meta.strides().iter()).map(|(extent, stride)| (extent - 1) * stride).sum();
-    view.handle = head(view.handle, ((last + 1) * view.dtype.size()).next_multiple_of(4))?;
+    let unused = view.handle.size_in_used().checked_sub(((last + 1) * view.dtype.size()).next_multiple_of(4) as u64)?;
+    view.handle = view.handle.offset_end(unused);
     *view.meta = Metadata::new(extents.clone(), view.meta.strides().clone());
     is_readable(&view).then_some(view)
 }

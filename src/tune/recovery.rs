@@ -52,10 +52,8 @@ fn check(store: &Path, warns: bool) -> bool {
         checked.len() - 1
     });
     let (_, health, has_warned) = &mut checked[nth];
-    if let Health::Unusable(cause) = health
-        && warns
-        && !std::mem::replace(has_warned, true)
-    {
+    if *health != Health::Sound && warns && !std::mem::replace(has_warned, true) {
+        let cause = if let Health::Unusable(cause) = health { cause.as_str() } else { "its database panics there" };
         log::warn!(
             "the tuning store {} cannot be written, so each run tunes for itself: {cause}. To name a local folder, put \
              `path = {{ directory = \"...\" }}` under `[environment]` in cubecl.toml",
@@ -75,15 +73,15 @@ fn recovered(store: &Path) -> Health {
 }
 
 /// A store is shown to be damaged if a copy of it fails where a new one works, since those share its file system, and none
-/// of its locks or permissions. The health is that of what is then in its place.
+/// of its locks or permissions. Damage to the log's index needs no copy, which would rebuild it. The health is that of what is then in its place.
 fn set_aside(store: &Path, health: Health) -> io::Result<Health> {
     let scratch = Scratch::beside(store)?;
     let copy = scratch.0.join(store.file_name().unwrap_or_default());
     let present: Vec<&str> = SUFFIXES.into_iter().filter(|it| with_suffix(store, it).exists()).collect();
+    if examine(&with_suffix(&copy, ".new")) != Health::Sound {
+        return Ok(health);
+    }
     if health != Health::Damaged {
-        if examine(&with_suffix(&copy, ".new")) != Health::Sound {
-            return Ok(health);
-        }
         present.iter().try_for_each(|it| fs::write(with_suffix(&copy, it), fs::read(with_suffix(store, it))?))?;
         if examine(&copy) == Health::Sound {
             return Ok(health);

@@ -15,7 +15,7 @@ pub struct Family {
     /// The operation that the report lists for it.
     pub name: &'static str,
     pub function: fn(Tensor<2>) -> Tensor<2>,
-    /// The same from Burn's operations alone, where `function` calls this crate.
+    /// The same from Burn's operations alone, where `function` calls this crate, or the CPU backend breaks ties otherwise.
     stock: Option<fn(Tensor<2>) -> Tensor<2>>,
 }
 
@@ -78,7 +78,11 @@ pub const ROWS: [Family; 13] = [
     drop_in("mean", |x| x.mean_dim(1)),
     drop_in("max", |x| x.max_dim(1)),
     // Only a long row goes through the row reduction.
-    drop_in("topk", |x| x.repeat_dim(1, 72).topk(2, 1)),
+    custom(
+        "topk",
+        |x| Tensor::cat(vec![x.clone(), like(&x, [x.dims()[0], 64]) * f32::NEG_INFINITY], 1).topk(1, 1),
+        |x| x.max_dim(1),
+    ),
     custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
     custom(
         "layer-norm",

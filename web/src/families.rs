@@ -93,10 +93,7 @@ pub const FAMILIES: &[Family] = &[
     }),
     family("a maximum", "max", |it| flat(it.fixed([3, 40_000]).max_dim(1))),
     family("the place of a maximum", "argmax", |it| flat(it.fixed([700, 5]).argmax(0).float())),
-    family("the greatest of a long row", "topk", |it| {
-        let (values, indices) = it.fixed([2, 5003]).topk_with_indices(9, 1);
-        flat(values + indices.float() / 5003.0)
-    }),
+    family("the greatest of a long row", "topk", |it| flat(it.fixed([2, 5003]).topk(9, 1))),
     family("a max pooling and a remainder", "", |it| {
         flat(
             module::max_pool2d(it.learnt([2, 3, 9, 8]), MaxPoolOptions::new([3, 2]).with_padding([1, 0]))

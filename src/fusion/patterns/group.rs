@@ -6,14 +6,14 @@ use std::collections::HashMap;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, FloatOperationIr, MatmulOpIr, NumericOperationIr, OperationIr, TensorIr, TensorStatus};
-use burn_std::Metadata;
-use burn_std::tensor::contiguous_strides;
 
 use super::arithmetic::Arithmetic;
 use super::trail::{Trail, survivors};
 use crate::bridge::group::Layers;
+use crate::bridge::layout::reshaped;
 use crate::bridge::{element, is_same_tensor};
 use crate::fusion::context::{peek, shape};
+use crate::fusion::graphs;
 use crate::fusion::segment::Context;
 use crate::fusion::trace::{ONE, is_product};
 use crate::kernels::formula::{Formula, Node, Unary};
@@ -145,7 +145,10 @@ pub fn compute_apart(
     context: &Context,
 ) -> Option<Vec<(TensorIr, CubeTensor)>> {
     let (layers, _) = layers(operations);
-    let results = layers.iter().map(|it| it.result.clone()).zip(run(tuner, &layers, None, context)?);
+    let outputs = run(tuner, &layers, None, context)?;
+    // They lie in one buffer, which a graph that reads one of them has to know.
+    graphs::shares(&outputs[0], context);
+    let results = layers.iter().map(|it| it.result.clone()).zip(outputs);
     Some(results.filter(|(result, _)| survivors(operations).any(|it| it.id == result.id)).collect())
 }
 
@@ -174,10 +177,8 @@ pub fn compute_gated(
         nodes.insert(result.id, node);
     }
     let result = survivors(operations).next()?;
-    let (mut output, shape) =
-        (run(tuner, &layers, Some((formula, nodes[&result.id])), context)?.remove(0), shape(context, result));
-    *output.meta = Metadata::new(shape.clone(), contiguous_strides(shape));
-    Some(vec![(result.clone(), output)])
+    let output = run(tuner, &layers, Some((formula, nodes[&result.id])), context)?.remove(0);
+    Some(vec![(result.clone(), reshaped(output, shape(context, result))?)])
 }
 
 fn run(

@@ -5,13 +5,11 @@
 use burn::backend::DType;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{BaseOperationIr, FloatOperationIr, NumericOperationIr, OperationIr, TensorIr};
-use burn_std::Metadata;
-use burn_std::tensor::contiguous_strides;
 
 use super::arithmetic::has_served_types;
 use super::trail::{Trail, survivors};
 use crate::bridge::formula::{Columns, RowFormula};
-use crate::bridge::layout::broadcast_strides;
+use crate::bridge::layout::{broadcast_strides, reshaped};
 use crate::fusion::context::{peek_strided, shape};
 use crate::fusion::segment::Context;
 use crate::fusion::trace::ONE;
@@ -126,7 +124,6 @@ pub fn compute(tuner: &Tuner, operations: &[OperationIr], context: &Context) -> 
         (sum_of_products(&mut turned, [a, b, c, d]), Columns { first, step: 2 })
     });
     turned.write(features, result.dtype, &parts).ok().filter(|()| turned.fits(tuner))?;
-    let (mut output, shape) = (turned.run(tuner, "rotary", &input).ok()?.remove(0), shape(context, result));
-    *output.meta = Metadata::new(shape.clone(), contiguous_strides(shape));
-    Some(vec![(result.clone(), output)])
+    let output = turned.run(tuner, "rotary", &input).ok()?.remove(0);
+    Some(vec![(result.clone(), reshaped(output, shape(context, result))?)])
 }

@@ -15,7 +15,7 @@ use super::converted::Converted;
 use crate::Reason;
 use crate::bridge::quantized::{dequantized, is_quantized};
 use crate::bridge::{Choice, Matmul, element, record_unplanned};
-use crate::fusion::context::{guarded, peek, register, replace};
+use crate::fusion::context::{guarded, peek, register, replace, shape};
 use crate::fusion::epilogue::Epilogue;
 use crate::fusion::replay::Replays;
 use crate::fusion::segment::{self, Context, Fallback};
@@ -101,8 +101,11 @@ impl Segment {
             matmul = matmul.in_type(fused.tensors.lhs.dtype)?;
         }
         let matmul = matmul.giving(out.dtype)?;
-        // An empty product launches nothing, yet its epilogue may have results that are not empty.
-        let Some(epilogue) = fused.epilogue.as_ref().filter(|_| matmul.product.space.cells() > 0 && !is_mirrored)
+        // An empty product launches nothing, yet its epilogue may have results that are not empty. One of another size than
+        // Burn recorded is refused where it is registered.
+        let cells = matmul.product.space.cells();
+        let takes_an_epilogue = cells > 0 && cells == shape(context, out).num_elements() && !is_mirrored;
+        let Some(epilogue) = fused.epilogue.as_ref().filter(|it| takes_an_epilogue && it.constants.hold(context))
         else {
             let result = matmul.compute(fused.choice)?;
             let result = if is_mirrored { transposed(result) } else { result };

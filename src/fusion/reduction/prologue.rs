@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 
 use crate::bridge::element;
 use crate::fusion::segment::Context;
-use crate::fusion::trace::{Bound, bind, halved_first, is_arithmetic, is_traceable};
+use crate::fusion::trace::{Bound, Constants, bind, halved_first, is_arithmetic, is_traceable};
 use crate::kernels::reduce::Work;
 use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
 
@@ -59,7 +59,13 @@ impl PrologueTracer {
         let trace = fuser.finish();
         // A view is a second layout of an input, which the engine misreads.
         let is_sound = trace.blocks[0].shape_ref == input.shape && trace.resources.views.is_empty();
-        is_sound.then_some(Prologue { trace, made: input.id, term, rounding })
+        is_sound.then_some(Prologue {
+            trace,
+            made: input.id,
+            term,
+            rounding,
+            constants: Constants::of(&self.operations),
+        })
     }
 }
 
@@ -70,6 +76,8 @@ fn settings() -> FuseSettings {
 
 pub struct Prologue {
     pub trace: FuseTrace,
+    /// Unless these hold, the trace must not run.
+    pub constants: Constants,
     made: TensorId,
     term: FuseArg,
     /// The type to round each term to, where the trace could lose that rounding.

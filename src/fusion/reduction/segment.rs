@@ -136,7 +136,9 @@ impl segment::Segment for Segment {
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         densify_indices(&self.operations, context);
         // An empty tensor has no spots, yet the operations around it may have results that are not empty.
-        let traces = context.tensors[&self.reduction.input.id].shape.num_elements() > 0;
+        let traces = shape(context, &self.reduction.input).num_elements() > 0
+            && self.prologue.iter().all(|it| it.constants.hold(context))
+            && self.epilogue.iter().all(|it| it.constants.hold(context));
         let first = if traces && self.prologue.is_some() { 0 } else { self.position };
         self.replay(0..first, context, fallback);
         match self.run_on_tiles(traces, context) {

@@ -7,7 +7,7 @@ mod inputs;
 pub use binder::{Bound, bind};
 use burn::backend::DType;
 use burn_ir::{BaseOperationIr, CatOpIr, FloatOperationIr, IntOperationIr, NumericOperationIr, OperationIr, ShapeOpIr};
-pub use gelu::halved_first;
+pub use gelu::{Constants, halved_first};
 pub use inputs::{densify_indices, with_mended_inputs};
 
 use super::mends::is_mended;

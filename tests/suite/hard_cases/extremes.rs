@@ -128,6 +128,14 @@ fn gelu_of_a_large_half_is_itself_wherever_it_is_fused() {
         assert_eq!((kernels.len(), calls_on_tiles("matmul")), (1, 1));
         host([1], &[3e38]).rounded(DType::F32).assert_is(gelu(host([1], &[3e38]).upload()));
 
+        // With other scalars, dividing first would overflow.
+        let scaled = |x: Tensor<2>| x.clone() * ((x * 0.0).erf() + 1024.0) / (1.0 / 128.0);
+        let (small, one) = (half([2, 1], &[1.0 / 128.0]), half([1, 1], &[1.0]));
+        host([2, 1], &[1024.0]).assert_is(scaled(small.clone()));
+        host([2, 1], &[1024.0]).assert_is(scaled(small.clone().matmul(one)));
+        host([1, 1], &[1024.0]).assert_is(scaled(small.clone()).max_dim(0));
+        host([1, 1], &[1024.0]).assert_is(scaled(small.max_dim(0)));
+
         // The product of a near miss is read again, so it keeps its own value.
         let product = half([1], &[3.0]) * (half([1], &[100.0]).erf() + 1.0);
         let halved = product.clone() / 2.0;
@@ -201,6 +209,18 @@ fn functions_are_right_where_a_shader_leaves_them_undefined() {
                     .into()
             });
         }
+    });
+}
+
+#[test]
+fn a_chain_that_ends_empty_still_gives_its_other_results() {
+    installed(&[], || {
+        let (empty, row) = (Tensor::<2>::empty([0, 2], &Device::default()), host([1, 2], &[1.0, 2.0]).upload());
+        let ((scale, _nothing), _) = launches(|| {
+            let scale = row + 7.0;
+            (scale.clone(), scale * empty)
+        });
+        host([1, 2], &[8.0, 9.0]).assert_is(scale);
     });
 }
 

@@ -126,7 +126,7 @@ fn replayed(graph: &mut Graph<Tensor<4>, impl FnMut() -> Tensor<4>>) -> Vec<f64>
 #[test]
 fn a_replay_writes_only_to_what_its_closure_made_or_changed() {
     type Program = fn(&Device) -> Vec<Vec<f64>>;
-    let programs: [Program; 4] = [
+    let programs: [Program; 5] = [
         // An append in the graph, and another to the same cache.
         |device| {
             let (cache, new) = (grown(device), position(2, DType::F32, device));
@@ -163,6 +163,17 @@ fn a_replay_writes_only_to_what_its_closure_made_or_changed() {
             let (sum, rows) = (output.clone().sum_dim(2), output.narrow(1, 0, 2));
             input.borrow_mut().inplace(|it| it.slice_assign(s![..], values(2)));
             vec![first, replayed(&mut graph), Host::read(sum).values, Host::read(rows).values]
+        },
+        // The same two of the graph's input, from before the capture.
+        |device| {
+            let values = |seed| Host::integers([1, 3, 1, 5], seed).upload_as(DType::F32, device);
+            let input = RefCell::new(values(1));
+            let (sum, rows) = (input.borrow().clone().sum_dim(2), input.borrow().clone().narrow(1, 0, 2));
+            // Enough other views follow for the plugin to sort out which of them are still alive.
+            (0..1100).for_each(|seed| drop(values(seed).sum_dim(2).into_data()));
+            let mut graph = capture(device, || input.borrow().clone() * 2);
+            input.borrow_mut().inplace(|it| it.slice_assign(s![..], values(2)));
+            vec![replayed(&mut graph), Host::read(sum).values, Host::read(rows).values]
         },
     ];
     installed(&[], || {
