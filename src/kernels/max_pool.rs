@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::tile::{
-    Axis, AxisMap, Executor, Format, Index, Optional, Refusal, Single, flat_index, is_nan, launch, whole,
+    Axis, AxisMap, Executor, Format, Index, Optional, Refusal, Single, are_nan, flat_index, launch, whole,
 };
 
 /// How windows lie along one side of an image.
@@ -30,26 +30,31 @@ pub struct Side {
     pub numbers: Axis,
 }
 
-/// `images` gives the start of its channel for each cell of the results, which are dense. An index counts the pixels of one
+/// `images` gives the start of its channel for each line of the results, which are dense. A line is `width` channels, which
+/// must be neighbours in the source, at a multiple of that. An index counts the pixels of one
 /// channel row by row, and is −1 for a window that holds only padding.
 pub fn max_pool(
     executor: &Executor,
     (source, images, element): (&Handle, &Axis, ElemType),
+    width: usize,
     sides: [Side; 2],
     values: &Handle,
     indices: Option<(&Handle, ElemType)>,
 ) -> Result<(), Refusal> {
-    let address =
-        executor.hardware.address_type(images.extent().max(source.size_in_used() as usize / element.size()))?;
+    let address = executor
+        .hardware
+        .address_type((images.extent() * width).max(source.size_in_used() as usize / element.size()))?;
     let [down, across] =
         sides.map(|Side { windows: Windows { taps, stride, padding, dilation }, pixels, pixel_stride, numbers }| {
             SlidingLaunch::new(numbers.argument(), taps, stride, padding, dilation, pixels, pixel_stride)
         });
     let indices = indices.map(|(buffer, stored)| PlacesLaunch::new((stored, 1), whole(buffer, stored))).into();
     let (on, source, values) = (executor.flat(images.extent()), whole(source, element), whole(values, element));
-    // SAFETY: the lengths are the buffers' own, a tap in the padding reads the last pixel, and each result has a cell for
+    // SAFETY: the lengths are the buffers' own, a tap in the padding reads the last pixel, and each result has a line for
     // each unit.
-    unsafe { launch!(on, pool_greatest(address, source, images.argument(), down, across, values, indices, element)) };
+    unsafe {
+        launch!(on, pool_greatest(address, width, source, images.argument(), down, across, values, indices, element))
+    };
     Ok(())
 }
 
@@ -71,39 +76,53 @@ struct Places {
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn pool_greatest<E: Float>(
-    source: &[E],
+fn pool_greatest<E: Float, N: Size>(
+    source: &[Vector<E, N>],
     images: &AxisMap,
     down: &Sliding,
     across: &Sliding,
-    values: &mut [E],
+    values: &mut [Vector<E, N>],
     indices: &mut Optional<Places>,
     #[define(E)] _type: ElemType,
 ) {
-    let cell = flat_index();
-    if cell < images.extent {
-        let image = images.offset(cell);
+    let line = flat_index();
+    if line < images.extent {
+        let image = images.offset(line);
         // A coordinate in the leading padding wraps round, and so lies past the last pixel too.
-        let top = down.numbers.offset(cell) * down.stride - down.padding;
-        let left = across.numbers.offset(cell) * across.stride - across.padding;
-        let mut greatest = E::cast_from(f32::reinterpret(comptime![f32::NEG_INFINITY.to_bits()].runtime()));
-        let mut place = i32::new(-1);
-        for row_tap in 0..down.taps {
-            let y = top + row_tap * down.dilation;
-            let row = image + min(y, down.pixels - 1) * down.pixel_stride;
-            for column_tap in 0..across.taps {
-                let x = left + column_tap * across.dilation;
-                let pixel = source[row + min(x, across.pixels - 1) * across.pixel_stride];
-                let is_inside = (y < down.pixels) & (x < across.pixels);
-                let wins = is_inside & ((place < 0) | (pixel > greatest) | is_nan(f32::cast_from(pixel)));
-                greatest = select(wins, pixel, greatest);
-                place = select(wins, (y * across.pixels + x) as i32, place);
+        let top = down.numbers.offset(line) * down.stride - down.padding;
+        let left = across.numbers.offset(line) * across.stride - across.padding;
+        let lowest = E::cast_from(f32::reinterpret(comptime![f32::NEG_INFINITY.to_bits()].runtime()));
+        let mut greatest = Vector::<E, N>::new(lowest);
+        let mut places = Vector::<i32, N>::new(-1i32);
+        let width = greatest.vector_size();
+        let mut row_tap = 0usize;
+        let mut column_tap = 0usize;
+        // One loop, which tests last, since lavapipe runs the rest of each body after its exit.
+        loop {
+            let (y, x) = (top + row_tap * down.dilation, left + column_tap * across.dilation);
+            let offset = min(y, down.pixels - 1) * down.pixel_stride + min(x, across.pixels - 1) * across.pixel_stride;
+            let pixels = source[(image + offset) / width];
+            let mut beats = pixels.greater_than(&greatest).or(are_nan::<N>(Vector::cast_from(pixels)));
+            if comptime![indices.is_some] {
+                beats = beats.or(places.less_than(&Vector::new(0i32)));
+            }
+            let wins = beats.vec_and(Vector::new((y < down.pixels) & (x < across.pixels)));
+            greatest = select_many(wins, pixels, greatest);
+            places = select_many(wins, Vector::new((y * across.pixels + x) as i32), places);
+            let ends_a_row = column_tap + 1 >= across.taps;
+            column_tap = select(ends_a_row, 0usize, column_tap + 1);
+            row_tap += usize::cast_from(ends_a_row);
+            if row_tap >= down.taps {
+                break;
             }
         }
-        values[cell] = greatest;
+        values[line] = greatest;
         #[comptime]
-        if let ComptimeOption::Some(places) = &mut indices.value {
-            places.cells[cell] = Index::cast_from(place);
+        if let ComptimeOption::Some(indices) = &mut indices.value {
+            #[unroll]
+            for lane in 0..width {
+                indices.cells[line * width + lane] = Index::cast_from(places.extract(lane));
+            }
         }
     }
 }

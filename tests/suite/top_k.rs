@@ -105,6 +105,8 @@ fn integers_and_a_large_k_are_right_too() {
         }
         let noise = Host::noise([2, 1, 900], DType::F32, 1);
         assert_sorted(&noise, noise.upload(), 900, 2);
+        let ties = Host::integers([2, 1, 1031], 1).map(|at, it| if at % 400 == 7 { f64::NAN } else { it });
+        assert_sorted(&ties, ties.upload(), 100, 2);
     });
 }
 

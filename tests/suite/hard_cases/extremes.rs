@@ -65,7 +65,7 @@ fn max_pooling_takes_nan_and_a_window_of_minus_infinity() {
         host([1; 4], &[NAN]).assert_is(pool(&[1.0, NAN, 5.0, 6.0]));
         host([1; 4], &[-INFINITY]).assert_is(pool(&[-INFINITY]));
 
-        let image = Host::integers([2, 4, 7, 6], 1).map(|at, it| {
+        let image = Host::integers([2, 6, 7, 8], 1).map(|at, it| {
             if at % 29 == 3 {
                 NAN
             } else if it < 2.0 {
@@ -76,9 +76,11 @@ fn max_pooling_takes_nan_and_a_window_of_minus_infinity() {
         });
         let dilated = MaxPoolOptions::new([2, 3]).with_stride([1, 2]).with_dilation([3, 1]).with_padding([1, 1]);
         let ragged = MaxPoolOptions::new([3, 2]).with_stride([2, 4]).with_ceil_mode(true);
-        for (dtype, options) in dtypes().into_iter().zip([dilated, ragged].into_iter().cycle()) {
+        let orders = [[0, 1, 2, 3], [0, 3, 1, 2]];
+        let cases = dtypes().into_iter().zip([dilated, ragged].into_iter().cycle());
+        for ((dtype, options), order) in cases.flat_map(|case| orders.map(|order| (case.clone(), order))) {
             assert_as_on_cpu(0.0, |device| {
-                let x = image.upload_as(dtype, &device.clone().autodiff()).require_grad();
+                let x = image.upload_as(dtype, device).permute(order).autodiff().require_grad();
                 // The doubling must not draw the pooling into a kernel of Burn's.
                 let (values, indices) = module::max_pool2d_with_indices(x.clone() * 2, options.clone());
                 let along_rows =
@@ -237,7 +239,7 @@ fn data_keeps_the_values_that_its_tensor_had_when_it_was_read() {
 #[test]
 fn half_ops_on_the_cpu_backend_sum_in_f32() {
     let ones = |shape| host(shape, &[1.0]).upload_as(DType::F16, &Device::flex());
-    let (query, keys) = (ones([1, 1, 1, 4]) * 0, ones([1, 1, 4096, 4]));
+    let (query, keys) = (ones([1, 1, 1, 4]).zeros_like(), ones([1, 1, 4096, 4]));
     let output = ops::attention(query, keys.clone(), keys, None, None, Default::default());
     assert_eq!(output.dtype(), DType::F16);
     host([1, 1, 1, 4], &[1.0]).assert_is(output);
