@@ -80,7 +80,7 @@ pub const ROWS: [Family; 13] = [
     // Only a long row goes through the row reduction.
     custom(
         "topk",
-        |x| Tensor::cat(vec![x.clone(), like(&x, [x.dims()[0], 64]) * f32::NEG_INFINITY], 1).topk(1, 1),
+        |x| Tensor::cat(vec![x.clone(), x.narrow(1, 0, 1).repeat_dim(1, 64)], 1).topk(1, 1),
         |x| x.max_dim(1),
     ),
     custom("log-softmax", |x| ops::log_softmax(x, 1), |x| log_softmax(x, 1)),
