@@ -14,7 +14,7 @@ use super::layout::dense;
 use super::{Choice, Matmul, Reduce, checked_element, dense_tensor, whole_buffer};
 use crate::Reason;
 use crate::kernels::activation::Activation;
-use crate::kernels::formula::Binary::{Deactivate, Mul};
+use crate::kernels::formula::Binary::{ActivationBackward, Mul};
 use crate::kernels::formula::{Node, Unary};
 use crate::kernels::indexed::{ToRows, ToRowsLaunch};
 use crate::kernels::reduce::Reducer;
@@ -81,7 +81,7 @@ impl<'a> Experts<'a> {
         let for_each_term = [
             formula.binary(Mul, joined, share),
             formula.binary(Mul, of_joined, opened),
-            formula.binary(Deactivate(self.activation), gate, of_opened),
+            formula.binary(ActivationBackward(self.activation), gate, of_opened),
         ];
         let (term, sum) = (formula.binary(Mul, unshared, joined), formula.push(Node::Total(0)));
         rows.program.reduced = Some((Combiner::Sums(1), vec![term]));

@@ -38,7 +38,7 @@ pub fn forward(
 }
 
 /// The bias's gradient as `dtype`, and the gradient before the activation.
-pub fn deactivate(
+pub fn bias_and_activation_gradients(
     tuner: &Tuner,
     [before, gradient]: [&CubeTensor; 2],
     activation: Activation,
@@ -51,8 +51,8 @@ pub fn deactivate(
     let task = Task::reducing(tuner, "activation-backward", reduction, &[&x, &dy]);
     let (sums, result) = task.with_result([1, space.n], element(dtype, dtype)?).run(&|launch, sums| {
         let result = tuner.rows(space.k, space.n, x.element);
-        let source = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
-        launch.reduce_into_rows::<Values<Deactivate>>(ValuesLaunch::new(source), sums, Totals::default())?;
+        let source = ActivationBackwardLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
+        launch.reduce_into_rows::<Values<ActivationBackward>>(ValuesLaunch::new(source), sums, Totals::default())?;
         Ok(result.buffer)
     })?;
     Ok((dense_tensor(before, [space.n], sums, dtype), dense_tensor(before, axes.shape, result, before.dtype)))
@@ -68,8 +68,8 @@ pub fn activation_gradient(
     let [x, dy] = [before, gradient].map(|it| axes.operand(it));
     let (result, ()) =
         Task::sweeping(tuner, "activation-gradient", Combiner::Sums(0), &axes, &[&x, &dy]).run(&|launch, result| {
-            let sweep = DeactivateLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
-            launch.run::<(), (), Deactivate>((), (), sweep)
+            let sweep = ActivationBackwardLaunch::new(x.view(), dy.view(), result.dense_argument(), activation);
+            launch.run::<(), (), ActivationBackward>((), (), sweep)
         })?;
     Ok(dense_tensor(before, axes.shape, result, before.dtype))
 }

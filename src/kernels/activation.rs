@@ -61,7 +61,7 @@ pub fn activate<N: Size>(x: Vector<f32, N>, #[comptime] activation: Activation) 
 
 /// The gradient of an activation's input `x`, from that of its result.
 #[cube]
-pub fn deactivate<N: Size>(
+pub fn activation_backward<N: Size>(
     x: Vector<f32, N>,
     gradient: Vector<f32, N>,
     #[comptime] activation: Activation,
@@ -131,7 +131,7 @@ impl Sink for Activate {
 /// The gradient before the activation. It is written as it is read, so that the sum which gives
 /// the bias's gradient costs no pass of its own.
 #[derive(CubeType, CubeLaunch)]
-pub struct Deactivate {
+pub struct ActivationBackward {
     before: View,
     gradient: View,
     result: Dense,
@@ -140,9 +140,10 @@ pub struct Deactivate {
 }
 
 #[cube]
-impl Source for Deactivate {
+impl Source for ActivationBackward {
     fn read(source: &mut Self, spot: Spot) -> Terms {
-        let result = deactivate(source.before.at(spot), source.gradient.at(spot), comptime![source.activation]);
+        let result =
+            activation_backward(source.before.at(spot), source.gradient.at(spot), comptime![source.activation]);
         source.result.write(spot, result);
         result
     }
@@ -150,11 +151,11 @@ impl Source for Deactivate {
 
 /// The same with no sum.
 #[cube]
-impl Pass for Deactivate {
+impl Pass for ActivationBackward {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, _state: &mut PartialState) {
         #[unroll]
         for nth in 0..spots.len() {
-            Deactivate::read(pass, spots[nth]);
+            ActivationBackward::read(pass, spots[nth]);
         }
     }
 }

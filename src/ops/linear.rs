@@ -124,8 +124,12 @@ impl Op for Linear {
         let of_bias = saved.specs.get(2).map_or(upstream.dtype, |it| it.dtype);
         let (for_bias, gradient) = match self.activated() {
             Some(slot) => {
-                let (sums, gradient) =
-                    linear::deactivate(tuner, [saved.get(slot)?, upstream], self.activation, of_bias)?;
+                let (sums, gradient) = linear::bias_and_activation_gradients(
+                    tuner,
+                    [saved.get(slot)?, upstream],
+                    self.activation,
+                    of_bias,
+                )?;
                 (Some(sums), gradient)
             }
             None => (

@@ -97,7 +97,7 @@ impl Op for MaskedMean {
         let values = rows.read_strided(input, input.meta.strides(), 0);
         let padding = rows.read_strided(padding, &[&padding.meta.strides()[..], &[0]].concat(), 0);
         let formula = &mut rows.program.formula;
-        let terms = [values, formula.scalar(1.0)].map(|it| formula.binary(Binary::Unless, it, padding));
+        let terms = [values, formula.scalar(1.0)].map(|it| formula.binary(Binary::ZeroWhere, it, padding));
         let [sum, count] = [0, 1].map(|field| formula.push(Node::Total(field)));
         let count = formula.with_scalar(Binary::Max, count, 1.0);
         let mean = formula.binary(Binary::Div, sum, count);

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 pub use ports::{Access, Port};
 pub use rows::{Read, RowProgram};
 
-use super::activation::{Activation, activate, deactivate};
+use super::activation::{Activation, activate, activation_backward};
 use crate::tile::{Element, rounded};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,10 +34,10 @@ pub enum Binary {
     Div,
     Pow,
     Max,
-    /// The first value, or zero where the second is not. A product with a mask would keep a NaN.
-    Unless,
+    /// Zero where the second value is nonzero, and elsewhere the first. A product with a mask would keep a NaN.
+    ZeroWhere,
     /// From an activation's input and its result's gradient, its input's gradient.
-    Deactivate(Activation),
+    ActivationBackward(Activation),
 }
 
 /// A value in f32. It refers to earlier nodes by position.
@@ -166,7 +166,7 @@ fn binary<N: Size>(lhs: Vector<f32, N>, rhs: Vector<f32, N>, #[comptime] functio
         Binary::Div => lhs / rhs,
         Binary::Pow => lhs.powf(rhs),
         Binary::Max => max(lhs, rhs),
-        Binary::Unless => select_many(rhs.equal(&Vector::new(0.0f32)), lhs, Vector::new(0.0f32)),
-        Binary::Deactivate(activation) => deactivate::<N>(lhs, rhs, activation),
+        Binary::ZeroWhere => select_many(rhs.equal(&Vector::new(0.0f32)), lhs, Vector::new(0.0f32)),
+        Binary::ActivationBackward(activation) => activation_backward::<N>(lhs, rhs, activation),
     }
 }
