@@ -201,7 +201,7 @@ impl<'a> Attending<'a> {
             attempt.reads(self.problem.inputs().chain(pass.1.map(Upstream::buffer)));
             let ([rows, columns], element) = timed.result();
             let result = self.tuner.rows(rows, columns, element);
-            let rest = body(&Launch::new(self.tuner, &self.problem, pass, attempt.plan)?, &result)?;
+            let rest = body(&AttentionLaunch::new(self.tuner, &self.problem, pass, attempt.plan)?, &result)?;
             attempt.wrote([&result.buffer])?;
             Ok((result.buffer, rest))
         })
@@ -213,7 +213,7 @@ impl<'a> Attending<'a> {
     }
 }
 
-type Body<'a, R> = &'a (dyn Fn(&Launch<'_>, &Rows) -> Result<R, Refusal> + Sync);
+type Body<'a, R> = &'a (dyn Fn(&AttentionLaunch<'_>, &Rows) -> Result<R, Refusal> + Sync);
 
 struct Timed<'a, R> {
     problem: &'a Attention,
@@ -253,6 +253,6 @@ impl<R> Tunable for Timed<'_, R> {
     }
 
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        (self.body)(&Launch::new(executor, self.problem, self.pass, plan)?, result).map(drop)
+        (self.body)(&AttentionLaunch::new(executor, self.problem, self.pass, plan)?, result).map(drop)
     }
 }

@@ -10,7 +10,7 @@ use super::quantized::{Weight, is_quantized};
 use super::{bias_row, common_type, compute, element};
 use crate::kernels::activation::Bias;
 use crate::kernels::formula::Formula;
-use crate::kernels::matmul::{GateLaunch, Group, GroupLaunch, Joined, JoinedLaunch, Launch, Product};
+use crate::kernels::matmul::{GateLaunch, Group, GroupLaunch, Joined, JoinedLaunch, Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{Destination, Element, Executor, Plan, Producer, Refusal, Rows, Space, StoreLaunch};
 use crate::tune::{Family, Tunable, Tuner};
@@ -129,7 +129,7 @@ impl Tunable for Layers<'_> {
     }
 
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
-        let launch = GroupLaunch { lead: Launch::new(executor, &self.group.lead, plan)?, group: &self.group };
+        let launch = GroupLaunch { lead: ProductLaunch::new(executor, &self.group.lead, plan)?, group: &self.group };
         if self.biases.is_empty() && self.gate.is_none() {
             return launch.store_rows(result, Destination::Replace);
         }

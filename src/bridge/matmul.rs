@@ -11,7 +11,7 @@ use cubecl::server::Handle;
 use super::layout::for_burns_product;
 use super::quantized::{Weight, is_quantized};
 use super::{checked_element, dtype, element, record_unplanned, strided};
-use crate::kernels::matmul::{Launch, Product, Strided, result_shape};
+use crate::kernels::matmul::{Product, ProductLaunch, Strided, result_shape};
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
 use crate::tune::{self, Attempt, Tunable, Tuner};
 use crate::{Config, Reason};
@@ -135,11 +135,11 @@ impl<'a> Matmul<'a> {
     pub fn run<R>(
         &self,
         choice: Choice,
-        mut execute: impl FnMut(&Launch<'_>, &mut Attempt<'_>) -> Result<R, Refusal>,
+        mut execute: impl FnMut(&ProductLaunch<'_>, &mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Reason> {
         let (config, tuner) = (Config::active()?, self.tuner);
         let mut attempt = |attempt: &mut Attempt<'_>| {
-            let launch = Launch::new(tuner, &self.product, attempt.plan)?;
+            let launch = ProductLaunch::new(tuner, &self.product, attempt.plan)?;
             attempt.reads([&self.lhs.handle, &self.rhs.handle].into_iter().chain(self.product.indices()));
             execute(&launch, attempt)
         };

@@ -6,8 +6,8 @@ use cubecl::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::tile::{
-    Dense, Element, Line, Optional, PartialState, Pass, ReadOnlyLines, Rows, Sink, Source, Spot, Stored, Terms, View,
-    Width,
+    Dense, Element, Line, Optional, PartialState, Pass, ReadOnlyLines, Rows, Sink, Spot, Stored, TermSource, Terms,
+    View, Width,
 };
 
 /// The slope of both GELUs' inner functions at zero, √(2/π).
@@ -140,7 +140,7 @@ pub struct ActivationBackward {
 }
 
 #[cube]
-impl Source for ActivationBackward {
+impl TermSource for ActivationBackward {
     fn read(source: &mut Self, spot: Spot) -> Terms {
         let result =
             activation_backward(source.before.at(spot), source.gradient.at(spot), comptime![source.activation]);

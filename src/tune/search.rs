@@ -50,7 +50,7 @@ pub fn burns_tuning(run: f64) -> f64 {
     30.0 * COMPILE + 450.0 * run
 }
 
-enum Step {
+enum SearchStep {
     /// The champion has so far run with its caller's epilogue, which makes it another kernel.
     Prepare,
     /// With the witnesses that disagreed with it.
@@ -65,14 +65,14 @@ pub struct Search {
     bucket: Signature,
     /// The winner among earlier kernels, which gets the first turn.
     earlier: Option<Plan>,
-    step: Step,
+    step: SearchStep,
     setbacks: u32,
     pause: u64,
 }
 
 impl Search {
     pub fn new(bucket: Signature, progress: Progress, earlier: Option<Plan>) -> Self {
-        Self { progress, bucket, earlier, step: Step::Prepare, setbacks: 0, pause: 0 }
+        Self { progress, bucket, earlier, step: SearchStep::Prepare, setbacks: 0, pause: 0 }
     }
 
     /// The use from which the next step is due. `rival` is what Burn's own tuning would cost, if it may take part.
@@ -81,14 +81,14 @@ impl Search {
         match (&self.step, is_over) {
             (_, false) => Some(GRACE + debt),
             _ if burn_wins.is_some() => None,
-            (Step::Duel(_), true) => rival.map(|_| 0.0),
+            (SearchStep::Duel(_), true) => rival.map(|_| 0.0),
             (_, true) => rival.map(|tuning| GRACE + debt.max(tuning)),
         }
     }
 
     /// Whether the next step is Burn's first run.
     pub fn starts_burn(&self) -> bool {
-        matches!(self.step, Step::Admit(Contender::Burn))
+        matches!(self.step, SearchStep::Admit(Contender::Burn))
     }
 
     /// Lets a call pass after a setback.
@@ -124,7 +124,7 @@ impl Search {
 
     fn challenger(&self) -> Option<Contender> {
         match &self.step {
-            Step::Admit(challenger) | Step::Duel(Duel { challenger, .. }) => Some(*challenger),
+            SearchStep::Admit(challenger) | SearchStep::Duel(Duel { challenger, .. }) => Some(*challenger),
             _ => None,
         }
     }
@@ -132,24 +132,24 @@ impl Search {
     fn take_step(&mut self, bench: &mut impl Bench) -> Result<(), Setback> {
         let champion = self.progress.champion;
         match &mut self.step {
-            Step::Prepare => {
+            SearchStep::Prepare => {
                 bench.prepare(Contender::Plan(champion))?;
                 self.step = match &self.progress {
-                    Progress { is_over: true, .. } => Step::Admit(Contender::Burn),
-                    Progress { tried, .. } if tried.is_empty() => Step::Vouch(Vec::new()),
-                    _ => Step::Choose,
+                    Progress { is_over: true, .. } => SearchStep::Admit(Contender::Burn),
+                    Progress { tried, .. } if tried.is_empty() => SearchStep::Vouch(Vec::new()),
+                    _ => SearchStep::Choose,
                 };
             }
-            Step::Vouch(witnesses) => {
+            SearchStep::Vouch(witnesses) => {
                 let witnesses = std::mem::take(witnesses);
                 let outcome = self.vouch(&witnesses, bench);
                 if outcome == Err(Setback::Pending) {
-                    self.step = Step::Vouch(witnesses);
+                    self.step = SearchStep::Vouch(witnesses);
                 }
                 return outcome;
             }
-            Step::Choose => self.choose(bench)?,
-            Step::Admit(challenger) => {
+            SearchStep::Choose => self.choose(bench)?,
+            SearchStep::Admit(challenger) => {
                 match *challenger {
                     Contender::Burn => bench.prepare(Contender::Burn)?,
                     Contender::Plan(plan) if bench.compare(plan, &[champion])?[0] => {}
@@ -157,9 +157,9 @@ impl Search {
                         return Err(Setback::Broken(format!("its result differs from that of `{champion}`")));
                     }
                 }
-                self.step = Step::Duel(Duel::new(*challenger));
+                self.step = SearchStep::Duel(Duel::new(*challenger));
             }
-            Step::Duel(duel) => {
+            SearchStep::Duel(duel) => {
                 if let Some(wins) = duel.step(champion, bench)? {
                     let (challenger, bucket, ratio) = (duel.challenger, self.bucket, duel.median());
                     match challenger {
@@ -185,7 +185,7 @@ impl Search {
         let witness = challengers::witness(&bench.ranking(), &others);
         match witness.map(|witness| Ok((witness, bench.compare(witness, &others)?))).transpose()? {
             Some((witness, agrees)) if agrees == [false] => {
-                self.step = Step::Vouch(vec![witness]);
+                self.step = SearchStep::Vouch(vec![witness]);
                 return Ok(());
             }
             Some((_, agrees)) if agrees == [false, true] => {
@@ -197,7 +197,7 @@ impl Search {
             _ => return Err(Setback::Inconclusive),
         }
         self.progress.tried.push(champion);
-        self.step = Step::Choose;
+        self.step = SearchStep::Choose;
         Ok(())
     }
 
@@ -209,7 +209,7 @@ impl Search {
         loop {
             match next.take().or_else(|| challengers::next(&ranked, champion, tried)) {
                 Some(plan) if bench.admits(&plan)? => {
-                    self.step = Step::Admit(Contender::Plan(plan));
+                    self.step = SearchStep::Admit(Contender::Plan(plan));
                     return Ok(());
                 }
                 Some(barred) => {
@@ -219,7 +219,7 @@ impl Search {
             }
         }
         log::info!("{}: `{champion}` is the fastest; the search began at `{}`", self.bucket, tried[0]);
-        (*is_over, self.step) = (true, Step::Admit(Contender::Burn));
+        (*is_over, self.step) = (true, SearchStep::Admit(Contender::Burn));
         Ok(())
     }
 
@@ -233,7 +233,7 @@ impl Search {
                 }
             }
         }
-        self.step = Step::Choose;
+        self.step = SearchStep::Choose;
     }
 }
 

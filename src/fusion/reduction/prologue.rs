@@ -17,7 +17,7 @@ use crate::bridge::element;
 use crate::fusion::segment::Context;
 use crate::fusion::trace::{Bound, Constants, bind, halved_first, is_arithmetic, is_traceable};
 use crate::kernels::reduce::Work;
-use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Source, Spot, Terms, rounded};
+use crate::tile::{Element, Held, Lanes, ReadOnly, Refusal, RowReduction, Spot, TermSource, Terms, rounded};
 
 #[derive(Clone)]
 pub struct PrologueTracer {
@@ -135,7 +135,7 @@ pub struct Traced {
 }
 
 #[cube]
-impl Source for Traced {
+impl TermSource for Traced {
     fn read(source: &mut Self, spot: Spot) -> Terms {
         let config = comptime![source.config.clone()];
         let wanted = comptime! {

@@ -13,15 +13,15 @@ const REGISTER_FILE: usize = 1 << 16;
 /// For each instruction, those that neither spill on a GPU nor compile for long on a CPU. If all do, those that come
 /// nearest: matrix instructions that spill are still far ahead of plain arithmetic.
 pub fn affordable(family: &AttentionFamily, plans: Vec<Plan>, hardware: &Hardware) -> Vec<(Plan, Demand)> {
-    let steps: Vec<Step<'_>> = plans.into_iter().map(|plan| Step::new(family, plan, hardware)).collect();
-    let of_instruction = |steps: &[Step<'_>]| {
-        let least = steps.iter().map(Step::excess).fold(f64::INFINITY, f64::min);
+    let steps: Vec<StepCost<'_>> = plans.into_iter().map(|plan| StepCost::new(family, plan, hardware)).collect();
+    let of_instruction = |steps: &[StepCost<'_>]| {
+        let least = steps.iter().map(StepCost::excess).fold(f64::INFINITY, f64::min);
         steps.iter().filter(|it| it.excess() <= least.max(1.0)).map(|it| (it.plan, it.demand())).collect::<Vec<_>>()
     };
     steps.chunk_by(|a, b| a.plan.instruction == b.plan.instruction).flat_map(of_instruction).collect()
 }
 
-struct Step<'a> {
+struct StepCost<'a> {
     family: &'a AttentionFamily,
     hardware: &'a Hardware,
     plan: Plan,
@@ -31,7 +31,7 @@ struct Step<'a> {
     summing: usize,
 }
 
-impl<'a> Step<'a> {
+impl<'a> StepCost<'a> {
     fn new(family: &'a AttentionFamily, plan: Plan, hardware: &'a Hardware) -> Self {
         let (scoring, summing) = match family.pass {
             Pass::Forward => (1, 1),

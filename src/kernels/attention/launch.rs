@@ -91,7 +91,7 @@ impl Attention {
 type Side<'a> = [(&'a Heads, Projection); 2];
 
 /// One pass of an attention, with a plan that its device can run.
-pub struct Launch<'a> {
+pub struct AttentionLaunch<'a> {
     launcher: Launcher<'a>,
     problem: &'a Attention,
     pass: Pass,
@@ -100,7 +100,7 @@ pub struct Launch<'a> {
     kernel: Plan,
 }
 
-impl<'a> Launch<'a> {
+impl<'a> AttentionLaunch<'a> {
     /// A backward pass needs an `upstream`.
     pub fn new(
         executor: &'a Executor,
@@ -229,7 +229,7 @@ struct Common {
 }
 
 struct Forward<'a> {
-    launch: &'a Launch<'a>,
+    launch: &'a AttentionLaunch<'a>,
     /// The statistics of each part of a split.
     parts: Rows,
     arena: Arena,
@@ -237,7 +237,7 @@ struct Forward<'a> {
 
 impl Forward<'_> {
     fn run<K: Sink>(&self, sink: SinkArg<K>, statistics: &Rows, empty_row: f32) -> Result<(), Refusal> {
-        let Launch { launcher: Launcher { executor, grid, .. }, problem, .. } = self.launch;
+        let AttentionLaunch { launcher: Launcher { executor, grid, .. }, problem, .. } = self.launch;
         let (Common { address, format, held: [queries, _], streams, scratch }, blueprint) =
             (self.launch.common(sink.address)?, self.launch.blueprint());
         let context = forward::ContextLaunch::new(
@@ -336,7 +336,7 @@ impl Split<(), [&Rows; 2]> for Forward<'_> {
 }
 
 struct Backward<'a> {
-    launch: &'a Launch<'a>,
+    launch: &'a AttentionLaunch<'a>,
     bias: Option<&'a BiasGradient>,
     arena: Arena,
 }
@@ -355,7 +355,7 @@ impl Producer for Backward<'_> {
     }
 
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
-        let Launch { launcher: Launcher { executor, grid, .. }, problem, pass, upstream, .. } = self.launch;
+        let AttentionLaunch { launcher: Launcher { executor, grid, .. }, problem, pass, upstream, .. } = self.launch;
         let Upstream { terms, .. } = upstream.expect("a backward pass has an upstream gradient");
         let (extents, blueprint, holds_keys) = (&problem.extents, self.launch.blueprint(), *pass == Pass::KeyGradients);
         let address = executor.hardware.address_type(self.bias.map_or(0, |it| it.cells.len()))?.max(address);

@@ -24,5 +24,5 @@ mod tests;
 
 pub use append::append;
 pub use family::AttentionFamily;
-pub use launch::{BiasGradient, Launch, Upstream};
+pub use launch::{AttentionLaunch, BiasGradient, Upstream};
 pub use problem::*;

@@ -1,6 +1,6 @@
 //! Whether a path gives the right attention on this device.
 
-use super::{Attention, AttentionFamily, Extents, Heads, Launch, Pass, Scores};
+use super::{Attention, AttentionFamily, AttentionLaunch, Extents, Heads, Pass, Scores};
 use crate::tile::{Element, Executor, Hardware, Merge, Path, Plan, Readback, Refusal};
 
 /// Ragged, with more than one tile of rows, and with enough steps to go round a ring in each split.
@@ -47,7 +47,7 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refus
     let plan = checked_plan(path, &executor.hardware).ok_or_else(|| Refusal::Missing(format!("plan on `{path}`")))?;
     let [output, statistics] = [size, 2].map(|columns| executor.rows(queries, columns, Element::F32));
     executor.fill(&output.buffer, f32::NAN.to_bits())?;
-    Launch::new(executor, &problem, (Pass::Forward, None), plan)?.forward(&output, &statistics)?;
+    AttentionLaunch::new(executor, &problem, (Pass::Forward, None), plan)?.forward(&output, &statistics)?;
     let output = executor.read(output.buffer);
 
     let expected = query.chunks(size).enumerate().flat_map(|(row, query)| {

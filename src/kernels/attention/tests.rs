@@ -179,12 +179,15 @@ fn assert_random_plans_are_right(executor: &Executor, _: usize, random: &mut Rng
     };
     let of_scores = [query.shape[0], query.shape[1], query.shape[2], key.shape[2]];
 
-    Launch::new(executor, problem, (Pass::Forward, None), plans[0]).unwrap().forward(&output, &statistics).unwrap();
+    AttentionLaunch::new(executor, problem, (Pass::Forward, None), plans[0])
+        .unwrap()
+        .forward(&output, &statistics)
+        .unwrap();
     let saved = [&heads(&output, upstream.shape), &heads(&statistics, [1; 4])];
     let given = Upstream::new(executor, problem, saved, upstream.heads.clone()).unwrap();
     let bias =
         BiasGradient { cells: heads(&for_scores, of_scores), is_shared: hardware.atomic_lanes > 0 && random.bool() };
-    let launch = |pass, plan| Launch::new(executor, problem, (pass, Some(&given)), plan).unwrap();
+    let launch = |pass, plan| AttentionLaunch::new(executor, problem, (pass, Some(&given)), plan).unwrap();
     launch(Pass::QueryGradient, plans[1]).backward(&[&for_query], Some(&bias)).unwrap();
     launch(Pass::KeyGradients, plans[2]).backward(&[&for_key, &for_value], None).unwrap();
 

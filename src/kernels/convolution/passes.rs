@@ -8,7 +8,7 @@ use super::padding::leave_out_padding;
 use super::window::{Dimensions, Frame};
 use super::{Geometry, Image, SIDES};
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation, Bias};
-use crate::kernels::matmul::{Launch, Product};
+use crate::kernels::matmul::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
     Axis, Carrier, Destination, Element, Executor, Operand, Plan, Producer, Projection, Refusal, Rows, Scatter,
@@ -135,7 +135,7 @@ impl Convolution {
             if nth > 0 && executor.client.check([&result.buffer]).is_err() {
                 break;
             }
-            let launch = Launch::new(executor, product, plan)?;
+            let launch = ProductLaunch::new(executor, product, plan)?;
             let Some((cells, start)) = placed else {
                 launch.store_rows(result, Destination::Replace)?;
                 let in_order = Axis::new([(product.space.cells(), 1)]);

@@ -43,13 +43,13 @@ impl<U: Kernel> Tunable for Contraction<U> {
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
         ProductFamily::DirectOnly.check(&plan, &executor.hardware)?;
         plan.check(&self.space, result.element, &executor.hardware)?;
-        Launch(Launcher::new(executor, &self.space, plan), self).store_rows(result, Destination::Replace)
+        ContractionLaunch(Launcher::new(executor, &self.space, plan), self).store_rows(result, Destination::Replace)
     }
 }
 
-struct Launch<'a, U>(Launcher<'a>, &'a Contraction<U>);
+struct ContractionLaunch<'a, U>(Launcher<'a>, &'a Contraction<U>);
 
-impl<U: Kernel> Producer for Launch<'_, U> {
+impl<U: Kernel> Producer for ContractionLaunch<'_, U> {
     fn launcher(&self) -> &Launcher<'_> {
         &self.0
     }

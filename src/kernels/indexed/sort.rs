@@ -34,7 +34,7 @@ impl Sorted {
         loop {
             let merged = Self { count, keys: allocate(), order: allocate(), places: places.clone() };
             let from = sorted.as_ref().map(|it| RunsLaunch::new(words(&it.keys), words(&it.order)));
-            let source = SourceLaunch::new(sorted.is_none().then(|| indices.argument()).into(), from.into());
+            let source = SortInputLaunch::new(sorted.is_none().then(|| indices.argument()).into(), from.into());
             let (keys, order, places) = (words(&merged.keys), words(&merged.order), words(&places));
             // SAFETY: each buffer has a word for each entry, and the new places are a permutation of the entries.
             unsafe { launch!(executor.flat(count), merge_runs(address, source, keys, order, places, count, run)) };
@@ -51,7 +51,7 @@ impl Sorted {
         let starts = executor.rows(1, groups + 2, Element::F32).buffer;
         let address = executor.hardware.address_type(self.count.max(groups + 2))?;
         let source =
-            SourceLaunch::new(None.into(), Some(RunsLaunch::new(words(&self.keys), words(&self.order))).into());
+            SortInputLaunch::new(None.into(), Some(RunsLaunch::new(words(&self.keys), words(&self.order))).into());
         // SAFETY: the search stays among the entries, and the kernel stops at the last start.
         unsafe {
             launch!(executor.flat(groups + 2), find_starts(address, source, words(&starts), self.count, groups + 2))
@@ -66,15 +66,15 @@ struct Runs {
     order: Box<[u32]>,
 }
 
-/// One of the two.
+/// The keys that a kernel of the sort reads: either the unsorted ones, or the runs of an earlier round.
 #[derive(CubeType, CubeLaunch)]
-struct Source {
+struct SortInput {
     unsorted: Optional<Keys>,
     runs: Optional<Runs>,
 }
 
 #[cube]
-impl Source {
+impl SortInput {
     fn key(&self, place: usize) -> u32 {
         if comptime![self.runs.is_some] {
             self.runs.value.as_ref().unwrap().keys[place]
@@ -107,7 +107,7 @@ impl Source {
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn merge_runs(source: &Source, keys: &mut [u32], order: &mut [u32], places: &mut [u32], count: usize, run: usize) {
+fn merge_runs(source: &SortInput, keys: &mut [u32], order: &mut [u32], places: &mut [u32], count: usize, run: usize) {
     let index = flat_index();
     if index < count {
         let (key, own, base) = (source.key(index), index / run * run, index / (run * WAYS) * (run * WAYS));
@@ -130,7 +130,7 @@ fn merge_runs(source: &Source, keys: &mut [u32], order: &mut [u32], places: &mut
 }
 
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
-fn find_starts(source: &Source, starts: &mut [u32], count: usize, bounds: usize) {
+fn find_starts(source: &SortInput, starts: &mut [u32], count: usize, bounds: usize) {
     let group = flat_index();
     if group < bounds {
         starts[group] = source.below(0usize, count, group as u32) as u32;

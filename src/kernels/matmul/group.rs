@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::kernel::{Blueprint, multiply_staged};
 use super::restricted::{Restricted, Restriction};
-use super::{Launch, Product};
+use super::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
     Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Optional, Output, OutputLaunch, Producer,
@@ -60,7 +60,7 @@ impl Group {
 
 /// A group, with a plan that its family admits.
 pub struct GroupLaunch<'a> {
-    pub lead: Launch<'a>,
+    pub lead: ProductLaunch<'a>,
     pub group: &'a Group,
 }
 

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use cubecl::future::block_on;
 
 use super::self_check::self_check;
-use super::{Launch, Product, ProductFamily, Strided};
+use super::{Product, ProductFamily, ProductLaunch, Strided};
 use crate::Determinism;
 use crate::signature::Signature;
 use crate::testing::*;
@@ -31,7 +31,7 @@ fn sums(executor: &Executor, problem: &Signature, plan: Plan, values: impl Fn(us
     });
     assert!(product.exercises(&plan), "{problem}: {plan}");
     let result = executor.rows(m, n, Element::F32);
-    Launch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
+    ProductLaunch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
     read_rows(&executor.client, &result, m * n)
 }
 
@@ -149,7 +149,7 @@ fn narrow_lines_take_a_shorter_step_and_the_same_bits() {
             [Element::F16; 2],
         );
         let (launch, rows): (_, Rows) =
-            (Launch::new(executor, &product, plan).unwrap(), executor.rows(m, n, Element::F32));
+            (ProductLaunch::new(executor, &product, plan).unwrap(), executor.rows(m, n, Element::F32));
         launch.store_rows(&rows, Destination::Replace).unwrap();
         (launch.kernel.partitioning.k.tile(), read_rows(client, &rows, m * n))
     };

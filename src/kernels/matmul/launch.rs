@@ -10,7 +10,7 @@ use crate::tile::{
 use crate::tune::Tunable;
 
 /// A product, with a plan that its device can run.
-pub struct Launch<'a> {
+pub struct ProductLaunch<'a> {
     launcher: Launcher<'a>,
     product: &'a Product,
     /// The plan as these operands can take it. Its step may be a fraction of the grid's, so that splits end at the same
@@ -20,7 +20,7 @@ pub struct Launch<'a> {
     pub(super) widths: [usize; 3],
 }
 
-impl<'a> Launch<'a> {
+impl<'a> ProductLaunch<'a> {
     /// A plan serves any strides: where its loader cannot read an operand, register prefetch does.
     pub fn new(executor: &'a Executor, product: &'a Product, plan: Plan) -> Result<Self, Refusal> {
         plan.check(&product.planned_space(), product.element(), &executor.hardware)?;
@@ -169,7 +169,7 @@ impl Product {
     }
 }
 
-impl Producer for Launch<'_> {
+impl Producer for ProductLaunch<'_> {
     fn launcher(&self) -> &Launcher<'_> {
         &self.launcher
     }

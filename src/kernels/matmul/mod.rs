@@ -19,6 +19,6 @@ mod tunable;
 
 pub use group::{Group, GroupLaunch};
 pub use joined::{GateLaunch, Joined, JoinedLaunch};
-pub use launch::Launch;
+pub use launch::ProductLaunch;
 pub use plans::ProductFamily;
 pub use problem::{Product, Strided, result_shape, result_space};

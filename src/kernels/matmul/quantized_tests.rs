@@ -5,7 +5,7 @@ use cubecl::quant::scheme::{QuantValue, ScaleDtype, ue8m0_to_f32};
 use cubecl::{e2m1, e4m3, e5m2};
 use fastrand::Rng;
 
-use super::{Launch, Product, Strided};
+use super::{Product, ProductLaunch, Strided};
 use crate::testing::{for_each_sample, guards, random_element, random_matrices, random_plan, read_rows};
 use crate::tile::{Axis, Destination, Element, Executor, Producer, Quantization, Scheme, scale_value};
 use crate::tune::Tunable;
@@ -75,7 +75,7 @@ fn assert_random_plan_is_right(
         random_plan(&*product.family(), &product.signature(), hardware, random),
         executor.rows(batch * m, n, Element::F32),
     );
-    Launch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
+    ProductLaunch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
 
     let weight = |batch: usize, term: usize, column: usize| {
         let scale = scales[batch * each + term / deep * blocks[0] + column / across] * global.unwrap_or(1.0);

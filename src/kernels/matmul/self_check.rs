@@ -2,7 +2,7 @@
 
 use cubecl::zspace::metadata::Metadata;
 
-use super::{Launch, Product, Strided};
+use super::{Product, ProductLaunch, Strided};
 use crate::tile::{
     Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback,
     Refusal,
@@ -34,7 +34,7 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refus
         let plan = Plan { partitioning: tiles(executor, path), instruction, load, merge };
         let result = executor.rows(m, n, Element::F32);
         executor.fill(&result.buffer, f32::NAN.to_bits())?;
-        Launch::new(executor, &product, plan)?.store_rows(&result, Destination::Replace)?;
+        ProductLaunch::new(executor, &product, plan)?.store_rows(&result, Destination::Replace)?;
         results.push((plan, executor.read(result.buffer)));
     }
     Ok(Box::pin(async move {

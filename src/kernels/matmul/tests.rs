@@ -4,7 +4,7 @@ use burn_std::Metadata;
 use cubecl::prelude::*;
 use cubecl::zspace::Tiling;
 
-use super::Launch;
+use super::ProductLaunch;
 use crate::kernels::matmul::{Product, Strided};
 use crate::testing::*;
 use crate::tile::{Destination, Element, Executor, Grid, Hardware, Merge, Plan, Producer, Rows};
@@ -87,7 +87,7 @@ fn adding_to_pitched_rows_leaves_their_padding() {
     for plan in with_merges(kernel, &product, &Hardware::of(client.properties())) {
         let buffer = client.create_from_slice(f32::as_bytes(&before));
         let rows = Rows { buffer, element: Element::F32, columns: 29, pitch: 32 };
-        Launch::new(executor, &product, plan).unwrap().store_rows(&rows, Destination::AddTo).unwrap();
+        ProductLaunch::new(executor, &product, plan).unwrap().store_rows(&rows, Destination::AddTo).unwrap();
         assert_eq!(read(client, &rows.buffer), expected, "{plan}");
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::problem::Grouping;
 use super::restricted::{Restricted, Restriction};
-use super::{Launch, Product, ProductFamily};
+use super::{Product, ProductFamily, ProductLaunch};
 use crate::signature::{Notation, Signature};
 use crate::tile::{Destination, Element, Executor, Plan, Producer, Ragged, RaggedAxis, Refusal, Rows, Space};
 use crate::tune::{Family, Tunable};
@@ -73,6 +73,6 @@ impl Tunable for Product {
         {
             *fills_rest = true;
         }
-        Launch::new(executor, &whole, plan)?.store_rows(result, Destination::Replace)
+        ProductLaunch::new(executor, &whole, plan)?.store_rows(result, Destination::Replace)
     }
 }

@@ -1,4 +1,4 @@
-//! Reductions over any [`Source`].
+//! Reductions over any [`TermSource`].
 
 mod cost;
 mod plans;
@@ -6,7 +6,7 @@ mod plans;
 use cubecl::prelude::*;
 
 use crate::signature::{Notation, Signature};
-use crate::tile::{Combiner, PartialState, Pass, RowReduction, Source, Spot, Terms, are_finite};
+use crate::tile::{Combiner, PartialState, Pass, RowReduction, Spot, TermSource, Terms, are_finite};
 
 /// What decides the plans of any row reduction, softmax, norms and losses included.
 #[derive(Clone, Copy)]
@@ -87,12 +87,12 @@ impl Reducer {
 
 /// Takes each value of a source as one term.
 #[derive(CubeType, CubeLaunch)]
-pub struct Values<S: Source> {
+pub struct Values<S: TermSource> {
     source: S,
 }
 
 #[cube]
-impl<S: Source> Pass for Values<S> {
+impl<S: TermSource> Pass for Values<S> {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
         // A step is reduced apart, which shortens both the chain of roundings and that of latencies.
         let mut step = PartialState::empty(comptime![state.combiner]);

@@ -8,7 +8,7 @@ use crate::tile::layout::{AxisMap, Operand, ReadOnly, Rows};
 /// Where a reduction's terms come from: a tensor, or anything computed as it is read. Each spot is
 /// read exactly once, so a source may also write there.
 #[cube]
-pub trait Source: LaunchArg + CubeType + Sized + Send + Sync {
+pub trait TermSource: LaunchArg + CubeType + Sized + Send + Sync {
     fn read(source: &mut Self, spot: Spot) -> Terms;
 }
 
@@ -45,7 +45,7 @@ impl View {
 }
 
 #[cube]
-impl Source for View {
+impl TermSource for View {
     fn read(source: &mut Self, spot: Spot) -> Terms {
         source.at(spot)
     }
