@@ -66,7 +66,7 @@ pub use fusion::{install, install_with};
 #[cfg(not(target_family = "wasm"))]
 pub use kernel_cache::cache_kernels;
 pub use reason::Reason;
-pub use report::{Report, Row, Source, report};
+pub use report::{NearMiss, Report, Row, Source, report};
 pub use tile::{Merge, ParsePlanError, Plan, Refusal};
 #[cfg(not(target_family = "wasm"))]
 pub use timing::profile;

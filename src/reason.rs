@@ -3,7 +3,7 @@ use serde::{Serialize, Serializer};
 use crate::Error;
 use crate::tile::Refusal;
 
-/// Why an operation ran on Burn's kernel. It serialises as its message.
+/// Why an operation ran on Burn's kernel, or an attention stored its scores. It serialises as its message.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says it all")]
@@ -36,8 +36,12 @@ pub enum Reason {
     OtherLoss,
     #[error("tile kernels attend over heads of 1 to 256 features")]
     HeadSize,
-    #[error("its queries broadcast, or its scale or softcap is not a usual number")]
+    #[error("its queries broadcast, its axes are not an attention's, or its scale or softcap is not a usual number")]
     OtherAttention,
+    #[error("autodiff or the program keeps its scores")]
+    ScoresKept,
+    #[error("its weights are not a plain softmax of its scores")]
+    OtherWeights,
     #[error("no plan fits the device's limits")]
     NoPlan,
     #[error("it was timed, and is faster")]
@@ -46,12 +50,10 @@ pub enum Reason {
     Unchecked,
     #[error("on this kind of device, tile kernels have to win a timing first")]
     Untimed,
-    #[error("Burn fuses it into a longer chain")]
-    LongerChain,
+    #[error("no tile kernel takes it")]
+    NoTileKernel,
     #[error("Burn's fusion search passed it over")]
     PassedOver,
-    #[error("Burn recorded another shape or type for its result")]
-    OtherResult,
     #[error("a tensor that it needs is missing")]
     MissingTensor,
     #[error(transparent)]

@@ -1,8 +1,10 @@
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
+use burn::backend::DType;
 use serde::Serialize;
 
 use crate::lock::locked;
@@ -66,11 +68,42 @@ impl Row {
     }
 }
 
+/// Attentions of one size that stored all their scores, where the drop-in would otherwise have made one launch of each.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NearMiss {
+    /// The device's name.
+    pub device: String,
+    /// The type and the shape of the largest scores among them, such as `attention f32 [8, 12, 512, 512]`.
+    pub problem: String,
+    /// How many there were.
+    pub calls: u64,
+    /// The size of those scores. Autodiff keeps several tensors of that size.
+    pub bytes: u64,
+    /// Why the scores were stored.
+    pub reason: Reason,
+}
+
+impl fmt::Display for NearMiss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { problem, calls, bytes, reason, .. } = self;
+        let (size, unit) = if *bytes < 1_000_000 { (*bytes as f64 / 1e3, "kB") } else { (*bytes as f64 / 1e6, "MB") };
+        write!(f, "near miss: {calls} x {problem} stored {size:.1} {unit} of scores, since {reason}")?;
+        if matches!(reason, Reason::ScoresKept | Reason::OtherWeights) {
+            write!(f, "; burn_tile::ops::attention stores none")?;
+        }
+        Ok(())
+    }
+}
+
 /// What has run so far. See [`report`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Report {
     tile_launches: u64,
     rows: Vec<Row>,
+    near_misses: Vec<NearMiss>,
+    #[serde(skip)]
+    sees_burns_kernels: bool,
 }
 
 impl Report {
@@ -80,9 +113,15 @@ impl Report {
         self.tile_launches
     }
 
-    /// One row for each problem and way of running it: by device, and then most called first.
+    /// One row for each problem and way of running it: by device, and then most called first. Under
+    /// [`install`](crate::install), each device's rows end with one for each other kernel of Burn's that ran.
     pub fn rows(&self) -> &[Row] {
         &self.rows
+    }
+
+    /// The attentions that stored their scores, the largest first.
+    pub fn near_misses(&self) -> &[NearMiss] {
+        &self.near_misses
     }
 }
 
@@ -91,7 +130,12 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let on_burn: u64 =
             self.rows.iter().filter(|row| row.reason.is_some() && !row.is_check()).map(|row| row.calls).sum();
-        write!(f, "burn-tile: {} calls on tile kernels, {on_burn} on Burn's", self.tile_launches)?;
+        write!(f, "burn-tile: {} calls on tile kernels", self.tile_launches)?;
+        match self.sees_burns_kernels {
+            true => write!(f, ", {on_burn} on Burn's")?,
+            false if on_burn > 0 => write!(f, ", at least {on_burn} on Burn's")?,
+            false => {}
+        }
         for rows in self.rows.chunk_by(|a, b| a.device == b.device) {
             let lines = by_bucket(rows);
             let width = lines.iter().map(|row| row.problem.len()).max().unwrap_or(0);
@@ -107,7 +151,7 @@ impl fmt::Display for Report {
                 }
             }
         }
-        Ok(())
+        self.near_misses.iter().try_for_each(|it| write!(f, "\n{it}"))
     }
 }
 
@@ -147,8 +191,14 @@ pub fn report() -> Report {
         Row { device: device.to_string(), problem, bucket, calls: tally.calls, time, plan, source, reason }
     };
     let mut rows: Vec<Row> = ledger.tallies.iter().map(row).collect();
-    rows.sort_by(|a, b| (&a.device, b.calls, &a.problem).cmp(&(&b.device, a.calls, &b.problem)));
-    Report { tile_launches: ledger.tile_launches, rows }
+    let is_other = |row: &Row| row.reason == Some(Reason::NoTileKernel);
+    rows.sort_by(|a, b| {
+        (&a.device, is_other(a), b.calls, &a.problem).cmp(&(&b.device, is_other(b), a.calls, &b.problem))
+    });
+    let mut near_misses: Vec<NearMiss> = ledger.near_misses.values().cloned().collect();
+    near_misses.sort_by(|a, b| (b.bytes, &a.problem).cmp(&(a.bytes, &b.problem)));
+    let sees_burns_kernels = SEES_BURNS_KERNELS.load(Ordering::Relaxed);
+    Report { tile_launches: ledger.tile_launches, rows, near_misses, sees_burns_kernels }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -156,6 +206,8 @@ pub(crate) enum Subject {
     Planned(Signature),
     /// An operation that never reached planning, with its type and its operands' shapes.
     Unplanned(&'static str, &'static str, Vec<Vec<usize>>),
+    /// One of Burn's kernels that no rule claimed, with the type and the shape of its result.
+    Burns(Arc<str>, &'static str, Vec<usize>),
     Described(&'static str),
 }
 
@@ -166,6 +218,9 @@ impl Subject {
             Self::Unplanned(operation, dtype, shapes) => {
                 let rounded = |shape: &Vec<usize>| shape.iter().copied().map(round_up).collect();
                 Self::Unplanned(operation, dtype, shapes.iter().map(rounded).collect())
+            }
+            Self::Burns(name, dtype, shape) => {
+                Self::Burns(name.clone(), dtype, shape.iter().copied().map(round_up).collect())
             }
             Self::Described(_) => self.clone(),
         }
@@ -180,6 +235,7 @@ impl fmt::Display for Subject {
                 let shapes: Vec<String> = shapes.iter().map(|shape| format!("{shape:?}")).collect();
                 write!(f, "{operation} {dtype} {}", shapes.join(" @ "))
             }
+            Self::Burns(name, dtype, shape) => write!(f, "{name} {dtype} {shape:?}"),
             Self::Described(text) => text.fmt(f),
         }
     }
@@ -206,7 +262,11 @@ struct Tally {
 struct Ledger {
     tile_launches: u64,
     tallies: HashMap<Key, Tally>,
+    /// Scores whose sizes round up to one power of two share an entry, which bounds their number.
+    near_misses: HashMap<(Arc<str>, Reason, u64), NearMiss>,
 }
+
+static SEES_BURNS_KERNELS: AtomicBool = AtomicBool::new(false);
 
 static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(Mutex::default);
 
@@ -227,6 +287,23 @@ impl Ledger {
         let tally = self.tallies.entry(key).or_default();
         *tally =
             Tally { calls: tally.calls + 1, work: tally.work + work, rate, is_shared: is_shared || tally.is_shared };
+    }
+}
+
+/// Notes that from now on each of Burn's kernels is recorded, so that a count of them means something.
+pub(crate) fn sees_burns_kernels() {
+    SEES_BURNS_KERNELS.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn record_near_miss(device: &Arc<str>, dtype: DType, scores: &[usize], reason: Reason) {
+    let (bytes, mut ledger) = (scores.iter().fold(dtype.size() as u64, |all, it| all * *it as u64), locked(&LEDGER));
+    let new =
+        || NearMiss { device: device.to_string(), problem: String::new(), calls: 0, bytes: 0, reason: reason.clone() };
+    let miss =
+        ledger.near_misses.entry((device.clone(), reason.clone(), bytes.next_power_of_two())).or_insert_with(new);
+    miss.calls += 1;
+    if bytes > miss.bytes {
+        (miss.bytes, miss.problem) = (bytes, format!("attention {} {scores:?}", dtype.name()));
     }
 }
 

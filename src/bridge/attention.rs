@@ -1,5 +1,7 @@
 //! Attention over Burn's tensors.
 
+pub mod call;
+
 use std::sync::Arc;
 
 use burn::backend::DType;
@@ -8,15 +10,16 @@ use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
-use cubecl::ir::{ElemType, UIntKind};
+use cubecl::ir::ElemType;
 use cubecl::prelude::CubeElement;
 use cubecl::server::Handle;
 
-use super::{Reduce, dense_tensor, element};
+use super::{Reduce, dense_tensor, element, flag_type};
 use crate::kernels::attention::*;
+use crate::kernels::formula::rounded;
 use crate::kernels::reduce::Reducer;
 use crate::signature::Signature;
-use crate::tile::{Element, Executor, Plan, Refusal, Rows, Space};
+use crate::tile::{Axis, Element, Executor, Plan, Projection, Refusal, Rows, Space};
 use crate::tune::{Family, Rival, Tunable, Tuner};
 use crate::{Config, Determinism, Reason};
 
@@ -54,26 +57,36 @@ impl Extents {
 
 /// A tensor of rank 4. A mask is read as the unsigned integers that it is stored as.
 pub fn heads(tensor: &CubeTensor) -> Heads {
-    let stored = match (tensor.dtype, tensor.dtype.size()) {
-        (DType::Bool(_), 1) => ElemType::UInt(UIntKind::U8),
-        (DType::Bool(_), _) => ElemType::UInt(UIntKind::U32),
-        (other, _) => dtype_to_storage_type(other),
-    };
     let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
     Heads {
         buffer: tensor.handle.clone(),
-        stored,
+        stored: stored(tensor),
         strides: std::array::from_fn(|dim| strides[dim] * usize::from(shape[dim] != 1)),
     }
 }
 
+/// A tensor that the scores' formula reads from its element `start` on. Its axes are the batch, the key heads, the
+/// queries, the heads of a group, and the keys, which have to lie at equal distances.
+pub fn score_input(
+    tensor: &CubeTensor,
+    [batch, key_heads, queries, group, keys]: [&Axis; 5],
+    start: usize,
+) -> Option<ScoreInput> {
+    let joined = |outer: &Axis, inner: &Axis| Axis::new(outer.carriers().chain(inner.carriers()));
+    let cells = Projection {
+        start: start as isize,
+        ..Projection::new(joined(batch, key_heads), keys.clone(), joined(queries, group))
+    };
+    keys.stride().map(|_| (Heads { buffer: tensor.handle.clone(), stored: stored(tensor), strides: [0; 4] }, cells))
+}
+
+fn stored(tensor: &CubeTensor) -> ElemType {
+    flag_type(tensor.dtype).unwrap_or_else(|| dtype_to_storage_type(tensor.dtype))
+}
+
 /// The score that Burn's `mask_fill` leaves in a tensor of this type.
 pub fn rounded_fill(fill: f64, dtype: DType) -> f32 {
-    match dtype {
-        DType::F16 => half::f16::from_f64(fill).to_f32(),
-        DType::BF16 => half::bf16::from_f64(fill).to_f32(),
-        _ => fill as f32,
-    }
+    rounded(fill, element(dtype, dtype).unwrap_or(Element::F32))
 }
 
 /// An attention that tile kernels can serve.
@@ -96,6 +109,7 @@ impl<'a> Attending<'a> {
         let (like, [query, key, value]) = (inputs[0], inputs.map(heads));
         let element = element(like.dtype, like.dtype)?;
         extents.is_served()?;
+        scores.formula.iter().all(|it| it.suits(query.stored)).then_some(()).ok_or(Reason::MixedTypes)?;
         tuner.hardware.check_space(&extents.space(Pass::Forward), element)?;
         Ok(Self { tuner, like, problem: Attention { extents, element, query, key, value, scores }, stored: extents })
     }

@@ -7,12 +7,12 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
-use super::checked_element;
 use super::layout::broadcast_strides;
 use super::rows::{Axes, Task};
+use super::{checked_element, flag_type};
 use crate::Reason;
 use crate::kernels::dropout::Dropout;
-use crate::kernels::formula::{Access, Node, Port, Read, RowProgram};
+use crate::kernels::formula::{Access, Formula, Node, Port, Read, RowProgram};
 use crate::tile::{Axis, Combiner, Element, Projection, RowReduction, is_same_memory};
 use crate::tune::Tuner;
 
@@ -33,6 +33,8 @@ pub struct RowFormula {
     axes: Axes,
     /// Where the cells of a result for each term lie.
     layout: Projection,
+    /// Whether lines run along the terms, or across the rows.
+    along_k: bool,
     results: Vec<(Metadata, DType)>,
 }
 
@@ -47,7 +49,16 @@ impl RowFormula {
     pub fn over(shape: &[usize], strides: &[usize], is_reduced: impl Fn(usize) -> bool) -> Self {
         let mut axes = Axes::new(shape, (0..shape.len()).filter(|dim| is_reduced(*dim)));
         axes.reduced.sort_by_key(|&dim| Reverse(strides[dim]));
-        Self { program: RowProgram::default(), layout: axes.project(strides), axes, results: Vec::new() }
+        let layout = axes.project(strides);
+        let along_k = layout.runs_along_k() || axes.reduced == [shape.len() - 1];
+        Self { program: RowProgram::default(), layout, along_k, axes, results: Vec::new() }
+    }
+
+    /// For a caller that gives each tensor's axes itself. The kernel walks through memory as `layout` does.
+    pub fn along(formula: Formula, [free, k]: [Axis; 2]) -> Self {
+        let (axes, layout) = (Axes::tokens(&[free.extent(), k.extent()]), Projection::new(Axis::default(), free, k));
+        let program = RowProgram { formula, ..RowProgram::default() };
+        Self { program, along_k: layout.runs_along_k(), layout, axes, results: Vec::new() }
     }
 
     pub fn terms(&self) -> usize {
@@ -74,10 +85,12 @@ impl RowFormula {
 
     /// The same with an axis for the rows and one for the terms.
     pub fn read_along(&mut self, tensor: &CubeTensor, [free, k]: [Axis; 2], start: usize) -> usize {
-        let (port, inputs) = (Port { element: checked_element(tensor), free, k }, &mut self.program.inputs);
-        let is_bound = |it: &(Port, _)| it.0 == port && is_same_memory(&it.1, &tensor.handle);
-        let port = inputs.iter().position(is_bound).unwrap_or_else(|| {
-            inputs.push((port, tensor.handle.clone()));
+        let (flag, RowProgram { inputs, buffers, .. }) = (flag_type(tensor.dtype), &mut self.program);
+        let port = Port { element: flag.map_or_else(|| checked_element(tensor), |_| Element::F32), flag, free, k };
+        let is_bound = |(other, buffer): (&Port, &_)| *other == port && is_same_memory(buffer, &tensor.handle);
+        let port = inputs.iter().zip(&*buffers).position(is_bound).unwrap_or_else(|| {
+            inputs.push(port);
+            buffers.push(tensor.handle.clone());
             inputs.len() - 1
         });
         self.push(Read::Memory(Access { port, start }))
@@ -118,14 +131,15 @@ impl RowFormula {
         self.add_result((dense(shape), dtype), [Axis::new([(rows, 1)]), everywhere], parts)
     }
 
-    fn add_result(
+    /// Each of `parts` is where a node's cells start in the result, with that node.
+    pub fn add_result(
         &mut self,
         result @ (_, dtype): (Metadata, DType),
         [free, k]: [Axis; 2],
         parts: impl IntoIterator<Item = (usize, usize)>,
     ) -> Result<(), Reason> {
         let port = self.results.len();
-        self.program.outputs.push(Port { element: super::element(dtype, dtype)?, free, k });
+        self.program.outputs.push(Port { element: super::element(dtype, dtype)?, flag: None, free, k });
         self.program.writes.extend(parts.into_iter().map(|(start, node)| (Access { port, start }, node)));
         self.results.push(result);
         Ok(())
@@ -134,7 +148,7 @@ impl RowFormula {
     /// Whether the device can bind its tensors, and one kernel take their types.
     pub fn fits(&self, tuner: &Tuner) -> bool {
         let (program, element) = (&self.program, self.program.element());
-        let mut ports = program.inputs.iter().map(|it| &it.0).chain(&program.outputs);
+        let mut ports = program.inputs.iter().chain(&program.outputs);
         program.fits(tuner.hardware.max_bindings)
             && ports.all(|it| [Element::F32, element].contains(&it.element))
             && self.results.iter().all(|(metadata, dtype)| {
@@ -145,12 +159,12 @@ impl RowFormula {
 
     /// Its results, of which there is one at least, on the device of `like`.
     pub fn run(&self, tuner: &Tuner, name: &'static str, like: &CubeTensor) -> Result<Vec<CubeTensor>, Reason> {
-        let (program, layout) = (&self.program, self.layout.clone());
-        let along_k = layout.runs_along_k() || self.axes.reduced == [self.axes.shape.len() - 1];
+        let (program, layout, along_k) = (&self.program, self.layout.clone(), self.along_k);
         let combiner = program.reduced.as_ref().map_or(Combiner::Sums(0), |it| it.0);
         let mut reduction = RowReduction::new(combiner, program.element(), layout, along_k);
         let cells: Vec<usize> = self.results.iter().map(|it| it.0.num_elements()).collect();
-        let read = program.inputs.iter().map(|(port, buffer)| buffer.size_in_used() as usize / port.element.bytes());
+        let read =
+            program.inputs.iter().zip(&program.buffers).map(|(port, it)| it.size_in_used() as usize / port.bytes());
         reduction.index_range = read.chain(cells.iter().copied()).fold(reduction.index_range, usize::max);
         reduction.width = program.width(along_k, reduction.width);
 
@@ -160,7 +174,7 @@ impl RowFormula {
         };
         // The tuner compares plans by one result.
         let main = program.outputs.iter().rposition(Port::varies_along_k).unwrap_or(0);
-        let inputs = program.inputs.iter().map(|it| &it.1).chain(program.dropout.iter().map(|it| &it.seed));
+        let inputs = program.buffers.iter().chain(program.dropout.iter().map(|it| &it.seed));
         let task = task.with_result([1, cells[main]], program.outputs[main].element).with_inputs(inputs);
         let (_, buffers) = task.run(&|launch, result| {
             let allocate = |(nth, port): (usize, &Port)| {

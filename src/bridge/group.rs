@@ -20,8 +20,8 @@ pub struct Layers<'a> {
     tuner: &'a Tuner,
     tokens: &'a CubeTensor,
     weights: &'a [CubeTensor],
-    /// None, or one for each weight.
-    biases: Vec<Rows>,
+    /// The bias of each weight that has one.
+    biases: Vec<Option<Rows>>,
     /// What joins two layers, with its last node.
     gate: Option<(Formula, usize)>,
     group: Group,
@@ -33,7 +33,7 @@ impl<'a> Layers<'a> {
         tuner: &'a Tuner,
         tokens: &'a CubeTensor,
         weights: &'a [CubeTensor],
-        biases: &[CubeTensor],
+        biases: &[Option<CubeTensor>],
         gate: Option<(Formula, usize)>,
     ) -> Option<Self> {
         let (bytes, properties) = (element(tokens.dtype, tokens.dtype).ok()?.bytes(), tokens.client.properties());
@@ -50,14 +50,14 @@ impl<'a> Layers<'a> {
                 .then(|| layer_product(tuner, tokens, weight, false))
         };
         let members: Vec<_> = weights.iter().map(member).collect::<Option<_>>()?;
-        let suits = |(bias, member): (&CubeTensor, &Product)| {
+        let suits = |bias: &CubeTensor, member: &Product| {
             is_parameter(bias)
                 && [bias.meta.num_elements(), *bias.meta.shape().last().unwrap_or(&0)] == [member.space.n; 2]
         };
-        (biases.is_empty() || (biases.len() == weights.len() && biases.iter().zip(&members).all(suits)))
-            .then_some(())?;
+        biases.iter().zip(&members).all(|(bias, member)| bias.iter().all(|it| suits(it, member))).then_some(())?;
+        let biases: Vec<_> = biases.iter().map(|it| it.as_ref().map(bias_row)).collect();
         let bindings: usize = members.iter().map(|it| it.bindings(&tuner.hardware)).sum();
-        (bindings + sink_bindings(biases.len(), &gate) <= tuner.hardware.max_bindings).then_some(())?;
+        (bindings + sink_bindings(&biases, &gate) <= tuner.hardware.max_bindings).then_some(())?;
 
         let widest = members.iter().map(|it| it.space.n).max()?;
         let group = match gate {
@@ -74,7 +74,7 @@ impl<'a> Layers<'a> {
             }
         };
         tuner.hardware.check_space(&group.lead.space, Element::F32).ok()?;
-        Some(Self { tuner, tokens, weights, biases: biases.iter().map(bias_row).collect(), gate, group })
+        Some(Self { tuner, tokens, weights, biases, gate, group })
     }
 
     /// Each layer's result, or their joined one.
@@ -84,7 +84,7 @@ impl<'a> Layers<'a> {
             .iter()
             .chain([self.tokens])
             .map(|it| &it.handle)
-            .chain(self.biases.iter().map(|it| &it.buffer))
+            .chain(self.biases.iter().flatten().map(|it| &it.buffer))
             .collect();
         let buffer = compute(self.tuner, self, &inputs, None, |plan, result| self.run(self.tuner, plan, result))?;
         let (Space { batch, m, n: columns, .. }, bytes) = (self.group.lead.space, self.tokens.dtype.size());
@@ -107,8 +107,8 @@ impl<'a> Layers<'a> {
 }
 
 /// The result, the biases, and where a gate keeps its first layer's sums.
-fn sink_bindings<G>(biases: usize, gate: &Option<G>) -> usize {
-    1 + biases + gate.iter().len()
+fn sink_bindings<G>(biases: &[Option<Rows>], gate: &Option<G>) -> usize {
+    1 + biases.iter().flatten().count() + gate.iter().len()
 }
 
 impl Tunable for Layers<'_> {
@@ -130,23 +130,23 @@ impl Tunable for Layers<'_> {
 
     fn run(&self, executor: &Executor, plan: Plan, result: &Rows) -> Result<(), Refusal> {
         let launch = GroupLaunch { lead: ProductLaunch::new(executor, &self.group.lead, plan)?, group: &self.group };
-        if self.biases.is_empty() && self.gate.is_none() {
+        if self.biases.iter().all(Option::is_none) && self.gate.is_none() {
             return launch.store_rows(result, Destination::Replace);
         }
         let (Space { m, n, .. }, most) =
-            (self.group.lead.space, self.biases.iter().fold(launch.width(), |most, it| it.width(most)));
+            (self.group.lead.space, self.biases.iter().flatten().fold(launch.width(), |most, it| it.width(most)));
         let gate = self.gate.as_ref().map(|(formula, last)| {
             GateLaunch::new(executor.rows(m, n, Element::F32).argument(), formula.argument(*last))
         });
         launch.store(result.sink::<Joined>(
             most,
-            sink_bindings(self.biases.len(), &self.gate),
+            sink_bindings(&self.biases, &self.gate),
             &executor.hardware,
             |width| {
                 JoinedLaunch::new(
                     StoreLaunch::new(result.argument(), false),
-                    self.biases.iter().map(|it| Bias::argument(Some(it))).collect(),
-                    self.biases.iter().map(|it| it.columns / width).collect(),
+                    self.biases.iter().map(|it| Bias::argument(it.as_ref())).collect(),
+                    self.biases.iter().map(|it| it.as_ref().map_or(1, |it| it.columns / width)).collect(),
                     n / width,
                     m * n / width,
                     gate.into(),

@@ -73,3 +73,16 @@ pub fn activation_gradient(
         })?;
     Ok(dense_tensor(before, axes.shape, result, before.dtype))
 }
+
+/// The exact gradient of `gelu` on Burn's kernels, for a type that tile kernels lack.
+pub fn gelu_gradient_on_burn(input: &CubeTensor, upstream: &CubeTensor) -> CubeTensor {
+    use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+    use burn::backend::ops::FloatTensorOps;
+    type B = burn_cubecl::CubeBackend;
+    let scaled = B::float_mul_scalar(input.clone(), FRAC_1_SQRT_2.into());
+    let bell = B::float_exp(B::float_neg(B::float_mul(scaled.clone(), scaled.clone())));
+    let slope = B::float_mul_scalar(B::float_mul(scaled.clone(), bell), FRAC_2_SQRT_PI.into());
+    let twice = B::float_add_scalar(B::float_add(B::float_erf(scaled), slope), 1.0.into());
+    B::float_mul(B::float_mul_scalar(twice, 0.5.into()), upstream.clone())
+}

@@ -1,4 +1,4 @@
-//! Burn's tensors as the kernels' problems: what the two doors share.
+//! Turns Burn's tensors into kernel problems, for both the drop-in and the custom ops.
 
 pub mod attention;
 pub mod convolution;
@@ -26,6 +26,7 @@ use std::sync::Arc;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{BufferArg, Client};
 use cubecl::server::Handle;
 pub use matmul::{Choice, Matmul};
@@ -84,6 +85,11 @@ pub fn mixed_element(lhs: DType, rhs: DType) -> Result<Element, Reason> {
 /// The type of a tensor that is known to have one that tile kernels take.
 pub fn checked_element(tensor: &CubeTensor) -> Element {
     element(tensor.dtype, tensor.dtype).expect("callers check the type")
+}
+
+/// The unsigned type that a mask of this type is stored in, if it is a mask's.
+pub fn flag_type(dtype: DType) -> Option<ElemType> {
+    dtype.is_bool().then(|| ElemType::UInt(if dtype.size() == 1 { UIntKind::U8 } else { UIntKind::U32 }))
 }
 
 /// Reports an operation that never reached planning.

@@ -1,16 +1,21 @@
-//! The tensors of a running segment.
+//! The tensors of a running block.
 
 use burn::backend::{ExecutionError, TensorMetadata};
 use burn_cubecl::CubeBackend;
-use burn_cubecl::fusion::CubeFusionHandle;
+use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation};
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::ScalarId;
 use burn_ir::{BackendIr, OperationIr, ScalarIr, TensorError, TensorHandle, TensorId, TensorIr};
 use burn_std::{Shape, Slice};
 
-use super::segment::Context;
 use crate::tile::Refusal;
 use crate::tune::Attempt;
+
+/// The tensors and scalars that a block's operations name.
+pub type Context = burn_fusion::stream::Context<CubeFusionHandle>;
+
+/// Gives the operation at a position of the block, to run by itself on Burn's kernel.
+pub type Fallback<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
 
 /// A tensor, without taking it from the context.
 pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
@@ -19,7 +24,7 @@ pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
 }
 
-/// The same, unless it is storage-tiled.
+/// A tensor that is not storage-tiled, without taking it from the context.
 pub fn peek_strided(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     peek(context, relative).filter(|it| !it.meta.is_tiled())
 }
@@ -41,8 +46,8 @@ pub fn is_alone(context: &Context, relative: &TensorIr) -> bool {
     context.handles.get_handle_ref(&context.tensors[&relative.id].id).is_some_and(|it| it.handle.can_mut())
 }
 
-/// The one way in for a segment's results. Unless each has the shape and the type that Burn recorded, none is
-/// registered, and the segment has to run its operations as they were recorded.
+/// The one way in for a kernel's results. Unless each has the shape and the type that Burn recorded, none is
+/// registered, and the operations have to run as they were recorded.
 #[must_use]
 pub fn register<'a>(
     context: &mut Context,
@@ -71,6 +76,20 @@ pub fn conclude(context: &mut Context, operation: &OperationIr, outcome: Outcome
     };
     operation.outputs().for_each(|it| context.handles.set_error(context.tensors[&it.id].id, error.clone()));
     Some(())
+}
+
+/// If an input holds an error in place of values, it gives that error to every result, and tells so.
+pub fn passes_on_an_error(operations: &[OperationIr], context: &mut Context) -> bool {
+    let mut inputs = operations.iter().filter(|it| !matches!(it, OperationIr::Drop(_))).flat_map(OperationIr::inputs);
+    let error = |it: &TensorIr| context.handles.error(&context.tensors[&it.id].id).map(TensorError::propagated);
+    let Some(error) = context.handles.has_errors().then(|| inputs.find_map(error)).flatten() else { return false };
+    let results = operations.iter().flat_map(OperationIr::outputs);
+    results.for_each(|it| context.handles.set_error(context.tensors[&it.id].id, error.clone()));
+    true
+}
+
+pub fn free(context: &mut Context, relative: &TensorIr) {
+    context.handles.remove_handle(context.tensors[&relative.id].id);
 }
 
 /// Gives a tensor other memory that holds the same values.
@@ -113,7 +132,7 @@ pub fn guarded(
     let (inputs, outputs) =
         (operations.iter().flat_map(OperationIr::inputs), || operations.iter().flat_map(OperationIr::outputs));
     let inputs: Vec<_> = held(context, inputs).map(|(id, it)| (id, it.clone())).collect();
-    // Views, and whatever else ran before the launch.
+    // These results came of operations that ran before the launch.
     let made: Vec<TensorId> = held(context, outputs()).map(|(id, _)| id).collect();
     attempt.reads(inputs.iter().map(|(_, it)| &it.handle));
     let outcome = launch(context).and_then(|()| attempt.wrote(held(context, outputs()).map(|(_, it)| &it.handle)));

@@ -1,30 +1,20 @@
-//! The drop-in door: fusers that take over Burn's own operations.
+//! The drop-in. It reads Burn's queue into a `graph`, where `rules` claim the nodes that tile kernels run. The `schedule`
+//! orders those claims, and hands the rest to Burn through the `guards`.
 
-mod appending;
-mod attention;
-mod bids;
-mod builtin;
-mod chains;
+mod capture;
+mod cells;
 mod context;
-mod convolution;
-mod epilogue;
-mod graphs;
-mod mends;
-mod parts;
-mod patterns;
-mod product;
-mod reduction;
-mod replay;
-mod scatter;
-mod search;
-mod segment;
-mod single;
-mod sink;
+mod graph;
+mod guards;
+mod lowering;
+mod matching;
+mod pattern;
+mod queue;
+mod rules;
+mod schedule;
 mod streams;
 mod trace;
-mod unfused;
 mod variances;
-mod views;
 mod watch;
 
 use std::sync::Mutex;
@@ -32,7 +22,7 @@ use std::sync::Mutex;
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
 
 #[cfg(test)]
-pub use self::epilogue::sample::with_bias_and_exp;
+pub use self::trace::sample::with_bias_and_exp;
 use crate::lock::locked;
 use crate::{Config, Error, Mode};
 
@@ -60,8 +50,8 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
         remove("").map_err(refused)?;
         if config.mode != Mode::Off {
-            register(search::Provider).map_err(refused)?;
-            // The search runs these itself.
+            register(queue::Provider).map_err(refused)?;
+            // The schedule runs Burn's own fusers itself.
             BUILTIN_NAMES.into_iter().try_for_each(remove).map_err(refused)?;
             // Burn would otherwise copy a tensor's data from the device only when that is first looked at, by when the tensor
             // may have been overwritten in place. This switch has no other effect.

@@ -8,13 +8,14 @@ use std::cell::RefCell;
 
 use burn_cubecl::CubeDevice;
 use burn_fusion::stream::StreamId;
+use burn_ir::BaseOperationIr::SliceAssign;
 use burn_ir::{OperationIr, TensorIr, TensorStatus};
 use cubecl::RuntimeId;
 use cubecl::client::Client;
 use cubecl::future::block_on;
 
-use super::appending;
-use super::segment::Context;
+use super::context::Context;
+use super::graph::as_append;
 
 /// Past this many, the oldest is settled, since its thread may have ended.
 const MAX_UNSETTLED: usize = 256;
@@ -58,7 +59,9 @@ pub fn serve(device: &CubeDevice) {
 pub fn in_order(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
     let mut may_overwrite_another = false;
     with(|streams| {
-        let appends = appending::len(operations).is_some();
+        // A write into a cache may be in place though the cache is read again or dropped only afterwards.
+        let appends = matches!(operations, [it] if as_append(it).is_some())
+            || matches!(operations, [OperationIr::BaseFloat(SliceAssign(_)), _]);
         for input in inputs(operations) {
             let Some(handle) = context.handles.get_handle_ref(&context.tensors[&input.id].id) else { continue };
             let (owner, overwrites) =

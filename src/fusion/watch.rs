@@ -1,28 +1,31 @@
-//! Reports the operations that run on Burn's kernels without having reached the tuner, so that the report misses none.
+//! Tells the report of each of Burn's kernels that runs, so that the report misses none.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
-use burn_ir::{FloatOperationIr, IntOperationIr, ModuleOperationIr, OperationIr, TensorIr};
+use burn_ir::{ModuleOperationIr, OperationIr};
 
-use super::convolution::Convolution;
-use super::reduction::Reduction;
-use super::segment::Context;
+use super::context::{Context, shape};
+use super::graph::is_product;
 use super::streams;
 use crate::Reason;
-use crate::bridge::{element, record_unplanned};
+use crate::report::{self, Route, Subject};
 use crate::tune::Tuner;
 
+/// A fused kernel is named for this many of its different operations.
+const MOST_NAMES: usize = 4;
+
 thread_local! {
-    /// Those of the block that this thread is running, unless the block is one of the search's.
-    static UNCLAIMED: RefCell<Option<Vec<OnBurn>>> = const { RefCell::new(None) };
+    /// Whether this thread is running a block that is not one of the drop-in's.
+    static IS_UNCLAIMED: Cell<bool> = const { Cell::new(false) };
     /// Each device fuses on a thread of its own. The blocks of a remote one are for its server to report.
     static DEVICE: OnceCell<Arc<Tuner>> = const { OnceCell::new() };
 }
 
 /// Watches for the rest of the process.
 pub fn start() {
+    report::sees_burns_kernels();
     std::mem::forget(FusionObservation::new(Arc::new(Watch)));
 }
 
@@ -33,14 +36,38 @@ pub fn serve(tuner: Arc<Tuner>) {
 
 /// Notes that the running block reports its operations itself.
 pub fn claim() {
-    UNCLAIMED.take();
+    IS_UNCLAIMED.set(false);
 }
 
-pub fn report_on_burn(operations: &[OperationIr], context: &Context) {
-    for mut on_burn in operations.iter().filter_map(|it| OnBurn::of(it, operations.len() > 1)) {
-        on_burn.operands.iter_mut().for_each(|it| *it = context.tensors[&it.id].clone());
-        on_burn.report();
+/// What the report calls the kernel of these operations, such as `mul-scalar+exp`.
+pub fn name(operations: &[OperationIr]) -> Arc<str> {
+    let mut names: Vec<String> = Vec::new();
+    for operation in operations.iter().filter(|it| !matches!(it, OperationIr::Drop(_))) {
+        // The debug form begins like `NumericFloat(F32, MulScalar(ScalarOpIr {`.
+        let text = format!("{operation:?}");
+        let variant = text.split('{').next().and_then(|it| it.rsplit('(').nth(1)?.rsplit(' ').next()).unwrap_or("");
+        let words =
+            variant.chars().flat_map(|it| it.is_uppercase().then_some('-').into_iter().chain(it.to_lowercase()));
+        let name = if let OperationIr::Custom(it) = operation { it.id.clone() } else { words.skip(1).collect() };
+        names.extend((!names.contains(&name)).then_some(name));
     }
+    if names.len() > MOST_NAMES {
+        names.splice(MOST_NAMES.., ["more".into()]);
+    }
+    names.join("+").into()
+}
+
+/// Reports one launch of the kernel of these operations, by the last of their results.
+pub fn report(tuner: &Tuner, name: &Arc<str>, operations: &[OperationIr], context: &Context) {
+    use ModuleOperationIr::{DeformableConv2d, DeformableConv2dBackward};
+    let Some(result) = operations.iter().flat_map(OperationIr::outputs).last() else { return };
+    let reason = match operations {
+        [first, ..] if is_product(first) && !result.dtype.is_float() => Reason::Integers,
+        [OperationIr::Module(DeformableConv2d(_) | DeformableConv2dBackward(_))] => Reason::OtherConvolution,
+        _ => Reason::NoTileKernel,
+    };
+    let subject = Subject::Burns(name.clone(), result.dtype.name(), shape(context, result).to_vec());
+    report::record(&tuner.name, subject, Route::Burn(reason));
 }
 
 struct Watch;
@@ -51,55 +78,14 @@ impl FusionObserver for Watch {
     fn block_starts(&self, block: BlockOperations<'_>) {
         if DEVICE.with(|device| device.get().is_some()) {
             streams::before_block(block.iter());
-            UNCLAIMED.set(Some(block.iter().filter_map(|it| OnBurn::of(it, false)).collect()));
+            IS_UNCLAIMED.set(true);
         }
     }
 
     fn block_ran(&self) {
-        if let Some(unclaimed) = UNCLAIMED.take() {
-            unclaimed.iter().for_each(OnBurn::report);
+        if let Some(tuner) = IS_UNCLAIMED.take().then(|| DEVICE.with(|it| it.get().cloned())).flatten() {
+            report::record(&tuner.name, Subject::Described("other operations"), Route::Burn(Reason::PassedOver));
             streams::after_unseen_block();
         }
-    }
-}
-
-/// A product, reduction, convolution or attention that Burn runs.
-struct OnBurn {
-    operation: &'static str,
-    operands: Vec<TensorIr>,
-    reason: Reason,
-}
-
-impl OnBurn {
-    fn of(operation: &OperationIr, is_fused: bool) -> Option<Self> {
-        use ModuleOperationIr::*;
-        let (name, reason, operands) = match operation {
-            OperationIr::Float(_, FloatOperationIr::Matmul(it)) | OperationIr::Int(IntOperationIr::Matmul(it)) => {
-                ("matmul", element(it.lhs.dtype, it.rhs.dtype).err().unwrap_or(Reason::PassedOver), 2)
-            }
-            OperationIr::Module(module) => match (Convolution::of(operation), module) {
-                (Some(Convolution::Windowed { part, .. }), _) => (part.name(), Reason::PassedOver, 2),
-                (Some(Convolution::BiasGradient(_)), _) => ("sum", Reason::PassedOver, 2),
-                (None, Attention(_)) => ("attention", Reason::PassedOver, 2),
-                (None, DeformableConv2d(_) | DeformableConv2dBackward(_)) => {
-                    ("deform-conv", Reason::OtherConvolution, 2)
-                }
-                _ => return None,
-            },
-            other => {
-                let reason = if is_fused { Reason::LongerChain } else { Reason::PassedOver };
-                (Reduction::of(other)?.reducer.name(), reason, 1)
-            }
-        };
-        Some(Self { operation: name, operands: operation.inputs().take(operands).cloned().collect(), reason })
-    }
-
-    fn report(&self) {
-        let shapes: Vec<&[usize]> = self.operands.iter().map(|it| &it.shape[..]).collect();
-        DEVICE.with(|device| {
-            if let Some(tuner) = device.get() {
-                record_unplanned(&tuner.name, self.operation, self.operands[0].dtype, &shapes, self.reason.clone());
-            }
-        });
     }
 }

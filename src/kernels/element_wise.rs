@@ -57,7 +57,7 @@ fn apply_to_each<E: Float, F: Float>(
 }
 
 #[cube]
-fn value<F: Float>(x: F, y: F, #[comptime] function: Function) -> F {
+pub fn value<F: Float>(x: F, y: F, #[comptime] function: Function) -> F {
     let (zero, one) = (F::new(0.0f32), F::new(1.0f32));
     // From here on, 1 is lost beside a square even in f64.
     let is_large = x.abs() > F::new(1e9f32);

@@ -15,7 +15,7 @@ use super::dropout;
 use super::offsets::{check_offsets, pieces};
 use crate::bridge::attention::{Attending, Mismatch, extents, heads, rounded_fill};
 use crate::bridge::layout::dense;
-use crate::kernels::attention::{Extents, Pass, Scores};
+use crate::kernels::attention::{Extents, Pass, ScoreFormula, Scores};
 use crate::tune::Tuner;
 use crate::{Error, Reason};
 
@@ -192,9 +192,7 @@ impl Attend {
         let masks = self.fills.iter().zip(&mut rest).map(|(fill, mask)| (heads(mask), f32::from_bits(*fill))).collect();
         let scores = Scores {
             scale: self.scale(extents.key_size) as f32,
-            softcap: self.options.softcap.map(|it| it as f32),
-            bias,
-            masks,
+            formula: ScoreFormula::usual(&extents, self.options.softcap.map(|it| it as f32), bias, masks),
             is_causal: self.options.is_causal,
             spans: self.has_spans.then(|| rest.next()).flatten().map(|it| dense(it.clone()).handle),
             offsets: None,

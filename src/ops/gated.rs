@@ -105,8 +105,9 @@ impl Op for Gated {
         let gate = formula.unary(Unary::Activate(self.activation), gate);
         let (last, layers) = (formula.binary(Binary::Mul, gate, up), self.layers(&inputs));
         let nth = |nth: usize| layers.iter().filter_map(|it| it.1.get(nth).cloned()).collect::<Vec<_>>();
+        let biases: Vec<_> = nth(2).into_iter().map(Some).collect();
         if let Some(Ok(joined)) =
-            Layers::new(tuner, &inputs[0], &nth(1), &nth(2), Some((formula, last))).map(|it| it.compute())
+            Layers::new(tuner, &inputs[0], &nth(1), &biases, Some((formula, last))).map(|it| it.compute())
         {
             return Ok(joined);
         }

@@ -60,7 +60,8 @@ impl Op for Projections {
     }
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
-        match Layers::new(tuner, &inputs[0], &inputs[1..4], &inputs[4..], None).map(|it| it.compute()) {
+        let biases: Vec<_> = inputs[4..].iter().cloned().map(Some).collect();
+        match Layers::new(tuner, &inputs[0], &inputs[1..4], &biases, None).map(|it| it.compute()) {
             Some(Ok(results)) => Ok(results),
             _ => layers(&inputs).map(|own| Ok(PLAIN.forward(tuner, own, false)?.remove(0))).collect(),
         }

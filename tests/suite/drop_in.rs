@@ -132,6 +132,33 @@ fn off_is_stock_burn() {
 }
 
 #[test]
+fn the_report_has_a_row_for_each_of_burns_kernels() {
+    installed(FORCED, || {
+        let x = Host::integers([4, 6], 1).upload();
+        let (_kept, kernels) = launches(|| {
+            let view = x.clone().transpose().unsqueeze::<3>();
+            let product = x.clone().matmul(x.clone().transpose()).flip([0]);
+            (view, (product * 2.0).exp().cumsum(1), x.clone().transpose().reshape([24]))
+        });
+        let report = burn_tile::report();
+        let rows: Vec<_> = report.rows().iter().map(|it| (&it.problem[..], it.calls, it.reason.is_some())).collect();
+        let on_burn = ["cum-sum f32 [4, 4]", "flip f32 [4, 4]", "mul-scalar+exp f32 [4, 4]", "reshape f32 [24]"];
+        assert_eq!(rows[1..], on_burn.map(|it| (it, 1, true)), "{report}");
+        assert_eq!(kernels.iter().filter(|it| !it.contains("burn_tile")).count(), 4, "{kernels:?}");
+        assert!(report.to_string().starts_with("burn-tile: 1 calls on tile kernels, 4 on Burn's"), "{report}");
+    });
+}
+
+#[test]
+fn the_report_counts_burns_kernels_only_if_it_sees_them() {
+    crate::process::isolated(FORCED, || {
+        let x = Host::integers([2, 2], 1);
+        x.matmul(&x).assert_is(burn_tile::ops::matmul(x.upload(), x.upload()).flip([0]).flip([0]));
+        assert!(burn_tile::report().to_string().starts_with("burn-tile: 1 calls on tile kernels\n"));
+    });
+}
+
+#[test]
 fn the_report_serialises() {
     installed(FORCED, || {
         let x = Host::integers([2, 2], 1);

@@ -43,7 +43,8 @@ def page(tab: Tab) -> str:
     plugin, stock, report = outcome["plugin"], outcome["stock"], tab.text("report")
     require(plugin["losses"][-1] < plugin["losses"][0] - 2, f"the loss did not fall: {plugin['losses']}")
     require(all(abs(a - b) < 1e-2 for a, b in zip(plugin["losses"], stock["losses"])), f"the losses differ: {outcome}")
-    require(" 0 on Burn's" in report and "fma" in report, f"Burn's kernels ran:\n{report}")
+    declined = [line for line in report.splitlines() if "Burn's kernel" in line and "no tile kernel takes it" not in line]
+    require(not declined and "fma" in report, f"Burn's kernels ran in place of tile kernels:\n{report}")
     require(tab.page.text_content("#sample") and tab.page.get_attribute("#plugin-curve", "points"), "a part is empty")
     label, *shown = tab.cells("loss")
     are_of_step = all(abs(float(cell) - side["losses"][7]) < 1e-3 for cell, side in zip(shown, (plugin, stock)))

@@ -14,7 +14,7 @@ use burn_cubecl_fusion::optim::elemwise::ElemwiseRunner;
 use burn_ir::{TensorId, TensorIr};
 use cubecl::prelude::*;
 
-use crate::fusion::segment::Context;
+use crate::fusion::context::Context;
 use crate::tile::Refusal;
 
 /// A trace's arguments, and the index type that reaches them.

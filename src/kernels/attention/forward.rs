@@ -169,7 +169,7 @@ impl<E: Engine> Tile<E> {
         let (mut engine, cells, rows) = (E::new(chain), Cells::of_unit(chain), comptime![chain.rows()]);
         let values = context.queries.inner.held(&cells, &span.of_queries(), job.m, size);
         let held = E::left(&mut engine, &values, comptime![chain.features(size)]);
-        let mut queries = Sequence::new();
+        let mut queries = Sequence::<Query>::new();
         let mut greatest = Array::<f32>::new(rows);
         let mut totals = zeros(rows);
         #[unroll]
@@ -178,8 +178,9 @@ impl<E: Engine> Tile<E> {
             // Finite, so that a stretch of hidden keys is never shifted by -inf into NaN.
             greatest[i] = f32::MIN;
             if comptime![context.is_quiet] {
-                greatest[i] = 0.0f32;
-                totals[i] = f32::cast_from(job.part + cells.column == 0);
+                let sink = context.scoring.inner.sink(queries.index(i));
+                greatest[i] = select(sink > f32::MIN, sink, f32::MIN);
+                totals[i] = select(job.part + cells.column == 0, (sink - greatest[i]).exp(), 0.0f32);
             }
         }
         let sums = zeros(comptime![rows * chain.features(blueprint.value_size)]);

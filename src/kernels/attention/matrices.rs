@@ -1,4 +1,4 @@
-//! The operands that units read for themselves: the rows that a cube holds, a bias, and masks.
+//! The operands that units read for themselves: the rows that a cube holds, and the inputs of the scores' formula.
 
 use cubecl::prelude::*;
 

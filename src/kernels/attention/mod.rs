@@ -7,6 +7,7 @@
 mod append;
 mod backward;
 mod cost;
+mod extents;
 mod family;
 mod forward;
 mod launch;
@@ -16,6 +17,7 @@ mod padding;
 mod plans;
 mod problem;
 mod results;
+mod score_formula;
 mod scoring;
 mod self_check;
 mod sequences;
@@ -23,6 +25,8 @@ mod sequences;
 mod tests;
 
 pub use append::append;
+pub use extents::*;
 pub use family::AttentionFamily;
 pub use launch::{AttentionLaunch, BiasGradient, Upstream};
 pub use problem::*;
+pub use score_formula::{Roots, ScoreFormula, ScoreInput};

@@ -3,30 +3,61 @@
 use cubecl::prelude::*;
 
 use super::matrices::{Matrices, Plain, matrices};
+use super::score_formula::{Padding, ScoreInput};
 use super::sequences::{Sequences, Window};
-use super::{Attention, Heads};
+use super::{Attention, Roots};
 use crate::kernels::dropout::DropoutMask;
+use crate::kernels::formula::{Evaluator, Flag};
 use crate::tile::{Arena, Axis, AxisMap, Optional, Single, WordInput, scaled_exp};
 
-define_scalar!(pub Flag);
+define_scalar!(pub OtherFloat);
 
+type Value = Vector<f32, Single>;
+
+/// One of the formula's inputs, as whichever of these has its type.
 #[derive(CubeType, CubeLaunch)]
-pub struct Mask {
-    flags: Matrices<Flag, Single>,
-    fill: f32,
+pub struct Term {
+    plain: Optional<Matrices<Plain, Single>>,
+    other: Optional<Matrices<OtherFloat, Single>>,
+    flags: Optional<Matrices<Flag, Single>>,
+    start: usize,
+}
+
+#[cube]
+impl Term {
+    fn row_start(&self, batch: usize, row: usize) -> usize {
+        self.start
+            + if comptime![self.plain.is_some] {
+                self.plain.value.as_ref().unwrap().row_start(batch, row)
+            } else if comptime![self.other.is_some] {
+                self.other.value.as_ref().unwrap().row_start(batch, row)
+            } else {
+                self.flags.value.as_ref().unwrap().row_start(batch, row)
+            }
+    }
+
+    fn at(&self, row_start: usize, key: usize) -> f32 {
+        if comptime![self.plain.is_some] {
+            f32::cast_from(self.plain.value.as_ref().unwrap().line(row_start, key).extract(0usize))
+        } else if comptime![self.other.is_some] {
+            f32::cast_from(self.other.value.as_ref().unwrap().line(row_start, key).extract(0usize))
+        } else {
+            let flag = self.flags.value.as_ref().unwrap().line(row_start, key).extract(0usize);
+            select(flag == Flag::from_int(0), 0.0f32, 1.0f32)
+        }
+    }
 }
 
 /// [`Scores`](super::Scores) on the device.
 #[derive(CubeType, CubeLaunch)]
 pub struct Scoring {
     pub scale: f32,
-    softcap: Optional<f32>,
-    bias: Optional<Matrices<Plain, Single>>,
-    masks: Sequence<Mask>,
+    formula: Optional<Evaluator>,
+    terms: Sequence<Term>,
     spans: Optional<WordInput>,
     sequences: Sequences,
     dropout: Optional<DropoutMask>,
-    /// No score that a mask hides is greater.
+    /// No score that the padding mask hides is greater.
     pub highest_fill: f32,
     /// From a row to its query's position.
     positions: AxisMap,
@@ -37,7 +68,9 @@ pub struct Scoring {
     #[cube(comptime)]
     pub is_causal: bool,
     #[cube(comptime)]
-    pub padding_mask: Option<usize>,
+    pub padding_mask: Option<Padding>,
+    #[cube(comptime)]
+    pub roots: Roots,
     #[cube(comptime)]
     scales_late: bool,
     #[cube(comptime)]
@@ -47,31 +80,32 @@ pub struct Scoring {
 impl Attention {
     pub(super) fn scoring(&self, arena: &Arena, inline_ptx: bool) -> ScoringLaunch {
         let (scores, extents) = (&self.scores, &self.extents);
-        let by_score = |tensor: &Heads| extents.by_query(tensor.strides, extents.keys);
+        let (formula, padding) = (scores.formula.as_ref(), scores.formula.as_ref().and_then(|it| it.padding()));
+        let term = |(tensor, cells): &ScoreInput| {
+            let (input, is_plain) = ((tensor, cells.clone()), tensor.stored == self.query.stored);
+            TermLaunch::new(
+                is_plain.then(|| matrices(&input, 1, arena)).into(),
+                (!is_plain && tensor.stored.is_float()).then(|| matrices(&input, 1, arena)).into(),
+                (!tensor.stored.is_float()).then(|| matrices(&input, 1, arena)).into(),
+                cells.start as usize,
+            )
+        };
         ScoringLaunch::new(
             scores.scale,
-            scores.softcap.into(),
-            scores.bias.as_ref().map(|bias| matrices(&(bias, by_score(bias)), 1, arena)).into(),
-            scores
-                .masks
-                .iter()
-                .map(|(mask, fill)| MaskLaunch::new(matrices(&(mask, by_score(mask)), 1, arena), *fill))
-                .collect(),
+            formula.map(|it| it.formula.argument(it.roots.last())).into(),
+            formula.iter().flat_map(|it| &it.inputs).map(term).collect(),
             scores.spans.as_ref().map(|it| arena.words(it)).into(),
             self.sequences(arena),
             scores.dropout.as_ref().map(|it| it.argument(arena)).into(),
-            scores
-                .masks
-                .iter()
-                .map(|it| if it.1.is_nan() { f32::INFINITY } else { it.1 })
-                .fold(f32::NEG_INFINITY, f32::max),
+            padding.map_or(f32::NEG_INFINITY, |it| it.1),
             Axis::new([(extents.queries, 1), (extents.group, 0)]).argument(),
             extents.group,
             extents.queries,
             extents.keys,
             extents.key_heads,
             scores.is_causal,
-            scores.padding_mask(extents),
+            padding.map(|it| it.0),
+            formula.map(|it| it.roots).unwrap_or_default(),
             scores.scales_late(),
             inline_ptx,
         )
@@ -103,8 +137,8 @@ impl Span {
 pub struct Query {
     /// It sees no key from here on.
     pub end: usize,
-    bias: usize,
-    masks: Sequence<usize>,
+    /// Where the row starts in each of the formula's inputs.
+    starts: Sequence<usize>,
     salt: u32,
 }
 
@@ -145,8 +179,9 @@ impl Scoring {
 
     /// Whether the padding mask shows a key.
     pub fn shows(&self, batch: usize, key: usize) -> bool {
-        let flags = &self.masks.index(comptime![self.padding_mask.unwrap()]).flags;
-        flags.line(flags.row_start(batch, 0usize), key).extract(0usize) == Flag::from_int(0)
+        let padding = comptime![self.padding_mask.unwrap()];
+        let mask = self.terms.index(comptime![padding.input]);
+        mask.at(mask.row_start(batch, 0usize), key) == comptime![f32::from(!padding.hides)]
     }
 
     /// How many keys a row sees. One past the last row repeats it.
@@ -170,22 +205,39 @@ impl Scoring {
     }
 
     pub fn query(&self, span: &Span, row: usize) -> Query {
-        let mut masks = Sequence::new();
+        let mut starts = Sequence::new();
         #[unroll]
-        for nth in 0..self.masks.len() {
-            masks.push(self.masks.index(nth).flags.row_start(span.batch, row));
-        }
-        let mut bias = 0usize;
-        #[comptime]
-        if let ComptimeOption::Some(matrices) = &self.bias.value {
-            bias = matrices.row_start(span.batch, row);
+        for nth in 0..self.terms.len() {
+            starts.push(self.terms.index(nth).row_start(span.batch, row));
         }
         let mut salt = 0u32;
         #[comptime]
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
             salt = dropout.salt(span.batch * self.rows() + row);
         }
-        Query { end: select(row < span.rows, self.keys_seen(span, row), 0usize), bias, masks, salt }
+        Query { end: select(row < span.rows, self.keys_seen(span, row), 0usize), starts, salt }
+    }
+
+    /// The value of every node of the formula, which there has to be.
+    fn nodes(&self, scaled: f32, query: &Query, key: usize) -> Sequence<Value> {
+        let mut reads = Sequence::<Value>::new();
+        #[unroll]
+        for nth in 0..self.terms.len() {
+            reads.push(Value::new(self.terms.index(nth).at(query.starts[nth], key)));
+        }
+        let mut totals = Sequence::<Value>::new();
+        totals.push(Value::new(scaled));
+        self.formula.value.as_ref().unwrap().values::<Single>(&reads, &totals)
+    }
+
+    /// The further score of a row, which is 0 unless the formula has a sink.
+    pub fn sink(&self, query: &Query) -> f32 {
+        if comptime![self.roots.sink.is_some()] {
+            let nodes = self.nodes(0.0f32, query, 0usize);
+            nodes[comptime![self.roots.sink.unwrap()]].extract(0usize)
+        } else {
+            0.0f32.runtime()
+        }
     }
 
     /// Unless the key `may_be_hidden`, the query is known to see it.
@@ -195,22 +247,15 @@ impl Scoring {
         let mut slope = 1.0f32;
         let mut is_live = true;
         let mut kept = 1.0f32;
-        #[comptime]
-        if let ComptimeOption::Some(cap) = &self.softcap.value {
-            let bounded = bounded_tanh(value / *cap);
-            value = bounded * *cap;
-            slope = 1.0f32 - bounded * bounded;
-        }
-        #[comptime]
-        if let ComptimeOption::Some(bias) = &self.bias.value {
-            value += f32::cast_from(bias.line(query.bias, column).extract(0usize));
-        }
-        #[unroll]
-        for nth in 0..self.masks.len() {
-            let mask = self.masks.index(nth);
-            let is_shown = mask.flags.line(query.masks[nth], column).extract(0usize) == Flag::from_int(0);
-            value = select(is_shown, value, mask.fill);
-            is_live &= is_shown;
+        if comptime![self.formula.is_some] {
+            let (nodes, roots) = (self.nodes(value, query, column), comptime![self.roots]);
+            value = nodes[comptime![roots.score]].extract(0usize);
+            if comptime![roots.slope.is_some()] {
+                slope = nodes[comptime![roots.slope.unwrap()]].extract(0usize);
+            }
+            if comptime![roots.is_filled.is_some()] {
+                is_live = nodes[comptime![roots.is_filled.unwrap()]].extract(0usize) == 0.0f32;
+            }
         }
         if may_be_hidden {
             // WGSL has no literal for infinity.
@@ -228,10 +273,4 @@ impl Scoring {
     pub fn weight(&self, gap: f32) -> f32 {
         scaled_exp(gap, if comptime![self.scales_late] { self.scale } else { 1.0f32.runtime() }, self.inline_ptx)
     }
-}
-
-/// Some drivers work `tanh` out from an exponential, which overflows to NaN where the result has long been 1.
-#[cube]
-fn bounded_tanh(value: f32) -> f32 {
-    select(value.abs() > 10.0f32, select(value > 0.0f32, 1.0f32, -1.0f32), value.tanh())
 }

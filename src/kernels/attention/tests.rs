@@ -70,6 +70,7 @@ struct Sample {
     problem: Attention,
     /// The queries, keys, values and upstream gradient.
     tensors: [Tensor; 4],
+    softcap: Option<f32>,
     bias: Option<Tensor>,
     /// For each query and key.
     hidden: Vec<bool>,
@@ -99,18 +100,25 @@ impl Sample {
             let buffer = words(hidden.iter().copied().map(u32::from).collect());
             (Heads { buffer, stored: ElemType::UInt(UIntKind::U32), strides: [0, 0, keys, 1] }, f32::NEG_INFINITY)
         });
+        let (scale, softcap) = (random.choice([0.5, 1.0, -0.5]).unwrap(), (random.usize(..4) == 0).then_some(1.5));
+        let bias_cells = bias.as_ref().map(|it| it.heads.clone());
         let scores = Scores {
-            scale: random.choice([0.5, 1.0, -0.5]).unwrap(),
-            softcap: (random.usize(..4) == 0).then_some(1.5),
-            bias: bias.as_ref().map(|it| it.heads.clone()),
-            masks: mask.into_iter().collect(),
+            scale,
+            formula: ScoreFormula::usual(&extents, softcap, bias_cells, mask.into_iter().collect()),
             is_causal: random.bool(),
             spans: (!lengths.is_empty()).then(|| words(lengths.iter().flat_map(|it| [*it as u32; 2]).collect())),
             is_quiet: random.usize(..4) == 0,
             ..Scores::default()
         };
         let [query, key, value] = [0, 1, 2].map(|nth| tensors[nth].heads.clone());
-        Self { problem: Attention { extents, element, query, key, value, scores }, tensors, bias, hidden, lengths }
+        Self {
+            problem: Attention { extents, element, query, key, value, scores },
+            tensors,
+            softcap,
+            bias,
+            hidden,
+            lengths,
+        }
     }
 
     /// The output, and the gradients of the queries, keys, values and scores, in row-major order.
@@ -128,7 +136,7 @@ impl Sample {
             let at = |nth: usize| [batch, head / group, nth];
             let weight_and_slope = |nth: usize| {
                 let scaled = scale * key.dot(at(nth), &query.doubles(own));
-                let cap = scores.softcap.map(f64::from);
+                let cap = self.softcap.map(f64::from);
                 let (capped, slope) =
                     cap.map_or((scaled, 1.0), |cap| (cap * (scaled / cap).tanh(), (scaled / cap).cosh().powi(-2)));
                 let bias = self.bias.as_ref().map_or(0.0, |it| it.doubles(own)[nth]);

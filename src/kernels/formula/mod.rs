@@ -1,44 +1,19 @@
-//! Element-wise arithmetic as data, which a row reduction or a product's sink compiles in.
+//! Element-wise arithmetic as data, which a row reduction, a product's sink or attention compiles in.
 
+mod functions;
+mod outcomes;
 mod ports;
 mod rows;
 
 use std::sync::Arc;
 
 use cubecl::prelude::*;
-pub use ports::{Access, Port};
+pub use functions::{Binary, Unary};
+pub use outcomes::rounded;
+pub use ports::{Access, Flag, Port};
 pub use rows::{Read, RowProgram};
 
-use super::activation::{Activation, activate, activation_backward};
-use crate::tile::{Element, rounded};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Unary {
-    Neg,
-    Abs,
-    Exp,
-    Log,
-    Sqrt,
-    Recip,
-    Erf,
-    Activate(Activation),
-    /// To what a tensor of this type would hold.
-    Round(Element),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Pow,
-    Max,
-    /// Zero where the second value is nonzero, and elsewhere the first. A product with a mask would keep a NaN.
-    ZeroWhere,
-    /// From an activation's input and its result's gradient, its input's gradient.
-    ActivationBackward(Activation),
-}
+use self::functions::{binary, chosen, unary};
 
 /// A value in f32. It refers to earlier nodes by position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +25,8 @@ pub enum Node {
     Scalar(usize),
     Unary(Unary, usize),
     Binary(Binary, usize, usize),
+    /// The second node where the first is true, and elsewhere the third.
+    Select(usize, usize, usize),
 }
 
 /// The nodes are compiled in, and the scalars are not.
@@ -66,6 +43,10 @@ impl Formula {
             self.nodes.push(node);
             self.nodes.len() - 1
         })
+    }
+
+    pub fn node(&self, position: usize) -> Node {
+        self.nodes[position]
     }
 
     pub fn unary(&mut self, function: Unary, of: usize) -> usize {
@@ -95,6 +76,7 @@ impl Formula {
                 Node::Total(_) | Node::Scalar(_) => false,
                 Node::Unary(_, of) => comes_of_it[of],
                 Node::Binary(_, lhs, rhs) => comes_of_it[lhs] || comes_of_it[rhs],
+                Node::Select(condition, a, b) => comes_of_it[condition] || comes_of_it[a] || comes_of_it[b],
             });
         }
         roots.into_iter().any(|it| comes_of_it[it])
@@ -131,6 +113,7 @@ impl Evaluator {
                 Node::Scalar(nth) => values.push(Vector::new(self.scalars[nth])),
                 Node::Unary(function, of) => values.push(unary::<N>(values[of], function)),
                 Node::Binary(function, lhs, rhs) => values.push(binary::<N>(values[lhs], values[rhs], function)),
+                Node::Select(condition, a, b) => values.push(chosen::<N>(values[condition], values[a], values[b])),
             }
         }
         values
@@ -139,34 +122,5 @@ impl Evaluator {
     pub fn last<N: Size>(&self, reads: &Sequence<Vector<f32, N>>, totals: &Sequence<Vector<f32, N>>) -> Vector<f32, N> {
         let values = self.values::<N>(reads, totals);
         values[comptime![self.nodes.len() - 1]]
-    }
-}
-
-#[cube]
-fn unary<N: Size>(x: Vector<f32, N>, #[comptime] function: Unary) -> Vector<f32, N> {
-    match function {
-        Unary::Neg => -x,
-        Unary::Abs => x.abs(),
-        Unary::Exp => x.exp(),
-        Unary::Log => x.ln(),
-        Unary::Sqrt => x.sqrt(),
-        Unary::Recip => Vector::new(1.0f32) / x,
-        Unary::Erf => x.erf(),
-        Unary::Activate(activation) => activate::<N>(x, activation),
-        Unary::Round(element) => rounded::<N>(x, element),
-    }
-}
-
-#[cube]
-fn binary<N: Size>(lhs: Vector<f32, N>, rhs: Vector<f32, N>, #[comptime] function: Binary) -> Vector<f32, N> {
-    match function {
-        Binary::Add => lhs + rhs,
-        Binary::Sub => lhs - rhs,
-        Binary::Mul => lhs * rhs,
-        Binary::Div => lhs / rhs,
-        Binary::Pow => lhs.powf(rhs),
-        Binary::Max => max(lhs, rhs),
-        Binary::ZeroWhere => select_many(rhs.equal(&Vector::new(0.0f32)), lhs, Vector::new(0.0f32)),
-        Binary::ActivationBackward(activation) => activation_backward::<N>(lhs, rhs, activation),
     }
 }

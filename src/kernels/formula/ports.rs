@@ -3,12 +3,18 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::tile::{Axis, AxisMap, Element, Held, Lanes, Operand, Optional, Projection, Spot, Terms};
+use crate::tile::{
+    Axis, AxisMap, Element, Format, Held, Lanes, Operand, Optional, Projection, Single, Spot, Terms, whole,
+};
+
+define_scalar!(pub Flag);
 
 /// A tensor over the rows and the terms, or several that lie at different starts of one buffer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
     pub element: Element,
+    /// The unsigned type that a mask is stored in. A mask is only read, and its `element` is f32.
+    pub flag: Option<ElemType>,
     pub free: Axis,
     pub k: Axis,
 }
@@ -21,6 +27,11 @@ pub struct Access {
 }
 
 impl Port {
+    /// The size of one stored cell.
+    pub fn bytes(&self) -> usize {
+        self.flag.map_or(self.element.bytes(), |it| it.size())
+    }
+
     pub fn varies_along_k(&self) -> bool {
         self.k.stride() != Some(0)
     }
@@ -49,8 +60,9 @@ impl Port {
     }
 
     pub(super) fn argument(&self, buffer: &Handle, along_k: bool) -> MemoryLaunch {
-        let own = (self.element == Element::F32, self.has_lines(along_k));
-        let as_ = |kind| (own == kind).then(|| Operand::new(buffer.clone(), self.element, Projection::default()));
+        let own = self.flag.is_none().then(|| (self.element == Element::F32, self.has_lines(along_k)));
+        let flags = self.flag.map(|it| FlagsLaunch::new((it, 1), whole(buffer, it), self.has_lines(along_k)));
+        let as_ = |kind| (own == Some(kind)).then(|| Operand::new(buffer.clone(), self.element, Projection::default()));
         let [lines, f32_lines, cells, f32_cells] =
             [(false, true), (true, true), (false, false), (true, false)].map(|it| Some(as_(it)?.buffer_argument()));
         MemoryLaunch::new(
@@ -58,10 +70,33 @@ impl Port {
             f32_lines.into(),
             cells.into(),
             f32_cells.into(),
+            flags.into(),
             self.free.argument(),
             self.k.argument(),
             self.varies_along_k(),
         )
+    }
+}
+
+/// A mask, which is read one flag at a time.
+#[derive(CubeType, CubeLaunch)]
+pub struct Flags {
+    _format: Format<Flag, Single>,
+    cells: Box<[Flag]>,
+    #[cube(comptime)]
+    has_lines: bool,
+}
+
+#[cube]
+impl Flags {
+    fn read(&self, offset: usize) -> Terms {
+        let mut truths = Terms::new(0.0f32);
+        #[unroll]
+        for lane in 0..truths.vector_size() {
+            let flag = self.cells[offset + comptime![if self.has_lines { lane } else { 0 }]];
+            truths.insert(lane, select(flag == Flag::from_int(0), 0.0f32, 1.0f32));
+        }
+        truths
     }
 }
 
@@ -72,6 +107,7 @@ pub struct Memory {
     f32_lines: Optional<Box<[Terms]>>,
     cells: Optional<Box<[Held]>>,
     f32_cells: Optional<Box<[f32]>>,
+    flags: Optional<Flags>,
     free: AxisMap,
     k: AxisMap,
     #[cube(comptime)]
@@ -100,6 +136,8 @@ impl Memory {
             self.f32_lines.value.as_ref().unwrap()[index]
         } else if comptime![self.cells.is_some] {
             Terms::new(f32::cast_from(self.cells.value.as_ref().unwrap()[index]))
+        } else if comptime![self.flags.is_some] {
+            self.flags.value.as_ref().unwrap().read(index)
         } else {
             Terms::new(self.f32_cells.value.as_ref().unwrap()[index])
         }

@@ -24,7 +24,9 @@ pub enum Read {
 #[derive(Clone, Debug, Default)]
 pub struct RowProgram {
     pub formula: Formula,
-    pub inputs: Vec<(Port, Handle)>,
+    pub inputs: Vec<Port>,
+    /// There is one for each input. The same program may run again on others.
+    pub buffers: Vec<Handle>,
     pub dropout: Option<Dropout>,
     pub reads: Vec<Read>,
     /// The nodes whose values are the terms, of which only sums have several. [`Node::Total`](super::Node::Total) is
@@ -39,15 +41,15 @@ pub struct RowProgram {
 impl RowProgram {
     /// The type that is not f32, if there is one.
     pub fn element(&self) -> Element {
-        let mut elements = self.inputs.iter().map(|it| &it.0).chain(&self.outputs).map(|it| it.element);
+        let mut elements = self.inputs.iter().chain(&self.outputs).map(|it| it.element);
         elements.find(|it| *it != Element::F32).unwrap_or(Element::F32)
     }
 
     /// The widest line, up to `most`, that every port allows.
     pub fn width(&self, along_k: bool, most: usize) -> usize {
         let read = self.accesses().map(|(_, it)| {
-            let (port, buffer) = &self.inputs[it.port];
-            (port, it.start | (buffer.offset_start.unwrap_or(0) as usize / port.element.bytes()))
+            let (port, buffer) = (&self.inputs[it.port], &self.buffers[it.port]);
+            (port, it.start | (buffer.offset_start.unwrap_or(0) as usize / port.bytes()))
         });
         let written = self.writes.iter().map(|(it, _)| (&self.outputs[it.port], it.start));
         read.chain(written).fold(most, |most, (port, start)| port.width(along_k, start, most))
@@ -162,7 +164,7 @@ impl RowProgram {
             Read::Dropout => CellLaunch::new(0, None),
         };
         ValuesLaunch::new(
-            own.iter().map(|&nth| self.inputs[nth].0.argument(&self.inputs[nth].1, along_k)).collect(),
+            own.iter().map(|&nth| self.inputs[nth].argument(&self.buffers[nth], along_k)).collect(),
             self.dropout_under(&nodes).map(|it| it.argument(&Arena::default())).into(),
             self.reads.iter().map(cell).collect(),
             self.formula.argument(nodes.iter().copied().max().unwrap_or(0)),

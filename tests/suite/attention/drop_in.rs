@@ -127,13 +127,9 @@ fn repeated_heads_are_read_in_place() {
 fn near_misses_are_left_as_they_are() {
     installed(FORCED, || {
         type Miss = fn([Tensor<4>; 3]) -> Tensor<4>;
-        let misses: [Miss; 7] = [
+        let misses: [Miss; 5] = [
             |all| softmax(scores(&all), 2).matmul(all[2].clone()),
             |all| (softmax(scores(&all), 3) * 2.0).matmul(all[2].clone()),
-            |all| {
-                softmax(scores(&all).mask_fill(random_mask([1, 1, 5, 11], &all[0].device()), -1.0) * 2.0, 3)
-                    .matmul(all[2].clone())
-            },
             |all| {
                 let weights = softmax(scores(&all), 3);
                 weights.clone().matmul(all[2].clone()) + weights.max_dim(3)
@@ -147,12 +143,20 @@ fn near_misses_are_left_as_they_are() {
                 let terms = (scores.clone() - scores.max_dim(3)).exp();
                 (terms / other.exp().sum_dim(3)).matmul(all[2].clone())
             },
+        ];
+        misses.into_iter().for_each(|miss| assert_attends(0, |device| miss(operands(4, device))));
+        // These two only look like near misses.
+        let matches: [Miss; 2] = [
+            |all| {
+                softmax(scores(&all).mask_fill(random_mask([1, 1, 5, 11], &all[0].device()), -1.0) * 2.0, 3)
+                    .matmul(all[2].clone())
+            },
             |all| {
                 let scores = scores(&all);
                 softmax(scores.clone() + scores, 3).matmul(all[2].clone())
             },
         ];
-        misses.into_iter().for_each(|miss| assert_attends(0, |device| miss(operands(4, device))));
+        matches.into_iter().for_each(|it| assert_attends(1, |device| it(operands(4, device))));
 
         // The keys are overwritten while the chain is under way.
         assert_as_on_host(|device| {

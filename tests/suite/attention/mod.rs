@@ -7,6 +7,7 @@ mod lengths;
 mod module;
 mod op;
 mod repeats;
+mod spellings;
 
 use burn::prelude::*;
 use burn::tensor::DType;

@@ -54,6 +54,16 @@ fn three_projections_of_few_tokens_are_one_launch() {
 }
 
 #[test]
+fn a_layer_with_a_bias_goes_with_one_that_has_none() {
+    installed(FORCED, || {
+        let kernels = kernels_of("Whisper", &shapes([1, 2], 32, [16; 3]), DType::F32, &|it| {
+            [0, 1, 2].map(|nth| flat(layer(&it[0], &it[1 + nth], (nth != 1).then_some(&it[4 + nth])))).into()
+        });
+        assert_eq!((kernels.len(), calls_on_tiles("matmul-group")), (1, 2), "{kernels:?}");
+    });
+}
+
+#[test]
 fn a_gated_pair_of_few_tokens_is_one_launch() {
     type Gate = fn(Tensor<3>) -> Tensor<3>;
     also_as_h100(|| {

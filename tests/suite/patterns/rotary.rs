@@ -40,6 +40,27 @@ fn both_ways_to_write_rotate_half_are_one_launch() {
 }
 
 #[test]
+fn interleaved_pairs_are_one_launch() {
+    installed(FORCED, || {
+        let every_other = |x: &Tensor<4>| [s![..;2], s![1..;2]].map(|it| x.clone().slice_dim(3, it));
+        for dtype in dtypes() {
+            let stacked = kernels_of("stacked", &[[2, 3, 5, 8], [1, 1, 5, 4], [1, 1, 5, 4]], dtype, &|it| {
+                let ([even, odd], cos, sin) = (every_other(&it[0]), it[1].clone(), it[2].clone());
+                let parts = vec![even.clone() * cos.clone() - odd.clone() * sin.clone(), odd * cos + even * sin];
+                one(Tensor::stack::<5>(parts, 4))
+            });
+            let rotated = kernels_of("GPT-J", &[[2, 3, 5, 8], [1, 1, 5, 8], [1, 1, 5, 8]], dtype, &|it| {
+                let [even, odd] = every_other(&it[0]);
+                let turned = Tensor::stack::<5>(vec![-odd, even], 4).flatten::<4>(3, 4);
+                one(it[0].clone() * it[1].clone() + turned * it[2].clone())
+            });
+            assert_eq!([stacked.len(), rotated.len()], [1, 1], "{stacked:?} {rotated:?}");
+        }
+        assert_eq!(calls_on_tiles("rotary"), 4 * dtypes().len());
+    });
+}
+
+#[test]
 fn burns_encoding_is_one_launch_with_no_product() {
     installed(FORCED, || {
         for (batch, positions, start) in [(2, 5, 0), (1, 1, 7), (2, 1, 3)] {

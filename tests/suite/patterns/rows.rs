@@ -1,5 +1,5 @@
 use burn::prelude::*;
-use burn::tensor::activation::{log_softmax, softmax};
+use burn::tensor::activation::{log_softmax, relu, softmax};
 use burn::tensor::{DType, module};
 
 use super::{kernels_of, one};
@@ -52,6 +52,71 @@ fn a_norm_or_a_softmax_is_one_launch_with_a_residual_added_first() {
 }
 
 #[test]
+fn any_axis_and_any_element_wise_operations_on_either_side_are_one_launch() {
+    type Layer = fn(Tensor<4>, Tensor<4>) -> Tensor<4>;
+    fn standardised(x: Tensor<4>, dim: usize) -> Tensor<4> {
+        let centred = x.clone() - x.mean_dim(dim);
+        centred.clone() / (centred.square().mean_dim(dim) + 1e-5).sqrt()
+    }
+    // The second tensor has a value for each channel.
+    let layers: [(&str, Layer); 8] = [
+        ("softmax", |x, _| softmax(x, 1)),
+        ("log-softmax", |x, w| log_softmax(x * w, 0)),
+        ("softmax", |x, w| softmax(x.mask_fill(w.greater_scalar(0.5).expand([3, 8, 5, 4]), -1e4), 1)),
+        ("layer-norm", |x, w| (standardised(x, 1) * w.clone() + w).tanh()),
+        ("layer-norm", |x, w| relu(standardised(x.reshape([3, 2, 1, 80]), 3).reshape([3, 8, 5, 4]) * w)),
+        ("rms-norm", |x, w| x.clone() * (x.square().mean_dim(3) + 1e-5).sqrt().recip() * (w + 1.0)),
+        ("rms-norm", |x, _| x.clone() / x.square().sum_dim(2).sqrt().clamp_min(0.9)),
+        ("sum-and-sweep", |x, _| x.clone() / x.abs().sum_dims(&[1, 3])),
+    ];
+    installed(FORCED, || {
+        for (dtype, (name, layer)) in dtypes().into_iter().flat_map(|it| layers.map(|layer| (it, layer))) {
+            let before = calls_on_tiles(name);
+            let kernels =
+                kernels_of(name, &[[3, 8, 5, 4], [1, 8, 1, 1]], dtype, &|it| one(layer(it[0].clone(), it[1].clone())));
+            assert_eq!((kernels.len(), calls_on_tiles(name) - before), (1, 2), "{name}: {kernels:?}");
+        }
+    });
+}
+
+#[test]
+fn a_mask_is_read_in_any_layout() {
+    installed(FORCED, || {
+        for (shape, dim) in [([2, 6, 16], 2), ([2, 1, 16], 2), ([1, 6, 1], 2), ([2, 6, 16], 1)] {
+            let (x, flags) = (Host::noise([2, 6, 16], DType::F32, 1), Host::noise(shape, DType::F32, 2).values);
+            let masked = |device: &Device| {
+                let flags = TensorData::new(flags.iter().map(|it| *it > 0.2).collect(), shape);
+                let (x, mask) = (x.upload_as(DType::F32, device), Tensor::<3, Bool>::from_data(flags, device));
+                launches(|| softmax(x.mask_fill(mask, -3.0), dim))
+            };
+            let (weights, kernels) = masked(&Device::default());
+            Host::read(masked(&Device::flex()).0).assert_near(weights, 1e-6);
+            assert_eq!(kernels.len(), 1, "{kernels:?}");
+        }
+        assert_eq!(calls_on_tiles("softmax"), 4);
+    });
+}
+
+/// One cached block serves all of these calls.
+#[test]
+fn a_second_call_follows_its_own_scalars_slices_and_strides() {
+    installed(FORCED, || {
+        for (scale, start, is_transposed) in [(1.0, 0, false), (3.0, 0, false), (3.0, 2, false), (3.0, 2, true)] {
+            let layer = |device: &Device| {
+                let x = Host::noise([8, 8], DType::F32, 1).upload_as(DType::F32, device);
+                let (x, table) = (
+                    if is_transposed { x.transpose() } else { x },
+                    Host::noise([5, 8], DType::F32, 2).upload_as(DType::F32, device),
+                );
+                launches(|| softmax(x * scale + table.narrow(0, start, 1), 1)).0
+            };
+            Host::read(layer(&Device::flex())).assert_near(layer(&Device::default()), 1e-6);
+        }
+        assert_eq!(calls_on_tiles("softmax"), 4);
+    });
+}
+
+#[test]
 fn a_long_row_is_split_and_strides_do_not_matter() {
     installed(FORCED, || {
         for (name, chain) in CHAINS {
@@ -81,7 +146,10 @@ fn what_autodiff_keeps_is_written_by_the_same_pass() {
 #[test]
 fn near_misses_keep_their_own_meaning() {
     installed(FORCED, || {
-        let misses: [Chain; 6] = [
+        let misses: [Chain; 8] = [
+            // A row gets the total of a column.
+            |x, _| (x.clone() - x.clone().mean_dim(2).transpose()).square().mean_dim(2) * x,
+            |x, _| x.clone() / (x.abs().sum_dim(2).transpose() + 1.0),
             // The shift is another tensor's maximum, or mean.
             |x, y| (x.clone() - y.max_dim(2)).exp().sum_dim(2) * x,
             |x, y| (x.clone() - y.mean_dim(2)).square().mean_dim(2) * x,

@@ -1,0 +1,146 @@
+//! Runs an attention that the rule found. Its axes are the batch, the heads, the queries and the keys.
+
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use burn_std::tensor::contiguous_strides;
+
+use crate::Reason;
+use crate::bridge::attention::{Attending, extents, score_input};
+use crate::fusion::cells::{Cells, split};
+use crate::fusion::graph::{Function, Node, Op, Operand, Set, Value};
+use crate::fusion::lowering::Lowering;
+use crate::fusion::rules::heads::unrepeated;
+use crate::fusion::schedule::Running;
+use crate::kernels::attention::{Roots, ScoreFormula, Scores};
+use crate::kernels::formula::{self, Binary, Formula};
+use crate::tile::Axis;
+
+pub struct Chain {
+    pub first: usize,
+    /// The nodes that scale the first product.
+    pub scaling: Set,
+    /// What the softmax takes, and along which dimension.
+    pub scores: Value,
+    pub dim: usize,
+    /// The views and casts between the softmax and the second product.
+    pub weighing: Set,
+    pub second: usize,
+    /// Which factor of the second product the weights are.
+    pub side: usize,
+}
+
+/// The chain in the kernel's terms.
+struct Lowered {
+    operands: [(Value, Cells); 3],
+    formula: Formula,
+    reads: Vec<(CubeTensor, Cells)>,
+    roots: Roots,
+}
+
+impl Chain {
+    /// It gives `Ok(None)` if the tuner has declined, which the report then already says.
+    pub fn run(&self, run: &mut Running<'_>) -> Result<Option<()>, Reason> {
+        let Lowered { operands, formula, reads, roots } = self.lower(run).ok_or(Reason::OtherAttention)?;
+        let (graph, scale) =
+            (run.setting.graph, self.scale(run).filter(|it| it.is_finite()).ok_or(Reason::OtherAttention)?);
+        operands
+            .iter()
+            .all(|it| graph.dtype(it.0) == graph.dtype(operands[0].0))
+            .then_some(())
+            .ok_or(Reason::MixedTypes)?;
+        let tensors = unrepeated(run, &operands).ok_or(Reason::OtherAttention)?;
+        let extents =
+            extents(tensors.each_ref().map(|it| it.meta.shape().dims())).map_err(|_| Reason::OtherAttention)?;
+        let input = |(tensor, Cells { axes, start }): &(CubeTensor, Cells)| {
+            let [key_heads, group] = split(&axes[1], extents.group)?;
+            score_input(tensor, [&axes[0], &key_heads, &axes[2], &group, &axes[3]], *start)
+        };
+        let inputs = reads.iter().map(input).collect::<Option<_>>().ok_or(Reason::OtherAttention)?;
+        let formula = (roots != Roots::default()).then_some(ScoreFormula { formula, inputs, roots });
+        let scores =
+            Scores { scale, formula, is_quiet: roots.sink.is_some(), empty_row: f32::NAN, ..Scores::default() };
+        let Ok([output, _]) = Attending::new(run.setting.tuner, extents, tensors.each_ref(), scores)?.forward(None)
+        else {
+            return Ok(None);
+        };
+        let result = graph.nodes[self.second].result();
+        Ok(run.give([(result, self.as_recorded(output, run.shape(result)))]))
+    }
+
+    fn scale(&self, run: &Running<'_>) -> Option<f32> {
+        let factor = |node: &Node| match &node.op {
+            Op::ElementWise(Function::Binary(function), operands) => {
+                let Operand::Scalar(scalar) = operands[1] else { return None };
+                run.scalar(scalar).map(|it| if *function == Binary::Div { 1.0 / it } else { it })
+            }
+            _ => Some(1.0),
+        };
+        run.setting.graph.each(self.scaling).map(factor).product::<Option<f64>>().map(|it| it as f32)
+    }
+
+    /// Works back from the output's cells to those of every tensor before it.
+    fn lower(&self, run: &Running<'_>) -> Option<Lowered> {
+        let (graph, side) = (run.setting.graph, self.side);
+        let (first, second) = (&graph.nodes[self.first], &graph.nodes[self.second]);
+        let back_through = |nodes: Set, cells: Cells| {
+            let mut views = graph.each(nodes).rev().filter(|it| it.function().is_none());
+            views.try_fold(cells, |cells, view| Some(run.pulled(view, &cells)?.1))
+        };
+        let with = |cells: &Cells, kept: &[usize], last: (usize, usize)| Cells {
+            axes: kept.iter().map(|it| cells.axes[*it].clone()).chain([Axis::new([last])]).collect(),
+            start: cells.start,
+        };
+        let (out, rank) = (run.shape(second.result()), run.shape(second.result()).len());
+        let (leading, keys) = (Vec::from_iter(0..rank - 2), run.shape(second.inputs[side])[rank - 1 - side]);
+        let (batch, heads) = leading.split_at(usize::from(rank > 3));
+        let rows = Cells::of(out, &[batch, heads, &[rank - 2 + side]]);
+        let factors = run.factors(second, &rows)?;
+        let [(weights, across), (value, down)] = [side, 1 - side].map(|it| &factors[it]);
+        let value = with(
+            &with(value, &[0, 1], (keys, *down)),
+            &[0, 1, 2],
+            (out[rank - 1 - side], if side == 0 { 1 } else { keys }),
+        );
+
+        let (scores, shape) =
+            (back_through(self.weighing, with(weights, &[0, 1, 2], (keys, *across)))?, run.shape(self.scores));
+        let (length, stride) = (shape[self.dim], contiguous_strides(shape)[self.dim]);
+        (scores.axes[3] == Axis::new([(keys, stride)]) && length <= keys + 1).then_some(())?;
+        let (mut lowering, scaled) =
+            (Lowering::new(run), graph.each(self.scaling).next_back().unwrap_or(first).result());
+        let total = lowering.formula.push(formula::Node::Total(0));
+        lowering.define(scaled, None, total);
+        let mut roots = Roots::default();
+        if length > keys {
+            // The sink is the row's first score or its last, and has to be one that the product takes no part in.
+            let start =
+                if scores.start / stride % length == 0 { scores.start + keys * stride } else { scores.start - stride };
+            let sink = lowering.at(self.scores, Cells { start, ..with(&scores, &[0, 1, 2], (keys, 0)) })?;
+            roots.sink = Some(lowering.cells_of(scaled).is_none().then_some(sink)?);
+        }
+        roots.score = lowering.at(self.scores, scores)?;
+
+        let factors = run.factors(first, &back_through(self.scaling, lowering.cells_of(scaled)?)?)?;
+        let is_still = |nth: usize, axis: usize| factors[nth].0.axes[axis].stride() == Some(0);
+        let of_query = (0..2).find(|it| is_still(*it, 3) && is_still(1 - it, 2))?;
+        let size = *run.shape(first.inputs[0]).last()?;
+        let operand = |nth: usize, positions: usize| {
+            (first.inputs[nth], with(&factors[nth].0, &[0, 1, positions], (size, factors[nth].1)))
+        };
+        let operands = [operand(of_query, 2), operand(1 - of_query, 3), (second.inputs[1 - side], value)];
+        let is_query_whole = run.shape(operands[0].0).iter().product::<usize>() == operands[0].1.count();
+        is_query_whole.then_some(Lowered { operands, formula: lowering.formula, reads: lowering.reads, roots })
+    }
+
+    /// The kernel's `[batch, heads, queries, size]` in the shape of the second product.
+    fn as_recorded(&self, mut output: CubeTensor, shape: &[usize]) -> CubeTensor {
+        let (own, leading) = (output.meta.strides().to_vec(), &shape[..shape.len() - 2]);
+        let (batch, heads) = leading.split_at(usize::from(leading.len() > 1));
+        let heads = Vec::from_iter(contiguous_strides(heads).iter().map(|it| it * own[1]));
+        *output.meta = Metadata::new(
+            shape.to_vec(),
+            [&own[..batch.len()], &heads, &[own[2 + self.side], own[3 - self.side]]].concat(),
+        );
+        output
+    }
+}

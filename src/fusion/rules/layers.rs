@@ -1,0 +1,59 @@
+//! Linear layers that take one input, for the rules that run several in one launch.
+//!
+//! The queue shows only that their inputs have one shape. Whether those are one tensor, of few rows, shows when they run.
+
+use burn_cubecl::tensor::CubeTensor;
+
+use crate::bridge::group::Layers;
+use crate::bridge::{element, is_same_tensor};
+use crate::fusion::graph::{Function, Node, Op, Set, Value};
+use crate::fusion::matching::Match;
+use crate::fusion::schedule::Running;
+use crate::kernels::formula::{Binary, Formula};
+use crate::kernels::matmul::Group;
+
+pub struct Layer {
+    pub nodes: Set,
+    pub tokens: Value,
+    weight: Value,
+    bias: Option<Value>,
+    pub result: Value,
+}
+
+impl Layer {
+    /// Has the rule take `tokens @ weight + bias`, if `node` is such a product and goes with the `earlier` layers.
+    pub fn take(m: &mut Match<'_>, node: &Node, earlier: &[Self]) -> Option<Self> {
+        let (graph, Op::Product, &[tokens, weight]) = (m.graph, &node.op, &node.inputs[..]) else { return None };
+        let is_alike = earlier.iter().all(|it| graph.shape(it.tokens) == graph.shape(tokens));
+        let is_served = graph.is_of_rank(weight, 2) && element(graph.dtype(tokens), graph.dtype(node.result())).is_ok();
+        (is_served && is_alike && !node.sources.meets(m.own) && m.take(node)).then_some(())?;
+        let mut layer = Self { nodes: Set::of(node.position), tokens, weight, bias: None, result: node.result() };
+        let sum = m.sole_reader(layer.result).filter(|it| it.function() == Some(Function::Binary(Binary::Add)));
+        let is_bias =
+            |it: &&Value| graph.is_of_rank(**it, 1) && graph.maker(**it, graph.all()).is_none_or(|it| it.effort == 0);
+        if let Some((sum, &bias)) = sum.and_then(|it| Some((it, it.inputs.iter().find(is_bias)?)))
+            && graph.shape(sum.result()) == graph.shape(layer.result)
+            && m.take(sum)
+        {
+            (layer.nodes, layer.bias, layer.result) = (layer.nodes | Set::of(sum.position), Some(bias), sum.result());
+        }
+        Some(layer)
+    }
+}
+
+/// Each layer's result, or the one that `gate` makes of two.
+pub fn compute(
+    run: &Running<'_>,
+    layers: &[Layer],
+    gate: impl FnOnce() -> Option<Option<(Formula, usize)>>,
+) -> Option<Vec<CubeTensor>> {
+    // With more rows, each layer is worth its own choice of kernel, Burn's among them.
+    let (_, rows) = run.shape(layers[0].tokens).split_last()?;
+    (rows.iter().product::<usize>() <= Group::MAX_ROWS).then_some(())?;
+    let tokens = run.tensor(layers[0].tokens)?;
+    layers[1..].iter().all(|it| run.tensor(it.tokens).is_some_and(|it| is_same_tensor(&it, &tokens))).then_some(())?;
+    let weights: Vec<_> = layers.iter().map(|it| run.tensor(it.weight)).collect::<Option<_>>()?;
+    let bias = |layer: &Layer| layer.bias.map_or(Some(None), |it| run.tensor(it).map(Some));
+    let biases: Vec<_> = layers.iter().map(bias).collect::<Option<_>>()?;
+    Layers::new(run.setting.tuner, &tokens, &weights, &biases, gate()?)?.compute().ok()
+}

@@ -1,0 +1,50 @@
+//! `x @ w₁ + b₁`, `x @ w₂ + b₂` and perhaps a third, as the projections of an attention are.
+
+use super::layers::{self, Layer};
+use crate::fusion::capture;
+use crate::fusion::graph::{Op, Set};
+use crate::fusion::matching::Match;
+use crate::fusion::schedule::{Kernel, kernel};
+
+/// Each layer is a copy of the mainloop in the kernel.
+const MOST_LAYERS: usize = 3;
+/// This is room for a norm and a rotary embedding of one projection before the next.
+const PATIENCE: usize = 16;
+
+pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
+    let (graph, mut layers) = (m.graph, vec![Layer::take(m, m.anchor, &[])?]);
+    let viewed =
+        std::iter::successors(Some(layers[0].tokens), |it| Some(m.maker(*it).filter(|it| it.is_view())?.inputs[0]));
+    let patience = if viewed.into_iter().any(|it| graph[it].end.is_none()) { PATIENCE } else { 0 };
+    m.waits = true;
+    for node in m.later() {
+        if layers.len() == MOST_LAYERS || m.effort_until(node.position) > PATIENCE {
+            break;
+        }
+        match Layer::take(m, node, &layers) {
+            Some(layer) => layers.push(layer),
+            None if node.effort == 0 || node.sources.meets(m.own) => {}
+            None => {
+                m.waits = false;
+                break;
+            }
+        }
+    }
+    m.waits &= m.effort_until(Set::CAPACITY) <= if layers.len() == MOST_LAYERS { 0 } else { patience };
+    // A layer whose result goes straight into arithmetic does better alone, with that in its epilogue.
+    let is_arithmetic = |layer: &Layer| {
+        graph.each(graph[layer.result].readers).any(|it| matches!(it.op, Op::ElementWise(..) | Op::Reduce(..)))
+    };
+    if let Some(nth) = layers.iter().position(is_arithmetic) {
+        layers.truncate(nth);
+        m.waits = false;
+    }
+    m.own = layers.iter().fold(Set::of(m.anchor.position), |all, it| all | it.nodes);
+    (layers.len() > 1).then_some(())?;
+    kernel(move |run| {
+        let results = layers::compute(run, &layers, || Some(None))?;
+        // The results lie in one buffer, which a captured graph that reads one of them has to know.
+        capture::shares(&results[0], run.context);
+        run.give(layers.iter().map(|it| it.result).zip(results))
+    })
+}

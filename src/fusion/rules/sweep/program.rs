@@ -1,0 +1,258 @@
+//! A rule's nodes as a formula over rows, which is lowered once for each set of sizes, strides and scalars.
+
+use burn::backend::DType;
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use burn_std::tensor::contiguous_strides;
+
+use super::Region;
+use crate::bridge::dtype;
+use crate::bridge::formula::RowFormula;
+use crate::bridge::layout::like_image;
+use crate::fusion::cells::{Cells, broadcast};
+use crate::fusion::context::range;
+use crate::fusion::graph::{Function, Op, Operand, Set, Value};
+use crate::fusion::lowering::Lowering;
+use crate::fusion::matching::Match;
+use crate::fusion::schedule::{Kernel, Running, kernel};
+use crate::fusion::variances;
+use crate::kernels::formula::{Binary, Formula, Node, Unary};
+use crate::kernels::reduce::Reducer;
+use crate::tile::{Axis, Combiner, is_same_memory};
+
+/// Where the rows and the terms lie in a value. If a term is a pair of its cells, there are two.
+type Place = Vec<Cells>;
+
+pub struct Sweep {
+    /// What the report calls it.
+    pub name: &'static str,
+    /// What its reductions come to, if it has any. Sums are counted as they are lowered.
+    pub combiner: Option<Combiner>,
+    /// Whether its results keep their channels last if its input has them so.
+    pub is_image: bool,
+    /// A value with a cell for each term, from whose `cells` those of all others follow.
+    pub seed: Value,
+    #[allow(clippy::type_complexity)]
+    pub cells: Box<dyn Fn(&Running<'_>) -> Option<Place> + Send>,
+}
+
+struct Program {
+    rows: RowFormula,
+    /// The leaf that each of its inputs reads.
+    leaves: Vec<usize>,
+    /// The result that is a variance in f16. Its f32 values then follow the last result.
+    narrow_variance: Option<usize>,
+}
+
+impl Sweep {
+    pub fn kernel(self, m: &Match<'_>) -> Option<Kernel> {
+        let (graph, results) = (m.graph, Vec::from_iter(m.graph.results(m.own)));
+        let mut leaves = Vec::from_iter(
+            graph.each(m.own).flat_map(|it| it.inputs.clone()).filter(|it| graph.maker(*it, m.own).is_none()),
+        );
+        leaves.sort_unstable();
+        leaves.dedup();
+        (!leaves.is_empty() && !results.is_empty()).then_some(())?;
+        let mut latest: Option<(Vec<u64>, Option<Program>)> = None;
+        kernel(move |run| {
+            let tensors: Vec<CubeTensor> = leaves.iter().map(|it| run.strided(*it)).collect::<Option<_>>()?;
+            let signature = signature(run, &tensors);
+            if latest.as_ref().is_none_or(|it| it.0 != signature) {
+                latest = Some((signature, self.lower(run, &results, &tensors)));
+            }
+            let Program { rows, leaves, narrow_variance } = latest.as_mut()?.1.as_mut()?;
+            let name = match self.combiner.filter(|_| !rows.program.sweeps()) {
+                None => self.name,
+                Some(Combiner::Exponentials { .. }) => "logsumexp",
+                Some(Combiner::Moments) => "moments",
+                Some(_) => "sums",
+            };
+            rows.program.buffers = leaves.iter().map(|it| tensors[*it].handle.clone()).collect();
+            let outcome = rows.run(run.setting.tuner, name, &tensors[0]);
+            rows.program.buffers.clear();
+            let tensors = outcome.ok()?;
+            narrow_variance.iter().for_each(|it| variances::keep(&tensors[*it], &tensors[results.len()]));
+            run.give(results.iter().copied().zip(tensors))
+        })
+    }
+
+    fn lower(&self, run: &Running<'_>, results: &[Value], leaves: &[CubeTensor]) -> Option<Program> {
+        let (graph, seed) = (run.setting.graph, (!run.meets_an_empty_tensor()).then(|| (self.cells)(run))??);
+        let (mut lowering, [rows, terms]) = (Lowering::new(run), [0, 1].map(|nth| seed[0].axes[nth].extent()));
+        let reductions = graph.those(run.left, |it| matches!(it.op, Op::Reduce(..)) && self.combiner.is_some());
+        // A sum that comes before the reductions is a residual, which the model also holds as a tensor.
+        let is_held = |it: &crate::fusion::graph::Node| {
+            it.function() == Some(Function::Binary(Binary::Add)) || it.outputs.iter().any(|it| results.contains(it))
+        };
+        lowering.rounding = graph.those(run.left - reductions, |it| !it.sources.meets(reductions) && is_held(it));
+
+        let (mut state, mut places) = (State::default(), vec![(self.seed, seed.clone())]);
+        for node in graph.each(reductions) {
+            let Op::Reduce(reducer, dims) = &node.op else { return None };
+            let mut kept = run.shape(self.seed).to_vec();
+            dims.iter().for_each(|it| kept[*it] = 1);
+            let (by_row, term) = (
+                seed[0].under(run.shape(self.seed), &broadcast(&kept, kept.len()))?,
+                lowering.at(node.inputs[0], seed[0].clone())?,
+            );
+            let total = state.add(&mut lowering.formula, self.combiner?, *reducer, term, terms)?;
+            lowering.define(node.result(), Some(by_row.clone()), total);
+            places.insert(0, (node.result(), vec![by_row]));
+        }
+        spread(run, &mut places, reductions);
+
+        let mut outputs = Vec::new();
+        for &result in results {
+            let (shape, place) = (run.shape(result), &places.iter().find(|it| it.0 == result)?.1);
+            let is_by_row = place[0].axes[1].stride() == Some(0) && terms > 1;
+            let count = if is_by_row { rows } else { place.len() * place[0].count() };
+            let image = leaves
+                .iter()
+                .find(|it| self.is_image && !is_by_row && shape.len() > 1 && it.meta.shape()[..] == *shape);
+            let layout = image.map_or_else(|| Metadata::new(shape.to_vec(), contiguous_strides(shape)), like_image);
+            let (mut parts, mut axes) = (Vec::new(), None);
+            for cells in place.iter().filter(|_| count == shape.iter().product::<usize>()) {
+                let (node, written) = (lowering.at(result, cells.clone())?, cells.under(shape, layout.strides())?);
+                let unrounded = match lowering.formula.node(node) {
+                    Node::Unary(Unary::Round(element), of) if dtype(element) == graph.dtype(result) => of,
+                    _ => node,
+                };
+                parts.push((written.start, unrounded));
+                axes = <[Axis; 2]>::try_from(written.axes).ok();
+            }
+            outputs.push(((layout, graph.dtype(result)), axes?, parts, is_by_row));
+        }
+        let walked = match (outputs.iter().find(|it| !it.3), &seed[..]) {
+            (Some(output), [_]) => output.1.clone(),
+            (None, [cells]) => cells.axes.clone().try_into().ok()?,
+            _ => [Axis::new([(rows, terms)]), Axis::new([(terms, 1)])],
+        };
+        let is_narrow_variance = |it: &((_, DType), _, Vec<(_, usize)>, _)| {
+            self.is_image && it.0.1 == DType::F16 && Some(it.2[0].1) == state.variance
+        };
+        let (mut formula, narrow_variance) =
+            (RowFormula::along(lowering.formula, walked), outputs.iter().position(is_narrow_variance));
+        formula.program.reduced = state.reduced;
+        for (tensor, Cells { axes, start }) in lowering.reads {
+            formula.read_along(&tensor, axes.try_into().ok()?, start);
+        }
+        outputs.into_iter().try_for_each(|(result, axes, parts, _)| formula.add_result(result, axes, parts)).ok()?;
+        narrow_variance
+            .and(state.variance)
+            .iter()
+            .try_for_each(|it| formula.write_rows(&[*it], &[rows], DType::F32))
+            .ok()?;
+        let buffers = std::mem::take(&mut formula.program.buffers);
+        let leaves = buffers
+            .iter()
+            .map(|it| leaves.iter().position(|leaf| is_same_memory(&leaf.handle, it)))
+            .collect::<Option<_>>()?;
+        formula.fits(run.setting.tuner).then_some(Program { rows: formula, leaves, narrow_variance })
+    }
+}
+
+/// Gives a place to each value that has as many cells as one of `places`, of which the last is the seed's.
+///
+/// A place is a guess where shapes are ambiguous. Lowering refuses one that would give a term another row's total.
+fn spread(run: &Running<'_>, places: &mut Vec<(Value, Place)>, reductions: Set) {
+    let graph = run.setting.graph;
+    for (node, input) in Region::lineage(graph, places[places.len() - 1].0) {
+        let pulled = |it: &Cells| if node.is_view() { run.pulled(node, it).map(|it| it.1) } else { Some(it.clone()) };
+        let Some(place) = places[places.len() - 1].1.iter().map(pulled).collect() else { break };
+        places.push((input, place));
+    }
+    for node in graph.each(run.left - reductions).filter(|it| it.is_view() || it.function().is_some()) {
+        let (result, of) =
+            (node.result(), |value: &Value| places.iter().find(|it| it.0 == *value).map(|it| it.1.clone()));
+        let is_alike = |it: &Value| graph.shape(*it) == graph.shape(result);
+        let place = match &node.op {
+            Op::Reshape => of(&node.inputs[0]),
+            Op::Permute(axes) => {
+                let (dense, mut strides) = (contiguous_strides(run.shape(result)), vec![0; axes.len()]);
+                axes.iter().zip(dense.iter()).for_each(|(axis, stride)| strides[*axis] = *stride);
+                of(&node.inputs[0])
+                    .and_then(|it| it.iter().map(|it| it.under(run.shape(node.inputs[0]), &strides)).collect())
+            }
+            _ => node
+                .inputs
+                .iter()
+                .filter(|it| is_alike(it))
+                .find_map(of)
+                .or_else(|| of(&places.iter().rfind(|it| is_alike(&it.0))?.0)),
+        };
+        places.extend(place.filter(|_| of(&result).is_none()).map(|it| (result, it)));
+    }
+}
+
+/// All that a program depends on besides the addresses of its tensors.
+fn signature(run: &Running<'_>, leaves: &[CubeTensor]) -> Vec<u64> {
+    let mut words = Vec::with_capacity(128);
+    for leaf in leaves {
+        let twin = leaves.iter().position(|it| is_same_memory(&it.handle, &leaf.handle));
+        words.extend(leaf.meta.shape().iter().chain(leaf.meta.strides().iter()).chain(&twin).map(|it| *it as u64));
+    }
+    for node in run.setting.graph.each(run.left) {
+        words.extend(node.outputs.iter().flat_map(|it| run.shape(*it)).map(|it| *it as u64));
+        match &node.op {
+            Op::Slice(ranges) => words.extend(
+                ranges.iter().map(|it| range(run.context, it)).flat_map(|it| [it.start as u64, it.step as u64]),
+            ),
+            Op::ElementWise(_, operands) => {
+                let scalars =
+                    operands.iter().filter_map(|it| if let Operand::Scalar(it) = it { run.scalar(*it) } else { None });
+                words.extend(scalars.map(f64::to_bits));
+            }
+            _ => {}
+        }
+    }
+    words
+}
+
+/// The reductions so far, as one partial state.
+#[derive(Default)]
+struct State {
+    reduced: Option<(Combiner, Vec<usize>)>,
+    /// The node of the mean of the squared distances from the mean.
+    variance: Option<usize>,
+}
+
+impl State {
+    /// The node of a further reduction's result. There is none if it needs a distance of other terms than the first's.
+    fn add(
+        &mut self,
+        formula: &mut Formula,
+        combiner: Combiner,
+        reducer: Reducer,
+        term: usize,
+        count: usize,
+    ) -> Option<usize> {
+        let (is_first, is_moments) = (self.reduced.is_none(), combiner == Combiner::Moments);
+        let (own, terms) = self.reduced.get_or_insert_with(|| (combiner, vec![term]));
+        let field = if let Combiner::Sums(_) = combiner {
+            terms.extend((!terms.contains(&term)).then_some(term));
+            *own = Combiner::Sums(terms.len());
+            terms.iter().position(|it| *it == term)?
+        } else {
+            // A mean is the sum of two fields.
+            let parts = Vec::from_iter(
+                [0, 3].into_iter().take(1 + usize::from(is_moments)).map(|it| formula.push(Node::Total(it))),
+            );
+            if is_first {
+                return parts.into_iter().reduce(|first, offset| formula.binary(Binary::Add, first, offset));
+            }
+            let distance = parts.into_iter().fold(terms[0], |rest, part| formula.binary(Binary::Sub, rest, part));
+            let expected = if is_moments {
+                formula.binary(Binary::Mul, distance, distance)
+            } else {
+                formula.unary(Unary::Exp, distance)
+            };
+            (term == expected).then_some(1)?
+        };
+        let mut total = formula.push(Node::Total(field));
+        if reducer == Reducer::Mean {
+            total = formula.with_scalar(Binary::Div, total, count as f32);
+            self.variance = is_moments.then_some(total);
+        }
+        Some(total)
+    }
+}
