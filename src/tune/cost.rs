@@ -1,6 +1,10 @@
 //! The cost model: a plan's time from the problem and the device's properties alone.
 
+mod processor;
+
 use std::time::Duration;
+
+pub use processor::*;
 
 use crate::signature::Signature;
 use crate::tile::{Class, Element, Grid, Hardware, Merge, Plan};
@@ -23,12 +27,9 @@ pub struct Rates {
 /// NVIDIA's published figures for an H100 SXM. Other GPUs are taken to scale with their processor count.
 pub const GPU: Rates =
     Rates { hertz: 1.75e9, memory_bytes: 13.0, cache: 50e6, latency: 700.0, launch: 4_000.0, store: 0.2, atomic: 0.6 };
-/// A GPU's processor issues for this many planes at once, and has a port of this many bytes to L2.
-pub const SCHEDULERS: f64 = 4.0;
 /// A GPU's rates are unmeasured, whereas instructions can be counted. So a loop that spends more of them than a good one
 /// has to lead by this factor.
 pub const DOUBT: f64 = 1.3;
-pub const L2_BYTES: f64 = 32.0;
 /// Memory reaches its full rate only with this many bytes in flight from each processor.
 const SATURATING_BYTES: f64 = 32_768.0;
 /// Fitted to timings under lavapipe.

@@ -3,12 +3,12 @@
 
 use super::{AttentionFamily, Pass};
 use crate::tile::{BANK_ROW_BYTES, Chain, Class, Hardware, Instruction, LINE_BYTES, Load, Plan};
-use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{
+    Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, on_own_schedulers, overlapped, resident_cubes,
+};
 
 /// A longer step takes a CPU's driver many seconds to compile.
 const MAX_CPU_INSTRUCTIONS: usize = 1100;
-const MMA_REGISTERS: usize = 255;
-const REGISTER_FILE: usize = 1 << 16;
 
 /// For each instruction, those that neither spill on a GPU nor compile for long on a CPU. If all do, those that come
 /// nearest: matrix instructions that spill are still far ahead of plain arithmetic.
@@ -72,7 +72,7 @@ impl<'a> StepCost<'a> {
     fn excess(&self) -> f64 {
         let [rows, columns, features] = self.cells();
         match (self.hardware.class, self.plan.instruction) {
-            (Class::Gpu, Instruction::Mma) => self.registers() as f64 / MMA_REGISTERS as f64,
+            (Class::Gpu, Instruction::Mma) => self.registers() as f64 / MAX_REGISTERS as f64,
             (Class::Gpu, _) => self.registers() as f64 / self.hardware.registers as f64,
             _ => {
                 let loads = if self.is_uniform() { 1 } else { 4 };
@@ -138,7 +138,7 @@ impl<'a> StepCost<'a> {
             ((terms * bytes / 2) as f64 / hardware.matrix_rate as f64, turns + passed, instructions + passed)
         };
         // A register that has spilled is stored and loaded in each step.
-        let spills = 2 * self.registers().saturating_sub(MMA_REGISTERS);
+        let spills = 2 * self.registers().saturating_sub(MAX_REGISTERS);
         let (reads, arithmetic) = (reads + spills, arithmetic + spills);
         let staging = if self.chain.is_direct() { 0 } else { self.bytes() / BANK_ROW_BYTES };
         let (port, l2) = (planes * reads as f64 + staging as f64, self.bytes() as f64 / L2_BYTES);
@@ -148,19 +148,17 @@ impl<'a> StepCost<'a> {
             (Instruction::Matrix, _) => 60.0 * (products + self.summing * features.div_ceil(columns)) as f64,
             (_, load) => 60.0 / load.stages().min(2) as f64,
         };
-        let busy = math.max(port).max(l2).max(issue) + 0.15 * (math + port + l2 + issue) + barriers;
+        let busy = overlapped(&[math, port, l2, issue]) + barriers;
         // A plane's products wait for its softmax, and that for them.
-        let serial = busy.max((math + issue) * SCHEDULERS / planes);
+        let serial = busy.max(on_own_schedulers(math + issue, planes));
         let ahead = self.plan.load.stages().saturating_sub(1).max(1);
         let (alone, in_flight) = match self.chain.is_direct() {
             true => (serial + 2.0 * GPU.latency, self.bytes() / 2),
             false => (serial.max(GPU.latency / ahead as f64), ahead * self.bytes()),
         };
-        let (units, registers) = (self.chain.ring.units, self.registers().min(MMA_REGISTERS).next_multiple_of(8));
+        let (units, registers) = (self.chain.ring.units, self.registers().min(MAX_REGISTERS));
         let shared = self.chain.shared_bytes(&self.plan, [self.family.size; 2]) + 1024;
-        let fits =
-            [2048 / units, REGISTER_FILE / (registers * units), hardware.shared_bytes.max(96 << 10) / shared, 32];
-        let resident = fits.into_iter().fold(usize::MAX, usize::min).max(1);
+        let resident = resident_cubes(hardware, units, registers, shared).max(1);
         let fixed = 100.0 + (products * rows * features) as f64 * planes;
         Demand { busy, alone, spill: 0.0, in_flight: in_flight as f64, fixed, resident, doubt: 1.0 }
     }

@@ -3,31 +3,30 @@
 use super::{RowFamily, Work};
 use crate::signature::Signature;
 use crate::tile::{Class, Combiner, Hardware, Plan};
-use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{Demand, GPU, L2_BYTES, SCHEDULERS, UNHIDDEN_SHARE, fetched_bytes, resident_cubes};
+
+/// A unit is taken to hold this many registers on a GPU, whatever its plan.
+const REGISTERS: usize = 40;
 
 pub fn step(family: &RowFamily, bucket: &Signature, plan: &Plan, hardware: &Hardware) -> Demand {
     // A sweep reads each term again, and writes one.
     let trips = if family.sweeps { 3.0 } else { 1.0 };
     match hardware.class {
-        Class::Gpu => on_gpu(bucket, plan, trips),
+        Class::Gpu => on_gpu(bucket, plan, trips, hardware),
         Class::Cpu | Class::Threads => on_cpu(family, bucket, plan, trips),
     }
 }
 
 /// A row reduction does little arithmetic, so its pace is that of L2, and it hides latency with loads in flight.
-fn on_gpu(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
+fn on_gpu(bucket: &Signature, plan: &Plan, trips: f64, hardware: &Hardware) -> Demand {
     let (p, bytes) = (&plan.partitioning, bucket.element.bytes());
     let (rows, terms) = (p.n.tile().min(bucket.space.n), p.k.tile().min(bucket.space.k));
     let (inner, extent) = if bucket.along_k[0] { (p.k, bucket.space.k) } else { (p.n, bucket.space.n) };
     // What a plane reads of one row comes in sectors, unless the rows are short enough to adjoin.
     let stretch = inner.units * p.width * bytes;
-    let waste = if inner.tile() >= extent {
-        1.0
-    } else {
-        (stretch.max(32) + 16 * usize::from(stretch < 128)) as f64 / stretch as f64
-    };
+    let waste = if inner.tile() >= extent { 1.0 } else { fetched_bytes(stretch) as f64 / stretch as f64 };
     let issue = (p.planes() * (8 + 3 * p.n.registers * p.k.registers)) as f64 / SCHEDULERS;
-    let busy = trips * (((rows * terms * bytes) as f64 * waste / L2_BYTES).max(issue) + 0.15 * issue);
+    let busy = trips * (((rows * terms * bytes) as f64 * waste / L2_BYTES).max(issue) + UNHIDDEN_SHARE * issue);
     let units = p.planes() * p.units_per_plane();
     let fixed = 100.0 + 30.0 * f64::from(p.k.workers().ilog2());
     let in_flight = (rows * terms * bytes) as f64;
@@ -37,7 +36,7 @@ fn on_gpu(bucket: &Signature, plan: &Plan, trips: f64) -> Demand {
         spill: 0.0,
         in_flight,
         fixed,
-        resident: (1536 / units).min(32),
+        resident: resident_cubes(hardware, units, REGISTERS, 0),
         doubt: 1.0,
     }
 }

@@ -3,13 +3,13 @@
 use super::quantized;
 use crate::signature::Signature;
 use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space};
-use crate::tune::cost::{DOUBT, Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{
+    DOUBT, Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, fetched_bytes, on_own_schedulers, overlapped,
+    resident_cubes,
+};
 
 /// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
-/// The count for `mma` plans takes in their addresses, so they may have all of a unit's.
-const MMA_REGISTERS: usize = 255;
-const REGISTER_FILE: usize = 1 << 16;
 /// With two planes, a scheduler has one to issue while the other waits.
 const LEAST_MMA_PLANES: usize = 8;
 /// The assembler lets a unit wait for its first load after about three, however many its step has.
@@ -29,14 +29,9 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         cast_from: bucket.cast_from(nth),
     });
     let registers = registers(plan, bucket.element, accesses, units, hardware.registers)?;
-    let fits = [
-        2048 / units,
-        REGISTER_FILE / (registers.next_multiple_of(8) * units),
-        hardware.shared_bytes.max(96 << 10) / (plan.shared_bytes(bucket.element) + 512),
-        32,
-    ];
+    let resident = resident_cubes(hardware, units, registers, plan.shared_bytes(bucket.element) + 512);
     let least_planes = if plan.instruction == Instruction::Mma { LEAST_MMA_PLANES } else { 1 };
-    let resident = fits.into_iter().min().filter(|cubes| cubes * p.planes() >= least_planes)?;
+    (resident * p.planes() >= least_planes).then_some(())?;
 
     // A plane's load costs one turn of the port for each stretch of memory that it touches.
     let turns = |(free, along_k): (Cut, bool)| {
@@ -67,20 +62,19 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         Load::Staged(stages) => (reads + 2.0 * step_bytes as f64 / PORT_BYTES, 60.0 / stages as f64),
         Load::Async(_) | Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
     };
-    // Memory comes in sectors of 32 bytes, and fastest in stretches of 128.
     let right_bits = bucket.scheme().map_or(8 * bucket.cast_from(1).map_or(bytes, Element::bytes), |it| it.bits());
     let fetched = |(free, along_k): (Cut, bool), extent: usize, bits: usize| {
         let free = free.tile().min(extent);
         let (rows, row) = if along_k { (free, p.k.tile() * bits / 8) } else { (p.k.tile(), free * bits / 8) };
         let dense = !along_k && free == extent;
-        (rows * if dense { row } else { row.max(32) + 16 * usize::from(row < 128) }) as f64
+        (rows * if dense { row } else { fetched_bytes(row) }) as f64
     };
     let l2 = (fetched(sides[0], bucket.space.m, 8 * bytes) + fetched(sides[1], bucket.space.n, right_bits)) / L2_BYTES;
     let instructions = instructions(plan, bucket.element, accesses, units) as f64;
     let issue = instructions * planes / SCHEDULERS;
 
-    let busy = math.max(port).max(l2).max(issue) + 0.15 * (math + port + l2 + issue) + barriers;
-    let serial = busy.max(math.max(issue) * SCHEDULERS / planes);
+    let busy = overlapped(&[math, port, l2, issue]) + barriers;
+    let serial = busy.max(on_own_schedulers(math.max(issue), planes));
     let (alone, steps_ahead) = match plan.load {
         Load::Direct => (serial + GPU.latency, 1),
         // Codes and what is cast wait in registers, whatever loads the left operand.
@@ -128,7 +122,7 @@ fn copies(plan: &Plan, free: Cut, access: Access, element: Element, units: usize
 
 /// Whether an `mma` plan keeps everything in registers.
 pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> bool {
-    registers(plan, element, accesses, plan.partitioning.planes() * LANES, MMA_REGISTERS).is_some()
+    registers(plan, element, accesses, plan.partitioning.planes() * LANES, MAX_REGISTERS).is_some()
 }
 
 /// A unit's registers, unless it would spill.
@@ -157,7 +151,8 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Instruction::Fma => (32 + fragments + sides * p.k.run(p.width), budget),
         // The driver's fragments may hold each value more than once.
         Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * p.m.units / 2, budget),
-        Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MMA_REGISTERS),
+        // This count takes in the addresses, so it may reach all of a unit's registers.
+        Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MAX_REGISTERS),
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
     let kept = |free: Cut, access: Access| match access.load(plan) {

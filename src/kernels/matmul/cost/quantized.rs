@@ -3,7 +3,9 @@
 use super::cpu;
 use crate::signature::Signature;
 use crate::tile::{BANK_ROW_BYTES, Hardware, LINE_BYTES, Load, Partitioning, Plan, Scheme};
-use crate::tune::cost::{DOUBT, Demand, GPU, L2_BYTES, SCHEDULERS};
+use crate::tune::cost::{
+    DOUBT, Demand, GPU, L2_BYTES, SCHEDULERS, fetched_bytes, on_own_schedulers, overlapped, resident_cubes,
+};
 
 /// Instructions to get a code's value from its word.
 const DECODING: f64 = 2.2;
@@ -74,9 +76,8 @@ pub fn on_gpu(bucket: &Signature, plan: &Plan, scheme: Scheme, hardware: &Hardwa
     let (p, bytes, along_k) = (&plan.partitioning, bucket.element.bytes(), bucket.along_k[1]);
     let (units, planes) = (plan.units(hardware), p.planes() as f64);
     let step_bytes = p.n.tile().min(bucket.space.n) * p.k.tile() * scheme.bits() / 8;
-    // Memory comes in sectors of 32 bytes, and fastest in stretches of 128.
     let stretch = if along_k { p.k } else { p.n }.tile() * scheme.bits() / 8;
-    let waste = (stretch.max(32) + 16 * usize::from(stretch < BANK_ROW_BYTES)) as f64 / stretch.max(1) as f64;
+    let waste = fetched_bytes(stretch) as f64 / stretch.max(1) as f64;
     let l2 = (step_bytes as f64 * waste + (p.m.tile().min(bucket.space.m) * p.k.tile() * bytes) as f64) / L2_BYTES;
     let Direct { codes, words, line, scales, multiplications } = Direct::of(bucket, plan, scheme);
     let (terms, lines) = (p.m.registers * p.k.registers, codes / line);
@@ -91,11 +92,11 @@ pub fn on_gpu(bucket: &Signature, plan: &Plan, scheme: Scheme, hardware: &Hardwa
     let turns = outer.units * (inner.units * line * scheme.bits() / 8).div_ceil(BANK_ROW_BYTES);
     let left_turns = p.m.units * (p.k.units * p.k.run(scheme.per_line()) * bytes).div_ceil(BANK_ROW_BYTES);
     let port = planes * (lines * turns + scales * outer.units + left_loads * left_turns) as f64;
-    let busy = issue.max(port).max(l2) + 0.15 * (issue + port + l2);
-    let resident = (2048 / units).min((1 << 16) / (registers.next_multiple_of(8) * units)).clamp(1, 32);
+    let busy = overlapped(&[issue, port, l2]);
+    let resident = resident_cubes(hardware, units, registers, 0).max(1);
     Some(Demand {
         busy,
-        alone: busy.max(issue * SCHEDULERS / planes) + GPU.latency,
+        alone: busy.max(on_own_schedulers(issue, planes)) + GPU.latency,
         spill: 0.0,
         in_flight: step_bytes.min(units * 4 * LINE_BYTES) as f64,
         fixed: 100.0 + (2 * (p.k.workers() - 1) * p.m.registers * p.n.registers) as f64,
