@@ -14,7 +14,6 @@ pub mod loss;
 pub mod matmul;
 pub mod max_pool;
 pub mod reduce;
-pub mod softmax;
 pub mod top_k;
 
 use crate::tune::Family;

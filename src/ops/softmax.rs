@@ -1,12 +1,14 @@
 use burn::backend::DispatchTensor;
 use burn::tensor::{Tensor, activation};
 use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use burn_std::tensor::contiguous_strides;
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, or_panic, swept};
-use crate::bridge::dense_tensor;
-use crate::bridge::rows::{Axes, Task};
-use crate::kernels::softmax::*;
+use crate::bridge::formula::RowFormula;
+use crate::kernels::formula::Binary::{Mul, Sub};
+use crate::kernels::formula::{Node, Unary};
 use crate::tile::Combiner;
 use crate::tune::Tuner;
 use crate::{Error, Reason};
@@ -60,6 +62,15 @@ pub(super) struct Softmax {
     pub log: bool,
 }
 
+impl Softmax {
+    /// Starts a formula over rows that lie along `dim`, for a dense result that is shaped like `tensor`.
+    fn rows_of(&self, tensor: &CubeTensor) -> (RowFormula, Metadata) {
+        let shape = tensor.meta.shape();
+        let layout = Metadata::new(shape.clone(), contiguous_strides(shape));
+        (RowFormula::over(shape, layout.strides(), |dim| dim == self.dim), layout)
+    }
+}
+
 impl Op for Softmax {
     fn name(&self) -> &'static str {
         if self.log { "log_softmax" } else { "softmax" }
@@ -75,14 +86,22 @@ impl Op for Softmax {
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
         let (input, name) = (&inputs[0], if self.log { "log-softmax" } else { "softmax" });
-        let axes = Axes::new(input.meta.shape(), [self.dim]);
-        let x = axes.operand(input);
-        let task = Task::sweeping(tuner, name, Combiner::Exponentials { weighed: false }, &axes, &[&x]);
-        let (output, ()) = task.run(&|launch, output| {
-            let sweep = ProbabilitiesLaunch::new(x.view(), output.dense_argument(), self.log);
-            launch.run::<Exponentials, (), Probabilities>(ExponentialsLaunch::new(x.view()), (), sweep)
-        })?;
-        Ok(vec![dense_tensor(input, axes.shape, output, input.dtype)])
+        let (mut rows, layout) = self.rows_of(input);
+        let x = rows.read_strided(input, input.meta.strides(), 0);
+        rows.program.reduced = Some((Combiner::Exponentials { weighed: false }, vec![x]));
+
+        let formula = &mut rows.program.formula;
+        let [greatest, sum] = [0, 1].map(|field| formula.push(Node::Total(field)));
+        let shifted = formula.binary(Sub, x, greatest);
+        let output = if self.log {
+            let log_of_sum = formula.unary(Unary::Log, sum);
+            formula.binary(Sub, shifted, log_of_sum)
+        } else {
+            let (exponential, inverse) = (formula.unary(Unary::Exp, shifted), formula.unary(Unary::Recip, sum));
+            formula.binary(Mul, exponential, inverse)
+        };
+        rows.write_terms(output, layout, input.dtype)?;
+        rows.run(tuner, name, input)
     }
 
     fn compose<const D: usize>(&self, mut inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -99,14 +118,26 @@ impl Op for Softmax {
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
         let (output, name) =
             (saved.get(Slot::Result(0))?, if self.log { "log-softmax-backward" } else { "softmax-backward" });
-        let axes = Axes::new(output.meta.shape(), [self.dim]);
-        let [y, dy] = [output, saved.gradient()?].map(|it| axes.operand(it));
-        let (result, ()) =
-            Task::sweeping(tuner, name, Combiner::Sums(1), &axes, &[&y, &dy]).run(&|launch, result| {
-                let terms = SoftmaxGradientSumLaunch::new(y.view(), dy.view(), self.log);
-                let sweep = SoftmaxGradientLaunch::new(y.view(), dy.view(), result.dense_argument(), self.log);
-                launch.run::<SoftmaxGradientSum, (), SoftmaxGradient>(terms, (), sweep)
-            })?;
-        Ok(vec![Some(dense_tensor(output, axes.shape, result, output.dtype))])
+        let (mut rows, layout) = self.rows_of(output);
+        let [y, dy] = [output, saved.gradient()?].map(|it| rows.read_strided(it, it.meta.strides(), 0));
+
+        let formula = &mut rows.program.formula;
+        let term = if self.log { dy } else { formula.binary(Mul, dy, y) };
+        let sum = formula.push(Node::Total(0));
+        let gradient = if self.log {
+            let probability = formula.unary(Unary::Exp, y);
+            let share = formula.binary(Mul, probability, sum);
+            formula.binary(Sub, dy, share)
+        } else {
+            let centred = formula.binary(Sub, dy, sum);
+            formula.binary(Mul, y, centred)
+        };
+        rows.program.reduced = Some((Combiner::Sums(1), vec![term]));
+        rows.write_terms(gradient, layout, output.dtype)?;
+        Ok(rows.run(tuner, name, output)?.into_iter().map(Some).collect())
+    }
+
+    fn is_trivial(&self, outline: &Outline) -> bool {
+        outline.results[0].shape.contains(&0)
     }
 }
