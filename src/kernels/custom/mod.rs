@@ -9,7 +9,8 @@ use super::matmul::ProductFamily;
 use crate::signature::{Notation, Signature};
 use crate::tile::{
     CustomInputs, CustomInputsLaunch, Destination, Element, Executor, Kernel, Launcher, Operand, Output, OutputLaunch,
-    Partitioning, Plan, Producer, Refusal, RegisterTile, Role, Rows, Schedule, Sink, Space, direct_mainloop, launch,
+    Partitioning, Plan, Producer, ProductTile, Refusal, RegisterTile, Role, Rows, Schedule, Sink, Space,
+    direct_mainloop, launch,
 };
 use crate::tune::{Family, Tunable};
 
@@ -95,7 +96,7 @@ fn tile_custom<U: Kernel, K: Sink, E: Numeric, V: Size>(
         let job = schedule.job(nth);
         let mut tile = RegisterTile::zeroed(p);
         direct_mainloop::<CustomInputs<E, V>, U>(&mut tile, inputs, &job);
-        tile.store::<K>(output, &job);
+        RegisterTile::store::<K>(&mut tile, output, &job);
         output.close(schedule, &job);
     }
 }

@@ -13,7 +13,7 @@ use super::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
     Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Optional, Output, OutputLaunch, Producer,
-    QuantizedFactors, Refusal, RegisterTile, Schedule, Scratch, Sink, Space, direct_mainloop, launch,
+    ProductTile, QuantizedFactors, Refusal, RegisterTile, Schedule, Scratch, Sink, Space, direct_mainloop, launch,
 };
 use crate::tune::{Family, Tunable};
 
@@ -177,6 +177,6 @@ fn multiply_each<K: Sink, F: CubeType, Direct: Arithmetic<F>>(
                 tile.clear_from(turns.columns[nth], job.n);
             }
         }
-        tile.store::<K>(output, &job);
+        RegisterTile::store::<K>(&mut tile, output, &job);
     }
 }

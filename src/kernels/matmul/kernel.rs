@@ -1,9 +1,9 @@
 use cubecl::prelude::*;
 
 use crate::tile::{
-    Arithmetic, Factors, FragmentTile, IS_NATIVE, Instruction, Job, Load, MmaTile, MultiplyAdd, Optional, Output,
-    Partitioning, Planes, QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Staged, Stretch,
-    direct_mainloop, staged_mainloop,
+    Arithmetic, Factors, FragmentTile, IS_NATIVE, Instruction, Job, Load, Mma, MmaTile, MultiplyAdd, Optional, Output,
+    Partitioning, Planes, ProductTile, QuantizedFactors, RegisterTile, Ring, Schedule, Scratch, Sink, Stage, Staged,
+    Stretch, direct_mainloop, staged_mainloop,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -58,7 +58,7 @@ fn multiply<K: Sink, S: Numeric, L: Size, R: Size, F: Staged<S, L, R>, Direct: A
             if has_steps {
                 direct_mainloop::<F, Direct>(&mut tile, factors, &job);
             }
-            tile.store::<K>(output, &job);
+            RegisterTile::store::<K>(&mut tile, output, &job);
         } else {
             multiply_staged::<K, S, L, R, F>(output, factors, scratch, &job, has_steps, blueprint);
         }
@@ -75,39 +75,40 @@ pub fn multiply_staged<K: Sink, S: Numeric, L: Size, R: Size, F: Staged<S, L, R>
     has_steps: bool,
     #[comptime] blueprint: Blueprint,
 ) {
-    let (p, ring, stretch) = (comptime![blueprint.partitioning], comptime![blueprint.ring], Stretch::of(job));
+    let (p, ring) = (comptime![blueprint.partitioning], comptime![blueprint.ring]);
     if comptime![IS_NATIVE && blueprint.instruction == Instruction::Mma] {
         let shapes = F::shapes(factors);
         let mut tile = MmaTile::zeroed(p, comptime![shapes.0], comptime![scratch.is_some]);
-        if has_steps {
-            staged_mainloop::<S, L, R, F, (), MmaTile>(factors, &mut tile, &mut (), &stretch, &mut scratch.value, ring);
-        }
-        tile.store::<K>(output, job);
+        sum_and_store::<K, S, L, R, F, MmaTile>(&mut tile, output, factors, scratch, job, has_steps, ring);
     } else if comptime![IS_NATIVE && blueprint.instruction == Instruction::Matrix] {
         let mut tile = FragmentTile::zeroed(p, comptime![blueprint.planes]);
-        if has_steps {
-            staged_mainloop::<S, L, R, F, (), FragmentTile>(
-                factors,
-                &mut tile,
-                &mut (),
-                &stretch,
-                &mut scratch.value,
-                ring,
-            );
-        }
-        tile.store::<K>(output, job);
+        sum_and_store::<K, S, L, R, F, FragmentTile>(&mut tile, output, factors, scratch, job, has_steps, ring);
     } else {
         let mut tile = RegisterTile::zeroed(p);
-        if has_steps {
-            staged_mainloop::<S, L, R, F, (), RegisterTile>(
-                factors,
-                &mut tile,
-                &mut (),
-                &stretch,
-                &mut scratch.value,
-                ring,
-            );
-        }
-        tile.store::<K>(output, job);
+        sum_and_store::<K, S, L, R, F, RegisterTile>(&mut tile, output, factors, scratch, job, has_steps, ring);
     }
+}
+
+#[cube]
+fn sum_and_store<
+    K: Sink,
+    S: Numeric,
+    L: Size,
+    R: Size,
+    F: Staged<S, L, R>,
+    T: ProductTile + Mma<(), Stage<S, L>, Stage<S, R>>,
+>(
+    tile: &mut T,
+    output: &mut Output<K>,
+    factors: &F,
+    scratch: &mut Optional<Scratch<S>>,
+    job: &Job,
+    has_steps: bool,
+    #[comptime] ring: Ring,
+) {
+    let stretch = Stretch::of(job);
+    if has_steps {
+        staged_mainloop::<S, L, R, F, (), T>(factors, tile, &mut (), &stretch, &mut scratch.value, ring);
+    }
+    T::store::<K>(tile, output, job);
 }

@@ -1,7 +1,7 @@
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 
-use super::{Mma, write_patch};
+use super::{Mma, ProductTile, write_patch};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::pipeline::{Stage, Step};
 use crate::tile::plan::{Hardware, Partitioning, digit};
@@ -66,11 +66,14 @@ impl FragmentTile {
             sync_cube();
         }
     }
+}
 
+#[cube]
+impl ProductTile for FragmentTile {
     /// Only a store tells which cell is which, so each plane passes one fragment at a time through its own patch of
     /// shared memory. The loop stays rolled, so that a fused epilogue is compiled once.
-    pub fn store<K: Sink>(&self, output: &mut Output<K>, job: &Job) {
-        let p = comptime![self.partitioning];
+    fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job) {
+        let p = comptime![tile.partitioning];
         let count = comptime![p.m.registers * p.n.registers];
         let lines = comptime![p.m.units * p.n.units / output.format.width];
         let mut patches = Shared::<[Line]>::new_aligned_slice(comptime![lines * p.planes()], 32usize);
@@ -78,18 +81,18 @@ impl FragmentTile {
         for fragment in 0..count {
             #[unroll]
             for i in 0..count {
-                if fragment == i && self.has_sums() {
+                if fragment == i && tile.has_sums() {
                     let stride = comptime![p.n.units as u32];
-                    cmma::store(&mut patches[start..start + lines], self.sums.index(i), stride, MatrixLayout::RowMajor);
+                    cmma::store(&mut patches[start..start + lines], tile.sums.index(i), stride, MatrixLayout::RowMajor);
                 }
             }
-            self.sync();
-            let row = self.m + fragment / p.n.registers * p.m.units;
-            let column = self.n + fragment % p.n.registers * p.n.units;
-            if self.has_sums() {
+            tile.sync();
+            let row = tile.m + fragment / p.n.registers * p.m.units;
+            let column = tile.n + fragment % p.n.registers * p.n.units;
+            if tile.has_sums() {
                 write_patch::<K>(output, job, &patches[start..start + lines], (row, column), p);
             }
-            self.sync();
+            tile.sync();
         }
     }
 }

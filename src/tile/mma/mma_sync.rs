@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 
-use super::Mma;
+use super::{Mma, ProductTile};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::layout::Element;
 use crate::tile::pipeline::{Stage, Step, moved, place};
@@ -71,20 +71,6 @@ impl MmaTile {
         }
     }
 
-    /// Writes the top row of fragments and moves the others up, again and again. That keeps the loop rolled, so that a
-    /// fused epilogue is compiled for one row only.
-    pub fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
-        let (p, is_native) = (comptime![self.partitioning], comptime![self.is_native]);
-        self.multiply();
-        for nth in 0..p.m.registers {
-            self.write_top_row::<K>(output, job, self.m + nth * p.m.units);
-            #[unroll(is_native)]
-            for fragment in 0..comptime![(p.m.registers - 1) * p.n.registers] {
-                self.sums[fragment] = self.sums[fragment + p.n.registers];
-            }
-        }
-    }
-
     /// A lane holds pairs of neighbouring sums. For other lines it trades with a neighbour, so that each write by the
     /// plane still fills whole sectors.
     fn write_top_row<K: Sink>(&self, output: &mut Output<K>, job: &Job, top: usize) {
@@ -131,6 +117,23 @@ fn trade(first: f32, second: f32, #[comptime] bit: usize) -> (f32, f32) {
     sync_plane();
     let received = plane_shuffle_xor(select(is_upper, first, second), comptime![bit as u32]);
     (select(is_upper, received, first), select(is_upper, second, received))
+}
+
+#[cube]
+impl ProductTile for MmaTile {
+    /// Writes the top row of fragments and moves the others up, again and again. That keeps the loop rolled, so that a
+    /// fused epilogue is compiled for one row only.
+    fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job) {
+        let (p, is_native) = (comptime![tile.partitioning], comptime![tile.is_native]);
+        tile.multiply();
+        for nth in 0..p.m.registers {
+            tile.write_top_row::<K>(output, job, tile.m + nth * p.m.units);
+            #[unroll(is_native)]
+            for fragment in 0..comptime![(p.m.registers - 1) * p.n.registers] {
+                tile.sums[fragment] = tile.sums[fragment + p.n.registers];
+            }
+        }
+    }
 }
 
 #[cube]

@@ -21,11 +21,20 @@ pub use registers::*;
 
 use cubecl::prelude::*;
 
+use crate::tile::epilogue::Sink;
 use crate::tile::pipeline::Step;
+use crate::tile::split_k::{Job, Output};
 
 /// Sums that multiply and accumulate the steps that an `A` and a `B` hold, given whatever else they need in a `C`.
 #[cube]
 pub trait Mma<C: CubeType, A: CubeType, B: CubeType>: CubeType + Sized {
     /// Reads all of the step that is due. Some of its arithmetic may be left for the next call, or for the epilogue.
     fn add_step(tile: &mut Self, context: &mut C, lhs: &A, rhs: &B, step: &Step);
+}
+
+/// The sums of one job of a product, whichever instruction made them.
+#[cube]
+pub trait ProductTile: CubeType + Sized {
+    /// Writes every sum to `output`. Every unit of the cube makes this call, and the tile is of no use afterwards.
+    fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job);
 }

@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::Mma;
+use super::{Mma, ProductTile};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::pipeline::{Block, Run, Stage, Step};
 use crate::tile::plan::{Partitioning, Place};
@@ -91,21 +91,6 @@ impl RegisterTile {
         }
     }
 
-    /// Writes the top row and moves the others up, again and again. That keeps the loop rolled, so
-    /// that a fused epilogue is compiled once a line of a row, and the indices constant.
-    pub(crate) fn store<K: Sink>(&mut self, output: &mut Output<K>, job: &Job) {
-        let p = comptime![self.partitioning];
-        let run = comptime![p.m.run(p.width)];
-        for register in 0..p.m.registers {
-            let row = self.place.m + register / run * comptime![run * p.m.units] + register % run;
-            self.write_top_row::<K>(output, job, row);
-            #[unroll]
-            for cell in 0..comptime![(p.m.registers - 1) * p.n.registers] {
-                self.sums[cell] = self.sums[comptime![cell + p.n.registers]];
-            }
-        }
-    }
-
     fn write_top_row<K: Sink>(&mut self, output: &mut Output<K>, job: &Job, row: usize) {
         let p = comptime![self.partitioning];
         let width = comptime![output.format.width];
@@ -147,6 +132,24 @@ impl RegisterTile {
             }
         }
         sync_cube();
+    }
+}
+
+#[cube]
+impl ProductTile for RegisterTile {
+    /// Writes the top row and moves the others up, again and again. That keeps the loop rolled, so
+    /// that a fused epilogue is compiled once a line of a row, and the indices constant.
+    fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job) {
+        let p = comptime![tile.partitioning];
+        let run = comptime![p.m.run(p.width)];
+        for register in 0..p.m.registers {
+            let row = tile.place.m + register / run * comptime![run * p.m.units] + register % run;
+            tile.write_top_row::<K>(output, job, row);
+            #[unroll]
+            for cell in 0..comptime![(p.m.registers - 1) * p.n.registers] {
+                tile.sums[cell] = tile.sums[comptime![cell + p.n.registers]];
+            }
+        }
     }
 }
 
