@@ -104,7 +104,7 @@ pub fn varlen_attention(
 }
 
 /// What an attention may take besides its three operands.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Extras {
     pub bias: Option<Tensor<4>>,
     /// Each with the score that it gives.
@@ -120,7 +120,7 @@ pub(crate) struct Extras {
 }
 
 /// Takes the query, the key and the value, and then those of these that it has: a bias, masks, spans, a seed.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(tag = "op")]
 pub(crate) struct Attend {
     pub(super) options: AttentionModuleOptions,
@@ -136,24 +136,6 @@ pub(crate) struct Attend {
 
 impl Attend {
     pub fn call(operands: [Tensor<4>; 3], options: AttentionModuleOptions, extras: Extras) -> Result<Tensor<4>, Error> {
-        let is_plain = extras.bias.is_none() && extras.masks.is_empty() && extras.spans.is_none();
-        let fits = |offsets: &&[usize]| operands.iter().all(|it| check_offsets(offsets, it.dims()[2]).is_ok());
-        let pieces = extras.offsets.as_deref().filter(|it| is_plain && fits(it)).map(pieces).unwrap_or_default();
-        if pieces.len() < 2 {
-            return Self::call_once(operands, options, extras);
-        }
-        let alone = |(tokens, offsets): (Range<usize>, Vec<usize>)| {
-            let own = operands.clone().map(|it| it.slice_dim(2, tokens.clone()));
-            Self::call_once(own, options, Extras { offsets: Some(offsets), ..extras.clone() })
-        };
-        Ok(Tensor::cat(pieces.into_iter().map(alone).collect::<Result<_, _>>()?, 2))
-    }
-
-    fn call_once(
-        operands: [Tensor<4>; 3],
-        options: AttentionModuleOptions,
-        extras: Extras,
-    ) -> Result<Tensor<4>, Error> {
         let ([query, key, value], Extras { bias, masks, spans, offsets, dropout, is_quiet, keeps_nan }) =
             (operands, extras);
         let (device, [batch, ..]) = (query.device(), query.dims());
@@ -173,12 +155,30 @@ impl Attend {
             [1, heads, keys, size] if batch > 1 && heads * keys * size > 0 => it.expand([batch, heads, keys, size]),
             _ => it,
         });
-        let verdict = extents([&query, &key, &value].map(Tensor::dims)).map_or(Ok(()), |it| it.is_served());
         let seed = dropout.map(|_| dropout::seed(&device));
         let floats = [query, key, value].into_iter().chain(bias).map(Tensor::into_dispatch);
         let masks = masks.into_iter().map(|(mask, _)| mask.into_dispatch());
         let inputs = floats.chain(masks).chain(spans.map(Tensor::into_dispatch)).chain(seed);
-        Ok(Call::new(op, inputs)?.unless(verdict).result())
+        Self::in_pieces(Call::new(op, inputs)?)
+    }
+
+    /// Runs `whole`, in [`pieces`] if its sequences are very unequal. It has passed its check, so any offsets fit the
+    /// tokens, and only a seed can then follow the three operands.
+    fn in_pieces(whole: Call<Self>) -> Result<Tensor<4>, Error> {
+        let pieces = whole.op().offsets.as_deref().map(pieces).unwrap_or_default();
+        if pieces.len() < 2 {
+            return Ok(whole.result());
+        }
+        let operands = [0, 1, 2].map(|nth| Tensor::<4>::from_dispatch(whole.inputs()[nth].clone()));
+        // Pieces that shared a seed would drop the same weights, so only the first takes that of the whole.
+        let mut unused_seed = whole.inputs().get(3).cloned();
+        let alone = |(tokens, offsets): (Range<usize>, Vec<usize>)| {
+            let op = Self { offsets: Some(offsets), ..whole.op().clone() };
+            let own = operands.clone().map(|it| it.slice_dim(2, tokens.clone()).into_dispatch());
+            let seed = unused_seed.take().or_else(|| op.dropout.map(|_| dropout::seed(&operands[0].device())));
+            Ok(Call::new(op, own.into_iter().chain(seed))?.result())
+        };
+        Ok(Tensor::cat(pieces.into_iter().map(alone).collect::<Result<_, Error>>()?, 2))
     }
 
     fn scale(&self, key_size: usize) -> f64 {
@@ -248,6 +248,9 @@ impl Op for Attend {
             inputs.option(is_plain, || "sequences that lie end to end take no batch, bias or mask".into())?;
             inputs.require(extents.queries == extents.keys, "the tokens differ", query, &others[0])?;
             check_offsets(offsets, extents.queries).map_err(|cause| inputs.bad_shape(cause))?;
+        }
+        if let Err(reason) = extents.is_served() {
+            inputs.decline(reason);
         }
         let padded = self.sequences().map_or(extents, |it| extents.of_sequences(&it));
         let (scale, softcap) = (self.scale(extents.key_size) as f32, self.options.softcap.unwrap_or(1.0) as f32);

@@ -45,9 +45,12 @@ impl<O: Op> Call<O> {
         Ok(Self { op, inputs, outline, place })
     }
 
-    /// Leaves it to Burn's kernels if the op's own `verdict` on these inputs is so.
-    pub fn unless(self, verdict: Result<(), Reason>) -> Self {
-        Self { place: self.place.and_then(|place| verdict.map(|()| place)), ..self }
+    pub fn op(&self) -> &O {
+        &self.op
+    }
+
+    pub fn inputs(&self) -> &[DispatchTensor] {
+        &self.inputs
     }
 
     pub fn space(&self) -> Space {
@@ -130,7 +133,7 @@ fn zeros(outline: &Outline, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> 
 /// the device's limits fails for whoever reads its result.
 pub fn run_unchecked(op: impl Op, inputs: Vec<DispatchTensor>) -> DispatchTensor {
     let described: Vec<_> = inputs.iter().map(describe).collect();
-    let outline = or_panic(Check::all(op.name(), &described, |check| op.check(check)));
+    let (outline, _) = or_panic(Check::all(op.name(), &described, |check| op.check(check)));
     extension::run(Job { op: Arc::new(op), outline, pass: Pass::Forward { training: false } }, inputs).remove(0)
 }
 
@@ -155,7 +158,7 @@ pub fn or_panic<T>(result: Result<T, Error>) -> T {
 
 /// Checks the inputs against the op and against their device.
 pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Result<Place, Reason>), Error> {
-    let outline = Check::all(op.name(), inputs, |check| op.check(check))?;
+    let (outline, served) = Check::all(op.name(), inputs, |check| op.check(check))?;
     let place = if Config::active()?.mode == Mode::Off { Err(Reason::Off) } else { place(op, inputs) };
     if let Ok(Place::Here(tuner, element)) = &place {
         let device = || tuner.name.to_string();
@@ -165,7 +168,7 @@ pub(super) fn vet(op: &dyn Op, inputs: &[(Spec, Device)]) -> Result<(Outline, Re
         let fits = tuner.hardware.check_space(&outline.space, *element);
         fits.map_err(|refusal| Error::TooLarge { device: device(), refusal })?;
     }
-    Ok((outline, place))
+    Ok((outline, place.and_then(|place| served.map(|()| place))))
 }
 
 #[cfg_attr(not(feature = "remote"), allow(unused_variables))]

@@ -4,9 +4,9 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::bridge::common_type;
 use crate::tile::Space;
+use crate::{Error, Reason};
 
 /// A tensor's shape and type.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,19 +74,25 @@ pub struct Check<'a> {
     operation: &'static str,
     left: &'a [(Spec, Device)],
     first: Option<Named<'a>>,
+    served: Result<(), Reason>,
 }
 
 impl<'a> Check<'a> {
-    /// Has `check` take all of `inputs`.
+    /// Has `check` take all of `inputs`. With the outline comes any reason that it gave to leave them to Burn's kernels.
     pub(super) fn all(
         operation: &'static str,
         inputs: &'a [(Spec, Device)],
         check: impl FnOnce(&mut Self) -> Result<Outline, Error>,
-    ) -> Result<Outline, Error> {
-        let mut all = Self { operation, left: inputs, first: None };
+    ) -> Result<(Outline, Result<(), Reason>), Error> {
+        let mut all = Self { operation, left: inputs, first: None, served: Ok(()) };
         let outline = check(&mut all)?;
         all.shape(all.left.is_empty(), || format!("{} of its inputs are too many", all.left.len()))?;
-        Ok(outline)
+        Ok((outline, all.served))
+    }
+
+    /// Leaves the op to Burn's kernels, for inputs that go together but that no tile kernel takes.
+    pub fn decline(&mut self, reason: Reason) {
+        self.served = Err(reason);
     }
 
     /// How many float inputs come next.
