@@ -1,41 +1,21 @@
 //! Trains a small byte-level GPT on tile kernels. The model is stock Burn, and `install` the only
 //! change; `--fused` runs the same weights on the fused modules.
 
-#[path = "common/corpus.rs"]
-mod corpus;
-#[path = "common/devices/mod.rs"]
-mod devices;
-#[path = "common/flags.rs"]
-mod flags;
-#[path = "common/footprint/mod.rs"]
-mod footprint;
-#[path = "common/gpt/mod.rs"]
-mod gpt;
-#[path = "common/learner/mod.rs"]
-mod learner;
-#[path = "common/mixed.rs"]
-mod mixed;
-#[path = "common/runs/mod.rs"]
-mod runs;
-#[path = "common/text.rs"]
-mod text;
-#[path = "common/trainer/mod.rs"]
-mod trainer;
-
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
+use burn_tile_examples::footprint::Footprint;
+use burn_tile_examples::footprint::transformer::Transformer;
+use burn_tile_examples::gpt::fused::FusedGpt;
+use burn_tile_examples::gpt::{self, GptConfig, LanguageModel, VOCABULARY, byte_tensor};
+use burn_tile_examples::learner::{Course, Student};
+use burn_tile_examples::mixed::{self, Mixed, Optimizer};
+use burn_tile_examples::trainer::Trainer;
+use burn_tile_examples::{corpus, devices, flags};
 use clap::Parser;
-use footprint::Footprint;
-use footprint::transformer::Transformer;
-use gpt::fused::FusedGpt;
-use gpt::{GptConfig, LanguageModel, VOCABULARY, byte_tensor};
-use learner::{Course, Student};
-use mixed::{Mixed, Optimizer};
-use trainer::Trainer;
 
 /// Trains a small byte-level GPT on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]

@@ -1,11 +1,6 @@
 //! Tunes products ahead of time, shows how the cost model's order compares with the clock, and
 //! exports the choices as a CubeCL bundle.
 
-#[path = "common/shapes/mod.rs"]
-mod shapes;
-#[path = "common/tuning_checks.rs"]
-mod tuning_checks;
-
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -15,12 +10,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use burn::prelude::*;
 use burn_tile::{Config, Mode, Plan, Tune, ops};
+use burn_tile_examples::exit_code;
+use burn_tile_examples::shapes::{self, Precision, Problem};
+use burn_tile_examples::tuning_checks::{CAPTION, check_fit, check_outputs, folder_of};
 use clap::Parser;
 use cubecl::bundle::BundleFormat;
 use indicatif::{ProgressBar, ProgressStyle};
 use plotters::prelude::*;
-use shapes::{Precision, Problem};
-use tuning_checks::{CAPTION, check_fit, check_outputs, folder_of};
 
 /// Tunes products ahead of time, and compares the cost model's ranks with measured times.
 #[derive(Parser)]
@@ -50,13 +46,7 @@ type Timings = (Problem, Vec<f64>);
 
 fn main() -> ExitCode {
     env_logger::init();
-    match tune(&Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(tune(&Arguments::parse()))
 }
 
 fn tune(arguments: &Arguments) -> Result<()> {

@@ -1,16 +1,5 @@
 //! Trains a small CNN on tile kernels. The model is stock Burn, and `install` the only change.
 
-#[path = "common/cnn.rs"]
-mod cnn;
-#[path = "common/flags.rs"]
-mod flags;
-#[path = "common/footprint/mod.rs"]
-mod footprint;
-#[path = "common/pictures/mod.rs"]
-mod pictures;
-#[path = "common/trainer/mod.rs"]
-mod trainer;
-
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,12 +7,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use burn_tile_examples::cnn::Cnn;
+use burn_tile_examples::flags;
+use burn_tile_examples::footprint::Footprint;
+use burn_tile_examples::pictures::{self, Picture};
+use burn_tile_examples::trainer::Trainer;
 use clap::Parser;
-use cnn::Cnn;
-use footprint::Footprint;
 use image::ImageFormat;
-use pictures::Picture;
-use trainer::Trainer;
 use walkdir::WalkDir;
 
 const DRAWN_PICTURES: usize = 2400;

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use burn_tile::Merge;
+use burn_tile_examples::shapes::Precision;
 
 use crate::measure::Request;
 use crate::measure::accuracy::{Case, Sum};
-use crate::shapes::Precision;
 use crate::table::Table;
 use crate::worker::Worker;
 

@@ -1,54 +1,27 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
-#[path = "../../examples/embed/engine/mod.rs"]
-#[allow(dead_code, reason = "only the example has a command line")]
-mod bert;
-#[path = "../../examples/common/bits.rs"]
-mod bits;
-#[path = "../../examples/common/cells.rs"]
-mod cells;
-#[path = "../../examples/common/cnn.rs"]
-mod cnn;
 mod determinism;
 mod dispatch;
-#[path = "../../examples/gpt2/engine/mod.rs"]
-#[allow(dead_code, reason = "the benchmark neither saves nor prints")]
-mod engine;
-#[path = "../../examples/common/gpt/mod.rs"]
-mod gpt;
 mod gpt2;
-#[path = "../../examples/common/greedy.rs"]
-mod greedy;
-#[path = "../../examples/common/hub.rs"]
-mod hub;
 mod measure;
-#[path = "../../examples/common/mixed.rs"]
-mod mixed;
 mod operations;
 mod packing;
 mod picks;
 mod plot;
 mod products;
 mod quantized;
-#[path = "../../examples/common/runs/mod.rs"]
-#[allow(dead_code, reason = "the benchmark saves nothing")]
-mod runs;
 mod scaling;
-#[path = "../../examples/common/shapes/mod.rs"]
-mod shapes;
 mod startup;
 mod suites;
 mod table;
-#[path = "../../examples/common/text.rs"]
-mod text;
 mod worker;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use burn_tile_examples::shapes::{self, Problem};
 use clap::{Parser, Subcommand};
-use shapes::Problem;
 use table::Table;
 
 #[derive(Parser)]

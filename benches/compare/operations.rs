@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use burn_tile_examples::shapes::Precision;
 
 use crate::measure::Request;
 use crate::measure::call::Loaded;
 use crate::measure::roofline::Ceilings;
 use crate::measure::workload::Workload;
-use crate::shapes::Precision;
 use crate::suites::{Suite, suites};
 use crate::table::{Table, geometric_mean, milliseconds};
 use crate::worker::{Worker, interleave};

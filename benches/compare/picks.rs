@@ -1,9 +1,9 @@
 use anyhow::{Context, Result};
 use burn_tile::Plan;
+use burn_tile_examples::shapes::{Precision, Problem};
 
 use crate::measure::Request;
 use crate::measure::product::Case;
-use crate::shapes::{Precision, Problem};
 use crate::table::{Table, geometric_mean, median, milliseconds};
 use crate::worker::{Worker, interleave, take_turns};
 

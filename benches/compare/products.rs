@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use burn_tile_examples::shapes::{Precision, Problem};
 
 use crate::measure::Request;
 use crate::measure::product::Case;
 use crate::measure::roofline::Ceilings;
-use crate::shapes::{Precision, Problem};
 use crate::table::{Table, geometric_mean, milliseconds};
 use crate::worker::{Worker, interleave};
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use burn_tile_examples::bits::Bits;
 
-use crate::bits::Bits;
 use crate::measure::Request;
 use crate::measure::call::Loaded;
 use crate::measure::linear::{Form, Layer};

@@ -1,12 +1,13 @@
 //! The rows of the `operations` benchmark.
 
-use crate::bert::model::Form;
+use burn_tile_examples::bert::model::Form;
+use burn_tile_examples::mixed::Mixed;
+
 use crate::measure::attention::Problem;
 use crate::measure::convolution::{Layer, Pass};
 use crate::measure::experts;
 use crate::measure::layers::{ChannelNorm, EmbeddingGradient, OtherConvolution};
 use crate::measure::workload::{Reduction, RowOp, Workload};
-use crate::mixed::Mixed;
 
 pub struct Suite {
     pub name: &'static str,

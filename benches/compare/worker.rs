@@ -4,10 +4,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use burn_tile_examples::cells::allowed_error;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::cells::allowed_error;
 use crate::measure::product::{Case, Prepared};
 use crate::measure::{Identity, Request};
 use crate::table::median;

@@ -5,14 +5,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-
-use crate::bits::Bits;
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::decoder::Decoder;
-use crate::engine::model::{Gpt2, Layer};
-use crate::engine::pretrained::Pretrained;
-use crate::flags;
-use crate::greedy::greedy;
+use burn_tile_examples::bits::Bits;
+use burn_tile_examples::gpt2::checkpoint::Checkpoint;
+use burn_tile_examples::gpt2::decoder::Decoder;
+use burn_tile_examples::gpt2::model::{Gpt2, Layer};
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::{BOOK, flags};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -39,9 +38,6 @@ pub struct Options {
     #[arg(long)]
     quantize: Option<Bits>,
 }
-
-/// What a perplexity is taken on.
-const BOOK: &str = include_str!("../common/alice.txt");
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
     let (pretrained, device) = (Pretrained::find(model)?, Device::default());

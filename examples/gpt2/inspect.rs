@@ -1,11 +1,10 @@
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
+use burn_tile_examples::gpt2::decoder::Decoder;
+use burn_tile_examples::gpt2::model::tokens;
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::greedy::greedy;
 use serde_json::json;
-
-use crate::engine::decoder::Decoder;
-use crate::engine::model::tokens;
-use crate::engine::pretrained::Pretrained;
-use crate::greedy::greedy;
 
 #[derive(clap::Args)]
 pub struct Options {

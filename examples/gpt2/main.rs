@@ -1,29 +1,13 @@
 //! Runs and fine-tunes GPT-2 on tile kernels.
 
-#[path = "../common/bits.rs"]
-mod bits;
-mod engine;
-mod finetune;
-#[path = "../common/flags.rs"]
-mod flags;
-#[path = "../common/footprint/mod.rs"]
-mod footprint;
 mod generate;
-#[path = "../common/greedy.rs"]
-mod greedy;
-#[path = "../common/hub.rs"]
-mod hub;
 mod inspect;
-#[path = "../common/mixed.rs"]
-mod mixed;
-#[path = "../common/runs/mod.rs"]
-mod runs;
-#[path = "../common/text.rs"]
-mod text;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use burn_tile_examples::exit_code;
+use burn_tile_examples::gpt2::finetune;
 use clap::{Parser, Subcommand};
 
 /// Runs and fine-tunes GPT-2 on tile kernels. BURN_TILE=off runs it on stock Burn.
@@ -51,8 +35,7 @@ enum Command {
 
 fn main() -> ExitCode {
     env_logger::init();
-    let outcome = run(&Arguments::parse());
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    exit_code(run(&Arguments::parse()))
 }
 
 fn run(Arguments { command, model, report }: &Arguments) -> Result<()> {

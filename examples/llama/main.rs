@@ -1,26 +1,18 @@
 //! Chats with a model of the Llama family.
 
-mod engine;
-#[path = "../common/flags.rs"]
-mod flags;
-#[path = "../common/greedy.rs"]
-mod greedy;
-#[path = "../common/hub.rs"]
-mod hub;
 mod measure;
 mod talk;
-#[path = "../common/text.rs"]
-mod text;
 
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn_tile_examples::exit_code;
+use burn_tile_examples::llama::matrix::Precision;
+use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::runner::{Form, Runner};
 use clap::Parser;
-use engine::matrix::Precision;
-use engine::pretrained::Pretrained;
-use engine::runner::{Form, Runner};
 
 /// Chats with a model of the Llama family on tile kernels. BURN_TILE=off runs it on stock Burn.
 #[derive(Parser)]
@@ -51,8 +43,7 @@ struct Arguments {
 
 fn main() -> ExitCode {
     env_logger::init();
-    let outcome = run(&Arguments::parse());
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    exit_code(run(&Arguments::parse()))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {

@@ -6,12 +6,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::runner::Runner;
+use burn_tile_examples::text;
 use serde_json::{Value, json};
-
-use crate::engine::pretrained::Pretrained;
-use crate::engine::runner::Runner;
-use crate::greedy::greedy;
-use crate::text;
 
 #[derive(clap::Subcommand)]
 pub enum Measure {

@@ -2,11 +2,11 @@ use std::io::{IsTerminal, Write, stdin, stdout};
 use std::time::Instant;
 
 use anyhow::{Error, Result};
-
-use crate::engine::chat::{Chat, Message};
-use crate::engine::generation::{Answering, Choices};
-use crate::engine::pretrained::Pretrained;
-use crate::engine::runner::Runner;
+use burn_tile_examples::llama::chat::Chat;
+use burn_tile_examples::llama::generation::{Answering, Choices};
+use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::runner::Runner;
+use burn_tile_examples::llama::template::Message;
 
 #[derive(clap::Args)]
 pub struct Options {

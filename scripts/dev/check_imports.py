@@ -1,4 +1,4 @@
-"""Fails if sibling modules of src/ or benches/ import each other in a circle. Tests are left out."""
+"""Fails if sibling modules of src/, benches/ or the examples' library import each other in a circle. Tests are left out."""
 
 import graphlib
 import re
@@ -53,4 +53,4 @@ def circles(folder: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(circle for folder in ("src", "benches/compare") for circle in circles(ROOT / folder)) or None)
+    sys.exit("\n".join(circle for folder in ("src", "benches/compare", "examples/common/src") for circle in circles(ROOT / folder)) or None)

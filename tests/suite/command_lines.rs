@@ -3,13 +3,14 @@
 use std::fs;
 
 use burn::prelude::*;
+use burn_tile_examples::cnn::Cnn;
+use burn_tile_examples::flags;
+use burn_tile_examples::footprint::Footprint;
+use burn_tile_examples::footprint::transformer::Transformer;
+use burn_tile_examples::trainer::plot_file;
 
-use crate::cnn::Cnn;
-use crate::footprint::Footprint;
-use crate::footprint::transformer::Transformer;
 use crate::process::isolated;
 use crate::support::largest_buffer_bytes;
-use crate::{flags, plot_file};
 
 #[test]
 fn a_rate_or_a_temperature_makes_sense_in_f32() {

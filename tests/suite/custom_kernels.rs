@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_tile::ops::{self, Custom};
 use burn_tile::tile::cubecl::{self, prelude::*};
 use burn_tile::tile::{Kernel, Operands, Role, Tile};
+use burn_tile_examples::custom_kernel::{self, WeightedGram, weighted_gram};
 
-use crate::custom_kernel::{self, WeightedGram, weighted_gram};
 use crate::process::{Cache, FORCED, OPTIMISED, as_child, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, plans_of};

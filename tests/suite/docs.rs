@@ -12,7 +12,7 @@ fn the_readme_shows_the_quickstart_whole() {
 
 #[test]
 fn the_kernel_tutorial_quotes_its_example() {
-    let example = include_str!("../../examples/custom_kernel.rs");
+    let example = include_str!("../../examples/common/src/custom_kernel.rs");
     let snippets = snippets(include_str!("../../docs/writing-a-kernel.md"));
     assert_eq!(snippets.len(), 4);
     snippets.into_iter().for_each(|snippet| assert!(example.contains(snippet), "{snippet}"));

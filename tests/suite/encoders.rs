@@ -11,10 +11,11 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_tile::nn::{TransformerEncoder, TransformerEncoderInput};
 use burn_tile::ops;
+use burn_tile_examples::bert::model::Form;
+use burn_tile_examples::bert::pretrained::Pretrained;
+use burn_tile_examples::hub::read_json;
 use include_dir::{Dir, include_dir};
 
-use crate::bert::model::Form;
-use crate::bert::pretrained::Pretrained;
 use crate::gpt2::rewrite_weights;
 use crate::modules::assert_interchangeable;
 use crate::process::{FORCED, installed, isolated};
@@ -122,7 +123,7 @@ fn find(folder: &Path) -> anyhow::Result<Pretrained> {
 fn every_form_embeds_as_transformers_does() {
     installed(FORCED, || {
         TINY.extract(".").unwrap();
-        let expected: Vec<(String, Vec<f64>)> = crate::hub::read_json(Path::new("embeddings.json")).unwrap();
+        let expected: Vec<(String, Vec<f64>)> = read_json(Path::new("embeddings.json")).unwrap();
         let pretrained = find(Path::new(".")).unwrap();
         let sentences: Vec<Vec<u32>> = expected.iter().map(|it| pretrained.encode(&it.0).unwrap()).collect();
         let expected = Host { shape: [expected.len(), 16], values: expected.into_iter().flat_map(|it| it.1).collect() };

@@ -5,8 +5,8 @@ use burn::tensor::activation::{log_softmax, relu, softmax};
 use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, module};
 use burn_tile::ops::{self, Activation};
+use burn_tile_examples::custom_kernel::WeightedGram;
 
-use crate::custom_kernel::WeightedGram;
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, plans_of};
 

@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 use burn::prelude::*;
 use burn_store::bridge;
 use burn_store::burn_pack::{Reader, Writer};
+use burn_tile_examples::gpt2::checkpoint::Checkpoint;
+use burn_tile_examples::gpt2::finetune;
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::hub::read_json;
+use burn_tile_examples::runs::RunFolder;
 use clap::Parser;
 use include_dir::{Dir, include_dir};
 use walkdir::WalkDir;
 
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::pretrained::Pretrained;
-use crate::finetune;
 use crate::gpt2::{config, publish, publish_as, rewrite_weights};
 use crate::process::{Cache, FORCED, Variables, as_child};
-use crate::runs::RunFolder;
 
 pub const ON_HOST: Variables<'static> = &[("BURN_DEVICE", "flex")];
 /// A model, a text, and `run/step-2` from them.
@@ -260,7 +261,7 @@ fn mixed_precision_goes_on_with_its_loss_scale_and_learns_as_f32_does() {
     last_loss("--steps 2 --mixed f16");
     desk.assert_refused("--data a.txt --steps 4", "was trained with --mixed f16");
     let resumed = last_loss("--steps 4 --mixed f16");
-    let about: serde_json::Value = crate::hub::read_json(&desk.path("run/step-4/about.json")).unwrap();
+    let about: serde_json::Value = read_json(&desk.path("run/step-4/about.json")).unwrap();
     assert_eq!(about["scaling"]["steady_steps"], 4, "{about}");
     fs::remove_dir_all(desk.path("run")).unwrap();
     assert!((resumed / last_loss("--steps 4") - 1.0).abs() < 0.01);

@@ -7,16 +7,16 @@ use std::path::Path;
 use burn::prelude::*;
 use burn_store::burn_pack::Tensor as Stored;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
+use burn_tile_examples::gpt2::checkpoint::Checkpoint;
+use burn_tile_examples::gpt2::decoder::Decoder;
+use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
+use burn_tile_examples::gpt2::model::{Gpt2, Gpt2Config, tokens};
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::runs::{Origin, RunFolder};
 use serde_json::json;
 
-use crate::engine::checkpoint::Checkpoint;
-use crate::engine::decoder::Decoder;
-use crate::engine::finetuning::{Finetuning, windows};
-use crate::engine::model::{Gpt2, tokens};
-use crate::engine::pretrained::Pretrained;
-use crate::greedy::greedy;
 use crate::process::{FORCED, installed};
-use crate::runs::{Origin, RunFolder};
 use crate::support::calls_on_tiles;
 use crate::training::assert_same_curve;
 
@@ -41,8 +41,7 @@ pub fn publish_as(folder: &Path, config: &serde_json::Value) {
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
 
-    let mut model =
-        serde_json::from_value::<crate::engine::model::Gpt2Config>(config.clone()).unwrap().init(&Device::flex());
+    let mut model = serde_json::from_value::<Gpt2Config>(config.clone()).unwrap().init(&Device::flex());
     let mut random = fastrand::Rng::with_seed(0);
     let draw = |it: Stored| {
         let values = (0..it.shape.num_elements()).map(|_| random.f32() - 0.5).collect();

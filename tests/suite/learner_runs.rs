@@ -7,13 +7,13 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::train::checkpoint::KeepLastNCheckpoints;
 use burn::train::{LearnerSummary, SupervisedTraining};
+use burn_tile_examples::gpt::{Gpt, GptConfig};
+use burn_tile_examples::learner::Course;
+use burn_tile_examples::runs::RunFolder;
 use include_dir::{Dir, include_dir};
 
 use crate::finetune_runs::{ON_HOST, put, snapshot, spoil};
-use crate::gpt::{Gpt, GptConfig};
-use crate::learner::Course;
 use crate::process::isolated;
-use crate::runs::RunFolder;
 
 /// What version 0.1.0 left after an epoch of [`COURSE`]: Burn's checkpoint and logs, and `model.json`.
 const OLDER: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/learner");

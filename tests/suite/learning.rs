@@ -4,9 +4,9 @@ use std::path::Path;
 
 use burn::prelude::*;
 use burn::train::{LearnerSummary, SupervisedTraining};
+use burn_tile_examples::gpt::fused::FusedGpt;
+use burn_tile_examples::learner::{Course, Student};
 
-use crate::gpt::fused::FusedGpt;
-use crate::learner::{Course, Student};
 use crate::process::{Cache, FORCED, as_child, installed};
 use crate::support::calls_on_tiles;
 use crate::training::{CONFIG, TEXT, assert_same_curve, small_gpt};

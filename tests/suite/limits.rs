@@ -7,8 +7,8 @@ use burn::tensor::DType;
 use burn::tensor::ops::ConvOptions;
 use burn_tile::Error;
 use burn_tile::ops::{self, Activation, LossOptions};
+use burn_tile_examples::custom_kernel::WeightedGram;
 
-use crate::custom_kernel::WeightedGram;
 use crate::families;
 use crate::process::{FORCED, OPTIMISED, installed};
 use crate::reference::Host;

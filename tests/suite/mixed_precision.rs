@@ -8,9 +8,9 @@ use burn::tensor::ops::ConvOptions;
 use burn::tensor::{DType, module};
 use burn_tile::ops::{self, Activation};
 use burn_tile::optim::{ScaledAdamW, Scaling};
+use burn_tile_examples::gpt::fused::FusedGpt;
+use burn_tile_examples::mixed::{self, Mixed};
 
-use crate::gpt::fused::FusedGpt;
-use crate::mixed::{self, Mixed};
 use crate::process::{FORCED, also_as_h100, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches};

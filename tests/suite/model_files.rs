@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::tokenizing::encode;
+use burn_tile_examples::hub::fetch_if_any;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokenizers::Tokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use crate::engine::pretrained::Pretrained;
-use crate::engine::tokenizing::encode;
 use crate::finetune_runs::ON_HOST;
 use crate::gpt2::{config, publish, read_weights, rewrite_weights, write_weights};
 use crate::process::{Cache, as_child, isolated};
@@ -138,7 +139,7 @@ fn serve_hub(listener: TcpListener, files: TempDir, is_limiting: Arc<AtomicBool>
 #[test]
 fn a_cached_model_opens_while_the_hub_limits_its_rate() {
     as_child(|model| {
-        let run = || anyhow::Ok(format!("{} {:?}", loss(model)?, crate::hub::fetch_if_any(model, "absent.json")?));
+        let run = || anyhow::Ok(format!("{} {:?}", loss(model)?, fetch_if_any(model, "absent.json")?));
         run().unwrap_or_else(|error| format!("{error:#}"))
     });
     let (files, cache, listener) = (published(), Cache::new(), TcpListener::bind("127.0.0.1:0").unwrap());

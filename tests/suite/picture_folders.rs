@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use burn_tile_examples::pictures;
 use image::codecs::jpeg::JpegEncoder;
 use image::{ExtendedColorType, GrayImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Rgb, RgbImage};
 use tempfile::TempDir;
 
-use crate::pictures;
 use crate::process::{Cache, as_child};
 
 fn place(root: &Path, name: &str) -> PathBuf {

@@ -8,14 +8,15 @@ use burn::prelude::*;
 use burn::server::{RemoteServer, WebSocketTransport};
 use burn::tensor::DType;
 use burn_tile::ops::{self, Activation, remote};
+use burn_tile_examples::devices;
+use burn_tile_examples::gpt::fused::FusedGpt;
 
-use crate::gpt::fused::FusedGpt;
+use crate::learning;
 use crate::process::{Cache, FORCED, as_child};
 use crate::reference::Host;
 use crate::support::calls_on_tiles;
 use crate::training::{STEPS, assert_same_curve, losses, small_gpt};
 use crate::twin::{assert_close, evaluate, flat, noise};
-use crate::{devices, learning};
 
 /// The two share a folder, in which each leaves a file for the other.
 fn wait_for(file: &str) -> String {

@@ -3,8 +3,8 @@
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::IndexingUpdateOp::Add;
+use burn_tile_examples::gpt::fused::FusedGpt;
 
-use crate::gpt::fused::FusedGpt;
 use crate::process::{Cache, FORCED, as_child, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, plans_of};

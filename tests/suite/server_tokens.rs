@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use burn::prelude::*;
 use burn::server::{RemoteServer, TokenAuthorizer, WebSocketTransport};
+use burn_tile_examples::devices::token::{Token, VARIABLE};
+use burn_tile_examples::{devices, server};
 use clap::Parser;
 
-use crate::devices::token::{Token, VARIABLE};
 use crate::process::{Cache, FORCED, as_child};
-use crate::{devices, server};
 
 /// Runs `body` in a process with an empty home folder, and `named` for the token's file.
 fn at_home(named: &str, body: impl FnOnce()) {

@@ -3,10 +3,10 @@
 use std::fs;
 
 use burn::prelude::*;
+use burn_tile_examples::shapes::{Layout, Precision, Problem, read_csv};
+use burn_tile_examples::tuning_checks::{CAPTION, check_fit, check_outputs};
 
 use crate::process::{FORCED, installed};
-use crate::shapes::{Layout, Precision, Problem, read_csv};
-use crate::tuning_checks::{CAPTION, check_fit, check_outputs};
 
 #[test]
 fn a_list_reads_the_same_however_it_was_saved() {

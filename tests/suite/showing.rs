@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use burn::prelude::*;
 use burn_tile::ops;
+use burn_tile_examples::doctor;
 use clap::Parser;
 
-use crate::doctor;
 use crate::process::{FORCED, installed, isolated};
 use crate::reference::Host;
 use crate::support::launches;

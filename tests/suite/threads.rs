@@ -10,8 +10,8 @@ use burn::tensor::distributed::{DistributedConfig, DistributedContext, ReduceOpe
 use burn_fusion::observer::{FusionObservation, FusionObserver};
 use burn_ir::OperationIr;
 use burn_tile::ops;
+use burn_tile_examples::custom_kernel::WeightedGram;
 
-use crate::custom_kernel::WeightedGram;
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
 use crate::support::calls_on_tiles;

@@ -7,18 +7,18 @@ use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn_fusion::observer::{BlockOperations, FusionObservation, FusionObserver};
 use burn_ir::{FloatOperationIr, OperationIr};
+use burn_tile_examples::gpt::fused::FusedGpt;
+use burn_tile_examples::gpt::{GptConfig, LanguageModel};
+use burn_tile_examples::mixed::{Mixed, Optimizer};
+use burn_tile_examples::{BOOK, corpus};
 
-use crate::corpus;
-use crate::gpt::fused::FusedGpt;
-use crate::gpt::{GptConfig, LanguageModel};
-use crate::mixed::{Mixed, Optimizer};
 use crate::process::{EMULATED, FORCED, installed};
 use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
 
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
 pub const CONFIG: GptConfig = GptConfig { context: CONTEXT, width: 16, heads: 2, layers: 1 };
-pub const TEXT: &[u8] = include_bytes!("../../examples/common/alice.txt");
+pub const TEXT: &[u8] = BOOK.as_bytes();
 
 struct Products(AtomicUsize);
 
@@ -60,7 +60,7 @@ pub fn losses_in(mixed: Option<Mixed>, mut model: impl LanguageModel, device: &D
     for _ in 0..STEPS {
         let windows: Vec<&[u8]> = (0..32).map(|_| &TEXT[random.usize(..TEXT.len() - CONTEXT)..][..=CONTEXT]).collect();
         let loss;
-        (model, loss) = crate::gpt::learn(model, &windows, &mut optimizer, 1e-2, device);
+        (model, loss) = burn_tile_examples::gpt::learn(model, &windows, &mut optimizer, 1e-2, device);
         losses.push(loss);
     }
     losses

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use burn_tile_examples::cnn::Cnn;
+use burn_tile_examples::pictures;
 use image::{DynamicImage, ImageBuffer, Luma, Rgb, Rgba};
 
-use crate::cnn::Cnn;
-use crate::pictures;
 use crate::process::{FORCED, installed};
 use crate::support::calls_on_tiles;
 

@@ -1,10 +1,6 @@
 //! A case for each family of kernels, forward and backward, through both doors. The browser check runs them, and so do
 //! the tests, on a native device with WebGPU's guaranteed limits.
 
-#[path = "../../examples/custom_kernel.rs"]
-#[allow(dead_code, clippy::duplicate_mod, reason = "the example as it is, with its own `main`")]
-mod custom_kernel;
-
 use burn::module::Param;
 use burn::nn::attention::{MultiHeadAttentionConfig, generate_autoregressive_mask};
 use burn::nn::{LayerNormConfig, RmsNormConfig};
@@ -16,6 +12,7 @@ use burn::tensor::{DType, f16, module};
 use burn_tile::Error;
 use burn_tile::nn::{MhaInput, MultiHeadAttention};
 use burn_tile::ops::{self, Activation, KvCache, LossOptions, Pairing};
+use burn_tile_examples::custom_kernel;
 
 pub struct Family {
     pub name: &'static str,

@@ -4,15 +4,13 @@
 mod checks;
 #[cfg(feature = "checks")]
 mod families;
-#[path = "../../examples/common/gpt/stock.rs"]
-mod gpt;
 
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;
-use gpt::{Gpt, GptConfig, LanguageModel};
+use burn_tile_examples::gpt::{self, Gpt, GptConfig, LanguageModel};
 use wasm_bindgen::prelude::*;
 
-const BOOK: &[u8] = include_bytes!("../../examples/common/alice.txt");
+const BOOK: &[u8] = burn_tile_examples::BOOK.as_bytes();
 /// The training example's defaults.
 const MODEL: GptConfig = GptConfig { context: 64, width: 64, heads: 2, layers: 2 };
 const BATCH: usize = 32;

@@ -3,9 +3,8 @@
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile::{Merge, ops};
+use burn_tile_examples::shapes::Precision;
 use serde::{Deserialize, Serialize};
-
-use crate::shapes::Precision;
 
 /// A product's result is this many cells a side, and a reduction's this many cells.
 const SIDE: usize = 16;

@@ -2,11 +2,11 @@
 
 use burn::prelude::*;
 use burn_tile::ops::{self, LossOptions};
+use burn_tile_examples::bert::config::BertConfig;
+use burn_tile_examples::bert::model::{Embedder, Form, Pooling};
 use serde_json::json;
 
 use super::call::{Call, Held, noise};
-use crate::bert::config::BertConfig;
-use crate::bert::model::{Embedder, Form, Pooling};
 
 /// The longest is 40, and 60% of their padded batch is padding.
 const LENGTHS: [usize; 8] = [40, 6, 9, 22, 12, 14, 8, 17];

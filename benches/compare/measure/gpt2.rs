@@ -5,15 +5,15 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn_tile::nn::PackedLinear;
+use burn_tile_examples::gpt2::decoder::Decoder;
+use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
+use burn_tile_examples::gpt2::model::Gpt2;
+use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::greedy::greedy;
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 
 use super::memory::peak_bytes;
-use crate::engine::decoder::Decoder;
-use crate::engine::finetuning::{Finetuning, windows};
-use crate::engine::model::Gpt2;
-use crate::engine::pretrained::Pretrained;
-use crate::greedy::greedy;
 
 const PROMPT: &str = "The best way to learn a language is";
 const TEXT: &str = include_str!("../../../LICENSE-APACHE");

@@ -3,10 +3,10 @@
 use burn::prelude::*;
 use burn::tensor::module;
 use burn_tile::ops::{self, Activation};
+use burn_tile_examples::bits::Bits;
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, noise};
-use crate::bits::Bits;
 
 /// Copies of the weight take turns until they pass any last-level cache, as a model's layers would.
 const ROTATION_BYTES: usize = 128 << 20;

@@ -22,13 +22,13 @@ use anyhow::{Context, Result, bail};
 use burn::backend::DispatchDevice;
 use burn::prelude::*;
 use burn_tile::{Merge, Plan, ops};
+use burn_tile_examples::shapes::Precision;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::call::{Call, sample, time_batch};
 use self::product::{Bench, Case};
 use self::workload::Workload;
-use crate::shapes::Precision;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

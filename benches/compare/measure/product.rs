@@ -5,13 +5,13 @@ use burn::prelude::*;
 use burn::tensor::activation::gelu;
 use burn::tensor::{DType, Distribution};
 use burn_tile::{Plan, Row, ops};
+use burn_tile_examples::cells;
+use burn_tile_examples::shapes::{Precision, Problem};
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 
 use super::call::time_batch;
 use super::memory::peak_bytes;
-use crate::cells;
-use crate::shapes::{Precision, Problem};
 
 /// Copies of the operands take turns until they pass any GPU's last-level cache.
 const ROTATION_BYTES: usize = 128 << 20;

@@ -1,5 +1,6 @@
 //! The device's measured ceilings, from CubeCL's own probes.
 
+use burn_tile_examples::shapes::Precision;
 use cubecl::client::Client;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::std::throughput::measure_peak_throughput;
@@ -9,7 +10,6 @@ use cubecl::throughput::{
 use serde::{Deserialize, Serialize};
 
 use super::product::Case;
-use crate::shapes::Precision;
 
 #[derive(Serialize, Deserialize)]
 pub struct Ceilings {

@@ -9,15 +9,16 @@ use burn::prelude::*;
 use burn::tensor::ops::MaxPoolOptions;
 use burn::tensor::{activation, module};
 use burn_tile::{nn, ops};
+use burn_tile_examples::BOOK;
+use burn_tile_examples::bert::model::Form;
+use burn_tile_examples::cnn::Cnn;
+use burn_tile_examples::gpt::fused::FusedGpt;
+use burn_tile_examples::gpt::{Gpt, GptConfig, LanguageModel, inputs_and_targets};
+use burn_tile_examples::mixed::{Mixed, Optimizer, activations};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Held, noise};
 use super::{attention, convolution, encoder, experts, layers, linear, resnet};
-use crate::bert::model::Form;
-use crate::cnn::Cnn;
-use crate::gpt::fused::FusedGpt;
-use crate::gpt::{Gpt, GptConfig, LanguageModel, inputs_and_targets};
-use crate::mixed::{Mixed, Optimizer, activations};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reduction {
@@ -227,7 +228,7 @@ fn rows(operation: RowOp, shape: [usize; 2], fused: bool, device: &Device) -> Ca
     })
 }
 
-const TEXT: &[u8] = include_bytes!("../../../examples/common/alice.txt");
+const TEXT: &[u8] = BOOK.as_bytes();
 
 fn gpt(device: &Device) -> Gpt {
     let (config, host) = (GptConfig::new(64, 64, 2, 2), Device::flex());
@@ -252,7 +253,7 @@ fn steps(model: impl LanguageModel + 'static, device: Device) -> Call {
         (Some(model), Optimizer::new(None, &device), fastrand::Rng::with_seed(0));
     Box::new(move || {
         let (learnt, loss) =
-            crate::gpt::learn(model.take().unwrap(), &windows(&mut random), &mut optimizer, 5e-3, &device);
+            burn_tile_examples::gpt::learn(model.take().unwrap(), &windows(&mut random), &mut optimizer, 5e-3, &device);
         model = Some(learnt);
         vec![Tensor::<1>::from_data([loss], &device).into()]
     })

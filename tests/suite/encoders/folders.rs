@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 use burn::prelude::*;
+use burn_tile_examples::bert::model::Form;
+use burn_tile_examples::bert::pretrained::Pretrained;
+use burn_tile_examples::bert::usage::Similarity;
+use burn_tile_examples::hub::read_json;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{FORMS, TINY};
-use crate::bert::model::Form;
-use crate::bert::pretrained::Pretrained;
-use crate::bert::usage::Similarity;
 use crate::finetune_runs::put;
-use crate::hub::read_json;
 
 const ENCODER: &str = "sentence_bert_config.json";
 const POOLING: &str = "1_Pooling/config.json";

@@ -14,9 +14,9 @@ use burn_autodiff::ops::{Backward, Ops};
 use burn_cubecl::Cube;
 use burn_std::Metadata;
 use burn_tile::ops::{self, Activation, LossOptions};
+use burn_tile_examples::custom_kernel::WeightedGram;
 use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
 
-use crate::custom_kernel::WeightedGram;
 use crate::process::{Cache, FORCED, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::reinterpret;

@@ -1,14 +1,15 @@
 //! From messages to tokens, by a model's template and its tokenizer's settings.
 
 use anyhow::Result;
+use burn_tile_examples::llama::chat::Chat;
+use burn_tile_examples::llama::jinja::strftime;
+use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::template::Message;
 use gguf_rs_lib::prelude::MetadataValue::Bool;
 use serde_json::{Value, json};
 
 use super::files::{list, text, tokenizer, tokens};
 use super::folder::{Folder, assert_refused};
-use crate::llama_engine::chat::{Chat, Message};
-use crate::llama_engine::jinja::strftime;
-use crate::llama_engine::pretrained::Pretrained;
 
 fn said(contents: &[&str]) -> Vec<Message> {
     let roles = ["user", "assistant"].into_iter().cycle();

@@ -5,13 +5,13 @@ use std::fs;
 use std::path::Path;
 
 use burn::prelude::*;
+use burn_tile_examples::llama::config::Config;
+use burn_tile_examples::llama::matrix::{BLOCK, Matrix, Precision};
 use gguf_rs_lib::format::metadata::MetadataArray;
 use gguf_rs_lib::prelude::{GGUFBuilder, GGUFTensorType, MetadataValue};
 use serde_json::{Value, json};
 
 use crate::gpt2::write_weights;
-use crate::llama_engine::config::Config;
-use crate::llama_engine::matrix::{BLOCK, Matrix, Precision};
 
 pub const LAYERS: usize = 2;
 const HEAD_SIZE: usize = 16;

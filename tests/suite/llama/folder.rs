@@ -4,15 +4,15 @@ use std::fmt::Debug;
 use std::path::Path;
 
 use anyhow::Result;
+use burn_tile_examples::hub::read_json;
+use burn_tile_examples::llama::matrix::Precision;
+use burn_tile_examples::llama::pretrained::Pretrained;
 use gguf_rs_lib::prelude::MetadataValue;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::files::{Contents, publish_in, write_gguf};
 use crate::finetune_runs::put;
-use crate::hub::read_json;
-use crate::llama_engine::matrix::Precision;
-use crate::llama_engine::pretrained::Pretrained;
 
 pub struct Folder(TempDir);
 

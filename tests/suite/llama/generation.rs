@@ -1,13 +1,13 @@
 //! How a model's files and the flags have an answer drawn and ended.
 
 use anyhow::Result;
+use burn_tile_examples::llama::generation::{Answering, Choices};
+use burn_tile_examples::llama::sampling::Sampling;
 use gguf_rs_lib::prelude::MetadataValue::{F32, I32, U32};
 use serde_json::{Value, json};
 
 use super::files::{list, text, tokens};
 use super::folder::{Folder, assert_refused};
-use crate::llama_engine::generation::{Answering, Choices};
-use crate::llama_engine::sampling::Sampling;
 
 fn answering(settings: Value, choices: &Choices) -> Result<Answering> {
     Folder::new().with("generation_config", settings).find().unwrap().generation.answering(choices)

@@ -9,15 +9,15 @@ mod settings;
 use std::fs;
 
 use burn::prelude::*;
+use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::llama::matrix::Precision;
+use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::runner::{Form, Runner};
+use burn_tile_examples::llama::sampling::Sampling;
 use serde_json::json;
 
 use self::files::{LAYERS, publish, write_gguf};
 use crate::gpt2::rewrite_weights;
-use crate::greedy::greedy;
-use crate::llama_engine::matrix::Precision;
-use crate::llama_engine::pretrained::Pretrained;
-use crate::llama_engine::runner::{Form, Runner};
-use crate::llama_engine::sampling::Sampling;
 use crate::process::{FORCED, installed, isolated};
 use crate::support::{calls_on_tiles, launches};
 

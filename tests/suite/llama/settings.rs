@@ -1,6 +1,7 @@
 //! Each setting of the model itself is honoured, or refused by name.
 
 use burn::prelude::*;
+use burn_tile_examples::llama::pretrained::Pretrained;
 use gguf_rs_lib::prelude::GGUFTensorType;
 use gguf_rs_lib::prelude::MetadataValue::{Bool, F32, U16, U32};
 use serde_json::json;
@@ -8,7 +9,6 @@ use serde_json::json;
 use super::files::text;
 use super::folder::{Folder, assert_refused};
 use crate::gpt2::rewrite_weights;
-use crate::llama_engine::pretrained::Pretrained;
 
 #[track_caller]
 fn assert_turns(model: anyhow::Result<Pretrained>, expected: impl Fn(usize) -> f64) {

@@ -4,9 +4,9 @@ use burn::tensor::activation::{gelu, relu, silu};
 use burn::tensor::{DType, module};
 use burn_tile::nn::{GatedMlp, SwiGlu};
 use burn_tile::ops::{self, Activation};
+use burn_tile_examples::bits::Bits;
 
 use super::{kernels_of, one};
-use crate::bits::Bits;
 use crate::process::{Cache, FORCED, Outcome, TUNED, also_as_h100, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};

@@ -1,0 +1,18 @@
+//! A model of the Llama family, with its chat templates and its GGUF files.
+
+mod captured;
+pub mod chat;
+pub mod config;
+mod fused;
+pub mod generation;
+mod gguf;
+pub mod jinja;
+pub mod matrix;
+mod model;
+mod plain;
+pub mod pretrained;
+pub mod runner;
+pub mod sampling;
+pub mod template;
+mod verbatim;
+mod vocabulary;
