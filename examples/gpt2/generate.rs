@@ -10,7 +10,8 @@ use burn_tile_examples::gpt2::checkpoint::Checkpoint;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::model::{Gpt2, Layer};
 use burn_tile_examples::gpt2::pretrained::Pretrained;
-use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::pace::print_pace;
+use burn_tile_examples::sampling::Sampling;
 use burn_tile_examples::{BOOK, flags};
 
 #[derive(clap::Args)]
@@ -77,14 +78,11 @@ fn continue_prompt<L: Layer>(
     let (start, count) = (Instant::now(), options.tokens.get());
     let (mut decoder, mut speak) = (Decoder::new(model, next.len() + count, device), pretrained.speaker());
     let (mut random, mut output) = (fastrand::Rng::with_seed(options.seed), std::io::stdout());
-    let mut times = Vec::new();
+    let (sampling, mut times) = (Sampling { temperature: options.temperature, ..Default::default() }, Vec::new());
     write!(output, "{}", options.prompt)?;
     while times.len() < count {
         output.flush()?;
-        let mut logits = decoder.feed(&next)?;
-        // The largest logit after Gumbel noise is a draw from their softmax.
-        logits.iter_mut().for_each(|logit| *logit -= options.temperature * (-random.f32().max(1e-30).ln()).ln());
-        next = vec![greedy(&logits)];
+        next = vec![sampling.draw(&decoder.feed(&next)?, &[], &mut random)];
         times.push(start.elapsed().as_secs_f64());
         if pretrained.config.end_tokens().contains(&next[0]) {
             break;
@@ -92,15 +90,6 @@ fn continue_prompt<L: Layer>(
         write!(output, "{}", speak(next[0])?)?;
     }
     writeln!(output)?;
-    // The second token compiles the kernels of all later ones.
-    match times[..] {
-        [first, second, .., last] => {
-            eprintln!(
-                "first token after {first:.1} s, later ones at {:.1} a second",
-                (times.len() - 2) as f64 / (last - second)
-            );
-        }
-        _ => eprintln!("first token after {:.1} s", times[0]),
-    }
+    print_pace(&times);
     Ok(())
 }

@@ -3,7 +3,7 @@ use burn::prelude::*;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::model::tokens;
 use burn_tile_examples::gpt2::pretrained::Pretrained;
-use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::sampling::greedy;
 use serde_json::json;
 
 #[derive(clap::Args)]

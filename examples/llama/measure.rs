@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::*;
-use burn_tile_examples::greedy::greedy;
 use burn_tile_examples::llama::pretrained::Pretrained;
 use burn_tile_examples::llama::runner::Runner;
+use burn_tile_examples::sampling::greedy;
 use burn_tile_examples::text;
 use serde_json::{Value, json};
 

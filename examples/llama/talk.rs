@@ -7,6 +7,7 @@ use burn_tile_examples::llama::generation::{Answering, Choices};
 use burn_tile_examples::llama::pretrained::Pretrained;
 use burn_tile_examples::llama::runner::Runner;
 use burn_tile_examples::llama::template::Message;
+use burn_tile_examples::pace::print_pace;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -81,13 +82,6 @@ fn answer(
     if text.len() > runner.capacity {
         eprintln!("the context of {} tokens is full", runner.capacity);
     }
-    // The second token compiles the kernels of all later ones.
-    match times[..] {
-        [first, second, .., last] => eprintln!(
-            "first token after {first:.1} s, later ones at {:.1} a second",
-            (times.len() - 2) as f64 / (last - second)
-        ),
-        _ => eprintln!("first token after {:.1} s", times[0]),
-    }
+    print_pace(&times);
     Ok(answer)
 }

@@ -12,8 +12,8 @@ use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
 use burn_tile_examples::gpt2::model::{Gpt2, Gpt2Config, tokens};
 use burn_tile_examples::gpt2::pretrained::Pretrained;
-use burn_tile_examples::greedy::greedy;
 use burn_tile_examples::runs::{Origin, RunFolder};
+use burn_tile_examples::sampling::greedy;
 use serde_json::json;
 
 use crate::process::{FORCED, installed};

@@ -9,7 +9,7 @@ use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
 use burn_tile_examples::gpt2::model::Gpt2;
 use burn_tile_examples::gpt2::pretrained::Pretrained;
-use burn_tile_examples::greedy::greedy;
+use burn_tile_examples::sampling::greedy;
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,7 @@
 //! What the examples share with each other, and with the tests, the benchmarks and the page.
 //!
-//! With no feature, this is the small GPT on stock Burn. `plugin` adds what needs `burn-tile` and runs in a browser too.
-//! `native` adds all that needs files, a network or a command line.
+//! With no feature, this is the small GPT on stock Burn, and the sampler. `plugin` adds what needs `burn-tile` and runs
+//! in a browser too. `native` adds all that needs files, a network or a command line.
 
 #[cfg(feature = "native")]
 pub mod bert;
@@ -29,8 +29,6 @@ pub mod gpt;
 #[cfg(feature = "native")]
 pub mod gpt2;
 #[cfg(feature = "native")]
-pub mod greedy;
-#[cfg(feature = "native")]
 pub mod hub;
 #[cfg(feature = "native")]
 pub mod learner;
@@ -39,9 +37,12 @@ pub mod llama;
 #[cfg(feature = "native")]
 pub mod mixed;
 #[cfg(feature = "native")]
+pub mod pace;
+#[cfg(feature = "native")]
 pub mod pictures;
 #[cfg(feature = "native")]
 pub mod runs;
+pub mod sampling;
 #[cfg(feature = "native")]
 pub mod server;
 #[cfg(feature = "native")]

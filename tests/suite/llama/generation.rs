@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use burn_tile_examples::llama::generation::{Answering, Choices};
-use burn_tile_examples::llama::sampling::Sampling;
+use burn_tile_examples::sampling::Sampling;
 use gguf_rs_lib::prelude::MetadataValue::{F32, I32, U32};
 use serde_json::{Value, json};
 

@@ -9,11 +9,10 @@ mod settings;
 use std::fs;
 
 use burn::prelude::*;
-use burn_tile_examples::greedy::greedy;
 use burn_tile_examples::llama::matrix::Precision;
 use burn_tile_examples::llama::pretrained::Pretrained;
 use burn_tile_examples::llama::runner::{Form, Runner};
-use burn_tile_examples::llama::sampling::Sampling;
+use burn_tile_examples::sampling::{Sampling, greedy};
 use serde_json::json;
 
 use self::files::{LAYERS, publish, write_gguf};

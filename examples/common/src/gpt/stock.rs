@@ -6,6 +6,8 @@ use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, Transf
 use burn::nn::{Embedding, EmbeddingConfig, Initializer, LayerNorm, LayerNormConfig, Linear, LinearConfig};
 use burn::prelude::*;
 
+use crate::sampling::Sampling;
+
 pub const VOCABULARY: usize = 256;
 
 #[derive(Config, Debug)]
@@ -79,9 +81,6 @@ pub fn byte_tensor<'a>(rows: impl ExactSizeIterator<Item = &'a [u8]>, device: &D
 
 /// Draws the byte that follows one window, from its `logits`.
 pub fn draw_next(logits: &TensorData, random: &mut fastrand::Rng) -> u8 {
-    const TEMPERATURE: f32 = 0.7;
-    let last = logits.iter::<f32>().skip(logits.num_elements() - VOCABULARY);
-    // The largest logit after Gumbel noise is a draw from their softmax.
-    let noisy = last.map(|logit| logit / TEMPERATURE - (-random.f32().ln()).ln());
-    (0..=u8::MAX).zip(noisy).max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(byte, _)| byte)
+    let last: Vec<f32> = logits.iter().skip(logits.num_elements() - VOCABULARY).collect();
+    Sampling { temperature: 0.7, ..Default::default() }.draw(&last, &[], random) as u8
 }

@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::sampling::Sampling;
 use super::vocabulary;
 use crate::flags;
 use crate::hub::settings::Settings;
+use crate::sampling::Sampling;
 
 const ANSWER_TOKENS: usize = 256;
 

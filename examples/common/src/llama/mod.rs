@@ -12,7 +12,6 @@ mod model;
 mod plain;
 pub mod pretrained;
 pub mod runner;
-pub mod sampling;
 pub mod template;
 mod verbatim;
 mod vocabulary;

@@ -1,8 +1,6 @@
-//! From logits to the next token.
+//! Chooses the next token from its logits, for every model that writes text.
 
 use std::collections::BTreeSet;
-
-use crate::greedy::greedy;
 
 /// The steps apply in the order of the fields, as in `transformers`.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,4 +72,9 @@ impl Sampling {
         }
         logits
     }
+}
+
+/// The first of the likeliest tokens.
+pub fn greedy(logits: &[f32]) -> u32 {
+    (0..).zip(logits).min_by(|a, b| b.1.total_cmp(a.1)).map_or(0, |(token, _)| token)
 }
