@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use burn_tile_examples::bits::Bits;
+use burn_tile_examples::quantization::Bits;
 
 use crate::measure::Request;
 use crate::measure::call::Loaded;

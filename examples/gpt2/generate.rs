@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use burn_tile_examples::bits::Bits;
 use burn_tile_examples::gpt2::checkpoint::Checkpoint;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::model::{Gpt2, Layer};
 use burn_tile_examples::gpt2::pretrained::Pretrained;
 use burn_tile_examples::pace::print_pace;
+use burn_tile_examples::quantization::Bits;
 use burn_tile_examples::sampling::Sampling;
 use burn_tile_examples::{BOOK, flags};
 

@@ -9,9 +9,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::exit_code;
-use burn_tile_examples::llama::matrix::Precision;
 use burn_tile_examples::llama::pretrained::Pretrained;
 use burn_tile_examples::llama::runner::{Form, Runner};
+use burn_tile_examples::llama::storage::Storage;
 use clap::Parser;
 
 /// Chats with a model of the Llama family on tile kernels. BURN_TILE=off runs it on stock Burn.
@@ -32,7 +32,7 @@ struct Arguments {
     form: Form,
     /// How the weights are stored [default: as in a GGUF file, and otherwise f32]
     #[arg(long, global = true)]
-    weights: Option<Precision>,
+    weights: Option<Storage>,
     /// The most tokens in a conversation, if the model takes as many
     #[arg(long, global = true, default_value = "2048")]
     context: NonZeroUsize,

@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use burn::tensor::module;
 use burn_tile::ops::{self, Activation};
-use burn_tile_examples::bits::Bits;
+use burn_tile_examples::quantization::Bits;
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, noise};

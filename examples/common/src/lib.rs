@@ -6,8 +6,6 @@
 #[cfg(feature = "native")]
 pub mod bert;
 #[cfg(feature = "native")]
-pub mod bits;
-#[cfg(feature = "native")]
 pub mod cells;
 #[cfg(feature = "native")]
 pub mod cnn;
@@ -40,6 +38,8 @@ pub mod mixed;
 pub mod pace;
 #[cfg(feature = "native")]
 pub mod pictures;
+#[cfg(feature = "native")]
+pub mod quantization;
 #[cfg(feature = "native")]
 pub mod runs;
 pub mod sampling;

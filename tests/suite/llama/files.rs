@@ -6,7 +6,9 @@ use std::path::Path;
 
 use burn::prelude::*;
 use burn_tile_examples::llama::config::Config;
-use burn_tile_examples::llama::matrix::{BLOCK, Matrix, Precision};
+use burn_tile_examples::llama::matrix::Matrix;
+use burn_tile_examples::llama::storage::Storage;
+use burn_tile_examples::quantization::{BLOCK, Bits};
 use gguf_rs_lib::format::metadata::MetadataArray;
 use gguf_rs_lib::prelude::{GGUFBuilder, GGUFTensorType, MetadataValue};
 use serde_json::{Value, json};
@@ -104,7 +106,7 @@ pub fn list(values: Vec<MetadataValue>) -> MetadataValue {
     MetadataValue::Array(MetadataArray::new(values[0].value_type(), values).unwrap().into())
 }
 
-pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Contents)) {
+pub fn write_gguf(path: &str, storage: Storage, change: impl FnOnce(&mut Contents)) {
     let slowdowns = Config::from_json(config()).unwrap().slowdowns.unwrap();
     let all = weights().into_iter().map(|([_, name], shape, values)| (name, shape, values)).chain([(
         "rope_freqs.weight".into(),
@@ -116,7 +118,7 @@ pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Con
             let source = |row: usize| row / HEAD_SIZE * HEAD_SIZE + row % 2 * HEAD_SIZE / 2 + row % HEAD_SIZE / 2;
             values = (0..shape[0]).flat_map(|row| values[source(row) * 64..][..64].to_vec()).collect();
         }
-        let (stored, bytes) = encode(&values, if shape.len() == 1 { Precision::F32 } else { precision });
+        let (stored, bytes) = encode(&values, if shape.len() == 1 { Storage::F32 } else { storage });
         (name, shape.iter().rev().map(|it| *it as u64).collect(), stored, bytes)
     };
     let sizes = [
@@ -157,8 +159,8 @@ pub fn write_gguf(path: &str, precision: Precision, change: impl FnOnce(&mut Con
 }
 
 /// A block is its scale and then its codes. In Q4_0, byte `i` has codes `i` and `i + 16`, each plus 8.
-fn encode(values: &[f32], precision: Precision) -> (GGUFTensorType, Vec<u8>) {
-    let Matrix { cells, scales, .. } = Matrix::from_values([1, values.len()], values, precision).unwrap();
+fn encode(values: &[f32], storage: Storage) -> (GGUFTensorType, Vec<u8>) {
+    let Matrix { cells, scales, .. } = Matrix::from_values([1, values.len()], values, storage).unwrap();
     let code = |at: usize| (cells[at / 2] >> (at % 2 * 4)).wrapping_add(8) & 15;
     let blocks = |codes: &dyn Fn(usize) -> Vec<u8>| {
         scales
@@ -167,11 +169,11 @@ fn encode(values: &[f32], precision: Precision) -> (GGUFTensorType, Vec<u8>) {
             .flat_map(|(nth, scale)| [scale.to_le_bytes().into(), codes(nth * BLOCK)].concat())
             .collect()
     };
-    match precision {
-        Precision::F32 => (GGUFTensorType::F32, cells.clone()),
-        Precision::F16 => (GGUFTensorType::F16, cells.clone()),
-        Precision::Q8 => (GGUFTensorType::Q8_0, blocks(&|first| cells[first..][..BLOCK].to_vec())),
-        Precision::Q4 => (
+    match storage {
+        Storage::F32 => (GGUFTensorType::F32, cells.clone()),
+        Storage::F16 => (GGUFTensorType::F16, cells.clone()),
+        Storage::Quantized(Bits::Q8) => (GGUFTensorType::Q8_0, blocks(&|first| cells[first..][..BLOCK].to_vec())),
+        Storage::Quantized(Bits::Q4) => (
             GGUFTensorType::Q4_0,
             blocks(&|first| (first..first + 16).map(|at| code(at) | code(at + 16) << 4).collect()),
         ),

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn_tile_examples::hub::read_json;
-use burn_tile_examples::llama::matrix::Precision;
 use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::storage::Storage;
 use gguf_rs_lib::prelude::MetadataValue;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -51,7 +51,7 @@ impl Folder {
 
     pub fn changed_gguf(&self, change: impl FnOnce(&mut Contents)) -> Result<Pretrained> {
         let path = self.path().join("model.gguf");
-        write_gguf(path.to_str().unwrap(), Precision::F32, change);
+        write_gguf(path.to_str().unwrap(), Storage::F32, change);
         Pretrained::find(path.to_str().unwrap(), None, None)
     }
 }

@@ -9,9 +9,10 @@ mod settings;
 use std::fs;
 
 use burn::prelude::*;
-use burn_tile_examples::llama::matrix::Precision;
 use burn_tile_examples::llama::pretrained::Pretrained;
 use burn_tile_examples::llama::runner::{Form, Runner};
+use burn_tile_examples::llama::storage::Storage;
+use burn_tile_examples::quantization::Bits;
 use burn_tile_examples::sampling::{Sampling, greedy};
 use serde_json::json;
 
@@ -33,8 +34,8 @@ fn logits(runner: &mut Runner) -> Vec<f32> {
         .collect()
 }
 
-fn load(model: &str, form: Form, precision: Option<Precision>) -> anyhow::Result<Runner> {
-    Runner::load(&Pretrained::find(model, None, precision)?, form, 12, &Device::default())
+fn load(model: &str, form: Form, storage: Option<Storage>) -> anyhow::Result<Runner> {
+    Runner::load(&Pretrained::find(model, None, storage)?, form, 12, &Device::default())
 }
 
 #[track_caller]
@@ -51,9 +52,9 @@ fn expected() -> Vec<f32> {
 fn every_form_gives_the_logits_of_transformers() {
     installed(FORCED, || {
         publish();
-        for (precision, tolerance) in [(Precision::F32, 5e-3), (Precision::F16, 3e-2)] {
+        for (storage, tolerance) in [(Storage::F32, 5e-3), (Storage::F16, 3e-2)] {
             for form in [Form::Plain, Form::Fused, Form::Graph] {
-                let mut runner = load(".", form, Some(precision)).unwrap();
+                let mut runner = load(".", form, Some(storage)).unwrap();
                 // The second time, it starts from an empty cache.
                 (0..2).for_each(|_| assert_near(&logits(&mut runner), &expected(), tolerance));
                 let error = runner.logits(&[1; 13], 1).unwrap_err().to_string();
@@ -67,9 +68,9 @@ fn every_form_gives_the_logits_of_transformers() {
 fn a_layer_of_the_unmodified_model_takes_few_launches() {
     installed(FORCED, || {
         publish();
-        write_gguf("model.gguf", Precision::F16, |_| {});
+        write_gguf("model.gguf", Storage::F16, |_| {});
         for model in [".", "model.gguf"] {
-            let mut runner = load(model, Form::Plain, Some(Precision::F16)).unwrap();
+            let mut runner = load(model, Form::Plain, Some(Storage::F16)).unwrap();
             (4..=6).for_each(|length| drop(runner.logits(&TEXT[..length], 1).unwrap()));
             let before = ["rms-norm", "matmul-group", "rotary", "attention", "gated-matmul"].map(calls_on_tiles);
             let (_, kernels) = launches(|| runner.logits(&TEXT[..7], 1));
@@ -101,11 +102,13 @@ fn a_graph_decodes_with_no_call_from_the_host() {
 fn a_gguf_file_gives_what_its_values_give() {
     installed(FORCED, || {
         publish();
-        for (precision, tolerance) in [(Precision::F16, 3e-2), (Precision::Q8, 0.15), (Precision::Q4, 2.0)] {
-            write_gguf("model.gguf", precision, |_| {});
-            let quantized_here = logits(&mut load(".", Form::Fused, Some(precision)).unwrap());
+        for (storage, tolerance) in
+            [(Storage::F16, 3e-2), (Storage::Quantized(Bits::Q8), 0.15), (Storage::Quantized(Bits::Q4), 2.0)]
+        {
+            write_gguf("model.gguf", storage, |_| {});
+            let quantized_here = logits(&mut load(".", Form::Fused, Some(storage)).unwrap());
             assert_near(&quantized_here, &expected(), tolerance);
-            let dequantized = logits(&mut load("model.gguf", Form::Fused, Some(Precision::F32)).unwrap());
+            let dequantized = logits(&mut load("model.gguf", Form::Fused, Some(Storage::F32)).unwrap());
             for found in [Form::Plain, Form::Graph].map(|form| logits(&mut load("model.gguf", form, None).unwrap())) {
                 assert_near(&found, &quantized_here, 3e-2);
                 assert_near(&found, &dequantized, 3e-2);
@@ -136,17 +139,17 @@ fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
             assert_refused(".", cause);
         }
         publish();
-        write_gguf("other.gguf", Precision::F16, |it| {
+        write_gguf("other.gguf", Storage::F16, |it| {
             drop(it.metadata.insert("general.architecture".into(), files::text("gemma")))
         });
         assert_refused("other.gguf", "its architecture is gemma");
-        write_gguf("missing.gguf", Precision::F16, |it| it.tensors.retain(|it| it.0 != "blk.1.ffn_up.weight"));
+        write_gguf("missing.gguf", Storage::F16, |it| it.tensors.retain(|it| it.0 != "blk.1.ffn_up.weight"));
         assert_refused("missing.gguf", "it has no blk.1.ffn_up.weight");
-        write_gguf("k.gguf", Precision::F16, |it| {
+        write_gguf("k.gguf", Storage::F16, |it| {
             it.tensors.push(("odd.weight".into(), vec![256], gguf_rs_lib::prelude::GGUFTensorType::Q4_K, vec![0; 144]))
         });
         assert_refused("k.gguf", "its odd.weight is in Q4_K");
-        write_gguf("whole.gguf", Precision::Q4, |_| {});
+        write_gguf("whole.gguf", Storage::Quantized(Bits::Q4), |_| {});
         let whole = fs::read("whole.gguf").unwrap();
         for (length, cause) in
             [(whole.len() - 100, "it is cut off: its "), (300, "cut off in its header"), (0, "it is no GGUF file")]

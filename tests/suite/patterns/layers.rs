@@ -4,7 +4,7 @@ use burn::tensor::activation::{gelu, relu, silu};
 use burn::tensor::{DType, module};
 use burn_tile::nn::{GatedMlp, SwiGlu};
 use burn_tile::ops::{self, Activation};
-use burn_tile_examples::bits::Bits;
+use burn_tile_examples::quantization::Bits;
 
 use super::{kernels_of, one};
 use crate::process::{Cache, FORCED, Outcome, TUNED, also_as_h100, as_child, installed, isolated};

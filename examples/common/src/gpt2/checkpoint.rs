@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::finetuning::Finetuning;
 use super::model::Gpt2;
 use super::pretrained::Pretrained;
-use crate::bits::Bits;
 use crate::mixed::{Mixed, Optimizer};
+use crate::quantization::Bits;
 use crate::runs::{Origin, RunFolder, ensure_finite};
 
 const FORMAT: u32 = 3;

@@ -12,9 +12,9 @@ use super::checkpoint::Checkpoint;
 use super::finetuning::{Finetuning, windows};
 use super::model::Gpt2Config;
 use super::pretrained::Pretrained;
-use crate::bits::Bits;
 use crate::footprint::transformer::Transformer;
 use crate::mixed::{self, Mixed};
+use crate::quantization::Bits;
 use crate::runs::RunFolder;
 use crate::{flags, text};
 

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 
 use super::model::Gpt2;
-use crate::bits::Bits;
 use crate::mixed::{Mixed, Optimizer, activations};
+use crate::quantization::Bits;
 
 pub struct Finetuning {
     pub model: Gpt2,

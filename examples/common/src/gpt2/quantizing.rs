@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn_tile::nn::Linear;
 
 use super::model::{Gpt2, Gpt2Config};
-use crate::bits::{BLOCK, Bits};
+use crate::quantization::{BLOCK, Bits};
 
 /// Of the adapters that fine-tuning trains.
 const RANK: usize = 8;

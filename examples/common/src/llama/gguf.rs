@@ -14,8 +14,10 @@ use gguf_rs_lib::reader::file_reader::GGUFReaderConfig;
 use serde_json::{Value, json};
 
 use super::config::Config;
-use super::matrix::{BLOCK, Matrix, Precision};
+use super::matrix::Matrix;
+use super::storage::Storage;
 use crate::hub::settings::Settings;
+use crate::quantization::{BLOCK, Bits};
 
 /// Each part of a name in `transformers`, and what it is in a GGUF file.
 const NAMES: [(&str, &str); 13] = [
@@ -85,7 +87,7 @@ impl Gguf {
         ensure!(architecture == "llama", "its architecture is {architecture}, and this example runs only llama");
         for tensor in reader.tensor_infos() {
             let (name, end) = (tensor.name(), reader.tensor_data_offset().saturating_add(tensor.data_offset()));
-            precision(name, tensor.tensor_type())?;
+            storage(name, tensor.tensor_type())?;
             ensure!(
                 end.saturating_add(tensor.checked_expected_data_size()?) <= length,
                 "it is cut off: its {name} passes its {length} bytes"
@@ -162,9 +164,9 @@ impl Gguf {
     }
 
     /// That of the first layer's queries.
-    pub fn precision(&self) -> Result<Precision> {
+    pub fn storage(&self) -> Result<Storage> {
         let name = "blk.0.attn_q.weight";
-        precision(
+        storage(
             name,
             self.reader.borrow().get_tensor_info(name).with_context(|| format!("it has no {name}"))?.tensor_type(),
         )
@@ -176,24 +178,24 @@ impl Gguf {
         let info = reader.get_tensor_info(&name).with_context(|| format!("it has no {name}"))?;
         let found: Vec<usize> = info.shape().dims().iter().rev().map(|it| *it as usize).collect();
         ensure!(found == shape, "its {name} is {found:?}, and its sizes say {shape:?}");
-        let (precision, offset, length) =
-            (precision(&name, info.tensor_type())?, info.data_offset(), info.expected_data_size());
+        let (storage, offset, length) =
+            (storage(&name, info.tensor_type())?, info.data_offset(), info.expected_data_size());
         let (bytes, columns) = (reader.read_tensor_data_at(offset, length as usize)?, shape[shape.len() - 1]);
         let mut matrix = Matrix {
             shape: [shape.iter().product::<usize>() / columns, columns],
-            precision,
+            storage,
             cells: Vec::new(),
             scales: Vec::new(),
         };
-        if !precision.is_quantized() {
+        if !storage.is_quantized() {
             return Ok(Matrix { cells: bytes.as_slice().to_vec(), ..matrix });
         }
-        for block in bytes.as_slice().chunks_exact(2 + BLOCK * precision.bits() / 8) {
+        for block in bytes.as_slice().chunks_exact(2 + BLOCK * storage.bits() / 8) {
             let codes = &block[2..];
             matrix.scales.push(f16::from_le_bytes([block[0], block[1]]));
-            match precision {
+            match storage {
                 // Byte `i` holds codes `i` and `i + 16`, each plus 8.
-                Precision::Q4 => matrix.cells.extend([0, 4].into_iter().flat_map(|shift| {
+                Storage::Quantized(Bits::Q4) => matrix.cells.extend([0, 4].into_iter().flat_map(|shift| {
                     codes.chunks(2).map(move |it| (it[0] >> shift & 15 | it[1] >> shift << 4) ^ 0x88)
                 })),
                 _ => matrix.cells.extend(codes),
@@ -218,12 +220,12 @@ fn as_json(value: &MetadataValue) -> Value {
     number.or(value.as_bool().map(Value::from)).unwrap_or_else(text)
 }
 
-fn precision(name: &str, stored: GGUFTensorType) -> Result<Precision> {
+fn storage(name: &str, stored: GGUFTensorType) -> Result<Storage> {
     Ok(match stored {
-        GGUFTensorType::F32 => Precision::F32,
-        GGUFTensorType::F16 => Precision::F16,
-        GGUFTensorType::Q8_0 => Precision::Q8,
-        GGUFTensorType::Q4_0 => Precision::Q4,
+        GGUFTensorType::F32 => Storage::F32,
+        GGUFTensorType::F16 => Storage::F16,
+        GGUFTensorType::Q8_0 => Storage::Quantized(Bits::Q8),
+        GGUFTensorType::Q4_0 => Storage::Quantized(Bits::Q4),
         other => bail!("its {name} is in {other:?}, and this example reads only F32, F16, Q8_0 and Q4_0"),
     })
 }

@@ -12,6 +12,7 @@ mod model;
 mod plain;
 pub mod pretrained;
 pub mod runner;
+pub mod storage;
 pub mod template;
 mod verbatim;
 mod vocabulary;

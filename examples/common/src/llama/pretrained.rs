@@ -12,7 +12,8 @@ use tokenizers::Tokenizer;
 use super::config::Config;
 use super::generation::Generation;
 use super::gguf::Gguf;
-use super::matrix::{Matrix, Precision};
+use super::matrix::Matrix;
+use super::storage::Storage;
 use super::template::Template;
 use super::vocabulary;
 use crate::hub;
@@ -37,8 +38,8 @@ pub struct Pretrained {
     path: PathBuf,
     source: Source,
     /// That of the weights. Without one, each stays as a GGUF file has it.
-    chosen: Option<Precision>,
-    pub activations: Precision,
+    chosen: Option<Storage>,
+    pub activations: Storage,
 }
 
 /// One layer's weights.
@@ -55,18 +56,18 @@ pub struct Block {
 
 impl Pretrained {
     /// `model` is a GGUF file, a folder, or else a name on the hub. So is `tokenizer`, but for the first.
-    pub fn find(model: &str, tokenizer: Option<&str>, precision: Option<Precision>) -> Result<Self> {
+    pub fn find(model: &str, tokenizer: Option<&str>, storage: Option<Storage>) -> Result<Self> {
         if Path::new(model).is_file() || model.to_lowercase().ends_with(".gguf") {
-            Self::from_gguf(model, tokenizer, precision)
+            Self::from_gguf(model, tokenizer, storage)
         } else {
-            Self::from_folder(model, tokenizer.unwrap_or(model), precision)
+            Self::from_folder(model, tokenizer.unwrap_or(model), storage)
         }
     }
 
-    fn from_gguf(model: &str, texts: Option<&str>, chosen: Option<Precision>) -> Result<Self> {
+    fn from_gguf(model: &str, texts: Option<&str>, chosen: Option<Storage>) -> Result<Self> {
         let refusal = || format!("cannot use {model}");
         let file = Gguf::open(model.as_ref()).with_context(refusal)?;
-        let read = || anyhow::Ok((file.config()?, Generation::from_gguf(&file.metadata)?, file.precision()?));
+        let read = || anyhow::Ok((file.config()?, Generation::from_gguf(&file.metadata)?, file.storage()?));
         let (config, generation, stored) = read().with_context(refusal)?;
         let (tokenizer, template, around) = match texts {
             Some(texts) => tokenizer_and_template(texts, &config).map(|it| (it.0, it.1, [None; 2]))?,
@@ -80,7 +81,7 @@ impl Pretrained {
         Ok(Self { config, generation, tokenizer, around, template, path, source, chosen, activations })
     }
 
-    fn from_folder(model: &str, texts: &str, chosen: Option<Precision>) -> Result<Self> {
+    fn from_folder(model: &str, texts: &str, chosen: Option<Storage>) -> Result<Self> {
         let saved = model_config(model)?;
         let config = Config::from_json(saved.values.clone().into()).map_err(|it| saved.refusal(format!("{it:#}")))?;
         let generation = Generation::find(model, saved)?;
@@ -89,7 +90,7 @@ impl Pretrained {
         ensure_all_used(&tensors, &config).with_context(|| format!("cannot use {}", path.display()))?;
         // `transformers` does not tie a head that has been saved with values of its own.
         let config = Config { is_tied: config.is_tied && !tensors.contains_key("lm_head.weight"), ..config };
-        let (source, activations) = (Source::Safetensors(tensors), beside(chosen.unwrap_or(Precision::F32)));
+        let (source, activations) = (Source::Safetensors(tensors), beside(chosen.unwrap_or(Storage::F32)));
         Ok(Self { config, generation, tokenizer, around: [None; 2], template, path, source, chosen, activations })
     }
 
@@ -151,21 +152,21 @@ impl Pretrained {
     }
 
     fn norm(&self, name: &str, device: &Device) -> Result<Tensor<1>> {
-        let values: Vec<f32> = self.stored(name, &[self.config.width], Some(Precision::F32))?.row(0).collect();
+        let values: Vec<f32> = self.stored(name, &[self.config.width], Some(Storage::F32))?.row(0).collect();
         Ok(Tensor::from_data(&values[..], (device, self.activations.activations())))
     }
 
     fn weight(&self, name: &str, shape: [usize; 2]) -> Result<Matrix> {
         let matrix = self.stored(name, &shape, self.chosen)?;
-        if matrix.precision.is_quantized() { Ok(matrix) } else { matrix.converted(self.activations) }
+        if matrix.storage.is_quantized() { Ok(matrix) } else { matrix.converted(self.activations) }
     }
 
-    fn stored(&self, name: &str, shape: &[usize], precision: Option<Precision>) -> Result<Matrix> {
+    fn stored(&self, name: &str, shape: &[usize], storage: Option<Storage>) -> Result<Matrix> {
         let name = format!("{name}.weight");
         let read = || match &self.source {
             Source::Gguf(file) => file.matrix(&name, shape).and_then(|it| {
-                let precision = precision.unwrap_or(it.precision);
-                it.converted(precision)
+                let storage = storage.unwrap_or(it.storage);
+                it.converted(storage)
             }),
             Source::Safetensors(tensors) => {
                 let tensor = tensors.get(&name).with_context(|| format!("it has no {name}"))?;
@@ -179,7 +180,7 @@ impl Pretrained {
                 Matrix::from_values(
                     [values.num_elements() / columns, columns],
                     values.as_slice()?,
-                    precision.unwrap_or(Precision::F32),
+                    storage.unwrap_or(Storage::F32),
                 )
             }
         };
@@ -187,9 +188,9 @@ impl Pretrained {
     }
 }
 
-/// The activations' precision beside weights of this one.
-fn beside(weights: Precision) -> Precision {
-    if weights == Precision::F16 { Precision::F16 } else { Precision::F32 }
+/// The activations' storage beside weights of this one.
+fn beside(weights: Storage) -> Storage {
+    if weights == Storage::F16 { Storage::F16 } else { Storage::F32 }
 }
 
 fn tokenizer_and_template(model: &str, config: &Config) -> Result<(Tokenizer, Result<Template>)> {
