@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn_tile_examples::bert::model::Form;
-use burn_tile_examples::bert::pretrained::Pretrained;
+use burn_tile_examples::bert::pretrained::PretrainedBert;
 use burn_tile_examples::footprint::Footprint;
 use burn_tile_examples::{exit_code, text};
 use clap::Parser;
@@ -68,7 +68,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let lines = text::numbered_lines(&text);
     ensure!(!lines.is_empty(), "the file has no text");
 
-    let (pretrained, device) = (Pretrained::find(&arguments.model, arguments.truncate)?, Device::default());
+    let (pretrained, device) = (PretrainedBert::find(&arguments.model, arguments.truncate)?, Device::default());
     let usage = &pretrained.usage;
     let [for_lines, for_query] = usage.prompts(arguments.prompt_name.as_deref(), query.is_some())?;
     let encode = |prompt: &str, text: &str| pretrained.encode(&format!("{prompt}{text}"));
@@ -112,7 +112,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn ensure_fits(pretrained: &Pretrained, sentences: &[Vec<u32>], batch: usize, device: &Device) -> Result<()> {
+fn ensure_fits(pretrained: &PretrainedBert, sentences: &[Vec<u32>], batch: usize, device: &Device) -> Result<()> {
     let (config, tokens) =
         (&pretrained.config, sentences.chunks(batch).map(|it| it.iter().map(Vec::len).sum()).fold(0, usize::max));
     let (table, inner) =

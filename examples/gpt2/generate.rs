@@ -8,7 +8,7 @@ use burn::prelude::*;
 use burn_tile_examples::gpt2::checkpoint::Checkpoint;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::model::{Gpt2, Layer};
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::pace::print_pace;
 use burn_tile_examples::quantization::Bits;
 use burn_tile_examples::sampling::Sampling;
@@ -41,7 +41,7 @@ pub struct Options {
 }
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
-    let (pretrained, device) = (Pretrained::find(model)?, Device::default());
+    let (pretrained, device) = (PretrainedGpt2::find(model)?, Device::default());
     let next = pretrained.encode(&options.prompt)?;
     let (given, count, limit) = (next.len(), options.tokens.get(), pretrained.config.n_positions);
     ensure!(given > 0, "--prompt is empty");
@@ -71,7 +71,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
 fn continue_prompt<L: Layer>(
     model: &Gpt2<L>,
     mut next: Vec<u32>,
-    pretrained: &Pretrained,
+    pretrained: &PretrainedGpt2,
     options: &Options,
     device: &Device,
 ) -> Result<()> {

@@ -2,7 +2,7 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::model::tokens;
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::sampling::greedy;
 use serde_json::json;
 
@@ -17,7 +17,7 @@ pub struct Options {
 }
 
 pub fn run(model: &str, options: &Options) -> Result<()> {
-    let (pretrained, device) = (Pretrained::find(model)?, Device::default().autodiff());
+    let (pretrained, device) = (PretrainedGpt2::find(model)?, Device::default().autodiff());
     let (text, limit) = (pretrained.encode(&options.text)?, pretrained.config.n_positions);
     let (given, total) = (text.len(), text.len().saturating_add(options.tokens));
     ensure!(given > 1 && total <= limit, "--text has {given} tokens; it needs 2, and with --tokens {limit} at most");

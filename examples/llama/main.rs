@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::exit_code;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::{Form, Runner};
 use burn_tile_examples::llama::storage::Storage;
 use clap::Parser;
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::cache_kernels();
     burn_tile::install()?;
-    let pretrained = Pretrained::find(&arguments.model, arguments.tokenizer.as_deref(), arguments.weights)?;
+    let pretrained = PretrainedLlama::find(&arguments.model, arguments.tokenizer.as_deref(), arguments.weights)?;
     let load = || Runner::load(&pretrained, arguments.form, arguments.context.get(), &Device::default());
     match &arguments.measure {
         Some(measure) => measure.run(&pretrained, &mut load()?)?,

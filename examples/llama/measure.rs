@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::*;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::Runner;
 use burn_tile_examples::sampling::greedy;
 use burn_tile_examples::text;
@@ -48,7 +48,7 @@ pub enum Measure {
 }
 
 impl Measure {
-    pub fn run(&self, pretrained: &Pretrained, runner: &mut Runner) -> Result<()> {
+    pub fn run(&self, pretrained: &PretrainedLlama, runner: &mut Runner) -> Result<()> {
         let figures = match self {
             Self::Inspect { text, tokens } => {
                 let given = pretrained.encode(text)?;
@@ -74,7 +74,7 @@ impl Measure {
 }
 
 fn speed(
-    pretrained: &Pretrained,
+    pretrained: &PretrainedLlama,
     runner: &mut Runner,
     [prompt, tokens, rounds]: [usize; 3],
     prints: bool,

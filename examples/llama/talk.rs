@@ -1,10 +1,10 @@
 use std::io::{IsTerminal, Write, stdin, stdout};
 use std::time::Instant;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use burn_tile_examples::llama::chat::Chat;
 use burn_tile_examples::llama::generation::{Answering, Choices};
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::Runner;
 use burn_tile_examples::llama::template::Message;
 use burn_tile_examples::pace::print_pace;
@@ -27,9 +27,9 @@ pub struct Options {
     seed: u64,
 }
 
-pub fn run(options: &Options, pretrained: &Pretrained, load: impl FnOnce() -> Result<Runner>) -> Result<()> {
+pub fn run(options: &Options, pretrained: &PretrainedLlama, load: impl FnOnce() -> Result<Runner>) -> Result<()> {
     let chat = (!options.raw).then(|| Chat::new(pretrained)).transpose()?;
-    let mut answering = pretrained.generation.answering(&options.choices)?;
+    let mut answering = pretrained.usage.generation.answering(&options.choices)?;
     answering.end_tokens.extend(chat.as_ref().and_then(|it| it.end_of_turn));
     let (mut runner, mut random) = (load()?, fastrand::Rng::with_seed(options.seed));
     let mut messages: Vec<Message> =
@@ -60,12 +60,11 @@ fn ask() -> Option<std::io::Result<String>> {
 fn answer(
     mut text: Vec<u32>,
     answering: &Answering,
-    pretrained: &Pretrained,
+    pretrained: &PretrainedLlama,
     runner: &mut Runner,
     random: &mut fastrand::Rng,
 ) -> Result<String> {
-    let (mut speaker, mut answer, mut times, start) =
-        (pretrained.tokenizer.decode_stream(true), String::new(), Vec::new(), Instant::now());
+    let (mut speak, mut answer, mut times, start) = (pretrained.speaker(), String::new(), Vec::new(), Instant::now());
     let most_tokens = answering.most_tokens_after(text.len())?;
     while times.len() < most_tokens && (times.is_empty() || text.len() <= runner.capacity) {
         let token = answering.sampling.draw(&runner.logits(&text, 1)?[0], &text, random);
@@ -73,7 +72,7 @@ fn answer(
         if answering.end_tokens.contains(&token) {
             break;
         }
-        let piece = speaker.step(token).map_err(Error::from_boxed)?.unwrap_or_default();
+        let piece = speak(token)?;
         write!(stdout(), "{piece}").and_then(|()| stdout().flush())?;
         answer += &piece;
         text.push(token);

@@ -12,7 +12,7 @@ use burn::tensor::DType;
 use burn_tile::nn::{TransformerEncoder, TransformerEncoderInput};
 use burn_tile::ops;
 use burn_tile_examples::bert::model::Form;
-use burn_tile_examples::bert::pretrained::Pretrained;
+use burn_tile_examples::bert::pretrained::PretrainedBert;
 use burn_tile_examples::hub::read_json;
 use include_dir::{Dir, include_dir};
 
@@ -115,8 +115,8 @@ fn a_sum_over_one_term_launches_nothing() {
     });
 }
 
-fn find(folder: &Path) -> anyhow::Result<Pretrained> {
-    Pretrained::find(folder.to_str().unwrap(), false)
+fn find(folder: &Path) -> anyhow::Result<PretrainedBert> {
+    PretrainedBert::find(folder.to_str().unwrap(), false)
 }
 
 #[test]
@@ -202,5 +202,5 @@ fn what_the_example_cannot_run_is_named() {
             .contains("202 tokens, and the model takes 160")
     );
     fs::write(folder.path().join("sentence_bert_config.json"), r#"{"max_seq_length": 100}"#).unwrap();
-    assert_eq!(Pretrained::find(folder.path().to_str().unwrap(), true).unwrap().encode(&long).unwrap().len(), 100);
+    assert_eq!(PretrainedBert::find(folder.path().to_str().unwrap(), true).unwrap().encode(&long).unwrap().len(), 100);
 }

@@ -9,7 +9,7 @@ use burn_store::bridge;
 use burn_store::burn_pack::{Reader, Writer};
 use burn_tile_examples::gpt2::checkpoint::Checkpoint;
 use burn_tile_examples::gpt2::finetune;
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::hub::read_json;
 use burn_tile_examples::runs::RunFolder;
 use clap::Parser;
@@ -172,7 +172,7 @@ fn spoiled_weights_are_neither_saved_nor_used() {
 fn a_stored_checkpoint_of_format_2_opens_and_knows_its_origin() {
     let desk = Desk::new();
     FORMAT_2.extract(desk.0.path()).unwrap();
-    let pretrained = Pretrained::find(desk.path("model").to_str().unwrap()).unwrap();
+    let pretrained = PretrainedGpt2::find(desk.path("model").to_str().unwrap()).unwrap();
     let stored = Checkpoint::latest(&desk.path("run")).unwrap().unwrap();
     assert_eq!((stored.step, stored.load(&pretrained, &Device::flex()).unwrap().h.len()), (2, 1));
     desk.assert_refused("--data b.txt --steps 4", "--data text.txt, which differs from b.txt");

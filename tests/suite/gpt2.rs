@@ -8,10 +8,11 @@ use burn::prelude::*;
 use burn_store::burn_pack::Tensor as Stored;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, bridge};
 use burn_tile_examples::gpt2::checkpoint::Checkpoint;
+use burn_tile_examples::gpt2::config::Gpt2Config;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
-use burn_tile_examples::gpt2::model::{Gpt2, Gpt2Config, tokens};
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::model::{Gpt2, tokens};
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::runs::{Origin, RunFolder};
 use burn_tile_examples::sampling::greedy;
 use serde_json::json;
@@ -79,14 +80,14 @@ pub fn rewrite_weights(folder: &Path, change: impl FnOnce(&mut BTreeMap<String, 
     write_weights(&folder.join("model.safetensors"), &tensors);
 }
 
-fn save(training: &Finetuning, folder: &Path, pretrained: &Pretrained) -> anyhow::Result<()> {
+fn save(training: &Finetuning, folder: &Path, pretrained: &PretrainedGpt2) -> anyhow::Result<()> {
     Checkpoint::save(training, &RunFolder::open(folder)?, pretrained, &Origin::default())
 }
 
 /// In three shards on the device, and whole on Burn's CPU backend.
-fn published() -> [Pretrained; 2] {
+fn published() -> [PretrainedGpt2; 2] {
     publish(Path::new("."));
-    let [mut sharded, whole] = [(); 2].map(|()| Pretrained::find(".").unwrap());
+    let [mut sharded, whole] = [(); 2].map(|()| PretrainedGpt2::find(".").unwrap());
     sharded.config.shard_bytes = 20 * 8 * 4;
     [sharded, whole]
 }
@@ -150,7 +151,7 @@ fn a_checkpoint_gives_way_to_no_spoiled_weights_and_fits_no_other_model() {
     let (folder, host) = (tempfile::tempdir().unwrap(), Device::flex().autodiff());
     let path = folder.path();
     publish(path);
-    let mut pretrained = Pretrained::find(path.to_str().unwrap()).unwrap();
+    let mut pretrained = PretrainedGpt2::find(path.to_str().unwrap()).unwrap();
     let training = learn(Finetuning::new(pretrained.load(&host).unwrap(), None), 1, &host).0;
     let folder = RunFolder::open(path).unwrap();
     Checkpoint::save(&training, &folder, &pretrained, &Origin::default()).unwrap();
@@ -170,7 +171,7 @@ fn a_missing_or_unfit_file_is_one_line_that_names_it() {
     let folder = tempfile::tempdir().unwrap();
     let (path, name) = (folder.path(), folder.path().to_str().unwrap());
     let assert_refused = |model: &str, causes: [&str; 2]| {
-        let loaded: anyhow::Result<Gpt2> = Pretrained::find(model).and_then(|it| it.load(&Device::flex()));
+        let loaded: anyhow::Result<Gpt2> = PretrainedGpt2::find(model).and_then(|it| it.load(&Device::flex()));
         let message = format!("{:#}", loaded.err().unwrap());
         assert!(causes.iter().all(|cause| message.contains(cause)) && !message.contains('\n'), "{message}");
     };

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use burn::prelude::*;
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::gpt2::tokenizing::encode;
 use burn_tile_examples::hub::fetch_if_any;
 use serde_json::{Value, json};
@@ -28,7 +28,7 @@ fn published() -> TempDir {
 }
 
 fn loss(model: impl AsRef<Path>) -> Result<f32> {
-    let (pretrained, host) = (Pretrained::find(model.as_ref().to_str().unwrap())?, Device::flex());
+    let (pretrained, host) = (PretrainedGpt2::find(model.as_ref().to_str().unwrap())?, Device::flex());
     Ok(pretrained.load(&host)?.loss(&[&pretrained.encode("3 1 4 1 5 9")?], &host)?.into_scalar())
 }
 
@@ -49,7 +49,7 @@ fn a_config_is_read_as_transformers_reads_it() {
         config["eos_token_id"] = given;
         fs::write(&path, format!("\u{feff}{config}")).unwrap();
         assert_eq!(loss(&folder).unwrap(), expected);
-        assert_eq!(Pretrained::find(folder.path().to_str().unwrap()).unwrap().config.end_tokens(), ends);
+        assert_eq!(PretrainedGpt2::find(folder.path().to_str().unwrap()).unwrap().config.end_tokens(), ends);
     }
     for (key, value, cause) in [
         ("eos_token_id", json!("end"), "eos_token_id"),
@@ -95,7 +95,7 @@ fn a_tensor_that_the_model_would_not_use_is_named() {
 fn weights_may_be_spread_over_files() {
     let folder = published();
     let (path, expected) = (folder.path(), loss(&folder).unwrap());
-    let origin = || Pretrained::find(path.to_str().unwrap()).unwrap().origin("a.txt", &[1]).unwrap();
+    let origin = || PretrainedGpt2::find(path.to_str().unwrap()).unwrap().origin("a.txt", &[1]).unwrap();
     let (whole, mut first) = (origin(), read_weights(path));
     let second = first.split_off("transformer.h.0.mlp");
     fs::remove_file(path.join("model.safetensors")).unwrap();

@@ -4,6 +4,7 @@ use burn::prelude::*;
 use burn_tile::ops::{self, LossOptions};
 use burn_tile_examples::bert::config::BertConfig;
 use burn_tile_examples::bert::model::{Embedder, Form, Pooling};
+use burn_tile_examples::pretrained::Architecture;
 use serde_json::json;
 
 use super::call::{Call, Held, noise};

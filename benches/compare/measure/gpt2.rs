@@ -8,7 +8,7 @@ use burn_tile::nn::PackedLinear;
 use burn_tile_examples::gpt2::decoder::Decoder;
 use burn_tile_examples::gpt2::finetuning::{Finetuning, windows};
 use burn_tile_examples::gpt2::model::Gpt2;
-use burn_tile_examples::gpt2::pretrained::Pretrained;
+use burn_tile_examples::gpt2::pretrained::PretrainedGpt2;
 use burn_tile_examples::sampling::greedy;
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
@@ -83,7 +83,7 @@ impl Session {
     }
 
     fn load(&mut self, model: &str, text: &str, device: &Device) -> Result<Gpt2> {
-        let pretrained = Pretrained::find(model)?;
+        let pretrained = PretrainedGpt2::find(model)?;
         let model = pretrained.load(device)?;
         self.text = pretrained.encode(text)?;
         device.sync()?;

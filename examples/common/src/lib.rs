@@ -39,6 +39,8 @@ pub mod pace;
 #[cfg(feature = "native")]
 pub mod pictures;
 #[cfg(feature = "native")]
+pub mod pretrained;
+#[cfg(feature = "native")]
 pub mod quantization;
 #[cfg(feature = "native")]
 pub mod runs;

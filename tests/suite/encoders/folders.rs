@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::bert::model::Form;
-use burn_tile_examples::bert::pretrained::Pretrained;
+use burn_tile_examples::bert::pretrained::PretrainedBert;
 use burn_tile_examples::bert::usage::Similarity;
 use burn_tile_examples::hub::read_json;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ const TOKENIZER: &str = "tokenizer_config.json";
 const USAGE: &str = "config_sentence_transformers.json";
 
 /// The tiny BERT with more files, saved as an editor on Windows may. A file that it has gains the settings.
-fn find(files: &[(&str, Value)]) -> Result<(Pretrained, TempDir)> {
+fn find(files: &[(&str, Value)]) -> Result<(PretrainedBert, TempDir)> {
     let folder = tempfile::tempdir()?;
     TINY.extract(folder.path())?;
     for (file, settings) in files {
@@ -27,7 +27,7 @@ fn find(files: &[(&str, Value)]) -> Result<(Pretrained, TempDir)> {
         settings.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
         put(&path, format!("\u{feff}{all:#}").replace('\n', "\r\n"));
     }
-    Ok((Pretrained::find(folder.path().to_str().unwrap(), true)?, folder))
+    Ok((PretrainedBert::find(folder.path().to_str().unwrap(), true)?, folder))
 }
 
 /// A `modules.json`, from each module's class and folder.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn_tile_examples::llama::chat::Chat;
 use burn_tile_examples::llama::jinja::strftime;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::template::Message;
 use gguf_rs_lib::prelude::MetadataValue::Bool;
 use serde_json::{Value, json};
@@ -25,7 +25,7 @@ fn templated(template: impl Into<Value>) -> Folder {
 }
 
 /// The chat's tokens, with spaces between them.
-fn spelled(model: &Pretrained, contents: &[&str]) -> String {
+fn spelled(model: &PretrainedLlama, contents: &[&str]) -> String {
     let tokens = Chat::new(model).unwrap().encode(&said(contents)).unwrap();
     tokens.iter().map(|it| model.tokenizer.id_to_token(*it).unwrap()).collect::<Vec<_>>().join(" ")
 }
@@ -43,7 +43,7 @@ fn a_chat_is_the_same_text_and_tokens_from_either_kind_of_file() {
         assert_eq!(template.render(&said(&[" ab{{ c "]), true).unwrap(), "<s>ab{{ c</s><s>");
         assert_eq!(Chat::new(&model).unwrap().encode(&said(&["abc"])).unwrap(), [0, 28, 4, 1, 0]);
         assert_refused(template.render(&[Message { role: "system", content: "a".into() }], true), "no system");
-        assert_eq!(model.generation.end_tokens, [1]);
+        assert_eq!(model.usage.generation.end_tokens, [1]);
     }
 }
 

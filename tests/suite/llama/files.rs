@@ -5,9 +5,10 @@ use std::fs;
 use std::path::Path;
 
 use burn::prelude::*;
-use burn_tile_examples::llama::config::Config;
+use burn_tile_examples::llama::config::LlamaConfig;
 use burn_tile_examples::llama::matrix::Matrix;
 use burn_tile_examples::llama::storage::Storage;
+use burn_tile_examples::pretrained::Architecture;
 use burn_tile_examples::quantization::{BLOCK, Bits};
 use gguf_rs_lib::format::metadata::MetadataArray;
 use gguf_rs_lib::prelude::{GGUFBuilder, GGUFTensorType, MetadataValue};
@@ -107,7 +108,7 @@ pub fn list(values: Vec<MetadataValue>) -> MetadataValue {
 }
 
 pub fn write_gguf(path: &str, storage: Storage, change: impl FnOnce(&mut Contents)) {
-    let slowdowns = Config::from_json(config()).unwrap().slowdowns.unwrap();
+    let slowdowns = LlamaConfig::parse(config()).unwrap().slowdowns.unwrap();
     let all = weights().into_iter().map(|([_, name], shape, values)| (name, shape, values)).chain([(
         "rope_freqs.weight".into(),
         vec![HEAD_SIZE / 2],

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn_tile_examples::hub::read_json;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::storage::Storage;
 use gguf_rs_lib::prelude::MetadataValue;
 use serde_json::{Value, json};
@@ -41,18 +41,18 @@ impl Folder {
         self.with_text(&file, &format!("{all:#}"))
     }
 
-    pub fn find(&self) -> Result<Pretrained> {
-        Pretrained::find(self.path().to_str().unwrap(), None, None)
+    pub fn find(&self) -> Result<PretrainedLlama> {
+        PretrainedLlama::find(self.path().to_str().unwrap(), None, None)
     }
 
-    pub fn gguf(&self, metadata: &[(&str, MetadataValue)]) -> Result<Pretrained> {
+    pub fn gguf(&self, metadata: &[(&str, MetadataValue)]) -> Result<PretrainedLlama> {
         self.changed_gguf(|it| it.metadata.extend(metadata.iter().map(|(key, value)| (key.to_string(), value.clone()))))
     }
 
-    pub fn changed_gguf(&self, change: impl FnOnce(&mut Contents)) -> Result<Pretrained> {
+    pub fn changed_gguf(&self, change: impl FnOnce(&mut Contents)) -> Result<PretrainedLlama> {
         let path = self.path().join("model.gguf");
         write_gguf(path.to_str().unwrap(), Storage::F32, change);
-        Pretrained::find(path.to_str().unwrap(), None, None)
+        PretrainedLlama::find(path.to_str().unwrap(), None, None)
     }
 }
 

@@ -10,7 +10,7 @@ use super::files::{list, text, tokens};
 use super::folder::{Folder, assert_refused};
 
 fn answering(settings: Value, choices: &Choices) -> Result<Answering> {
-    Folder::new().with("generation_config", settings).find().unwrap().generation.answering(choices)
+    Folder::new().with("generation_config", settings).find().unwrap().usage.generation.answering(choices)
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn an_answer_ends_at_each_token_that_the_files_name() {
         ("tokenizer.ggml.eom_token_id", U32(9)),
     ];
     let model = Folder::new().gguf(&metadata).unwrap();
-    assert_eq!(model.generation.end_tokens, [1, 7, 9, 30]);
+    assert_eq!(model.usage.generation.end_tokens, [1, 7, 9, 30]);
     assert_eq!(model.encode("a<|im_end|>").unwrap(), [2, 30]);
 }
 
@@ -56,7 +56,7 @@ fn the_models_sampling_holds_unless_a_flag_overrules_it() {
         ("tokenizer.ggml.suppress_tokens", list(vec![I32(3)])),
     ];
     for model in [older.find(), older.gguf(&metadata)] {
-        assert_eq!(model.unwrap().generation.answering(&Choices::default()).unwrap().sampling, expected);
+        assert_eq!(model.unwrap().usage.generation.answering(&Choices::default()).unwrap().sampling, expected);
     }
 }
 
@@ -100,5 +100,5 @@ fn a_way_of_generating_that_is_not_built_is_named() {
         assert_eq!(answering(json!({key: value, "eos_token_id": 7}), &ignoring).unwrap().end_tokens, [7]);
     }
     let model = Folder::new().gguf(&[("general.sampling.mirostat", I32(2))]).unwrap();
-    assert_refused(model.generation.answering(&Choices::default()), "general.sampling.mirostat");
+    assert_refused(model.usage.generation.answering(&Choices::default()), "general.sampling.mirostat");
 }

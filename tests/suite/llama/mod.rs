@@ -9,7 +9,7 @@ mod settings;
 use std::fs;
 
 use burn::prelude::*;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::{Form, Runner};
 use burn_tile_examples::llama::storage::Storage;
 use burn_tile_examples::quantization::Bits;
@@ -35,7 +35,7 @@ fn logits(runner: &mut Runner) -> Vec<f32> {
 }
 
 fn load(model: &str, form: Form, storage: Option<Storage>) -> anyhow::Result<Runner> {
-    Runner::load(&Pretrained::find(model, None, storage)?, form, 12, &Device::default())
+    Runner::load(&PretrainedLlama::find(model, None, storage)?, form, 12, &Device::default())
 }
 
 #[track_caller]

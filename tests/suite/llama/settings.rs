@@ -1,7 +1,7 @@
 //! Each setting of the model itself is honoured, or refused by name.
 
 use burn::prelude::*;
-use burn_tile_examples::llama::pretrained::Pretrained;
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use gguf_rs_lib::prelude::GGUFTensorType;
 use gguf_rs_lib::prelude::MetadataValue::{Bool, F32, U16, U32};
 use serde_json::json;
@@ -11,7 +11,7 @@ use super::folder::{Folder, assert_refused};
 use crate::gpt2::rewrite_weights;
 
 #[track_caller]
-fn assert_turns(model: anyhow::Result<Pretrained>, expected: impl Fn(usize) -> f64) {
+fn assert_turns(model: anyhow::Result<PretrainedLlama>, expected: impl Fn(usize) -> f64) {
     let found = model.unwrap().config.frequencies();
     assert!((0..8).all(|pair| (found[pair] / expected(pair) - 1.0).abs() < 1e-6), "{found:?}");
 }

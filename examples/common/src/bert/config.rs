@@ -1,11 +1,12 @@
 //! The parts of a model's `config.json` that shape it.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use burn::nn::activation::ActivationConfig;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::hub::settings::Settings;
+use crate::pretrained::{Architecture, Outline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -46,30 +47,58 @@ pub struct BertConfig {
     pub pad_token_id: Option<usize>,
 }
 
-impl BertConfig {
-    pub fn parse(config: Value) -> Result<Self> {
-        let family = config.get("model_type").cloned().unwrap_or_default();
-        if Family::deserialize(&family).is_err() {
-            bail!("its model_type is {family}, and this example runs bert, distilbert, roberta and xlm-roberta");
-        }
-        let settings = Settings::new(config.clone())?;
-        // Any other value would load, and give other numbers than the model was trained for.
-        settings.allow_only([
+impl Architecture for BertConfig {
+    /// Each pattern takes BERT's name or DistilBERT's.
+    const RENAMES: &[(&str, &str)] = &[
+        (r"^(bert|distilbert|roberta)\.", ""),
+        (r"^embeddings\.(word|position)_embeddings", "${1}s"),
+        (r"^embeddings\.token_type_embeddings", "types"),
+        (r"^embeddings\.LayerNorm", "norm"),
+        (r"^(encoder|transformer)\.layer\.", "encoder.layers."),
+        (r"attention\.(self\.query|q_lin)", "mha.query"),
+        (r"attention\.(self\.key|k_lin)", "mha.key"),
+        (r"attention\.(self\.value|v_lin)", "mha.value"),
+        (r"attention\.(output\.dense|out_lin)", "mha.output"),
+        (r"attention\.output\.LayerNorm|sa_layer_norm", "norm_1"),
+        (r"intermediate\.dense|ffn\.lin1", "pwff.linear_inner"),
+        (r"output\.dense|ffn\.lin2", "pwff.linear_outer"),
+        (r"output\.LayerNorm|output_layer_norm", "norm_2"),
+        (r"(norm(_\d)?)\.weight$", "$1.gamma"),
+        (r"(norm(_\d)?)\.bias$", "$1.beta"),
+        (r"^embeddings\.", "unused."),
+    ];
+
+    fn supported() -> Vec<(&'static str, Value)> {
+        let activations = json!(["gelu", "gelu_new", "gelu_pytorch_tanh", "relu"]);
+        vec![
+            ("model_type", json!(["bert", "distilbert", "roberta", "xlm-roberta"])),
             ("position_embedding_type", json!("absolute")),
             ("is_decoder", json!(false)),
             ("is_causal", json!(false)),
             ("add_cross_attention", json!(false)),
-        ])?;
-        // Serde would name an unknown activation, and not its key.
-        ["hidden_act", "activation"].into_iter().try_for_each(|key| settings.get::<Activation>(key).map(drop))?;
-        let config = Self::deserialize(config)?;
-        let Self { hidden_size: width, num_attention_heads: heads, .. } = config;
-        ensure!(width > 0 && width.is_multiple_of(heads), "its {heads} heads do not divide its width of {width}");
-        ensure!(config.epsilon() >= 0.0, "its layer_norm_eps {} is negative", config.epsilon());
-        ensure!(config.most_tokens() > 0, "it has no positions");
-        Ok(config)
+            ("hidden_act", activations.clone()),
+            ("activation", activations),
+        ]
     }
 
+    fn read(settings: &Settings) -> Result<Self> {
+        settings.fields()
+    }
+
+    fn outline(&self) -> Outline {
+        let is_distilled = self.model_type == Family::Distilbert;
+        Outline {
+            vocabulary: ("vocab_size", self.vocab_size),
+            width: (if is_distilled { "dim" } else { "hidden_size" }, self.hidden_size),
+            heads: (if is_distilled { "n_heads" } else { "num_attention_heads" }, self.num_attention_heads),
+            epsilon: ("layer_norm_eps", self.epsilon()),
+            positions: self.most_tokens(),
+            heads_share_width: true,
+        }
+    }
+}
+
+impl BertConfig {
     pub fn epsilon(&self) -> f64 {
         self.layer_norm_eps.unwrap_or(1e-12)
     }

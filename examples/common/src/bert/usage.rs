@@ -38,12 +38,14 @@ pub struct Usage {
     width: Option<NonZeroUsize>,
     prompts: BTreeMap<String, Option<String>>,
     default_prompt: Option<String>,
-    pools_prompt: bool,
+    pub(super) modules: Modules,
+    /// The most tokens that a line may have.
+    pub(super) most_tokens: usize,
     settings: Settings,
 }
 
 impl Usage {
-    pub(super) fn find(model: &str, modules: &Modules) -> Result<Self> {
+    pub(super) fn find(model: &str, modules: Modules, most_tokens: usize) -> Result<Self> {
         let settings = Settings::read(model, "config_sentence_transformers.json")?;
         settings.allow_only([("model_type", json!("SentenceTransformer"))])?;
         Ok(Self {
@@ -51,7 +53,8 @@ impl Usage {
             width: settings.get("truncate_dim")?,
             prompts: settings.get("prompts")?.unwrap_or_default(),
             default_prompt: settings.get("default_prompt_name")?,
-            pools_prompt: modules.pools_prompt,
+            modules,
+            most_tokens,
             settings,
         })
     }
@@ -66,7 +69,7 @@ impl Usage {
         let for_query = if has_query { self.prompt(for_role(&["query"]))? } else { "" };
         let is_prompted = !for_lines.is_empty() || !for_query.is_empty();
         ensure!(
-            self.pools_prompt || !is_prompted,
+            self.modules.pools_prompt || !is_prompted,
             "the model's pooling sets include_prompt to false, and this example pools a prompt with its text"
         );
         let offered = self.prompts.iter().filter(|it| it.1.as_ref().is_some_and(|text| !text.is_empty()));

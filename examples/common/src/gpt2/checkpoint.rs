@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::finetuning::Finetuning;
 use super::model::Gpt2;
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedGpt2;
 use crate::mixed::{Mixed, Optimizer};
 use crate::quantization::Bits;
 use crate::runs::{Origin, RunFolder, ensure_finite};
@@ -42,7 +42,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Adds one to `folder`, and then removes those before it.
-    pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &Pretrained, origin: &Origin) -> Result<()> {
+    pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &PretrainedGpt2, origin: &Origin) -> Result<()> {
         let (fingerprint, origin) = (pretrained.fingerprint(), Some(origin.clone()));
         let (moments, scaling) = match &training.optimizer {
             Optimizer::Plain(it) => (it.to_record(), None),
@@ -88,7 +88,7 @@ impl Checkpoint {
     }
 
     /// Its weights, in the model that they were trained from.
-    pub fn load(&self, pretrained: &Pretrained, device: &Device) -> Result<Gpt2> {
+    pub fn load(&self, pretrained: &PretrainedGpt2, device: &Device) -> Result<Gpt2> {
         let (bits, mut model) = (self.about(pretrained)?.bits, pretrained.config.init(device));
         if let Some(bits) = bits {
             pretrained.config.ensure_quantizable()?;
@@ -101,13 +101,13 @@ impl Checkpoint {
     }
 
     /// How its weights are quantized, if they are.
-    pub fn bits(&self, pretrained: &Pretrained) -> Result<Option<Bits>> {
+    pub fn bits(&self, pretrained: &PretrainedGpt2) -> Result<Option<Bits>> {
         Ok(self.about(pretrained)?.bits)
     }
 
     pub fn resume(
         &self,
-        pretrained: &Pretrained,
+        pretrained: &PretrainedGpt2,
         origin: &Origin,
         mixed: Option<Mixed>,
         device: &Device,
@@ -130,7 +130,7 @@ impl Checkpoint {
         Ok(Finetuning { model, optimizer, step: self.step, bits: about.bits })
     }
 
-    fn about(&self, pretrained: &Pretrained) -> Result<About> {
+    fn about(&self, pretrained: &PretrainedGpt2) -> Result<About> {
         self.read(ABOUT, |path| {
             let about: About = serde_json::from_slice(&fs::read(path)?)?;
             let format = about.format;

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 
 use super::checkpoint::Checkpoint;
+use super::config::Gpt2Config;
 use super::finetuning::{Finetuning, windows};
-use super::model::Gpt2Config;
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedGpt2;
 use crate::footprint::transformer::Transformer;
 use crate::mixed::{self, Mixed};
 use crate::quantization::Bits;
@@ -58,7 +58,7 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 pub fn run(model: &str, options: &Options) -> Result<()> {
     let (steps, batch, context) = (options.steps.get(), options.batch.get(), options.context.get());
     let (name, text) = (options.data.display().to_string(), text::read(&options.data)?);
-    let (pretrained, device) = (Pretrained::find(model)?, Device::default().autodiff());
+    let (pretrained, device) = (PretrainedGpt2::find(model)?, Device::default().autodiff());
     ensure_fits(&pretrained.config, batch, context, &device)?;
     mixed::ensure_supported(options.mixed, &device)?;
     options.quantize.map_or(Ok(()), |_| pretrained.config.ensure_quantizable())?;

@@ -1,6 +1,7 @@
 //! GPT-2, with its decoding, its fine-tuning and its checkpoints.
 
 pub mod checkpoint;
+pub mod config;
 pub mod decoder;
 pub mod finetune;
 pub mod finetuning;
@@ -8,4 +9,3 @@ pub mod model;
 pub mod pretrained;
 mod quantizing;
 pub mod tokenizing;
-mod weights;

@@ -6,43 +6,8 @@ use burn::tensor::DType;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_tile::nn::{LayerNorm, Linear, PackedLinear};
 use burn_tile::ops::{self, Activation, KvCache, LossOptions};
-use serde::Deserialize;
 
-/// The largest buffer that WebGPU grants and software Vulkan has. The embedding is cut to it on every device, so
-/// that a checkpoint opens on any.
-const SHARD_BYTES: usize = 128 << 20;
-
-fn shard_bytes() -> usize {
-    SHARD_BYTES
-}
-
-/// The default of `transformers`.
-fn epsilon() -> f64 {
-    1e-5
-}
-
-/// The part of `config.json` that shapes the model.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Gpt2Config {
-    pub vocab_size: usize,
-    pub n_positions: usize,
-    pub n_embd: usize,
-    pub n_head: usize,
-    pub n_layer: usize,
-    pub n_inner: Option<usize>,
-    #[serde(default = "epsilon")]
-    pub layer_norm_epsilon: f64,
-    eos_token_id: Option<EndTokens>,
-    #[serde(skip, default = "shard_bytes")]
-    pub shard_bytes: usize,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "its eos_token_id is neither a token nor a list of tokens")]
-enum EndTokens {
-    One(u32),
-    Several(Vec<u32>),
-}
+use super::config::Gpt2Config;
 
 #[derive(Module, Debug)]
 pub struct Gpt2<L = Linear> {
@@ -94,24 +59,6 @@ impl Layer for PackedLinear {
 }
 
 impl Gpt2Config {
-    pub fn end_tokens(&self) -> &[u32] {
-        match &self.eos_token_id {
-            None => &[],
-            Some(EndTokens::One(token)) => std::slice::from_ref(token),
-            Some(EndTokens::Several(tokens)) => tokens,
-        }
-    }
-
-    /// The width inside a feed-forward network.
-    pub fn inner(&self) -> usize {
-        self.n_inner.unwrap_or(4 * self.n_embd)
-    }
-
-    /// Rows of each shard but the last. They are about equal, so that their products share plans.
-    pub fn shard_rows(&self) -> usize {
-        self.vocab_size.div_ceil(self.vocab_size.div_ceil((self.shard_bytes / (4 * self.n_embd)).max(1)))
-    }
-
     pub fn init(&self, device: &Device) -> Gpt2 {
         let (width, inner) = (self.n_embd, self.inner());
         let embedding = |rows| EmbeddingConfig::new(rows, width).init(device);

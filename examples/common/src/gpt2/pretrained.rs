@@ -1,36 +1,36 @@
-//! A model as `transformers` saves it: its config, its tokenizer and its weights.
+//! GPT-2 as `transformers` saves it.
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use serde_json::{Value, json};
-use tokenizers::Tokenizer;
+use burn::tensor::DType;
+use burn_store::{FloatCastAdapter, bridge};
 
-use super::model::{Gpt2, Gpt2Config};
+use super::config::Gpt2Config;
+use super::model::Gpt2;
 use super::tokenizing;
-use super::weights::Weights;
-use crate::hub::{self, fetch, read_json};
+use crate::hub::tokenizing::keep_lengths;
+use crate::pretrained::{Pretrained, fill};
 use crate::runs::Origin;
 
-pub struct Pretrained {
-    name: String,
-    pub config: Gpt2Config,
-    tokenizer: Tokenizer,
-    weights: Weights,
-}
+const EMBEDDING: &str = "wte.weight";
+const HEAD: &str = "lm_head.weight";
+/// These are attention's causal mask, which `transformers` used to save among the weights.
+const MASKS: [&str; 2] = [".attn.bias", ".attn.masked_bias"];
 
-impl Pretrained {
+pub type PretrainedGpt2 = Pretrained<Gpt2Config>;
+
+impl PretrainedGpt2 {
     /// `model` is a folder, or else a name on the hub.
     pub fn find(model: &str) -> Result<Self> {
-        let path = fetch(model, "config.json")?;
-        let config = parse_config(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))?;
-        let (path, tokenizer) = (fetch(model, "tokenizer.json")?, hub::tokenizer(model)?);
-        let (known, embedded) = (tokenizer.get_vocab_size(true), config.vocab_size);
-        ensure!(known <= embedded, "{} has {known} tokens, and the model only {embedded}", path.display());
-        Ok(Self { name: model.into(), weights: Weights::find(model, &config)?, config, tokenizer })
+        // Checkpoints store checksums of the tokens as `tokenizer.json` alone gives them, so no other file may change them.
+        let mut found = Self::open(model, model, |_, _, tokenizer| keep_lengths(tokenizer))?;
+        found.weights.tensors.retain(|name, _| !MASKS.iter().any(|mask| name.ends_with(mask)));
+        found.tie_head().and_then(|()| found.ensure_sizes()).with_context(|| found.weights.refusal())?;
+        Ok(found)
     }
 
     pub fn load(&self, device: &Device) -> Result<Gpt2> {
-        self.weights.load(&self.config, device)
+        self.load_in_shards(device).with_context(|| self.weights.refusal())
     }
 
     /// Of a run that fine-tunes this model on `tokens`, which are those of the file `data`.
@@ -41,7 +41,7 @@ impl Pretrained {
         }
         Ok(Origin::default()
             .with_content("--data", data, text.finalize())
-            .with_content("--model", &self.name, self.weights.hash()?)
+            .with_content("--model", &self.name, self.weights.hash().with_context(|| self.weights.refusal())?)
             .with("layer_norm_epsilon", self.config.layer_norm_epsilon))
     }
 
@@ -56,31 +56,32 @@ impl Pretrained {
         tokenizing::encode(&self.tokenizer, text)
     }
 
-    /// Gives each token's text, once it ends a character.
-    pub fn speaker(&self) -> impl FnMut(u32) -> Result<String> {
-        let mut stream = self.tokenizer.decode_stream(true);
-        move |token| Ok(stream.step(token).map_err(anyhow::Error::from_boxed)?.unwrap_or_default())
+    /// The embedding is also the head, and a file may have it under either name or both.
+    fn tie_head(&mut self) -> Result<()> {
+        let Some(head) = self.weights.tensors.remove(HEAD) else { return Ok(()) };
+        let embedding = self.weights.tensors.entry(EMBEDDING.into()).or_insert_with(|| head.clone());
+        let is_tied = embedding.to_bytes()?[..] == head.to_bytes()?[..];
+        ensure!(is_tied, "its {HEAD} differs from its {EMBEDDING}, and this example runs only a tied head");
+        Ok(())
     }
-}
 
-fn parse_config(config: Value) -> Result<Gpt2Config> {
-    // Any other value would load, and give other numbers than the model was trained for.
-    let allowed = [
-        ("model_type", vec![json!("gpt2")]),
-        // Three names for GELU's tanh form.
-        ("activation_function", vec![json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")]),
-        ("scale_attn_weights", vec![json!(true)]),
-        ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
-        ("tie_word_embeddings", vec![json!(true)]),
-    ];
-    for (key, values) in allowed {
-        let found = config.get(key).unwrap_or(&values[0]);
-        ensure!(values.contains(found), "its {key} is {found}, and this example runs only {}", values[0]);
+    /// Checks the sizes that the model's skeleton is built from, so that a wrong config allocates nothing.
+    fn ensure_sizes(&self) -> Result<()> {
+        let Self { config, weights, .. } = self;
+        weights.get_shaped(EMBEDDING, &[config.vocab_size, config.n_embd])?;
+        (0..config.n_layer).try_for_each(|layer| weights.get(&format!("h.{layer}.attn.c_attn.weight")).map(drop))
     }
-    let config: Gpt2Config = serde_json::from_value(config)?;
-    let Gpt2Config { vocab_size, n_embd, n_head, layer_norm_epsilon: epsilon, .. } = config;
-    ensure!(vocab_size > 0 && n_embd > 0, "its vocab_size or n_embd is 0");
-    ensure!(n_embd.is_multiple_of(n_head), "its n_embd {n_embd} is not a multiple of its n_head {n_head}");
-    ensure!(epsilon >= 0.0, "its layer_norm_epsilon {epsilon} is negative");
-    Ok(config)
+
+    fn load_in_shards(&self, device: &Device) -> Result<Gpt2> {
+        let (config, tensors) = (&self.config, &self.weights.tensors);
+        // The whole embedding stays on the host, since it may pass the device's largest buffer.
+        let whole = bridge::to_data(&tensors[EMBEDDING])?.convert::<f32>();
+        let shards = whole.as_slice::<f32>()?.chunks(config.shard_rows() * config.n_embd).enumerate();
+        let shards = shards.map(|(nth, rows)| {
+            let shard = TensorData::new(rows.to_vec(), [rows.len() / config.n_embd, config.n_embd]);
+            bridge::from_data(shard, format!("wte.{nth}.weight"), None)
+        });
+        let others = tensors.iter().filter(|(name, _)| *name != EMBEDDING).map(|(_, tensor)| tensor.clone());
+        fill(config.init(device), others.chain(shards).collect(), FloatCastAdapter::to(DType::F32))
+    }
 }

@@ -5,7 +5,8 @@ use burn::module::{Lora, Param};
 use burn::prelude::*;
 use burn_tile::nn::Linear;
 
-use super::model::{Gpt2, Gpt2Config};
+use super::config::Gpt2Config;
+use super::model::Gpt2;
 use crate::quantization::{BLOCK, Bits};
 
 /// Of the adapters that fine-tuning trains.

@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{fetch, fetch_if_any, read_json};
+use super::{fetch_if_any, read_json};
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -21,7 +21,7 @@ impl Settings {
         Ok(Self { file: None, values: serde_json::from_value(values)? })
     }
 
-    fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         Ok(Self { values: read_json(path)?, file: Some(path.display().to_string()) })
     }
 
@@ -53,20 +53,29 @@ impl Settings {
         self.get(key)?.ok_or_else(|| self.refusal(format!("it has no {key}")))
     }
 
-    /// Refuses each key that is set to anything but the value beside it. An empty list or map counts as unset.
+    /// Refuses each key that is set to anything but the value beside it, or one of the list of values beside it.
+    /// A key whose own value is an empty list or map counts as unset.
     pub fn allow_only<K: AsRef<str>>(&self, allowed: impl IntoIterator<Item = (K, Value)>) -> Result<()> {
-        for (key, only) in allowed {
-            let key = key.as_ref();
-            let Some(found) = self.values.get(key).filter(|it| !is_empty(it)) else { continue };
-            if *found == only || found.as_f64().is_some_and(|it| only.as_f64() == Some(it)) {
-                continue;
-            }
-            return Err(self.refusal(match only {
-                Value::Null => format!("it sets {key}, which this example does not run"),
-                only => format!("its {key} is {found}, and this example runs only {only}"),
-            }));
+        allowed.into_iter().try_for_each(|(key, only)| self.allow(key.as_ref(), &only))
+    }
+
+    fn allow(&self, key: &str, only: &Value) -> Result<()> {
+        let Some(found) = self.values.get(key).filter(|it| !is_empty(it)) else { return Ok(()) };
+        let choices = only.as_array().map_or(std::slice::from_ref(only), Vec::as_slice);
+        if choices.iter().any(|choice| found == choice || found.as_f64().is_some_and(|it| choice.as_f64() == Some(it)))
+        {
+            return Ok(());
         }
-        Ok(())
+        let listed = choices.iter().map(Value::to_string).collect::<Vec<_>>().join(" or ");
+        Err(self.refusal(match only {
+            Value::Null => format!("it sets {key}, which this example does not run"),
+            _ => format!("its {key} is {found}, and this example runs only {listed}"),
+        }))
+    }
+
+    /// Fills the fields of a struct from the keys of their names.
+    pub fn fields<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_value(self.values.clone().into()).map_err(|cause| self.refusal(cause))
     }
 
     /// Refuses each key that is set and not known.
@@ -91,18 +100,6 @@ impl Settings {
             self.warn("the Python code that its auto_map names is not run");
         }
     }
-}
-
-/// A model's `config.json`, unless the model's weights are other than the floats in its safetensors files.
-pub fn model_config(model: &str) -> Result<Settings> {
-    if let Some(adapter) = Settings::read_if_any(model, "adapter_config.json")? {
-        return Err(adapter.refusal("this example applies no adapter; merge it into the weights first"));
-    }
-    let config = Settings::open(&fetch(model, "config.json")?)?;
-    let unbuilt = ["quantization_config", "transformers_weights", "pruned_heads", "per_layer_config"];
-    config.allow_only(unbuilt.map(|key| (key, Value::Null)))?;
-    config.warn_of_code();
-    Ok(config)
 }
 
 fn is_empty(value: &Value) -> bool {

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use serde_json::{Value, json};
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer, TruncationDirection};
 
+use super::fetch;
 use super::settings::Settings;
+use crate::text;
 
 /// These classes take `tokenizer.json` as it is. Any other rebuilds its steps from `tokenizer_config.json`.
 const GENERIC_CLASSES: [&str; 3] = ["PreTrainedTokenizerFast", "PreTrainedTokenizer", "TokenizersBackend"];
@@ -16,9 +18,8 @@ const GENERIC_CLASSES: [&str; 3] = ["PreTrainedTokenizerFast", "PreTrainedTokeni
 const CLASS_TOKENS: [(&str, [&str; 3]); 2] =
     [("LlamaTokenizer", ["<s>", "</s>", "<unk>"]), ("GPT2Tokenizer", ["<|endoftext|>"; 3])];
 
-pub struct Configured {
-    /// It neither pads nor truncates.
-    pub tokenizer: Tokenizer,
+/// What the files beside `tokenizer.json` say that a tokenizer does not hold itself.
+pub struct Configuration {
     /// The text of each token that has a name, such as `bos_token`.
     pub named_tokens: BTreeMap<String, String>,
     pub truncation_side: TruncationDirection,
@@ -26,44 +27,44 @@ pub struct Configured {
     pub settings: Settings,
 }
 
-impl Configured {
-    /// The model has an embedding for `vocabulary` tokens.
-    pub fn find(model: &str, vocabulary: usize) -> Result<Self> {
-        let mut tokenizer = super::saved_tokenizer(model)?;
-        let known = tokenizer.get_vocab_size(true);
-        ensure!(known <= vocabulary, "{model}'s tokenizer has {known} tokens, and the model only {vocabulary}");
-        let settings = Settings::read(model, "tokenizer_config.json")?;
-        settings.allow_only([("word_tokenizer_type", json!("basic")), ("fix_mistral_regex", json!(false))])?;
-        settings.warn_of_code();
-
-        let truncation_side =
-            match settings.get_valid("truncation_side", |it: &String| it == "left" || it == "right")? {
-                Some(side) if side == "left" => TruncationDirection::Left,
-                Some(_) => TruncationDirection::Right,
-                None => tokenizer.get_truncation().map(|it| it.direction).unwrap_or_default(),
-            };
-        tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
-        let class: String = settings.get("tokenizer_class")?.unwrap_or_default();
-        if !GENERIC_CLASSES.contains(&&*class) {
-            set_case_and_accents(&mut tokenizer, &class, &settings)?;
-            set_prefix_space(&mut tokenizer, &class, &settings)?;
-        }
-        let specials = special_tokens(model, &class, &settings)?;
-        add_listed_tokens(&mut tokenizer, model, &settings)?;
-        let named_tokens = add_special_tokens(&mut tokenizer, &specials);
-        warn_of_other_ends(&tokenizer, &named_tokens, &settings)?;
-        tokenizer.set_encode_special_tokens(settings.get("split_special_tokens")?.unwrap_or(false));
-        Ok(Self { tokenizer, named_tokens, truncation_side, settings })
-    }
+/// Reads `tokenizer.json` as it is, for a model that has an embedding for `vocabulary` tokens.
+pub fn read_tokenizer(model: &str, vocabulary: usize) -> Result<Tokenizer> {
+    let path = fetch(model, "tokenizer.json")?;
+    let (saved, path) = (text::read(&path)?, path.display());
+    let tokenizer: Tokenizer = saved.parse().map_err(|cause| anyhow!("cannot use {path}: {cause}"))?;
+    let known = tokenizer.get_vocab_size(true);
+    ensure!(known <= vocabulary, "{path} has {known} tokens, and the model only {vocabulary}");
+    Ok(tokenizer)
 }
 
-/// The files may add a token that the model was never resized for, which matters only once a text has it.
-pub fn ensure_embedded(tokenizer: &Tokenizer, tokens: &[u32], vocabulary: usize) -> Result<()> {
-    for token in tokens {
-        let text = || tokenizer.id_to_token(*token).unwrap_or_else(|| token.to_string());
-        ensure!((*token as usize) < vocabulary, "the model has no embedding for the token {}", text());
+/// Stops all padding and truncation, since a fine-tuned model often keeps those that gave its examples one length.
+pub fn keep_lengths(tokenizer: &mut Tokenizer) -> Result<()> {
+    tokenizer.with_padding(None).with_truncation(None).map(drop).map_err(Error::from_boxed)
+}
+
+/// Changes the tokenizer as the model's other files ask. Afterwards it neither pads nor truncates.
+pub fn configure(tokenizer: &mut Tokenizer, model: &str) -> Result<Configuration> {
+    let settings = Settings::read(model, "tokenizer_config.json")?;
+    settings.allow_only([("word_tokenizer_type", json!("basic")), ("fix_mistral_regex", json!(false))])?;
+    settings.warn_of_code();
+
+    let truncation_side = match settings.get_valid("truncation_side", |it: &String| it == "left" || it == "right")? {
+        Some(side) if side == "left" => TruncationDirection::Left,
+        Some(_) => TruncationDirection::Right,
+        None => tokenizer.get_truncation().map(|it| it.direction).unwrap_or_default(),
+    };
+    keep_lengths(tokenizer)?;
+    let class: String = settings.get("tokenizer_class")?.unwrap_or_default();
+    if !GENERIC_CLASSES.contains(&&*class) {
+        set_case_and_accents(tokenizer, &class, &settings)?;
+        set_prefix_space(tokenizer, &class, &settings)?;
     }
-    Ok(())
+    let specials = special_tokens(model, &class, &settings)?;
+    add_listed_tokens(tokenizer, model, &settings)?;
+    let named_tokens = add_special_tokens(tokenizer, &specials);
+    warn_of_other_ends(tokenizer, &named_tokens, &settings)?;
+    tokenizer.set_encode_special_tokens(settings.get("split_special_tokens")?.unwrap_or(false));
+    Ok(Configuration { named_tokens, truncation_side, settings })
 }
 
 fn set_case_and_accents(tokenizer: &mut Tokenizer, class: &str, settings: &Settings) -> Result<()> {

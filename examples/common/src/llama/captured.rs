@@ -10,7 +10,8 @@ use burn::tensor::{Graph, capture};
 use super::fused::Fused;
 use super::model::Model;
 
-type Step = Box<dyn FnMut() -> Result<Tensor<3>>>;
+/// Computes the logits of the token in [`Inputs`]. A graph records it.
+type DecodeToken = Box<dyn FnMut() -> Result<Tensor<3>>>;
 
 /// A graph reads the memory that it was recorded with, so these are only ever written in place.
 struct Inputs {
@@ -19,7 +20,7 @@ struct Inputs {
 }
 
 struct Recording {
-    graph: Graph<Result<Tensor<3>>, Step>,
+    graph: Graph<Result<Tensor<3>>, DecodeToken>,
     inputs: Rc<RefCell<Inputs>>,
     position: usize,
 }
@@ -43,9 +44,9 @@ impl Captured {
             let (model, position) = (self.model.clone(), self.model.borrow().length());
             let inputs = Rc::new(RefCell::new(Inputs { token: token.zeros_like(), position: at(position) }));
             let read = inputs.clone();
-            let step: Step =
+            let decode: DecodeToken =
                 Box::new(move || model.borrow_mut().logits_at(read.borrow().token.clone(), &read.borrow().position));
-            Recording { graph: capture(&device, step), inputs, position }
+            Recording { graph: capture(&device, decode), inputs, position }
         });
         inputs.borrow_mut().token.inplace(|old| old.slice_assign(s![.., .., ..], token));
         inputs.borrow_mut().position.inplace(|old| old.slice_assign(s![..], at(*position)));

@@ -4,16 +4,15 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedLlama;
 use super::template::{Message, Template};
 use super::verbatim::Verbatim;
-use crate::hub::tokenizing::ensure_embedded;
 
 /// A message that no template changes or has of its own.
 const SAMPLE: &str = "0123456789";
 
 pub struct Chat<'a> {
-    pretrained: &'a Pretrained,
+    pretrained: &'a PretrainedLlama,
     template: &'a Template,
     /// The token that the template puts after an answer, which a model's files may fail to list as an end.
     pub end_of_turn: Option<u32>,
@@ -23,7 +22,7 @@ pub struct Chat<'a> {
 }
 
 impl<'a> Chat<'a> {
-    pub fn new(pretrained: &'a Pretrained) -> Result<Self> {
+    pub fn new(pretrained: &'a PretrainedLlama) -> Result<Self> {
         let (template, added) = (pretrained.template()?, pretrained.tokenizer.get_added_tokens_decoder());
         let turns = ["system", "user", "assistant"].map(|role| Message { role, content: SAMPLE.into() });
         // Some templates take no system message. One that takes neither sample fails with its cause when it is used.
@@ -46,7 +45,7 @@ impl<'a> Chat<'a> {
 
     /// Up to where the assistant answers.
     pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let Pretrained { tokenizer, config, around: [first, _], .. } = self.pretrained;
+        let (tokenizer, [first, _]) = (&self.pretrained.tokenizer, self.pretrained.usage.around);
         let whole = self.template.render(messages, true)?;
         let mut verbatim = Verbatim::new(tokenizer, &whole);
         let hide = |&Message { role, ref content }| {
@@ -59,7 +58,7 @@ impl<'a> Chat<'a> {
         if let Some(first) = first.filter(|it| tokens.first() != Some(it)) {
             tokens.insert(0, first);
         }
-        ensure_embedded(tokenizer, &tokens, config.vocabulary)?;
+        self.pretrained.ensure_embedded(&tokens)?;
         Ok(tokens)
     }
 }

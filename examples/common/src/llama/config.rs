@@ -8,9 +8,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::hub::settings::Settings;
+use crate::pretrained::{Architecture, Outline};
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct LlamaConfig {
     pub vocabulary: usize,
     pub width: usize,
     pub inner: usize,
@@ -50,20 +51,22 @@ struct Llama3Scaling {
     original_max_position_embeddings: f64,
 }
 
-impl Config {
-    pub fn from_json(config: Value) -> Result<Self> {
-        let settings = Settings::new(config.clone())?;
-        // Any other value would load, and give other numbers than the model was trained for.
-        settings.allow_only([
+impl Architecture for LlamaConfig {
+    fn supported() -> Vec<(&'static str, Value)> {
+        vec![
             ("model_type", json!("llama")),
             ("hidden_act", json!("silu")),
             ("attention_bias", json!(false)),
             ("mlp_bias", json!(false)),
             ("is_causal", json!(true)),
-        ])?;
-        let (it, rope): (Published, _) = (serde_json::from_value(config)?, rotary_settings(&settings)?);
+        ]
+    }
+
+    fn read(settings: &Settings) -> Result<Self> {
+        let (it, rope): (Published, _) = (settings.fields()?, rotary_settings(settings)?);
         // A text that fits in a window is attended to whole.
         let windows = [settings.get("sliding_window")?, settings.get("attention_chunk_size")?];
+        // The sizes are checked before the rotary scaling allocates by them.
         let config = Self {
             vocabulary: it.vocab_size,
             width: it.hidden_size,
@@ -83,12 +86,38 @@ impl Config {
         let slowdowns = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
             None | Some("default") => None,
             Some("linear") => Some(vec![rope.require("factor")?; config.head_size / 2]),
-            Some("llama3") => Some(config.slowed_as(&serde_json::from_value(rope.values.into())?)),
+            Some("llama3") => Some(config.slowed_as(&rope.fields()?)),
             Some(other) => bail!("its rotary scaling is {other}, and this example runs only linear and llama3"),
         };
-        Self { slowdowns, ..config }.checked()
+        Ok(Self { slowdowns, ..config })
     }
 
+    /// The names are plain words, since a GGUF file has other keys than a `config.json`.
+    fn outline(&self) -> Outline {
+        Outline {
+            vocabulary: ("vocabulary", self.vocabulary),
+            width: ("width", self.width),
+            heads: ("count of heads", self.heads),
+            epsilon: ("epsilon", self.epsilon),
+            positions: self.positions,
+            heads_share_width: false,
+        }
+    }
+
+    fn check_details(&self) -> Result<()> {
+        let Self { vocabulary, width, inner, layers, heads, key_heads, head_size, epsilon, theta, .. } = *self;
+        let sizes = [vocabulary, width, inner, layers, heads, key_heads, head_size];
+        ensure!(sizes.iter().all(|it| (1..1 << 24).contains(it)), "one of its sizes is 0, or past 2^24: {self:?}");
+        ensure!(heads.is_multiple_of(key_heads), "its {heads} heads are no multiple of its {key_heads} key heads");
+        ensure!(head_size.is_multiple_of(2), "its heads have {head_size} features, which make no pairs");
+        ensure!(epsilon > 0.0 && theta > 0.0, "its epsilon {epsilon} or its rotary base {theta} is not positive");
+        let mut slowdowns = self.slowdowns.iter().flatten();
+        ensure!(slowdowns.all(|it| it.is_finite() && *it > 0.0), "a factor of its rotary scaling is not positive");
+        Ok(())
+    }
+}
+
+impl LlamaConfig {
     /// The name in `transformers` of each weight, but for those of layers past the first `layers`.
     pub fn weight_names(&self, layers: usize) -> impl Iterator<Item = String> {
         let projections =
@@ -98,22 +127,6 @@ impl Config {
             projections.map(|it| format!("model.layers.{nth}.{it}_proj.weight")).into_iter().chain(norms)
         });
         ["model.embed_tokens", "model.norm", "lm_head"].map(|it| format!("{it}.weight")).into_iter().chain(layers)
-    }
-
-    pub fn checked(self) -> Result<Self> {
-        let Self { vocabulary, width, inner, layers, heads, key_heads, head_size, positions, epsilon, theta, .. } =
-            self;
-        let sizes = [vocabulary, width, inner, layers, heads, key_heads, head_size];
-        ensure!(
-            sizes.iter().all(|it| (1..1 << 24).contains(it)) && positions > 0,
-            "one of its sizes is 0, or past 2^24: {self:?}"
-        );
-        ensure!(heads.is_multiple_of(key_heads), "its {heads} heads are no multiple of its {key_heads} key heads");
-        ensure!(head_size.is_multiple_of(2), "its heads have {head_size} features, which make no pairs");
-        ensure!(epsilon > 0.0 && theta > 0.0, "its epsilon {epsilon} or its rotary base {theta} is not positive");
-        let mut slowdowns = self.slowdowns.iter().flatten();
-        ensure!(slowdowns.all(|it| it.is_finite() && *it > 0.0), "a factor of its rotary scaling is not positive");
-        Ok(self)
     }
 
     /// The angle by which each pair of features turns at each position.

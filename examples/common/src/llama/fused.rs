@@ -5,10 +5,10 @@ use burn::prelude::*;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_tile::ops::{self, Activation, KvCache};
 
-use super::config::Config;
+use super::config::LlamaConfig;
 use super::matrix::Matrix;
 use super::model::Model;
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedLlama;
 
 pub struct Fused {
     layers: Vec<Layer>,
@@ -16,7 +16,7 @@ pub struct Fused {
     norms: Vec<Tensor<1>>,
     tables: [Tensor<2>; 2],
     head: Tensor<2>,
-    config: Config,
+    config: LlamaConfig,
     length: usize,
 }
 
@@ -32,7 +32,7 @@ struct Layer {
 }
 
 impl Fused {
-    pub fn load(pretrained: &Pretrained, positions: usize, device: &Device) -> Result<Self> {
+    pub fn load(pretrained: &PretrainedLlama, positions: usize, device: &Device) -> Result<Self> {
         let (mut layers, mut norms) = (Vec::new(), Vec::new());
         for nth in 0..pretrained.config.layers {
             let it = pretrained.block(nth, device)?;
@@ -79,7 +79,7 @@ impl Fused {
         tables: [Tensor<2>; 2],
         position: Option<&Tensor<1, Int>>,
     ) -> Result<Tensor<3>> {
-        let ([batch, count, _], Config { heads, key_heads, head_size, epsilon, pairing, .. }) =
+        let ([batch, count, _], LlamaConfig { heads, key_heads, head_size, epsilon, pairing, .. }) =
             (hidden.dims(), self.config.clone());
         let ([cos, sin], options) =
             (tables.map(Tensor::unsqueeze::<4>), AttentionModuleOptions { is_causal: true, ..Default::default() });

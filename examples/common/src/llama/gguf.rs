@@ -13,10 +13,11 @@ use gguf_rs_lib::prelude::{GGUFFileReader, GGUFTensorType, MetadataValue};
 use gguf_rs_lib::reader::file_reader::GGUFReaderConfig;
 use serde_json::{Value, json};
 
-use super::config::Config;
+use super::config::LlamaConfig;
 use super::matrix::Matrix;
 use super::storage::Storage;
 use crate::hub::settings::Settings;
+use crate::pretrained::Architecture;
 use crate::quantization::{BLOCK, Bits};
 
 /// Each part of a name in `transformers`, and what it is in a GGUF file.
@@ -97,7 +98,7 @@ impl Gguf {
         Ok(Self { reader: reader.into(), metadata })
     }
 
-    pub fn config(&self) -> Result<Config> {
+    pub fn config(&self) -> Result<LlamaConfig> {
         let metadata = &self.metadata;
         let size = |key: &str| metadata.require::<usize>(&format!("llama.{key}"));
         let size_if_any = |key: &str| metadata.get::<usize>(&format!("llama.{key}"));
@@ -107,7 +108,7 @@ impl Gguf {
         let embedding = self.reader.borrow().get_tensor_info("token_embd.weight").and_then(|it| it.shape().dim(1));
         // A text that fits in a window is attended to whole.
         let window = size_if_any("attention.sliding_window")?.filter(|it| *it > 0);
-        let config = Config {
+        let config = LlamaConfig {
             vocabulary: embedding.context("it has no token_embd.weight")? as usize,
             width,
             inner: size("feed_forward_length")?,
@@ -132,7 +133,7 @@ impl Gguf {
         ])?;
         metadata.allow_known(|key| key.strip_prefix("llama.").is_none_or(|it| KNOWN_KEYS.contains(&it)))?;
         self.ensure_all_used(&config)?;
-        Config { slowdowns, ..config }.checked()
+        LlamaConfig { slowdowns, ..config }.checked()
     }
 
     /// A factor with no type of scaling is linear, and a factor of 0 is unset. A tensor may hold one more for each pair.
@@ -154,7 +155,7 @@ impl Gguf {
         self.reader.borrow().get_tensor_info(name).is_some()
     }
 
-    fn ensure_all_used(&self, config: &Config) -> Result<()> {
+    fn ensure_all_used(&self, config: &LlamaConfig) -> Result<()> {
         let reader = self.reader.borrow();
         let used: BTreeSet<_> = config.weight_names(reader.tensor_infos().len()).map(|it| stored_name(&it)).collect();
         match reader.tensor_infos().iter().map(|it| it.name()).find(|it| *it != SLOWDOWNS && !used.contains(*it)) {

@@ -7,17 +7,17 @@ use burn::prelude::*;
 use burn::tensor::activation::{silu, softmax};
 use burn_tile::ops::Pairing;
 
-use super::config::Config;
+use super::config::LlamaConfig;
 use super::matrix::Matrix;
 use super::model::Model;
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedLlama;
 
 pub struct Plain {
     layers: Vec<Layer>,
     rotary: Rotary,
     norm: RmsNorm,
     head: Linear,
-    config: Config,
+    config: LlamaConfig,
     length: usize,
 }
 
@@ -39,7 +39,7 @@ enum Rotary {
 }
 
 impl Plain {
-    pub fn load(pretrained: &Pretrained, positions: usize, device: &Device) -> Result<Self> {
+    pub fn load(pretrained: &PretrainedLlama, positions: usize, device: &Device) -> Result<Self> {
         let config = pretrained.config.clone();
         let linear = |weight: Tensor<2>| Linear { weight: Param::from_tensor(weight), bias: None };
         let uploaded = |weight: Matrix| linear(weight.upload(device));
@@ -116,9 +116,9 @@ impl Layer {
         hidden: Tensor<3>,
         turn: &dyn Fn(Tensor<4>) -> Tensor<4>,
         future: Option<Tensor<4, Bool>>,
-        config: &Config,
+        config: &LlamaConfig,
     ) -> Tensor<3> {
-        let ([batch, count, _], &Config { heads, key_heads, head_size, .. }) = (hidden.dims(), config);
+        let ([batch, count, _], &LlamaConfig { heads, key_heads, head_size, .. }) = (hidden.dims(), config);
         let normed = self.norms[0].forward(hidden);
         let project = |layer: &Linear| {
             layer.forward(normed.clone()).reshape([batch as i64, count as i64, -1, head_size as i64]).swap_dims(1, 2)

@@ -9,7 +9,7 @@ use super::fused::Fused;
 use super::matrix::Matrix;
 use super::model::Model;
 use super::plain::Plain;
-use super::pretrained::Pretrained;
+use super::pretrained::PretrainedLlama;
 
 /// A longer text is fed in pieces, which bounds the activations.
 const PIECE: usize = 256;
@@ -36,7 +36,7 @@ pub struct Runner {
 
 impl Runner {
     /// With room for `positions` tokens, or for as many as the model takes.
-    pub fn load(pretrained: &Pretrained, form: Form, positions: usize, device: &Device) -> Result<Self> {
+    pub fn load(pretrained: &PretrainedLlama, form: Form, positions: usize, device: &Device) -> Result<Self> {
         let (capacity, embedding) = (positions.min(pretrained.config.positions), pretrained.embedding()?);
         let model: Box<dyn Model> = match form {
             Form::Plain => Box::new(Plain::load(pretrained, capacity, device)?),
@@ -48,7 +48,7 @@ impl Runner {
             embedding,
             fed: Vec::new(),
             capacity,
-            dtype: pretrained.activations.activations(),
+            dtype: pretrained.activations(),
             device: device.clone(),
         })
     }
