@@ -9,12 +9,13 @@ outside=$(mktemp -d)
 trap 'rm -rf "$outside"' EXIT
 
 # Cargo revises a lock file to suit a path dependency, but not to suit one from git. So both are tried, and the git
-# repository is a copy that has the uncommitted manifest.
+# repository is a copy that has the uncommitted manifests.
 copy=$outside/burn-tile
 git init --quiet "$copy"
 cp -r "$root"/{Cargo.toml,benches} "$copy"
-mkdir "$copy/src"
-touch "$copy/src/lib.rs"
+mkdir -p "$copy"/{,examples/common/}src
+cp "$root/examples/common/Cargo.toml" "$copy/examples/common"
+touch "$copy"/{,examples/common/}src/lib.rs
 git -C "$copy" add .
 git -C "$copy" -c user.name=check -c user.email=check@example.invalid -c commit.gpgsign=false commit --quiet -m Copy
 
