@@ -1,6 +1,7 @@
 //! Turns Burn's tensors into kernel problems, for both the drop-in and the custom ops.
 
 pub mod attention;
+pub mod cells;
 pub mod convolution;
 pub mod element_wise;
 pub mod experts;

@@ -3,15 +3,15 @@
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::tensor::contiguous_strides;
 
-use super::cells::{Cells, broadcast};
 use super::context::range;
 use super::graph::{Function, Node, Op, Operand, Set, Value};
 use super::schedule::Running;
+use crate::bridge::cells::{Cells, broadcast};
+use crate::bridge::element;
 use crate::bridge::layout::broadcast_strides;
-use crate::bridge::{element, is_same_tensor};
 use crate::kernels::formula::{self, Binary, Formula, Unary, rounded};
 use crate::kernels::reduce::Reducer;
-use crate::tile::Element;
+use crate::tile::{Element, is_same_memory};
 
 impl Running<'_> {
     /// The input that a view, a slice or a `cat` takes these cells of its result from, and which cells of it they are.
@@ -30,7 +30,7 @@ impl Running<'_> {
                 }
             }
             Op::Cat(dim) => {
-                let along = cells.under(out, &Vec::from_iter((0..out.len()).map(|it| usize::from(it == *dim))))?;
+                let along = cells.along(out, *dim)?;
                 let (last, mut end) = (along.start + along.axes.iter().map(|it| it.last_offset()).sum::<usize>(), 0);
                 input = *node.inputs.iter().find(|it| {
                     end += self.shape(**it)[*dim];
@@ -157,11 +157,13 @@ impl<'a> Lowering<'a> {
 
     fn read(&mut self, value: Value, cells: Cells) -> Option<usize> {
         let (tensor, cells) = self.run.in_memory(value, cells)?;
-        let nth =
-            self.reads.iter().position(|it| is_same_tensor(&it.0, &tensor) && it.1 == cells).unwrap_or_else(|| {
-                self.reads.push((tensor, cells));
-                self.reads.len() - 1
-            });
+        let is_same = |it: &(CubeTensor, Cells)| {
+            is_same_memory(&it.0.handle, &tensor.handle) && it.0.dtype == tensor.dtype && it.1 == cells
+        };
+        let nth = self.reads.iter().position(is_same).unwrap_or_else(|| {
+            self.reads.push((tensor, cells));
+            self.reads.len() - 1
+        });
         Some(self.formula.push(formula::Node::Read(nth)))
     }
 

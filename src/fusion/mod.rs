@@ -2,7 +2,6 @@
 //! orders those claims, and hands the rest to Burn through the `guards`.
 
 mod capture;
-mod cells;
 mod context;
 mod graph;
 mod guards;

@@ -78,7 +78,7 @@ fn a_sum_over_the_batch_becomes_a_longer_k() {
             .filter_map(|row| Some((row.problem.strip_prefix("matmul f32 ")?, row.calls)))
             .collect();
         let expected = [("5x6x10 TN batch 6", 2), ("10x6x30 TN", 1), ("5x6x20 TN batch 3", 1), ("5x6x60 TN", 1)];
-        assert_eq!((problems, calls_on_tiles("sum")), (expected.into(), 2));
+        assert_eq!((problems, ["sum", "sum-and-sweep"].map(calls_on_tiles)), (expected.into(), [1, 1]));
     });
 }
 

@@ -7,7 +7,7 @@ use burn_ir::{ModuleOperationIr, OperationIr, TensorIr};
 use super::heads::{take_views, unrepeated};
 use crate::bridge::attention::call::AttentionCall;
 use crate::bridge::attention::extents;
-use crate::fusion::cells::Cells;
+use crate::bridge::cells::Cells;
 use crate::fusion::context::conclude;
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running, kernel};

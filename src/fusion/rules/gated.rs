@@ -1,8 +1,8 @@
 //! `f(x @ w₁ + b₁, x @ w₂ + b₂)` for any element-wise `f`, as in a gated MLP.
 
 use super::layers::{self, Layer};
+use crate::bridge::cells::Cells;
 use crate::bridge::layout::reshaped;
-use crate::fusion::cells::Cells;
 use crate::fusion::graph::Value;
 use crate::fusion::lowering::Lowering;
 use crate::fusion::matching::Match;

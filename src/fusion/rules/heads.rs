@@ -3,7 +3,7 @@
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 
-use crate::fusion::cells::{Cells, split};
+use crate::bridge::cells::{Cells, split};
 use crate::fusion::graph::{Set, Value};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::Running;

@@ -50,7 +50,7 @@ fn prologue(m: &Match<'_>) -> Option<(Prologue, Set)> {
         }
         traced |= Set::from_iter(is_taken.then_some(node.position));
     }
-    tracer.finish(&graph[m.anchor.inputs[0]].ir).zip(m.can_run(m.own | traced).then_some(traced))
+    tracer.finish(m.anchor.ir.inputs().next()?).zip(m.can_run(m.own | traced).then_some(traced))
 }
 
 struct Reduction {

@@ -4,7 +4,7 @@
 use burn_std::tensor::contiguous_strides;
 
 use super::sweep::{Region, Sweep};
-use crate::fusion::cells::Cells;
+use crate::bridge::cells::Cells;
 use crate::fusion::graph::{Function, Node, Op, Set};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running};

@@ -4,7 +4,7 @@
 
 use super::feeders::PATIENCE;
 use super::sweep::{Region, Sweep};
-use crate::fusion::cells::Cells;
+use crate::bridge::cells::Cells;
 use crate::fusion::graph::{Function, Node, Op};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running};

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use super::feeders::PATIENCE;
 use super::sweep::{Region, Sweep};
-use crate::fusion::cells::Cells;
+use crate::bridge::cells::Cells;
 use crate::fusion::graph::{Function, Node, ONE, Op, Set};
 use crate::fusion::matching::Match;
 use crate::fusion::pattern::{Pattern, variables};

@@ -12,7 +12,7 @@ use crate::tile::{Arena, Axis, AxisMap, Optional, Single, WordInput, scaled_exp}
 
 define_scalar!(pub OtherFloat);
 
-type Value = Vector<f32, Single>;
+type Value = Vector<f32, Const<1>>;
 
 /// One of the formula's inputs, as whichever of these has its type.
 #[derive(CubeType, CubeLaunch)]
@@ -227,7 +227,7 @@ impl Scoring {
         }
         let mut totals = Sequence::<Value>::new();
         totals.push(Value::new(scaled));
-        self.formula.value.as_ref().unwrap().values::<Single>(&reads, &totals)
+        self.formula.value.as_ref().unwrap().values::<Const<1>>(&reads, &totals)
     }
 
     /// The further score of a row, which is 0 unless the formula has a sink.

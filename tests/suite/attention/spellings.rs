@@ -156,7 +156,7 @@ fn a_sink_takes_weight_and_has_no_value() {
             "first",
             |it| it,
             |it| {
-                let joined = Tensor::cat(vec![Tensor::zeros([2, 4, 5, 1], &it.q.device()), it.scores()], 3);
+                let joined = Tensor::cat(vec![it.by_head.clone().expand([2, 4, 5, 1]), it.scores()], 3);
                 softmax(joined, 3).narrow(3, 1, 11).matmul(it.v)
             },
         );
@@ -207,7 +207,7 @@ fn padded_keys_are_skipped_only_where_the_whole_formula_hides_them() {
 
 #[test]
 fn near_misses_keep_their_own_meaning() {
-    let misses: [fn(Inputs) -> Tensor<4>; 4] = [
+    let misses: [fn(Inputs) -> Tensor<4>; 5] = [
         // A real key is cut from the weights, which a sink could be taken for.
         |it| softmax(it.scores(), 3).narrow(3, 0, 10).matmul(it.v.narrow(2, 0, 10)),
         // The sink comes of the scores.
@@ -221,13 +221,14 @@ fn near_misses_keep_their_own_meaning() {
             softmax(scores.clone() + scores.transpose(), 3).matmul(it.v)
         },
         |it| softmax(it.scores().reshape([2, 4, 11, 5]), 3).reshape([2, 4, 5, 11]).matmul(it.v),
+        |it| softmax(it.scores(), 3).flatten::<3>(2, 3).narrow(2, 3, 44).reshape([2, 4, 4, 11]).matmul(it.v),
     ];
     installed(FORCED, || {
         misses.into_iter().for_each(|miss| assert_as_on_host(|device| miss(Inputs::on(device))));
         let report = burn_tile::report();
         assert_eq!(
             (calls_on_tiles("attention"), report.near_misses().iter().map(|it| it.calls).sum::<u64>()),
-            (0, 4),
+            (0, 5),
             "{report}"
         );
     });

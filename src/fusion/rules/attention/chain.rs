@@ -6,7 +6,7 @@ use burn_std::tensor::contiguous_strides;
 
 use crate::Reason;
 use crate::bridge::attention::{Attending, extents, score_input};
-use crate::fusion::cells::{Cells, split};
+use crate::bridge::cells::{Cells, split};
 use crate::fusion::graph::{Function, Node, Op, Operand, Set, Value};
 use crate::fusion::lowering::Lowering;
 use crate::fusion::rules::heads::unrepeated;
@@ -105,7 +105,9 @@ impl Chain {
         let (scores, shape) =
             (back_through(self.weighing, with(weights, &[0, 1, 2], (keys, *across)))?, run.shape(self.scores));
         let (length, stride) = (shape[self.dim], contiguous_strides(shape)[self.dim]);
-        (scores.axes[3] == Axis::new([(keys, stride)]) && length <= keys + 1).then_some(())?;
+        // The keys have to run along the softmax's dimension, and fill all of it but for a sink.
+        let along = scores.along(shape, self.dim).filter(|it| it.axes[..3].iter().all(|it| it.stride() == Some(0)))?;
+        (scores.axes[3] == Axis::new([(keys, stride)]) && (keys..=keys + 1).contains(&length)).then_some(())?;
         let (mut lowering, scaled) =
             (Lowering::new(run), graph.each(self.scaling).next_back().unwrap_or(first).result());
         let total = lowering.formula.push(formula::Node::Total(0));
@@ -113,8 +115,7 @@ impl Chain {
         let mut roots = Roots::default();
         if length > keys {
             // The sink is the row's first score or its last, and has to be one that the product takes no part in.
-            let start =
-                if scores.start / stride % length == 0 { scores.start + keys * stride } else { scores.start - stride };
+            let start = if along.start == 0 { scores.start + keys * stride } else { scores.start - stride };
             let sink = lowering.at(self.scores, Cells { start, ..with(&scores, &[0, 1, 2], (keys, 0)) })?;
             roots.sink = Some(lowering.cells_of(scaled).is_none().then_some(sink)?);
         }

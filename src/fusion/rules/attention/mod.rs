@@ -16,7 +16,7 @@ use crate::fusion::matching::Match;
 use crate::fusion::pattern::{Found, Pattern, variables};
 use crate::fusion::schedule::{Kernel, kernel};
 use crate::kernels::formula::{Binary, Unary};
-use crate::kernels::reduce::Reducer::{Max, Sum};
+use crate::kernels::reduce::Reducer::{ArgMax, Max, Sum};
 use crate::{Reason, report};
 
 /// The softmax, and the shift by a row's maximum that some models make before it too.
@@ -60,12 +60,8 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     kernel(move |run| {
         (!run.meets_an_empty_tensor()).then_some(())?;
         chain.as_ref().map_err(Reason::clone).and_then(|it| it.run(run)).unwrap_or_else(|reason| {
-            report::record_near_miss(
-                &run.setting.tuner.name,
-                run.setting.graph.dtype(product),
-                run.shape(product),
-                reason,
-            );
+            let setting = run.setting;
+            report::record_near_miss(&setting.tuner.name, setting.graph.dtype(product), run.shape(product), reason);
             None
         })
     })
@@ -80,7 +76,7 @@ fn second_product<'g>(m: &mut Match<'g>) -> Option<&'g Node> {
             Op::Product if has_weights => return Some(node),
             // Weights may be dropped out or masked. Sums of them belong to a loss or to a gradient.
             _ if has_weights && (is(Binary::Add) || is(Binary::Sub)) => return None,
-            Op::Reduce(Max, _) | Op::Cat(_) if !has_exponential => {}
+            Op::Reduce(Max | ArgMax, _) | Op::Cat(_) if !has_exponential => {}
             Op::Reduce(Sum, _) if has_exponential && !has_weights => {}
             Op::Slice(_) if !has_weights => return None,
             _ if node.suits_formula() => {}
@@ -88,18 +84,13 @@ fn second_product<'g>(m: &mut Match<'g>) -> Option<&'g Node> {
         }
         has_weights |= has_exponential && is(Binary::Div);
         has_exponential |= has_maximum && node.function() == Some(Function::Unary(Unary::Exp));
-        has_maximum |= matches!(node.op, Op::Reduce(Max, _));
+        has_maximum |= matches!(node.op, Op::Reduce(Max | ArgMax, _));
         m.own |= Set::of(node.position);
     }
     // A mask or a bias may be built before the softmax, and the values after it. Most products by one matrix are layers.
     let is_by_one_matrix = m.graph.is_of_rank(m.anchor.inputs[1], 2);
-    m.wait(if has_maximum {
-        4 * HEAVY
-    } else if is_by_one_matrix {
-        HEAVY - 1
-    } else {
-        2 * HEAVY + 2
-    });
+    let before_softmax = if is_by_one_matrix { HEAVY - 1 } else { 2 * HEAVY + 2 };
+    m.wait(if has_maximum { 4 * HEAVY } else { before_softmax });
     None
 }
 

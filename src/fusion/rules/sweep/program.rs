@@ -6,10 +6,10 @@ use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
 use super::Region;
+use crate::bridge::cells::{Cells, broadcast};
 use crate::bridge::dtype;
 use crate::bridge::formula::RowFormula;
 use crate::bridge::layout::like_image;
-use crate::fusion::cells::{Cells, broadcast};
 use crate::fusion::context::range;
 use crate::fusion::graph::{Function, Op, Operand, Set, Value};
 use crate::fusion::lowering::Lowering;

@@ -38,6 +38,11 @@ impl Cells {
         self.axes.iter().map(Axis::extent).product()
     }
 
+    /// The same cells, counted by their coordinate along one dimension.
+    pub fn along(&self, shape: &[usize], dim: usize) -> Option<Self> {
+        self.under(shape, &Vec::from_iter((0..shape.len()).map(|it| usize::from(it == dim))))
+    }
+
     /// The same cells of a tensor that is not empty, counted by other strides. There are none if a step along some axis
     /// would cross the end of a dimension only now and then.
     pub fn under(&self, shape: &[usize], strides: &[usize]) -> Option<Self> {
@@ -77,4 +82,43 @@ impl Cells {
 pub fn split(axis: &Axis, inner: usize) -> Option<[Axis; 2]> {
     let (shape, strides): (Vec<usize>, Vec<usize>) = axis.carriers().map(|it| (it.extent, it.stride)).unzip();
     Cells::of(&[axis.extent() / inner, inner], &[&[0], &[1]]).under(&shape, &strides)?.axes.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets(cells: &Cells) -> Vec<usize> {
+        let digits = cells.axes.iter().flat_map(Axis::carriers);
+        digits.fold(vec![cells.start], |all, it| {
+            all.iter().flat_map(|at| (0..it.extent).map(move |nth| at + nth * it.stride)).collect()
+        })
+    }
+
+    #[test]
+    fn cells_under_other_strides_are_those_that_counting_each_gives() {
+        let (mut random, mut composed) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let shape = [0; 3].map(|_| random.usize(1..5));
+            let strides = [0; 3].map(|_| random.usize(..30));
+            let axes = (0..2).map(|_| Axis::new([(random.usize(1..5), random.usize(..9))])).collect();
+            let cells = Cells { axes, start: random.usize(..4) };
+            if offsets(&cells).iter().any(|it| *it >= shape.iter().product()) {
+                continue;
+            }
+            let Some(moved) = cells.under(&shape, &strides) else { continue };
+            let offset = |at: usize| {
+                at / shape[2] / shape[1] * strides[0]
+                    + at / shape[2] % shape[1] * strides[1]
+                    + at % shape[2] * strides[2]
+            };
+            assert_eq!(
+                offsets(&moved),
+                Vec::from_iter(offsets(&cells).into_iter().map(offset)),
+                "{shape:?} {strides:?}"
+            );
+            composed += 1;
+        }
+        assert!(composed > 2000, "{composed}");
+    }
 }
