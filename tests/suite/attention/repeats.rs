@@ -8,7 +8,7 @@ use super::{assert_as_on_host, noise, repeated};
 use crate::process::installed;
 use crate::support::calls_on_tiles;
 
-type Step = fn(Tensor<4>) -> Tensor<4>;
+type Change = fn(Tensor<4>) -> Tensor<4>;
 
 fn turned(x: Tensor<4>) -> Tensor<4> {
     Tensor::cat(vec![-x.clone().narrow(3, 4, 4), x.clone().narrow(3, 0, 4)], 3) * 0.6 + x * 0.8
@@ -17,9 +17,9 @@ fn turned(x: Tensor<4>) -> Tensor<4> {
 #[test]
 fn a_step_on_one_repeated_operand_leaves_an_attention() {
     installed(&[], || {
-        let steps: [(Step, Step); 4] =
+        let changes: [(Change, Change); 4] =
             [(|it| it * 0.5, |it| it), (turned, |it| it), (|it| it, |it| it + 1.0), (|it| it, |it| it)];
-        for (nth, (on_key, on_value)) in steps.into_iter().enumerate() {
+        for (nth, (on_key, on_value)) in changes.into_iter().enumerate() {
             assert_as_on_host(|device| {
                 let [query, key, value] =
                     [(4, 1), (2, 2), (2, 3)].map(|(heads, seed)| noise([2, heads, 5, 8], seed, device));

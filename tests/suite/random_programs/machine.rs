@@ -9,7 +9,7 @@ use burn::tensor::{DType, IndexingUpdateOp, Slice, module};
 use burn_tile::ops::{self, Activation, LossOptions};
 
 use super::lanes::scan;
-use super::program::{Fate, Op, Pick, Program, Step};
+use super::program::{Fate, Op, Pick, Program, Statement};
 use crate::reference::Host;
 use crate::support::stores;
 use crate::twin::flat;
@@ -104,7 +104,7 @@ impl Machine<'_> {
         if found.1 > LARGEST_OPERAND * LARGEST_OPERAND { found.clamped() } else { found }
     }
 
-    fn step(&mut self, first: Value, Step(op, _, second, dim, fate): Step) {
+    fn step(&mut self, first: Value, Statement(op, _, second, dim, fate): Statement) {
         let [batch, rows, columns] = first.0.dims();
         let is_too_large = batch * rows * columns > MOST_ELEMENTS;
         let result = match op {

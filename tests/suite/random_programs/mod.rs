@@ -87,11 +87,12 @@ fn assert_random_graphs_match(mode: Variables<'_>) {
 /// Each is a failure as it shrank.
 #[test]
 fn programs_that_were_once_wrong() {
-    use program::{Fate::*, Op::*, Pick::*, Step};
+    use program::{Fate::*, Op::*, Pick::*, Statement};
     installed(FORCED, || {
-        let program = |shape, steps: &[Step]| Program { shapes: vec![shape], backward: false, steps: steps.to_vec() };
+        let program =
+            |shape, steps: &[Statement]| Program { shapes: vec![shape], backward: false, steps: steps.to_vec() };
         let programs =
-            [program([3, 3, 3], &[Step(Convolve, Take(0), New, 1, Keep), Step(Mask, Take(0), New, 0, Keep)])];
+            [program([3, 3, 3], &[Statement(Convolve, Take(0), New, 1, Keep), Statement(Mask, Take(0), New, 0, Keep)])];
         programs.iter().for_each(assert_as_on_cpu);
         assert!(burn_tile::report().tile_launches() > 0);
     });

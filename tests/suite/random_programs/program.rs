@@ -12,12 +12,12 @@ use super::pooling::{Pooling, poolings};
 pub struct Program {
     pub shapes: Vec<[usize; 3]>,
     pub backward: bool,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Statement>,
 }
 
 /// An operation, its operands, a dimension for it, and what becomes of its result.
 #[derive(Clone, Copy, Debug)]
-pub struct Step(pub Op, pub Pick, pub Pick, pub usize, pub Fate);
+pub struct Statement(pub Op, pub Pick, pub Pick, pub usize, pub Fate);
 
 /// A live tensor, counted back from the newest. A second operand is the next that fits, or else a new leaf.
 #[derive(Clone, Copy, Debug)]
@@ -119,7 +119,7 @@ pub fn programs() -> impl Strategy<Value = Program> {
     let pick = || prop_oneof![4 => Just(Pick::Take(0)), 1 => (1..4usize).prop_map(Pick::Take), 3 => (0..4usize).prop_map(Pick::Share)];
     let second = prop_oneof![1 => Just(Pick::New), 2 => pick()];
     let fate = prop_oneof![12 => Just(Fate::Keep), 1 => Just(Fate::Discard), 1 => Just(Fate::Read)];
-    let step = (op, pick(), second, 0..3usize, fate).prop_map(|(op, a, b, dim, fate)| Step(op, a, b, dim, fate));
+    let step = (op, pick(), second, 0..3usize, fate).prop_map(|(op, a, b, dim, fate)| Statement(op, a, b, dim, fate));
     // The long extents are those that `force` splits.
     let shapes = [[1, 4, 4], [2, 4, 8], [3, 3, 3], [1, 1, 8], [2, 5, 1], [2, 3, 5], [1, 4, 260], [1, 259, 2]];
     let shapes = prop_oneof![3 => Just(1), 1 => Just(2)]
