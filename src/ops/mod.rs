@@ -25,9 +25,10 @@ mod projections;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod rotary;
-#[cfg(test)]
-pub(crate) mod samples;
 mod softmax;
+#[cfg(any(test, feature = "op-table"))]
+#[doc(hidden)]
+pub mod table;
 #[cfg(all(test, feature = "wgpu"))]
 mod tests;
 

@@ -48,8 +48,11 @@ fn a_failed_allocation_reaches_the_reader_of_every_gradient() {
         for family in families::all() {
             let gradient = |dtype, device: &Device, is_spoiled| {
                 let leaf = x.upload_as(dtype, device).require_grad();
-                let y =
-                    if dtype == DType::F64 { family.on_burn(leaf.clone()) } else { (family.function)(leaf.clone()) };
+                let y = if dtype == DType::F64 {
+                    (family.reference)(leaf.clone())
+                } else {
+                    (family.function)(leaf.clone())
+                };
                 let upstream = if is_spoiled { spoiled(y.dims(), device) } else { y.ones_like() };
                 leaf.grad(&(y * upstream).backward()).unwrap()
             };
@@ -89,7 +92,9 @@ fn checked_mode_launches_other_kernels_with_the_same_results() {
     as_child(|_| {
         burn_tile::install().unwrap();
         let (x, launched) = (Host::integers([3, 1001], 1), LaunchedKernels::new());
-        families::SUMS[3..].iter().for_each(|family| family.assert_right(&x, x.upload()));
+        for name in ["conv", "weighted-gram", "grouped-matmul", "sum"] {
+            families::named(name).assert_right(&x, x.upload());
+        }
         launched.finish().iter().map(|kernel| format!("{kernel} ")).collect()
     });
     let kernels = |mode: &str| -> HashSet<String> {

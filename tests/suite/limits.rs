@@ -65,8 +65,8 @@ fn the_drop_in_leaves_a_result_past_the_largest_buffer_to_burn_whose_error_reach
             |row: &burn_tile::Row| row.reason.as_ref().is_some_and(|it| it.to_string().contains("bytes in the result"));
         assert!(report.rows().len() == 2 && report.rows().iter().all(is_named), "{report}");
 
-        let x = Host::integers([7, 29], 1);
-        families::SUMS[0].assert_value(&x, (families::SUMS[0].function)(x.upload()));
+        let (x, layer) = (Host::integers([7, 29], 1), families::named("matmul"));
+        layer.assert_value(&x, (layer.function)(x.upload()));
         assert_eq!(burn_tile::report().tile_launches(), 1);
     });
 }

@@ -7,6 +7,7 @@ use std::{fs, thread};
 use burn::prelude::*;
 use burn::server::{RemoteServer, WebSocketTransport};
 use burn::tensor::DType;
+use burn_tile::ops::table::{self, Door, Noise, SMALL};
 use burn_tile::ops::{self, Activation, remote};
 use burn_tile_examples::devices;
 use burn_tile_examples::gpt::fused::FusedGpt;
@@ -16,7 +17,7 @@ use crate::process::{Cache, FORCED, as_child};
 use crate::reference::Host;
 use crate::support::calls_on_tiles;
 use crate::training::{STEPS, assert_same_curve, losses, small_gpt};
-use crate::twin::{assert_close, evaluate, flat, noise};
+use crate::twin::assert_close;
 
 /// The two share a folder, in which each leaves a file for the other.
 fn wait_for(file: &str) -> String {
@@ -58,23 +59,6 @@ pub fn open(name: String) -> Device {
     devices::open(&[name]).unwrap().remove(0)
 }
 
-/// A chain of the ops that the GPT does not call.
-fn other_ops(leaves: &[Tensor<1>]) -> Tensor<1> {
-    let (x, device) = (leaves[0].clone().reshape([16, 4]), leaves[0].device());
-    let (weights, rows) = (x.clone().reshape([4, 4, 4]), x.clone().narrow(0, 0, 4));
-    let (gamma, table) = (flat(x.clone().narrow(0, 0, 1)), x.clone().narrow(1, 0, 2).detach());
-    let y = ops::rotary(x.clone(), table.clone(), table, ops::Pairing::Halves).unwrap();
-    let y = ops::gated_linear(y, (rows.clone(), None), (rows, None), Activation::Silu).unwrap();
-    let y = ops::grouped_matmul(y, weights.clone(), Tensor::from_data([3, 0, 9, 4], &device));
-    let y = ops::batch_norm(y, gamma.clone(), gamma, 0.1).unwrap().output;
-    let choices = (Tensor::<1, Int>::arange(0..16, &device) % 3).reshape([16, 1]);
-    let y =
-        ops::gated_experts(y, choices, x.narrow(1, 0, 1), [(); 3].map(|()| weights.clone()), Activation::Silu).unwrap();
-    let y = ops::group_norm(y.reshape([16, 1, 4]), 1, None, 0.1).unwrap();
-    let y = ops::varlen_attention(y.clone(), y.clone(), y, &[0, 5, 16], Default::default()).unwrap();
-    flat(ops::varlen_mean(y.reshape([16, 4]), &[0, 5, 16]).unwrap())
-}
-
 #[test]
 fn stock_and_fused_models_train_on_the_servers_tile_kernels() {
     let client = |name| {
@@ -94,19 +78,35 @@ fn stock_and_fused_models_train_on_the_servers_tile_kernels() {
         let packed = ops::packed_linear(left.clone(), &ops::pack(right.clone()), None, Activation::Identity).unwrap();
         product.map(|_, it| 2.0 * it).assert_is(ops::matmul_accumulate(packed, left, right).unwrap());
         crate::attention::cache::assert_decodes_ragged_prompts(&device);
-
-        let [actual, expected] =
-            [device.autodiff(), host].map(|it| evaluate(&other_ops, &[noise(64, DType::F32, 1)], DType::F32, &it));
-        assert_close("the other ops", &actual, &expected, DType::F32);
     };
     on_loopback(true, client, || {
         assert!(calls_on_tiles("matmul") > 2 * STEPS * 7 * 3);
-        assert_eq!(calls_on_tiles("attention-key-gradients"), STEPS + 1);
+        assert_eq!(calls_on_tiles("attention-key-gradients"), STEPS);
         assert_eq!(["layer-norm", "cross-entropy-mean", "packed-matmul"].map(calls_on_tiles), [6 * STEPS, STEPS, 1]);
-        assert_eq!(
-            ["rotary", "grouped-matmul", "batch-norm", "group-norm", "masked-mean"].map(calls_on_tiles),
-            [1, 8, 1, 1, 1]
-        );
+    });
+}
+
+#[test]
+fn every_custom_op_runs_on_the_servers_tile_kernels() {
+    // A server has no code for a user's own kernel.
+    let samples = || table::small(Door::Custom).filter(|it| it.kernel != "weighted-gram");
+    let client = |name| {
+        let device = open(name);
+        remote::attach(&device).unwrap();
+        for sample in samples() {
+            let [actual, expected] = [&device, &Device::flex()].map(|device| {
+                Vec::from_iter(Noise::run(device, |it| (sample.call)(it, SMALL)).unwrap().into_iter().map(Host::read))
+            });
+            assert_close(sample.text, &actual, &expected, DType::F32);
+        }
+        // The client reports each op that it composes from Burn's operations instead of sending it.
+        assert!(burn_tile::report().rows().iter().all(|row| row.device.contains("Flex")), "{}", burn_tile::report());
+    };
+    on_loopback(true, client, || {
+        for kernel in samples().map(|it| it.kernel).filter(|it| !it.is_empty()) {
+            let least = samples().filter(|it| it.kernel == kernel).count();
+            assert!(calls_on_tiles(kernel) >= least, "{kernel}: {}", burn_tile::report());
+        }
     });
 }
 

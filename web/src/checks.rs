@@ -1,10 +1,9 @@
 //! What the browser check calls.
 
 use burn::prelude::*;
+use burn_tile::ops::table::{self, Noise};
 use burn_tile::{Config, Determinism, Tune};
 use wasm_bindgen::prelude::*;
-
-use crate::families::{FAMILIES, compare};
 
 #[wasm_bindgen]
 pub struct Checks(Device);
@@ -22,13 +21,14 @@ impl Checks {
     }
 
     pub fn families() -> Vec<String> {
-        FAMILIES.iter().map(|it| it.name.into()).collect()
+        table::large().iter().map(|it| it.name.into()).collect()
     }
 
     /// Fails unless tile kernels give the `expected` result and gradients, which are JSON.
     pub async fn run(&self, family: usize, expected: String) -> Result<(), JsError> {
         let expected: Vec<Vec<f32>> = serde_json::from_str(&expected)?;
-        FAMILIES[family].on_tiles(&self.0).await.and_then(|it| compare(&it, &expected)).map_err(|it| JsError::new(&it))
+        let sample = table::large()[family];
+        sample.on_tiles(&self.0).await.and_then(|it| table::compare(&it, &expected)).map_err(|it| JsError::new(&it))
     }
 
     /// The rows of the report, as JSON.
@@ -38,7 +38,7 @@ impl Checks {
 
     /// The kernels of the family's launches that the device timed.
     pub async fn timed(&self, family: usize) -> Vec<String> {
-        let (_, profile) = burn_tile::profile_async(&self.0, || FAMILIES[family].launch(&self.0)).await;
+        let (_, profile) = burn_tile::profile_async(&self.0, || Noise::run(&self.0, table::large()[family].call)).await;
         profile.launches().iter().filter(|it| it.time.is_some()).map(|it| it.kernel.clone()).collect()
     }
 

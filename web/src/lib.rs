@@ -2,8 +2,6 @@
 
 #[cfg(feature = "checks")]
 mod checks;
-#[cfg(feature = "checks")]
-mod families;
 
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::prelude::*;

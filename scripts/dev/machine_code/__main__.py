@@ -10,25 +10,7 @@ from os import cpu_count
 from pathlib import Path
 
 from . import budgets, counts, cuda
-from .exporter import Job, export
-
-OPS = [
-    "matmul",
-    "matmul-bias-exp",
-    "packed-matmul",
-    "q4-matmul",
-    "q8-matmul",
-    "linear",
-    "conv",
-    "sum",
-    "softmax",
-    "layer-norm",
-    "cross-entropy",
-    "rotary",
-    "gated-linear",
-]
-OPS += ["attention", "attention-causal", "attention-decoding", "mixed-linear", "experts", "scatter-add", "group-norm"]
-OPS += ["topk", "max-pool", "remainder"]
+from .exporter import Exporter, Job
 
 
 def extents(text: str) -> tuple[int, int, int]:
@@ -45,9 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layout", choices=["NN", "NT", "TN", "TT"], type=str.upper, default="NN")
     parser.add_argument(
         "--op",
-        choices=OPS,
         default="matmul",
-        help="conv has M pixels, N filters of 3x3 and K channels; those after it have M rows of K terms; "
+        help="a `bare` sample of src/ops/table/entries; any other name lists them. "
+        "conv has M pixels, N filters of 3x3 and K channels; a reduction has M rows of K terms; "
         "an attention has M queries, heads of N and K keys; N is also the experts' inner width, a scatter's rows "
         "and a norm's groups",
     )
@@ -96,13 +78,15 @@ def main() -> None:
     compiler = arguments.compiler
     single = Job(arguments.op, arguments.dtype, arguments.extents, arguments.layout, arguments.plan)
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {
-            Path(scratch, str(nth)): job
-            for nth, job in enumerate(budgets.jobs(compiler) if arguments.check else [single])
-        }
+        exporter = Exporter(compiler, Path(scratch))
+        ops = exporter.ops()
+        if arguments.op not in ops:
+            sys.exit(f"error: no op is named {arguments.op}. There are {', '.join(ops)}.")
+        checked = budgets.benchmark_jobs(compiler) + [job for listed in ops.values() for job in listed]
+        jobs = {Path(scratch, str(nth)): job for nth, job in enumerate(checked if arguments.check else [single])}
         for folder in jobs:
             folder.mkdir()
-        export(compiler, jobs, Path(scratch))
+        exporter.export(jobs)
         listings: dict[str, str] | None = None if arguments.out else {}
 
         def report(folder: Path) -> tuple[str, int]:

@@ -1,49 +1,20 @@
-"""The launches that `--check` compiles, and what their code must keep to."""
+"""The benchmark's products, and what the code of each launch that `--check` compiles must keep to."""
 
 import csv
 
 from .counts import Counts
 from .exporter import ROOT, Job
 
-# Each family besides the bare product, which must compile and not spill in its loop.
-OTHER_JOBS = [
-    Job("matmul-bias-exp", "f16", (16384, 3072, 768), "NN"),
-    Job("matmul-bias-exp", "f16", (64, 64, 262144), "TN"),
-    Job("packed-matmul", "f16", (16, 4096, 4096), "NN"),
-    Job("linear", "f16", (4096, 3072, 768), "NN"),
-    Job("conv", "f16", (32768, 128, 128), "NN"),
-    Job("cross-entropy", "f32", (2048, 1, 50257), "NN"),
-    Job("sum", "f32", (64, 1, 1 << 20), "NN"),
-    Job("softmax", "f32", (4096, 1, 1024), "NN"),
-    Job("layer-norm", "f16", (4096, 1, 768), "NN"),
-    Job("attention", "f16", (4096, 64, 4096), "NN"),
-    Job("attention", "f16", (4096, 128, 4096), "NN"),
-    Job("attention-decoding", "f16", (1, 128, 32768), "NN"),
-    Job("q4-matmul", "f16", (1, 14336, 4096), "NT"),
-    Job("q8-matmul", "f16", (4096, 4096, 4096), "NT"),
-    Job("rotary", "f16", (4096, 1, 128), "NN"),
-    Job("gated-linear", "f16", (1, 14336, 4096), "NN"),
-    Job("mixed-linear", "f16", (4096, 3072, 768), "NN"),
-    Job("experts", "f16", (8192, 2048, 1024), "NN"),
-    Job("scatter-add", "f32", (32768, 30522, 384), "NN"),
-    Job("group-norm", "f16", (32768, 32, 256), "NN"),
-    Job("topk", "f16", (8, 40, 128256), "NN"),
-    Job("max-pool", "f16", (32768, 1, 64), "NN"),
-    Job("remainder", "f32", (4096, 1, 1024), "NN"),
-    # Its indices take 64 bits.
-    Job("matmul", "f16", (1024, 256, 4_000_001), "NT"),
-]
-
 # The fewest instructions for each matrix one from `triton_attention.py`, by the size of a head.
 TRITON = {64: 4.55, 128: 3.72}
 
 
-def jobs(compiler: str) -> list[Job]:
+def benchmark_jobs(compiler: str) -> list[Job]:
     with (ROOT / "benches/shapes.csv").open() as shapes:
         rows = [row for row in csv.DictReader(shapes) if row["scale"] == "gpu"]
     dtypes = ["f16", "f32"] if compiler == "radv" else ["f16", "bf16", "f32"]
     extents = [((int(row["m"]), int(row["n"]), int(row["k"])), row["layout"]) for row in rows]
-    return [Job("matmul", dtype, *shape) for shape in extents for dtype in dtypes] + OTHER_JOBS
+    return [Job("matmul", dtype, *shape) for shape in extents for dtype in dtypes]
 
 
 def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
@@ -53,7 +24,7 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
     if is_main and job.op == "matmul":
         if side > 1 and (is_half or (side >= 128 and compiler != "radv")):
             rules["no matrix instructions"] = counts.has_matrix_instructions
-        if compiler != "radv" and job not in OTHER_JOBS:
+        if compiler != "radv" and job in benchmark_jobs(compiler):
             rules |= h100_rules(side, is_half, counts)
     if is_main and job.op in ("mixed-linear", "experts"):
         rules["no matrix instructions"] = counts.has_matrix_instructions

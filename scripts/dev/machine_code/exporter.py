@@ -30,6 +30,12 @@ class Job:
     def __str__(self) -> str:
         return f"{self.op} {self.dtype} {'x'.join(map(str, self.extents))} {self.layout}"
 
+    @staticmethod
+    def parse(op: str, problem: str) -> "Job":
+        dtype, extents, layout = problem.split()
+        m, n, k = map(int, extents.split("x"))
+        return Job(op, dtype, (m, n, k), layout)
+
 
 def cargo(*arguments: str) -> list[Any]:
     result = subprocess.run(["cargo", arguments[0], "--locked", *arguments[1:]], cwd=ROOT, stdout=subprocess.PIPE)
@@ -89,25 +95,37 @@ def radv_variables() -> dict[str, str]:
     return {"VK_DRIVER_FILES": str(manifests), "RADV_FORCE_FAMILY": "navi31"}
 
 
-def export(compiler: str, jobs: dict[Path, Job], scratch: Path) -> None:
-    """Leaves `launches.json` in each job's folder, and `N.source` for each launch."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("BURN_TILE")}
-    variables |= radv_variables() if compiler == "radv" else {}
-    artifacts = build_tests()
-    program = executable(with_llvm(artifacts) if compiler == "llvm" else artifacts)
-    # Otherwise CubeCL would open the user's own store.
-    (scratch / "cubecl.toml").write_text('[environment]\npath = { directory = "store" }\n')
-    listed = [{"folder": str(folder), **asdict(job)} for folder, job in jobs.items()]
-    workers = min(os.cpu_count() or 1, len(listed))
+class Exporter:
+    def __init__(self, compiler: str, scratch: Path) -> None:
+        self.compiler, self.scratch = compiler, scratch
+        self.variables = {name: value for name, value in os.environ.items() if not name.startswith("BURN_TILE")}
+        self.variables |= radv_variables() if compiler == "radv" else {}
+        artifacts = build_tests()
+        self.program = executable(with_llvm(artifacts) if compiler == "llvm" else artifacts)
+        # Otherwise CubeCL would open the user's own store.
+        (scratch / "cubecl.toml").write_text('[environment]\npath = { directory = "store" }\n')
 
-    def work(nth: int) -> None:
-        request = scratch / f"request-{nth}.json"
-        request.write_text(json.dumps({"target": compiler, "jobs": listed[nth::workers]}))
-        own = variables | {"BURN_TILE_TUNE": "off", "BURN_TILE_MACHINE_CODE": str(request)}
-        command = [str(program), "--ignored", "--exact", "machine_code::export"]
-        result = subprocess.run(command, env=own, cwd=scratch, text=True, capture_output=True)
+    def run(self, test: str, message: Path) -> None:
+        variables = self.variables | {"BURN_TILE_TUNE": "off", "BURN_TILE_MACHINE_CODE": str(message)}
+        command = [str(self.program), "--ignored", "--exact", f"machine_code::{test}"]
+        result = subprocess.run(command, env=variables, cwd=self.scratch, text=True, capture_output=True)
         if result.returncode:
             sys.exit(f"error: a launch was refused, or did not compile:\n{result.stdout}{result.stderr}")
 
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(work, range(workers)))
+    def ops(self) -> dict[str, list[Job]]:
+        """Each name in the crate's table of ops, with the jobs that `--check` compiles for it."""
+        self.run("list", answer := self.scratch / "ops.json")
+        return {op: [Job.parse(op, it) for it in problems] for op, problems in json.loads(answer.read_text())}
+
+    def export(self, jobs: dict[Path, Job]) -> None:
+        """Leaves `launches.json` in each job's folder, and `N.source` for each launch."""
+        listed = [{"folder": str(folder), **asdict(job)} for folder, job in jobs.items()]
+        workers = min(os.cpu_count() or 1, len(listed))
+
+        def work(nth: int) -> None:
+            request = self.scratch / f"request-{nth}.json"
+            request.write_text(json.dumps({"target": self.compiler, "jobs": listed[nth::workers]}))
+            self.run("export", request)
+
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(work, range(workers)))

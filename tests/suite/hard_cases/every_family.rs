@@ -3,10 +3,10 @@
 use burn::prelude::*;
 use burn::tensor::{DType, module, ops::ConvOptions};
 use burn_std::Metadata;
-use burn_tile::ops;
+use burn_tile::ops::{self, table::Terms};
 use cubecl::launched::LaunchedKernels;
 
-use crate::families::{self, ROWS, SUMS};
+use crate::families;
 use crate::process::{FORCED, TUNED, also_as_h100, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
@@ -24,14 +24,14 @@ fn no_terms_give_the_bias_and_no_rows_give_nothing() {
     installed(FORCED, || {
         // Recycled memory holds NaN, which a missing write would show.
         drop(Host::from_fn([256], |_| f64::NAN).upload().into_data());
-        let biased = [1.0, 2.0, 1.0];
-        for (family, row) in SUMS.iter().zip([&biased[..], &biased, &biased, &biased, &[0.0; 3], &[0.0; 4], &[1.0]]) {
+        for family in families::all() {
+            let Terms::Sum(row) = family.terms else { continue };
             let result = (family.function)(Tensor::empty([4, 0], &Device::default()));
             Host::from_fn([4, row.len()], |at| row[at % row.len()]).assert_is(result);
         }
         // An empty weight is not packed.
         assert_eq!(["matmul", "conv", "weighted-gram", "sum"].map(calls_on_tiles), [3, 1, 1, 1]);
-        for family in SUMS.iter().chain(&ROWS) {
+        for family in families::by_row() {
             let result = Host::read((family.function)(Tensor::empty([0, 5], &Device::default())));
             assert!(result.shape[0] == 0 && result.shape[1] > 0, "{}: {result:?}", family.name);
         }
@@ -135,8 +135,8 @@ fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
     installed(TUNED, || {
         // A single term cannot be split, so no plan has scratch. The smallest result is 400 KB, and the summary
         // that compares two plans is 131 KB.
-        for (family, terms) in SUMS.map(|it| (it, 1)).into_iter().chain(ROWS.map(|it| (it, 3))) {
-            let x = Host::integers([100_000, terms], 1);
+        for family in families::by_row() {
+            let x = Host::integers([100_000, if matches!(family.terms, Terms::Sum(_)) { 1 } else { 3 }], 1);
             let input = x.upload();
             let [(first, tuning), (_, usual)] = [(); 2].map(|()| peak_bytes(|| (family.function)(input.clone())));
             family.assert_value(&x, first);
@@ -195,7 +195,7 @@ fn batch_invariant_gives_a_row_the_same_bits_alone_and_among_2048() {
     installed(&[("BURN_TILE_DETERMINISM", "batch-invariant")], || {
         let x = Host::noise([2048, 301], DType::F32, 1);
         let alone = Host::from_fn([1, 301], |at| x.values[700 * 301 + at]);
-        for family in SUMS.iter().chain(&ROWS) {
+        for family in families::by_row() {
             let among = Host::read((family.function)(x.upload()));
             let row = &among.values[700 * among.shape[1]..][..among.shape[1]];
             assert_eq!(Host::read((family.function)(alone.upload())).values, row, "{}", family.name);

@@ -247,7 +247,7 @@ fn half_ops_on_the_cpu_backend_sum_in_f32() {
     let long_rows = Host::from_fn([2, 4096], |at| (1 + at % 2) as f64);
     for name in ["log-softmax", "layer-norm", "rms-norm", "masked-mean", "attention", "packed-matmul", "grouped-matmul"]
     {
-        let family = families::all().find(|it| it.name == name).unwrap();
+        let family = families::named(name);
         family.assert_value(&long_rows, (family.function)(long_rows.upload_as(DType::F16, &Device::flex())));
     }
 }

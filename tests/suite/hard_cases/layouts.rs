@@ -1,20 +1,19 @@
-//! Every operand of every operation, in every layout that Burn's views make, against Burn's CPU backend.
+//! Every operand of the table's small samples, in every layout that Burn's views make, against Burn's CPU backend.
 
 use std::collections::HashMap;
 
-use burn::backend::DispatchTensor;
 use burn::backend::tensor::FloatTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::prelude::*;
-use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
-use burn::tensor::{DType, IndexingUpdateOp, Slice, module};
+use burn::tensor::{DType, Slice};
 use burn_autodiff::Autodiff;
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops};
 use burn_cubecl::Cube;
 use burn_std::Metadata;
-use burn_tile::ops::{self, Activation, LossOptions};
-use burn_tile_examples::custom_kernel::WeightedGram;
+use burn_tile::ops;
+use burn_tile::ops::table::{self, Door, SMALL, SmallSample, Supplier};
 use cubecl_environment::persistence::{Namespace, Store, StoreOptions};
 
 use crate::process::{Cache, FORCED, as_child, installed, isolated};
@@ -97,48 +96,63 @@ fn pitched<const D: usize>(dense: Tensor<D>) -> Tensor<D> {
 
 type ReadGradient = Box<dyn Fn(&burn::tensor::Gradients) -> Host<1>>;
 
-/// Makes one call's operands, each in the next layout, and gathers its results and gradients.
-struct Call {
+/// Supplies one call's operands, each in the next layout, and gathers its result and gradients.
+struct Views {
     device: Device,
     made: usize,
     gradients: Vec<ReadGradient>,
 }
 
-impl Call {
-    fn laid_out<const D: usize>(&mut self, shape: [usize; D], value: impl Fn(f64) -> f64) -> Tensor<D> {
-        self.made += 1;
-        let dtype = if self.device == Device::flex() { DType::F64 } else { DType::F32 };
-        let noise = |shape| Host::noise(shape, DType::F16, self.made as u64).map(|_, it| value(it));
-        let view = LAYOUTS[self.made % LAYOUTS.len()].view(shape, &|shape| noise(shape).upload_as(dtype, &self.device));
-        assert_eq!(view.dims(), shape);
-        view
-    }
-
-    fn frozen<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        self.laid_out(shape, |it| it)
-    }
-
-    fn leaf<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        let leaf = self.frozen(shape).autodiff().require_grad();
-        let kept = leaf.clone();
-        self.gradients.push(Box::new(move |all| match kept.grad(all) {
-            Some(gradient) => Host::read(gradient).flat(),
-            None => Host::from_fn(shape, |_| 0.0).flat(),
-        }));
-        leaf
+impl Supplier for Views {
+    fn floats(&mut self, shape: &[usize], learns: bool) -> DispatchTensor {
+        match *shape {
+            [a] => self.view([a], learns),
+            [a, b] => self.view([a, b], learns),
+            [a, b, c] => self.view([a, b, c], learns),
+            _ => self.view::<4>(shape.try_into().unwrap(), learns),
+        }
     }
 
     /// A vector has three layouts: dense, strided and broadcast.
-    fn targets(&mut self, tokens: usize, classes: usize) -> Tensor<1, Int> {
+    fn indices(&mut self, count: usize, below: usize) -> Tensor<1, Int> {
         self.made += 1;
         let stored = |count: usize| {
-            let targets = (0..count).map(|token| ((5 * token + 1) % classes.max(1)) as i32).collect();
-            Tensor::<1, Int>::from_data(TensorData::new(targets, [count]), &self.device)
+            let indices = (0..count).map(|at| ((5 * at + 1) % below.max(1)) as i32).collect();
+            Tensor::<1, Int>::from_data(TensorData::new(indices, [count]), &self.device)
         };
         match self.made % 3 {
-            1 if tokens > 0 => stored(2 * tokens).unfold::<2, _>(0, 1, 2).squeeze_dim(1),
-            2 if tokens > 0 => stored(1).expand([tokens]),
-            _ => stored(tokens + 1).slice(s![1..]),
+            1 if count > 0 => stored(2 * count).unfold::<2, _>(0, 1, 2).squeeze_dim(1),
+            2 if count > 0 => stored(1).expand([count]),
+            _ => stored(count + 1).slice(s![1..]),
+        }
+    }
+}
+
+impl Views {
+    fn view<const D: usize>(&mut self, shape: [usize; D], learns: bool) -> DispatchTensor {
+        self.made += 1;
+        let dtype = if self.device == Device::flex() { DType::F64 } else { DType::F32 };
+        let stored = |shape| Host::noise(shape, DType::F16, self.made as u64).upload_as(dtype, &self.device);
+        let mut view = LAYOUTS[self.made % LAYOUTS.len()].view(shape, &stored);
+        assert_eq!(view.dims(), shape);
+        if learns {
+            view = view.autodiff().require_grad();
+            let leaf = view.clone();
+            self.gradients.push(Box::new(move |all| match leaf.grad(all) {
+                Some(gradient) => Host::read(gradient).flat(),
+                None => Host::from_fn(shape, |_| 0.0).flat(),
+            }));
+        }
+        view.into_dispatch()
+    }
+
+    fn run(mut self, sample: &SmallSample, sizes: [usize; 4]) -> Vec<Host<1>> {
+        let result = (sample.call)(&mut self, sizes).unwrap();
+        match result.rank() {
+            1 => self.finish::<1>(Tensor::from_dispatch(result)),
+            2 => self.finish::<2>(Tensor::from_dispatch(result)),
+            3 => self.finish::<3>(Tensor::from_dispatch(result)),
+            _ => self.finish::<4>(Tensor::from_dispatch(result)),
         }
     }
 
@@ -146,10 +160,10 @@ impl Call {
     fn finish<const D: usize>(&mut self, result: Tensor<D>) -> Vec<Host<1>> {
         let mut read = vec![Host::read(result.clone()).flat()];
         if !self.gradients.is_empty() {
-            let upstream = self.frozen(result.dims());
+            let upstream = Tensor::<D>::from_dispatch(self.view(result.dims(), false));
             let all = match self.device == Device::flex() {
                 true => (result * upstream.autodiff()).backward(),
-                false => with_upstream(result, upstream.into_dispatch()).backward(),
+                false => with_upstream(result, upstream).backward(),
             };
             read.extend(self.gradients.drain(..).map(|gradient| gradient(&all)));
         }
@@ -158,7 +172,7 @@ impl Call {
 }
 
 /// Any operation on the result would hand down a dense gradient.
-fn with_upstream<const D: usize>(result: Tensor<D>, upstream: DispatchTensor) -> Tensor<D> {
+fn with_upstream<const D: usize>(result: Tensor<D>, upstream: Tensor<D>) -> Tensor<D> {
     #[derive(Debug)]
     struct HandDown(FloatTensor<Cube>);
 
@@ -170,195 +184,48 @@ fn with_upstream<const D: usize>(result: Tensor<D>, upstream: DispatchTensor) ->
         }
     }
 
-    let upstream = Tensor::<D>::from_dispatch(upstream).try_into_primitive::<Cube>().unwrap();
+    let upstream = upstream.try_into_primitive::<Cube>().unwrap();
     let result = result.try_into_primitive::<Autodiff<Cube>>().unwrap();
     let step = HandDown(upstream).prepare::<NoCheckpointing>([result.node()]).compute_bound();
     Tensor::from_primitive::<Autodiff<Cube>>(step.stateless(result.primitive().clone()))
 }
 
-/// Extents that let lines of four be read.
-const SIZES: [(char, usize); 4] = [('b', 2), ('m', 3), ('k', 4), ('n', 8)];
-
-struct Door {
-    name: &'static str,
-    /// The extents that may be 0.
-    may_be_empty: &'static str,
-    call: fn(&mut Call, [usize; 4]) -> Vec<Host<1>>,
+fn assert_right(sample: &SmallSample, first_layout: usize, sizes: [usize; 4]) {
+    let case = format!("{} of {sizes:?}, from {:?}", sample.text, LAYOUTS[(first_layout + 1) % LAYOUTS.len()]);
+    println!("{case}");
+    let [expected, actual] = [Device::flex(), Device::default()]
+        .map(|device| Views { device, made: first_layout, gradients: Vec::new() }.run(sample, sizes));
+    assert_close(&case, &actual, &expected, DType::F32);
 }
 
-macro_rules! doors {
-    ($call:ident, $sizes:pat => $($name:literal, $may_be_empty:literal: $result:expr;)+) => {
-        &[$(Door {
-            name: $name,
-            may_be_empty: $may_be_empty,
-            #[allow(unused_variables, reason = "few operations have four extents")]
-            call: |$call, $sizes| {
-                let result = $result;
-                $call.finish(result)
-            },
-        }),+]
-    };
-}
-
-fn grouped() -> ConvOptions<2> {
-    ConvOptions::new([1, 1], [1, 0], [1, 1], 2)
-}
-
-fn strided() -> ConvOptions<1> {
-    ConvOptions::new([2], [1], [1], 1)
-}
-
-/// With no `install`, Burn's own addition misreads some windows.
-fn plus(lhs: Tensor<3>, rhs: Tensor<3>) -> Tensor<3> {
-    let gamma = Tensor::ones([lhs.dims()[2]], (&lhs.device(), lhs.dtype()));
-    ops::add_rms_norm(lhs, rhs, gamma, 1e-2).unwrap().1
-}
-
-fn smoothed() -> LossOptions {
-    LossOptions::default().with_smoothing(0.1).with_ignored(3)
-}
-
-const CUSTOM_OPS: &[Door] = doors! { it, [b, m, k, n] =>
-    "matmul", "bmkn": ops::matmul(it.leaf([b, m, k]), it.leaf([b, k, n]));
-    "matmul_accumulate", "bmkn":
-        ops::matmul_accumulate(it.frozen([b, m, n]).autodiff(), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
-    "matmul_accumulate in place", "bmkn":
-        ops::matmul_accumulate(it.frozen([b, m, n]), it.frozen([b, m, k]), it.frozen([b, k, n])).unwrap();
-    "linear", "bmkn": ops::linear(it.leaf([b, m, k]), it.leaf([k, n]), Some(it.leaf([n])));
-    "linear_with", "bmkn":
-        ops::linear_with(it.leaf([b, m, k]), it.leaf([k, n]), Some(it.leaf([n])), Activation::Silu).unwrap();
-    "packed_linear", "bmkn": {
-        let packed = ops::pack(it.frozen([k, n]));
-        ops::packed_linear(it.leaf([b, m, k]), &packed, Some(it.leaf([n])), Activation::Relu).unwrap()
-    };
-    "unpack", "kn": ops::pack_with(it.frozen([k, n]), [3, 4]).unwrap().unpack();
-    "softmax", "bmn": ops::softmax(it.leaf([b, m, n]), 2);
-    "log_softmax", "bmn": ops::log_softmax(it.leaf([b, m, n]), 1);
-    "layer_norm", "bmn": ops::layer_norm(it.leaf([b, m, n]), it.leaf([n]), Some(it.leaf([n])), 1e-2);
-    "add_rms_norm", "bmn": ops::add_rms_norm(it.leaf([b, m, n]), it.leaf([b, m, n]), it.leaf([n]), 1e-2).unwrap().0;
-    "add_layer_norm's sum", "bmn":
-        ops::add_layer_norm(it.leaf([b, m, n]), it.leaf([b, m, n]), it.leaf([n]), None, 1e-2).unwrap().1;
-    "cross_entropy", "m": ops::cross_entropy_with(it.leaf([m, n]), it.targets(m, n), &smoothed()).unwrap();
-    "linear_cross_entropy", "mk": {
-        let (hidden, weight, bias) = (it.leaf([m, k]), it.leaf([k, n]), it.leaf([n]));
-        ops::linear_cross_entropy_with(hidden, weight, Some(bias), it.targets(m, n), &smoothed()).unwrap()
-    };
-    "sharded_linear_cross_entropy", "mk": {
-        let (hidden, shards) = (it.leaf([m, k]), [it.leaf([k, n]), it.leaf([k, 4])]);
-        ops::sharded_linear_cross_entropy(hidden, &shards, it.targets(m, n + 4), &smoothed()).unwrap()
-    };
-    "attention", "bmk": {
-        let (query, key, value) = (it.leaf([b, 2, m, 4]), it.leaf([b, 1, k, 4]), it.leaf([b, 1, k, n]));
-        let (mask, causal) = (it.frozen([1, 2, k, m]).greater_scalar(0.5).transpose(), AttentionModuleOptions { is_causal: true, ..Default::default() });
-        ops::attention(query, key, value, Some(mask), Some(it.leaf([b, 1, m, k])), causal)
-    };
-    "rotary", "bm": ops::rotary(it.leaf([b, m, 8]), it.frozen([1, m, 4]), it.frozen([b, 1, 4]), ops::Pairing::Neighbours).unwrap();
-    "gated_linear", "k": {
-        let [gate, up] = [(); 2].map(|()| (it.leaf([k, n]), Some(it.leaf([n]))));
-        ops::gated_linear(it.leaf([b, k]), gate, up, Activation::Relu).unwrap()
-    };
-    "grouped_matmul", "mkn": ops::grouped_matmul(it.leaf([m, k]), it.leaf([b, k, n]), it.targets(b, 3));
-    "gated_experts", "m": {
-        let (x, choices, shares) = (it.leaf([m, k]), it.targets(m, b).unsqueeze_dim(1), it.leaf([m, 1]));
-        ops::gated_experts(x, choices, shares, [it.leaf([b, k, n]), it.leaf([b, k, n]), it.leaf([b, n, k])], Activation::Silu).unwrap()
-    };
-    "varlen_attention", "": {
-        let x = it.leaf([m, b, k]);
-        ops::varlen_attention(x.clone(), x.clone(), x, &[0, 1, m], Default::default()).unwrap()
-    };
-    "masked_mean", "bmn": ops::masked_mean(it.leaf([b, m, n]), it.frozen([b, m]).greater_scalar(0.3)).unwrap();
-    // Some layouts would leave these gradients nothing but rounding.
-    "batch_norm", "": {
-        let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
-        plus(ops::batch_norm(x.clone(), gamma.clone(), gamma, 1e-2).unwrap().output, x)
-    };
-    "group_norm", "b": {
-        let (x, gamma) = (it.leaf([b, k, n]), it.leaf([k]));
-        plus(ops::group_norm(x.clone(), 2, Some((gamma.clone(), gamma)), 1e-2).unwrap(), x)
-    };
-    "conv1d", "b": ops::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided()).unwrap();
-    "conv2d", "b": ops::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped()).unwrap();
-    "custom", "mkn": ops::custom::<WeightedGram>(&[it.leaf([m, k]), it.leaf([k, 1]), it.leaf([k, n])]).unwrap();
-};
-
-const DROP_IN: &[Door] = doors! { it, [b, m, k, n] =>
-    "matmul", "mkn": it.leaf([b, m, k]).matmul(it.leaf([1, k, n]));
-    // Its gradient is the upstream one itself, which Burn reads back.
-    "a target", "": ops::matmul_accumulate(it.leaf([b, m, n]), it.leaf([b, m, k]), it.leaf([1, k, n])).unwrap();
-    "an epilogue", "bmkn": it.frozen([b, m, k]).matmul(it.frozen([b, k, n])) * it.frozen([b, m, n]);
-    "linear", "k": module::linear(it.leaf([b, m, k]), it.leaf([k, n]), Some(it.leaf([n])));
-    "sum_dim", "bmn": it.leaf([b, m, n]).sum_dim(1);
-    "a prologue", "bmn": (it.frozen([b, m, n]) * it.frozen([b, m, n])).sum_dim(2);
-    "mean", "": it.leaf([b, m, n]).mean();
-    "max_dim", "bm": it.frozen([b, m, n]).max_dim(2);
-    "argmin", "": it.frozen([b, m, n]).argmin(1).float();
-    "layer_norm", "bm": module::layer_norm(it.frozen([b, m, n]), it.frozen([n]), Some(it.frozen([n])), 1e-2);
-    "attention", "": {
-        let (query, key, value) = (it.frozen([b, 2, m, 4]), it.frozen([b, 2, k, 4]), it.frozen([b, 2, k, n]));
-        module::attention(query, key, value, None, None, AttentionModuleOptions::default())
-    };
-    "softmax", "bm": burn::tensor::activation::softmax(it.leaf([b, m, n]) / 8.0, 2);
-    "a gated pair", "k": {
-        let x = it.frozen([b, k]);
-        x.clone().matmul(it.frozen([k, n])).abs() * x.matmul(it.frozen([k, n]))
-    };
-    "gelu", "bmn": burn::tensor::activation::gelu(it.leaf([b, m, n]));
-    "select_assign", "": it.frozen([b, m, n]).select_assign(1, it.targets(k, m), it.frozen([b, k, n]), IndexingUpdateOp::Add);
-    "conv_transpose1d", "": {
-        let options = ConvTransposeOptions::new([2], [1], [1], [1], 1);
-        module::conv_transpose1d(it.leaf([b, m, n]), it.leaf([m, k, 3]), Some(it.leaf([k])), options)
-    };
-    "conv1d", "b": module::conv1d(it.leaf([b, m, n]), it.leaf([k, m, 2]), Some(it.leaf([k])), strided());
-    "conv2d", "b": module::conv2d(it.leaf([b, 4, m, n]), it.leaf([k, 2, 2, 2]), Some(it.leaf([k])), grouped());
-};
-
-const BURNS_KERNELS: &[Door] = doors! { it, [b, m, k, n] =>
-    "a read", "": it.frozen([b, m, n]);
-    "a read after a chain", "": (it.frozen([b, 18]) + 1.0).unfold::<3, _>(1, n, 4);
-    "a chain", "": it.frozen([b, m, n]) * it.frozen([b, m, n]) + 1.0;
-    "one operation", "": it.frozen([b, m, n]).sin();
-    "reshape", "": it.frozen([b, m, n]).reshape([b * m, n]);
-    "cast", "": it.frozen([b, m, n]).cast(DType::F16);
-    "cat", "": Tensor::cat(vec![it.frozen([b, m, n]), it.frozen([b, k, n])], 1);
-    "slice", "": it.frozen([b, m, n]).slice(s![.., 1.., ..4]);
-    "flip", "": it.frozen([b, m, n]).flip([1]);
-    "cumsum", "": it.frozen([b, m, n]).cumsum(2);
-    "slice_assign", "": it.frozen([b, m, n]).slice_assign(s![.., 1.., ..k], it.frozen([b, m - 1, k]));
-};
-
-impl Door {
-    fn assert_right(&self, first_layout: usize, sizes: [usize; 4]) {
-        let case = format!("{} of {sizes:?}, from {:?}", self.name, LAYOUTS[(first_layout + 1) % LAYOUTS.len()]);
-        println!("{case}");
-        let [expected, actual] = [Device::flex(), Device::default()]
-            .map(|device| (self.call)(&mut Call { device, made: first_layout, gradients: Vec::new() }, sizes));
-        assert_close(&case, &actual, &expected, DType::F32);
-    }
-
-    /// The layouts move on by one operand each time, so each operand meets them all.
-    fn assert_right_in_every_layout(&self) {
-        let full = SIZES.map(|(_, size)| size);
-        (0..LAYOUTS.len()).for_each(|first| self.assert_right(first, full));
-        for (first, empty) in self.may_be_empty.chars().enumerate() {
-            self.assert_right(first, SIZES.map(|(name, size)| if name == empty { 0 } else { size }));
-        }
+/// The layouts move on by one operand each time, so each operand meets them all.
+fn assert_right_in_every_layout(sample: &SmallSample) {
+    (0..LAYOUTS.len()).for_each(|first| assert_right(sample, first, SMALL));
+    for (first, empty) in sample.may_be_empty.chars().enumerate() {
+        let mut sizes = SMALL;
+        sizes["bmkn".find(empty).unwrap()] = 0;
+        assert_right(sample, first, sizes);
     }
 }
 
-fn assert_right_on_tiles(doors: &[Door]) {
-    for door in doors {
-        let before = burn_tile::report().tile_launches();
-        door.assert_right_in_every_layout();
-        let has_no_reduction = ["unpack", "gelu"].contains(&door.name);
-        assert!(has_no_reduction || burn_tile::report().tile_launches() >= before + 7, "{}", door.name);
+fn assert_right_on_tiles(door: Door) {
+    for sample in table::small(door) {
+        // The drop-in may split a call among other kernels when it meets an operand in an awkward layout.
+        let calls = || match door {
+            Door::Custom => table::calls_on_tiles(sample.kernel),
+            _ => burn_tile::report().tile_launches(),
+        };
+        let least = calls() + LAYOUTS.len() as u64;
+        assert_right_in_every_layout(sample);
+        assert!(sample.kernel.is_empty() || calls() >= least, "{}: {}", sample.text, burn_tile::report());
     }
 }
 
 #[test]
 fn under_force() {
     installed(FORCED, || {
-        assert_right_on_tiles(CUSTOM_OPS);
-        assert_right_on_tiles(DROP_IN);
+        assert_right_on_tiles(Door::Custom);
+        assert_right_on_tiles(Door::DropIn);
     });
 }
 
@@ -368,10 +235,10 @@ fn under_auto() {
     as_child(|role| {
         burn_tile::install().unwrap();
         if role == "first" {
-            assert_right_on_tiles(CUSTOM_OPS);
-            BURNS_KERNELS.iter().for_each(Door::assert_right_in_every_layout);
+            assert_right_on_tiles(Door::Custom);
+            table::small(Door::Burn).for_each(assert_right_in_every_layout);
         }
-        DROP_IN.iter().for_each(Door::assert_right_in_every_layout);
+        table::small(Door::DropIn).for_each(assert_right_in_every_layout);
         let report = burn_tile::report();
         let convolutions = || report.rows().iter().filter(|row| row.problem.starts_with("conv "));
         if role == "first" {
@@ -394,7 +261,7 @@ fn under_auto() {
 /// No fuser mends windows where they are made, so the ops meet them as they are.
 #[test]
 fn with_no_install() {
-    isolated(FORCED, || assert_right_on_tiles(CUSTOM_OPS));
+    isolated(FORCED, || assert_right_on_tiles(Door::Custom));
 }
 
 #[test]

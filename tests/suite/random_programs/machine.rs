@@ -156,6 +156,7 @@ impl Machine<'_> {
             Op::TopK(k) | Op::ArgTopK(k) | Op::TopKWithIndices(k) => self.top_k(op, k, first, dim),
             Op::CumSum | Op::CumProd | Op::CumMin | Op::CumMax => scan(op, first, dim),
             Op::Pool(pooling) => self.pool(pooling, first, dim),
+            Op::Sample(op, nth) => self.sample(op, nth, first),
             Op::Gram if batch * rows * rows > MOST_ELEMENTS => first,
             _ => self.multiply(op, first.small(), second, dim),
         };
@@ -324,7 +325,9 @@ impl Machine<'_> {
                 loss = loss + if age == 0 { self.constant(result.dims()) * result } else { result }.sum();
             }
             let all = loss.backward();
-            gradients.extend(self.leaves.iter().filter_map(|leaf| leaf.grad(&all)));
+            // Burn gives no gradient to an operand that the loss does not depend on, where a custom op gives zeros.
+            let zeros = |leaf: &Tensor<3>| Tensor::zeros(leaf.dims(), &Device::flex());
+            gradients.extend(self.leaves.iter().map(|leaf| leaf.grad(&all).unwrap_or_else(|| zeros(leaf))));
         }
         let read = |tensor| Host::read(tensor).flat();
         self.read.into_iter().chain(results.into_iter().chain(gradients).map(read)).collect()

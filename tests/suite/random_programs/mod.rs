@@ -7,14 +7,17 @@ mod lanes;
 mod machine;
 mod pooling;
 mod program;
+mod samples;
 
 use std::panic::catch_unwind;
 
 use burn::prelude::*;
+use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use self::machine::Fractions;
 use self::program::{Program, programs};
+use self::samples::with_a_sample;
 use crate::process::{Cache, FORCED, Variables, as_child, installed};
 use crate::support::{calls_on_tiles, multiplies_in_tf32, setting};
 
@@ -52,24 +55,30 @@ fn at_webgpus_limits() {
     assert_random_graphs_match(crate::process::WEBGPU);
 }
 
+fn assert_programs_match(programs: impl Strategy<Value = Program>, seed: u64, cases: u32) {
+    let mut runner = TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(seed),
+        failure_persistence: None,
+        max_shrink_time: 60_000,
+        ..Config::default()
+    });
+    let outcome = runner.run(&programs, |program| {
+        // A panic in Burn's fusion thread fails every later program too, so the log is all that names the first.
+        println!("{program:?}");
+        assert_as_on_cpu(&program);
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure:?}"));
+}
+
 fn assert_random_graphs_match(mode: Variables<'_>) {
     as_child(|role| {
         burn_tile::install().unwrap();
         let (seed, cases) = role.split_once(' ').unwrap();
-        let mut runner = TestRunner::new(Config {
-            cases: cases.parse().unwrap(),
-            rng_seed: RngSeed::Fixed(seed.parse().unwrap()),
-            failure_persistence: None,
-            max_shrink_time: 60_000,
-            ..Config::default()
-        });
-        let outcome = runner.run(&programs(), |program| {
-            // A panic in Burn's fusion thread fails every later program too, so the log is all that names the first.
-            println!("{program:?}");
-            assert_as_on_cpu(&program);
-            Ok(())
-        });
-        outcome.unwrap_or_else(|failure| panic!("{failure:?}"));
+        let (seed, cases) = (seed.parse().unwrap(), cases.parse().unwrap());
+        assert_programs_match(programs(), seed, cases);
+        assert_programs_match(with_a_sample(programs()), seed, cases.div_ceil(10));
         assert!(burn_tile::report().tile_launches() > 0);
         assert!(mode != FORCED || ["matmul", "sum"].map(calls_on_tiles).iter().all(|calls| *calls > 0));
         format!("{} calls on tile kernels", burn_tile::report().tile_launches())

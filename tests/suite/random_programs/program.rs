@@ -98,6 +98,8 @@ pub enum Op {
     CumMin,
     CumMax,
     Pool(Pooling),
+    /// An op in the table of ops, and the number of one of its small samples.
+    Sample(&'static str, usize),
 }
 
 pub fn programs() -> impl Strategy<Value = Program> {
