@@ -11,7 +11,7 @@ pub mod cells;
 pub mod cnn;
 #[cfg(feature = "native")]
 pub mod corpus;
-#[cfg(feature = "plugin")]
+#[cfg(feature = "native")]
 pub mod custom_kernel;
 #[cfg(feature = "native")]
 pub mod devices;

@@ -20,7 +20,12 @@ impl LargeSample {
 
     /// Like [`Self::values`], but fails unless the sample's tile kernel ran and nothing was left to Burn's.
     pub async fn on_tiles(&self, device: &Device) -> Result<Vec<Vec<f32>>, String> {
-        let on_burn = || calls(|row| row.reason.is_some() && row.problem != crate::report::SELF_CHECK);
+        let on_burn = || {
+            calls(|row| {
+                row.reason.as_ref().is_some_and(|it| *it != crate::Reason::NoTileKernel)
+                    && row.problem != crate::report::SELF_CHECK
+            })
+        };
         let counts = || (calls_on_tiles(self.kernel), on_burn());
         let (before, values, after) = (counts(), self.values(device).await?, counts());
         let is_served = self.kernel.is_empty() || (after.0 > before.0 && after.1 == before.1);
