@@ -2,6 +2,7 @@
 
 mod devices;
 pub mod guards;
+mod skips;
 
 use std::sync::Mutex;
 
@@ -14,10 +15,11 @@ use cubecl::server::Handle;
 use fastrand::Rng;
 use half::f16;
 
+use self::skips::device_has;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::signature::{Notation, Signature};
-use crate::tile::{Class, CudaCompiler, Element, Executor, Hardware, Merge, Plan, Rows, Space};
+use crate::tile::{Class, CudaCompiler, Element, Executor, Hardware, Merge, Plan, Refusal, Rows, Space};
 use crate::tune::{Family, check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.
@@ -54,10 +56,10 @@ pub fn guarded(client: &Client, hardware: Hardware) -> Executor {
 
 /// The device with `mma.sync`: its own, or else the stand-ins, which also have bf16.
 pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
-    if own.mma.is_empty() {
-        Hardware { elements: Element::ALL.to_vec(), ..own.clone().emulating_h100(compiler) }
-    } else {
+    if device_has("mma.sync of its own", !own.mma.is_empty()) {
         own.clone()
+    } else {
+        Hardware { elements: Element::ALL.to_vec(), ..own.clone().emulating_h100(compiler) }
     }
 }
 
@@ -67,7 +69,13 @@ pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
 pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
-    let narrow_range = if own.wide_addresses { 0 } else { own.narrow_range };
+    // Samples are drawn from the plans that the device can run, so each feature that it lacks leaves some out.
+    device_has(Element::F16, own.elements.contains(&Element::F16));
+    device_has("f16 matrix instructions", own.matrix_instruction(Element::F16).is_some());
+    device_has("f32 atomic add", own.atomic_lanes > 0);
+    device_has("memory order between cubes", own.device_scope);
+    device_has("plane shuffles", own.shuffle_width > 1);
+    let narrow_range = if device_has("64-bit indices", own.wide_addresses) { 0 } else { own.narrow_range };
     let devices = [
         own.clone(),
         Hardware { class: Class::Gpu, ..own.clone() },
@@ -104,6 +112,14 @@ pub fn random_plan(family: &dyn Family, signature: &Signature, hardware: &Hardwa
     let plan = random.choice(plans).unwrap();
     println!("{signature}: {plan}");
     plan
+}
+
+/// Whether a plan passed its check. A refusal for want of a feature is recorded as a skip.
+pub fn is_accepted(check: Result<(), Refusal>) -> bool {
+    match check {
+        Err(Refusal::Missing(feature)) => device_has(feature, false),
+        other => other.is_ok(),
+    }
 }
 
 /// f32, or every third time f16.

@@ -6,19 +6,12 @@ use burn_tile::{Plan, ops};
 
 use crate::process::{FORCED, also_as_h100, installed};
 use crate::reference::Host;
-use crate::support::{DIRECT, assert_on_tiles, fragment_kernel, with_every_merge};
+use crate::support::{DIRECT, assert_on_tiles, fragment_kernel, half_types, with_every_merge};
 
 /// Every merge on registers, and on fragments where the device has them.
 fn plans(dtype: DType, splits: usize) -> Vec<Plan> {
     let kernels = [Some(DIRECT.into()), fragment_kernel(dtype, "staged:2")];
     kernels.iter().flatten().flat_map(|kernel| with_every_merge(kernel, splits)).collect()
-}
-
-fn half_types() -> Vec<DType> {
-    let stored = |dtype: &DType| Device::default().supports_dtype(*dtype);
-    let types: Vec<DType> = [DType::F16, DType::BF16].into_iter().filter(stored).collect();
-    assert!(!types.is_empty(), "these tests need a device with a half type");
-    types
 }
 
 #[test]

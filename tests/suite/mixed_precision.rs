@@ -13,9 +13,9 @@ use burn_tile_examples::mixed::{self, Mixed};
 
 use crate::process::{FORCED, also_as_h100, installed, isolated};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, launches};
+use crate::support::{calls_on_tiles, half_types, launches};
 use crate::training::{losses, losses_in, small_gpt};
-use crate::twin::{assert_close, dtypes, flat, noise};
+use crate::twin::{assert_close, flat, noise};
 
 type Layer = fn(Tensor<2>, Tensor<2>, Tensor<1>) -> Tensor<1>;
 
@@ -47,7 +47,7 @@ const LAYERS: [(&str, Layer); 7] = [
 #[test]
 fn each_layer_gives_its_activations_type_and_its_parameters_gradients_in_theirs() {
     also_as_h100(|| {
-        for (half, (name, layer)) in dtypes().split_off(1).into_iter().flat_map(|it| LAYERS.map(|layer| (it, layer))) {
+        for (half, (name, layer)) in half_types().into_iter().flat_map(|it| LAYERS.map(|layer| (it, layer))) {
             let results = |[narrow, wide]: [DType; 2], device: Device| {
                 let leaves = [(24 * 16, narrow), (16 * 8, wide), (8, wide)].map(|(len, dtype)| {
                     noise(len, half, len as u64).upload_as(dtype, &device).autodiff().require_grad()

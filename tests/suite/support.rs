@@ -1,5 +1,8 @@
 //! Plans to pin, and ways to see what ran.
 
+#[path = "../../src/testing/skips.rs"]
+mod skips;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -14,6 +17,8 @@ use burn_tile::{Error, Plan, Refusal, ops};
 use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 
+use self::skips::device_has;
+
 pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
 pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";
 
@@ -23,7 +28,8 @@ pub fn kernels() -> Vec<String> {
         None => vec![DIRECT.into(), STAGED.into()],
         Some(_) => {
             let is_cpp = client().features().matmul.ldmatrix.is_empty() || client().features().copy_async;
-            let loads = &["staged:2", "async:3", "tma:3"][..if is_cpp { 3 } else { 1 }];
+            let loads =
+                &["staged:2", "async:3", "tma:3"][..if device_has("asynchronous copy", is_cpp) { 3 } else { 1 }];
             loads.iter().map(|load| format!("m2x16x4 n4x8x8 k1x8x2 v4 mma {load}")).collect()
         }
     }
@@ -44,7 +50,8 @@ pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
         ["whole".into(), format!("workspace:{splits}"), format!("atomic:{splits}"), format!("stream-k:{splits}")];
     let features = client().features().clone();
     let float_atomics = features.types.atomic.keys().any(|atomic| atomic.elem_type().is_float());
-    let present = [true, true, float_atomics, features.device_memory_scope && !kernel.contains("tma")];
+    let streams = !kernel.contains("tma") && device_has("memory order between cubes", features.device_memory_scope);
+    let present = [true, true, device_has("f32 atomic add", float_atomics), streams];
     merges.iter().zip(present).filter(|(_, present)| *present).map(|(merge, _)| plan(kernel, merge)).collect()
 }
 
@@ -52,7 +59,9 @@ pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
 pub fn fragment_kernel(dtype: DType, load: &str) -> Option<String> {
     let operand = Tensor::<2>::from_data([[1.0]], (&Device::default(), dtype));
     let plans = ops::matmul_plans(&operand, &operand).unwrap();
-    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| !text.contains("fma"))?;
+    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| !text.contains("fma"));
+    device_has(format_args!("{} matrix instructions", dtype.name()), text.is_some());
+    let text = text?;
     let instruction = text.split(' ').nth(4).unwrap();
     let [m, n, k] = [0, 1, 2].map(|axis| text.split(' ').nth(axis).unwrap().split('x').nth(1).unwrap());
     Some(format!("m2x{m}x1 n1x{n}x2 k1x{k}x2 v4 {instruction} {load}"))
@@ -131,9 +140,17 @@ pub fn reinterpret<const D: usize>(tensor: Tensor<1>, change: impl FnOnce(&mut C
     Tensor::from_primitive::<Fusion<CubeBackend>>(lazy)
 }
 
+/// Whether the device stores `dtype`. If not, the calling test is recorded as leaving that type out.
 pub fn stores(dtype: DType) -> bool {
     let stored = burn::backend::cubecl::dtype_to_elem_type(dtype);
-    client().features().type_usage(stored).contains(cubecl::ir::features::TypeUsage::Buffer)
+    device_has(dtype.name(), client().features().type_usage(stored).contains(cubecl::ir::features::TypeUsage::Buffer))
+}
+
+/// The half types that the device stores. With none it fails, so that a loop over them cannot pass by doing nothing.
+pub fn half_types() -> Vec<DType> {
+    let types: Vec<DType> = [DType::F16, DType::BF16].into_iter().filter(|it| stores(*it)).collect();
+    assert!(!types.is_empty(), "this test needs a device with a half type");
+    types
 }
 
 pub fn largest_buffer_bytes() -> usize {

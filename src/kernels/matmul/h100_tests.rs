@@ -84,7 +84,7 @@ fn the_untimed_picks_give_exact_sums() {
         let is_new = seen.insert((p, plan.load, problem.along_k, problem.element.bytes()));
         if is_new
             && plan.instruction == Instruction::Mma
-            && plan.check(&space, problem.element, &executor.hardware).is_ok()
+            && is_accepted(plan.check(&space, problem.element, &executor.hardware))
         {
             let is_bf16 = problem.element == Element::F16 && seen.len() % 2 == 0;
             let element = if is_bf16 { Element::Bf16 } else { problem.element };
@@ -99,7 +99,7 @@ fn jobs_shorter_than_the_ring_and_every_width_of_result_are_exact() {
     let executor = h100();
     for (load, n) in [("staged:1", 24), ("staged:2", 23), ("async:4", 22), ("tma:4", 21)] {
         let plan: Plan = format!("m2x16x1 n1x8x2 k1x16x1 v8 mma {load} whole").parse().unwrap();
-        if plan.check_tiles(Element::F16, &executor.hardware).is_ok() {
+        if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
             for k in [3, 16, 19, 32, 48, 53, 64, 69, 80, 147] {
                 assert_exact(&executor, &signature([37, n, k], "NN", Element::F16), plan);
             }
@@ -114,7 +114,7 @@ fn tf32_rounds_alike_under_every_loader_and_without_bias() {
     let noise = |at: usize| Rng::with_seed(at as u64).f32().exp2();
     let plans = ["staged:2", "async:3", "tma:3"]
         .map(|load| format!("m2x16x1 n1x8x2 k1x8x4 v4 mma {load} whole").parse::<Plan>().unwrap());
-    let plans = plans.into_iter().filter(|it| it.check_tiles(Element::F32, &executor.hardware).is_ok());
+    let plans = plans.into_iter().filter(|it| is_accepted(it.check_tiles(Element::F32, &executor.hardware)));
     let results: Vec<_> = plans.map(|it| sums(&executor, &problem, it, |side, at| [noise(at), 1.0][side])).collect();
     assert!(results.iter().all(|it| *it == results[0]));
 

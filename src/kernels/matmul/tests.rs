@@ -15,7 +15,7 @@ const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3),
 /// The kernel with each merge that the device has.
 fn with_merges(kernel: Plan, product: &Product, hardware: &Hardware) -> Vec<Plan> {
     let plans = MERGES.into_iter().map(|merge| Plan { merge, ..kernel });
-    plans.filter(|plan| plan.check(&product.space, Element::F32, hardware).is_ok()).collect()
+    plans.filter(|plan| is_accepted(plan.check(&product.space, Element::F32, hardware))).collect()
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::families;
 use crate::process::{FORCED, TUNED, also_as_h100, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
-use crate::twin::{assert_agree, dtypes, noise};
+use crate::twin::{assert_agree, noise};
 
 #[track_caller]
 fn assert_all_tuned(least: usize) {
@@ -89,7 +89,7 @@ fn a_bucket_serves_aligned_and_unaligned_lengths_and_compiles_nothing_new_as_the
 #[test]
 fn half_types_round_once_however_long_the_sum() {
     installed(FORCED, || {
-        for dtype in dtypes().into_iter().filter(|it| *it != DType::F32) {
+        for dtype in crate::support::half_types() {
             let zero_mean = Host::noise([4, 14_336], dtype, 1);
             // Partial sums pass 65504 many times over, and the total does not.
             let swing = Host::from_fn([4, 14_336], |at| if at % 14_336 < 7170 { 100.0 } else { -100.0 });
