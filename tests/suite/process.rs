@@ -1,6 +1,7 @@
 //! Runs a test's body in a process of its own. Burn's fusers, the configuration and the report are
 //! all process-wide, and a hang must fail rather than wait.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,6 +11,8 @@ use tempfile::TempDir;
 use wait_timeout::ChildExt;
 
 const ROLE: &str = "BURN_TILE_TEST_ROLE";
+/// Begins the role of a child of [`isolated`], which ends in the number of the call that the child stands for.
+const NTH_BODY: &str = "body ";
 const ANSWER_PATH: &str = "BURN_TILE_TEST_ANSWER";
 /// Gives a child that runs on `BURN_DEVICE=wgpu` no more than WebGPU guarantees.
 #[cfg(feature = "wgpu")]
@@ -46,25 +49,37 @@ pub fn also_as_h100(body: impl Fn()) {
 }
 
 /// Runs `body` in a new process with an empty cache.
+///
+/// The child runs the calling test from its start, and passes over the test's earlier calls of this function.
 pub fn isolated(variables: Variables<'_>, body: impl FnOnce()) {
-    as_child(|_| {
-        body();
-        String::new()
-    });
-    Cache::new().run("", variables);
+    thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
+    let role = format!("{NTH_BODY}{}", CALLS.replace(CALLS.get() + 1));
+    match std::env::var(ROLE) {
+        Err(_) => drop(Cache::new().run(&role, variables)),
+        Ok(own) if own == role => answer_and_exit(|| {
+            body();
+            String::new()
+        }),
+        Ok(own) => assert!(own.starts_with(NTH_BODY), "a test cannot use both `isolated` and `as_child`"),
+    }
 }
 
 /// In a child, runs `body` on the child's role, leaves its answer for the parent, and exits.
 pub fn as_child(body: impl FnOnce(&str) -> String) {
     if let Ok(role) = std::env::var(ROLE) {
-        env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("burn_tile=info")).init();
-        #[cfg(feature = "wgpu")]
-        if std::env::var_os(WEBGPU_LIMITS).is_some() {
-            crate::webgpu::device::register();
-        }
-        fs::write(std::env::var(ANSWER_PATH).unwrap(), body(&role)).unwrap();
-        std::process::exit(0);
+        assert!(!role.starts_with(NTH_BODY), "a test cannot use both `isolated` and `as_child`");
+        answer_and_exit(|| body(&role));
     }
+}
+
+fn answer_and_exit(answer: impl FnOnce() -> String) -> ! {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("burn_tile=info")).init();
+    #[cfg(feature = "wgpu")]
+    if std::env::var_os(WEBGPU_LIMITS).is_some() {
+        crate::webgpu::device::register();
+    }
+    fs::write(std::env::var(ANSWER_PATH).unwrap(), answer()).unwrap();
+    std::process::exit(0)
 }
 
 pub struct Outcome {
@@ -137,4 +152,11 @@ fn this_test() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
     command
+}
+
+#[test]
+fn each_call_in_a_test_runs_its_own_body() {
+    const CALL: &str = "BURN_TILE_TEST_CALL";
+    isolated(&[(CALL, "first")], || assert_eq!(std::env::var(CALL).unwrap(), "first"));
+    isolated(&[(CALL, "second")], || assert_eq!(std::env::var(CALL).unwrap(), "second"));
 }
