@@ -85,7 +85,8 @@ def with_llvm(artifacts: list[Any]) -> list[Any]:
             subprocess.run([*command, *search, "--cap-lints=allow", f"--out-dir={folder}"], check=True)
     links = [str(llvm), f"-Wl,-rpath,{llvm.parent}"]
     externs = ["--extern=cubecl_llvm", "--extern=llvm_sys", "-L", str(folder)]
-    return build_tests("--cfg=cubecl_llvm", "-Copt-level=0", *externs, *(f"-Clink-arg={it}" for it in links))
+    options = ["--cfg=cubecl_llvm", "-Copt-level=0", "--cap-lints=warn"]
+    return build_tests(*options, *externs, *(f"-Clink-arg={it}" for it in links))
 
 
 def radv_variables() -> dict[str, str]:
