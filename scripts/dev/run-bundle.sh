@@ -7,6 +7,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 results=${2:-results}
 mkdir -p "$results"
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$here/lib
+BURN_TILE_TEST_SKIPS=$(realpath "$results")/$BURN_DEVICE-skips.tsv
+export BURN_TILE_TEST_SKIPS
 status=0
 
 # The limits add up to under eight minutes. A step that is cut short keeps what it wrote, and fails the run.
