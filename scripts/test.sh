@@ -6,7 +6,7 @@ cargo build --locked --manifest-path "$root/Cargo.toml" --tests
 
 run=$(mktemp -d)
 trap 'rm -rf "$run"' EXIT
-export BURN_TILE_TEST_SKIPS=$run/skips
+export BURN_TILE_TEST_SKIPS=$run/skips BURN_TILE_TEST_STORES=$run
 touch "$BURN_TILE_TEST_SKIPS"
 
 # Tests spend their time compiling kernels, so lavapipe skips LLVM's optimiser unless a test asks for it.

@@ -1,6 +1,8 @@
 //! Runs a test's body in a process of its own. Burn's fusers, the configuration and the report are
 //! all process-wide, and a hang must fail rather than wait.
 
+mod warm_stores;
+
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,6 +12,8 @@ use std::time::Duration;
 use tempfile::TempDir;
 use wait_timeout::ChildExt;
 
+use self::warm_stores::WarmStore;
+
 const ROLE: &str = "BURN_TILE_TEST_ROLE";
 /// Begins the role of a child of [`isolated`], which ends in the number of the call that the child stands for.
 const NTH_BODY: &str = "body ";
@@ -18,6 +22,9 @@ const ANSWER_PATH: &str = "BURN_TILE_TEST_ANSWER";
 #[cfg(feature = "wgpu")]
 const WEBGPU_LIMITS: &str = "BURN_TILE_TEST_WEBGPU";
 const LIMIT: Duration = Duration::from_secs(420);
+/// The modules whose children of [`isolated`] get an empty store. They test start-up, tuning or the store itself, or
+/// run a user's own kernels, which CubeCL's cache may confuse.
+const COLD_MODULES: [&str; 6] = ["custom_kernels", "first_calls", "install", "kernel_cache", "shape_lists", "tuning"];
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -33,7 +40,7 @@ pub const WEBGPU: Variables<'static> = &[("BURN_DEVICE", "wgpu"), (WEBGPU_LIMITS
 /// Lavapipe as users have it, with LLVM's optimiser, for a test that runs its kernels at length.
 pub const OPTIMISED: (&str, &str) = ("GALLIVM_PERF", "");
 
-/// Runs `body` in a new process with `burn_tile::install()` done and an empty cache, which keeps compiled kernels.
+/// Like [`isolated`], with `burn_tile::install()` done and the cache of compiled kernels on.
 pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
     isolated(variables, || {
         burn_tile::cache_kernels();
@@ -48,14 +55,17 @@ pub fn also_as_h100(body: impl Fn()) {
     installed(EMULATED, &body);
 }
 
-/// Runs `body` in a new process with an empty cache.
+/// Runs `body` in a new process, whose cache is [warm](Cache::warm) unless the test is in one of [`COLD_MODULES`].
 ///
 /// The child runs the calling test from its start, and passes over the test's earlier calls of this function.
 pub fn isolated(variables: Variables<'_>, body: impl FnOnce()) {
     thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
     let role = format!("{NTH_BODY}{}", CALLS.replace(CALLS.get() + 1));
     match std::env::var(ROLE) {
-        Err(_) => drop(Cache::new().run(&role, variables)),
+        Err(_) => {
+            let is_cold = std::thread::current().name().unwrap().split("::").any(|it| COLD_MODULES.contains(&it));
+            if is_cold { Cache::new() } else { Cache::warm() }.run(&role, variables);
+        }
         Ok(own) if own == role => answer_and_exit(|| {
             body();
             String::new()
@@ -87,18 +97,31 @@ pub struct Outcome {
     pub log: String,
 }
 
-/// A folder in which children run, and in which CubeCL keeps its store.
-pub struct Cache(TempDir);
+/// A folder in which children run, and the store that CubeCL keeps for them.
+pub struct Cache {
+    folder: TempDir,
+    warm_store: Option<WarmStore>,
+}
 
 impl Cache {
+    /// The store starts empty, in the folder's `store`.
     pub fn new() -> Self {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("cubecl.toml"), "[environment]\npath = { directory = \"store\" }\n").unwrap();
-        Self(folder)
+        Self { folder, warm_store: None }
+    }
+
+    /// The store starts with the kernels that other tests have compiled, and with nothing that they tuned or checked.
+    pub fn warm() -> Self {
+        let (folder, warm_store) = (TempDir::new().unwrap(), WarmStore::take());
+        let store = warm_store.as_ref().map_or("store".as_ref(), WarmStore::folder);
+        let settings = format!("environment.path.directory = {store:?}\ncompilation.cache = true\n");
+        fs::write(folder.path().join("cubecl.toml"), settings).unwrap();
+        Self { folder, warm_store }
     }
 
     pub fn path(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 
     /// Runs the calling test again as a child. Call it from the test's own thread, or one of its name.
@@ -144,6 +167,15 @@ impl Cache {
             Ok(answer) if status.success() => Ok(Outcome { answer, log }),
             _ if is_late => Err(format!("the child `{role}` ran past {LIMIT:?}:\n{log}")),
             _ => Err(format!("the child `{role}` failed ({status}):\n{log}")),
+        }
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        // A child that failed may have left its store in any state, so that store is not used again.
+        if let Some(store) = self.warm_store.take().filter(|_| !std::thread::panicking()) {
+            store.hand_back();
         }
     }
 }

@@ -254,7 +254,7 @@ fn under_auto() {
         }
         convolutions().any(|row| row.reason == Some(burn_tile::Reason::TimedFaster)).to_string()
     });
-    let cache = Cache::new();
+    let cache = Cache::warm();
     assert_eq!(["first", "second"].map(|role| cache.run(role, &[]).answer), ["false", "true"]);
 }
 

@@ -86,7 +86,7 @@ fn assert_random_graphs_match(mode: Variables<'_>) {
     let (count, first) = (setting("BURN_TILE_TEST_PROGRAMS", 40), setting("BURN_TILE_TEST_SEED", 0));
     let batches = count.div_ceil(BATCH);
     let run = |seed: usize| {
-        println!("seed {seed}: {}", Cache::new().run(&format!("{seed} {}", count.div_ceil(batches)), mode).answer);
+        println!("seed {seed}: {}", Cache::warm().run(&format!("{seed} {}", count.div_ceil(batches)), mode).answer);
     };
     // A failure prints its child's log as it panics, and the later seeds still run.
     let failed: Vec<usize> = (first..first + batches).filter(|seed| catch_unwind(|| run(*seed)).is_err()).collect();
