@@ -2,7 +2,6 @@
 
 mod devices;
 pub mod guards;
-mod skips;
 
 use std::sync::Mutex;
 
@@ -15,9 +14,9 @@ use cubecl::server::Handle;
 use fastrand::Rng;
 use half::f16;
 
-use self::skips::device_has;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
+use crate::ops::table::device_has;
 use crate::signature::{Notation, Signature};
 use crate::tile::{Class, CudaCompiler, Element, Executor, Hardware, Merge, Plan, Refusal, Rows, Space};
 use crate::tune::{Family, check_merge, rank};

@@ -1,8 +1,5 @@
 //! Plans to pin, and ways to see what ran.
 
-#[path = "../../src/testing/skips.rs"]
-mod skips;
-
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -17,7 +14,7 @@ use burn_tile::{Error, Plan, Refusal, ops};
 use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 
-use self::skips::device_has;
+use burn_tile::ops::table::device_has;
 
 pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
 pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";

@@ -6,12 +6,14 @@ pub(crate) mod bare;
 mod entries;
 mod large;
 mod sample;
+mod skips;
 #[cfg(test)]
 mod tests;
 mod weighted_gram;
 
 pub use large::{Noise, calls_on_tiles, compare};
 pub use sample::{Door, Entry, LargeSample, RowSample, SMALL, SmallSample, Supplier, Terms};
+pub use skips::device_has;
 
 pub fn entries() -> impl Iterator<Item = &'static Entry> + Clone {
     entries::BY_SUBJECT.iter().copied().flatten()

@@ -61,6 +61,28 @@ fn interleaved_pairs_are_one_launch() {
 }
 
 #[test]
+fn features_that_are_not_turned_are_copied_by_the_same_launch() {
+    installed(FORCED, || {
+        // The last size is no multiple of the four pairs, so Burn joins its two parts.
+        for (size, is_interleaved, most) in [(32, false, 1), (20, false, 1), (16, true, 1), (11, false, 4)] {
+            let kernels = kernels_of("partial", &[[2, 3, 5, size], [1, 1, 5, 4], [1, 1, 5, 4]], DType::F32, &|it| {
+                let ([turning, rest], cos, sin) = (halves(&it[0], 8), it[1].clone(), it[2].clone());
+                let turned = if is_interleaved {
+                    let [even, odd] = [turning.clone().slice_dim(3, s![..;2]), turning.slice_dim(3, s![1..;2])];
+                    let parts = vec![even.clone() * cos.clone() - odd.clone() * sin.clone(), odd * cos + even * sin];
+                    Tensor::stack::<5>(parts, 4).flatten(3, 4)
+                } else {
+                    by_halves(turning, cos, sin)
+                };
+                one(Tensor::cat(vec![turned, rest], 3))
+            });
+            assert!(kernels.len() <= most, "{size}: {kernels:?}");
+        }
+        assert_eq!(calls_on_tiles("rotary"), 8);
+    });
+}
+
+#[test]
 fn burns_encoding_is_one_launch_with_no_product() {
     installed(FORCED, || {
         for (batch, positions, start) in [(2, 5, 0), (1, 1, 7), (2, 1, 3)] {

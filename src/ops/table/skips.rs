@@ -1,4 +1,4 @@
-//! The record of cases that tests leave out because of the device. The integration suite compiles this file too.
+//! The record of cases that tests leave out because of the device.
 
 use std::fmt::Display;
 use std::fs::File;
