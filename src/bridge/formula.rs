@@ -149,7 +149,9 @@ impl RowFormula {
     pub fn fits(&self, tuner: &Tuner) -> bool {
         let (program, element) = (&self.program, self.program.element());
         let mut ports = program.inputs.iter().chain(&program.outputs);
+        let flags = || program.inputs.iter().filter_map(|it| it.flag);
         program.fits(tuner.hardware.max_bindings)
+            && flags().zip(flags().skip(1)).all(|(a, b)| a == b)
             && ports.all(|it| [Element::F32, element].contains(&it.element))
             && self.results.iter().all(|(metadata, dtype)| {
                 let bytes = metadata.shape().iter().fold(dtype.size(), |all, it| all.saturating_mul(*it));

@@ -168,11 +168,14 @@ impl<'a> Lowering<'a> {
     }
 
     fn apply(&mut self, maker: &Node, function: Function, operands: &[Operand], cells: &Cells) -> Option<usize> {
-        use formula::Node::{Select, Total};
+        use Unary::{Ceil, Floor, IsInf, Nearest, Trunc};
+        use formula::Node::{Binary as Pair, Select, Total};
         let (run, out) = (self.run, self.run.shape(maker.result()));
-        let compares = matches!(function, Function::Binary(Binary::Less | Binary::LessOrEqual | Binary::Equal));
+        // A function that jumps has to see what its operands' tensors would hold.
+        let jumps = matches!(function, Function::Binary(Binary::Less | Binary::LessOrEqual | Binary::Equal))
+            || matches!(function, Function::Unary(IsInf | Floor | Ceil | Trunc | Nearest));
         // Arithmetic keeps all of a scalar's digits, so that a small epsilon is not lost beside f16.
-        let is_stored = compares || !matches!(function, Function::Binary(_));
+        let is_stored = jumps || !matches!(function, Function::Binary(_));
         let stored = maker.outputs.iter().chain(&maker.inputs).find_map(|it| self.element(*it)).filter(|_| is_stored);
         let lower = |operand: &Operand| match *operand {
             Operand::Constant(number) => Some(self.formula.scalar(number)),
@@ -180,16 +183,21 @@ impl<'a> Lowering<'a> {
             Operand::Tensor(it) => {
                 let shape = run.shape(it);
                 let own = if shape == out { cells.clone() } else { cells.under(out, &broadcast(shape, out.len()))? };
-                self.at(it, own).map(|node| if compares { self.round(node, it) } else { node })
+                self.at(it, own).map(|node| if jumps { self.round(node, it) } else { node })
             }
         };
         let nodes: Vec<usize> = operands.iter().map(lower).collect::<Option<_>>()?;
         let formula = &mut self.formula;
         Some(match (function, &nodes[..]) {
             (Function::Unary(function), &[x]) => formula.unary(function, x),
-            (Function::Binary(function), &[lhs, rhs]) => match (function, formula.node(rhs)) {
+            (Function::Binary(function), &[lhs, rhs]) => match (function, formula.node(lhs), formula.node(rhs)) {
+                // Burn's GELU ends in a product that is halved, and that would overflow first.
+                (Binary::Div, Pair(Binary::Mul, a, b), _) if formula.number(rhs) == Some(2.0) => {
+                    let half = formula.binary(Binary::Div, b, rhs);
+                    formula.binary(Binary::Mul, a, half)
+                }
                 // A mean is taken off in its two parts, which keeps the digits that a large common offset would take.
-                (Binary::Sub, formula::Node::Binary(Binary::Add, a, b)) if formula.node(b) == Total(3) => {
+                (Binary::Sub, _, Pair(Binary::Add, a, b)) if formula.node(b) == Total(3) => {
                     [a, b].into_iter().fold(lhs, |rest, part| formula.binary(Binary::Sub, rest, part))
                 }
                 _ => formula.binary(function, lhs, rhs),

@@ -49,6 +49,11 @@ impl Formula {
         self.nodes[position]
     }
 
+    /// The value of a node that is a scalar.
+    pub fn number(&self, position: usize) -> Option<f32> {
+        if let Node::Scalar(nth) = self.nodes[position] { Some(self.scalars[nth]) } else { None }
+    }
+
     pub fn unary(&mut self, function: Unary, of: usize) -> usize {
         self.push(Node::Unary(function, of))
     }

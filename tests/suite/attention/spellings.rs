@@ -207,13 +207,19 @@ fn padded_keys_are_skipped_only_where_the_whole_formula_hides_them() {
 
 #[test]
 fn near_misses_keep_their_own_meaning() {
-    let misses: [fn(Inputs) -> Tensor<4>; 5] = [
+    let misses: [fn(Inputs) -> Tensor<4>; 6] = [
         // A real key is cut from the weights, which a sink could be taken for.
         |it| softmax(it.scores(), 3).narrow(3, 0, 10).matmul(it.v.narrow(2, 0, 10)),
         // The sink comes of the scores.
         |it| {
             let scores = it.q.matmul(it.k.narrow(2, 0, 1).transpose());
             softmax(Tensor::cat(vec![scores.clone() * 2.0, scores], 3), 3).narrow(3, 0, 1).matmul(it.v.narrow(2, 0, 1))
+        },
+        // The sum is over the one query.
+        |it| {
+            let scores = it.q.narrow(2, 0, 1).matmul(it.k.transpose());
+            let terms = (scores.clone() - scores.max_dim(3)).exp();
+            (terms.clone() / terms.sum_dim(2)).matmul(it.v)
         },
         // Two different scores meet, or a reshape mixes the rows.
         |it| {
@@ -228,7 +234,7 @@ fn near_misses_keep_their_own_meaning() {
         let report = burn_tile::report();
         assert_eq!(
             (calls_on_tiles("attention"), report.near_misses().iter().map(|it| it.calls).sum::<u64>()),
-            (0, 5),
+            (0, 6),
             "{report}"
         );
     });

@@ -1,5 +1,5 @@
 use burn::prelude::*;
-use burn::tensor::activation::{log_softmax, relu, softmax};
+use burn::tensor::activation::{gelu, log_softmax, relu, softmax};
 use burn::tensor::{DType, module};
 
 use super::{kernels_of, one};
@@ -94,6 +94,21 @@ fn a_mask_is_read_in_any_layout() {
             assert_eq!(kernels.len(), 1, "{kernels:?}");
         }
         assert_eq!(calls_on_tiles("softmax"), 4);
+    });
+}
+
+#[test]
+fn a_formula_overflows_where_its_tensors_would_and_nowhere_else() {
+    installed(FORCED, || {
+        let centred = |x: Tensor<2>| x.clone() - x.mean_dim(1);
+        let x = Host::from_fn([1, 4], |at| [100.0, -100.0, 1.0, -1.0][at]).upload_as(DType::F16, &Device::default());
+        let scaled = centred(x) * 1000.0;
+        let guarded = scaled.clone().mask_fill(scaled.is_inf(), 0.0);
+        Host::from_fn([1, 4], |at| [0.0, 0.0, 1000.0, -1000.0][at]).assert_is(guarded);
+        let large = 1.5 * 2f64.powi(127);
+        let activated = gelu(centred(Host::from_fn([1, 2], |at| [large, -large][at]).upload()));
+        Host::from_fn([1, 2], |at| [large, 0.0][at]).assert_is(activated);
+        assert_eq!(calls_on_tiles("sum-and-sweep"), 2);
     });
 }
 

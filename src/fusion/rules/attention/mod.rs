@@ -11,7 +11,7 @@ use burn::backend::DType;
 
 use self::chain::Chain;
 use super::heads::take_views;
-use crate::fusion::graph::{Function, HEAVY, Node, Op, Operand, Set, Value};
+use crate::fusion::graph::{Function, HEAVY, Node, ONE, Op, Operand, Set, Value};
 use crate::fusion::matching::Match;
 use crate::fusion::pattern::{Found, Pattern, variables};
 use crate::fusion::schedule::{Kernel, kernel};
@@ -103,7 +103,9 @@ fn softmax(m: &Match<'_>, mut weights: Value) -> Option<(Found, Value, Set)> {
     }
     let found = SOFTMAX[0].find(m, weights)?;
     let is_along = |other: &Found| other.reduced.iter().all(|it| it.len() == 1 && *it == found.reduced[0]);
-    let scores = Some(found.tensor(0)?).filter(|_| is_along(&found))?;
+    // A sum that has become an alias names no dimension, and is the softmax's only if there is one key.
+    let is_summed = |it: &Value| found.reduced.len() == 3 || m.graph.shape(*it)[found.reduced[0][0]] == ONE;
+    let scores = found.tensor(0).filter(|it| is_along(&found) && is_summed(it))?;
     let unshifted = SOFTMAX[1].find(m, scores).filter(is_along).and_then(|it| it.tensor(0));
     Some((found, unshifted.unwrap_or(scores), weighing))
 }

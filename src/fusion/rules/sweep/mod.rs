@@ -7,8 +7,9 @@ use std::iter::successors;
 pub use program::Sweep;
 
 use super::feeders::PATIENCE;
-use crate::fusion::graph::{Graph, Node, Op, Set, Value};
+use crate::fusion::graph::{Function, Graph, Node, Op, Set, Value};
 use crate::fusion::matching::Match;
+use crate::kernels::formula::Binary;
 
 /// A kernel holds no more nodes after its anchor.
 const LONGEST: usize = 48;
@@ -55,7 +56,9 @@ impl Region {
     /// Has the rule take `node` if that goes on from its results. It tells whether the node is its own and gives terms.
     pub fn follow(&mut self, m: &mut Match<'_>, node: &Node) -> bool {
         let (graph, is_own) = (m.graph, m.own.has(node.position));
-        if !(is_own || (node.suits_formula() && m.is_linked(node) && m.own.positions().count() < LONGEST)) {
+        // A power may begin the 16 operations of GELU's gradient, which have to be seen whole.
+        let most = if node.function() == Some(Function::Binary(Binary::Pow)) { LONGEST - 16 } else { LONGEST };
+        if !(is_own || (node.suits_formula() && m.is_linked(node) && m.own.positions().count() < most)) {
             return false;
         }
         let is_among = |values: &[Value]| match node.op {
