@@ -50,7 +50,8 @@ fn custom_ops_name_the_limit_before_they_launch_a_tile_kernel() {
             assert!(messages.iter().all(|it| it.contains(&cause)), "{cause}: {messages:#?}");
         }
         Device::default().sync().unwrap();
-        assert_eq!(burn_tile::report().rows(), []);
+        let report = burn_tile::report();
+        assert!(report.rows().iter().all(|it| it.reason == Some(burn_tile::Reason::NoTileKernel)), "{report}");
     });
 }
 

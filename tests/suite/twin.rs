@@ -36,6 +36,12 @@ pub fn assert_agree(case: &str, leaves: &[Host<1>], dtype: DType, ours: Function
 
 #[track_caller]
 pub fn assert_close(case: &str, actual: &[Host<1>], expected: &[Host<1>], dtype: DType) {
+    assert_close_beside(1e-3, case, actual, expected, dtype);
+}
+
+/// A tensor whose values are all smaller than `least` may be off by as much as one of that size.
+#[track_caller]
+pub fn assert_close_beside(least: f64, case: &str, actual: &[Host<1>], expected: &[Host<1>], dtype: DType) {
     // The f32 bound admits devices' approximate exponentials, and where they have it, tf32.
     let rounding = match dtype {
         DType::F32 if crate::support::multiplies_in_tf32() => 2e-3,
@@ -45,7 +51,8 @@ pub fn assert_close(case: &str, actual: &[Host<1>], expected: &[Host<1>], dtype:
     };
     assert_eq!(actual.len(), expected.len());
     for (nth, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-        let largest = expected.values.iter().filter(|it| it.is_finite()).fold(1e-3, |most: f64, it| most.max(it.abs()));
+        let largest =
+            expected.values.iter().filter(|it| it.is_finite()).fold(least, |most: f64, it| most.max(it.abs()));
         let distance = expected.distance(actual);
         assert!(
             distance <= rounding * largest,

@@ -21,7 +21,7 @@ use crate::reference::Host;
 use crate::support::reinterpret;
 use crate::support::{STAGED, plan};
 use crate::tuning::our_namespace;
-use crate::twin::assert_close;
+use crate::twin::assert_close_beside;
 
 #[derive(Clone, Copy, Debug)]
 enum Layout {
@@ -195,7 +195,8 @@ fn assert_right(sample: &SmallSample, first_layout: usize, sizes: [usize; 4]) {
     println!("{case}");
     let [expected, actual] = [Device::flex(), Device::default()]
         .map(|device| Views { device, made: first_layout, gradients: Vec::new() }.run(sample, sizes));
-    assert_close(&case, &actual, &expected, DType::F32);
+    // A softmax's gradient is 0 under a broadcast upstream one, so both sides then hold only the rounding of terms near 1.
+    assert_close_beside(1e-2, &case, &actual, &expected, DType::F32);
 }
 
 /// The layouts move on by one operand each time, so each operand meets them all.
