@@ -33,8 +33,9 @@ pub struct Setting<'a> {
     pub tuner: &'a Arc<Tuner>,
 }
 
+/// The `rules` of a claim are those after its own, which get its nodes if its kernel declines.
 enum Work {
-    Claimed { kernel: Kernel, anchor: usize, later_rules: &'static [Rule], fallbacks: HashMap<Set, Schedule> },
+    Claimed { kernel: Kernel, anchor: usize, rules: &'static [Rule], fallbacks: HashMap<Set, Schedule> },
     Left(OnBurn),
 }
 
@@ -85,7 +86,7 @@ impl Schedule {
             // The drop of an intermediate has to be in the same block, where it shows that nothing else needs that tensor.
             let is_own = |it: Value| graph.maker(it, m.own).is_some() && graph.is_private(it, m.own);
             let own = m.own | graph.those(free, |it| matches!(it.op, Op::Drop) && is_own(it.inputs[0]));
-            let work = Work::Claimed { kernel, anchor, later_rules: &rules[nth + 1..], fallbacks: HashMap::new() };
+            let work = Work::Claimed { kernel, anchor, rules: &rules[nth + 1..], fallbacks: HashMap::new() };
             claimed.push(Step { nodes: own, operations: graph.operations(own), work });
             claims.push(own);
             free = free - own;
@@ -132,19 +133,10 @@ impl Schedule {
         for Step { nodes, operations, work } in &mut self.steps {
             let launch = |context: &mut Context| match work {
                 Work::Left(it) => it.run(setting.tuner, operations, context, fallback, !nodes.meets(reported)),
-                Work::Claimed { kernel, anchor, later_rules, fallbacks } => {
+                Work::Claimed { kernel, anchor, rules, fallbacks } => {
                     let (left, anchor, reported) = (*nodes, *anchor, Set::default());
-                    let mut run = Running {
-                        setting,
-                        context,
-                        left,
-                        operations,
-                        anchor,
-                        reported,
-                        later_rules,
-                        fallbacks,
-                        fallback,
-                    };
+                    let mut run =
+                        Running { setting, context, left, operations, anchor, reported, rules, fallbacks, fallback };
                     if kernel(&mut run).is_none() {
                         run.apart(run.left);
                     }
@@ -170,7 +162,7 @@ pub struct Running<'a> {
     pub operations: &'a [OperationIr],
     anchor: usize,
     reported: Set,
-    later_rules: &'static [Rule],
+    rules: &'static [Rule],
     fallbacks: &'a mut HashMap<Set, Schedule>,
     fallback: Fallback<'a>,
 }
@@ -178,7 +170,7 @@ pub struct Running<'a> {
 impl Running<'_> {
     /// The one fallback. It runs these nodes now, as though the rule had not claimed them.
     pub fn apart(&mut self, nodes: Set) {
-        let (nodes, setting, rules) = (nodes & self.left, self.setting, self.later_rules);
+        let (nodes, setting, rules) = (nodes & self.left, self.setting, self.rules);
         self.left = self.left - nodes;
         if !nodes.is_empty() {
             let schedule = self.fallbacks.entry(nodes).or_insert_with(|| Schedule::new(setting, nodes, rules));

@@ -6,8 +6,8 @@ use crate::fusion::schedule::Kernel;
 
 /// Heads are often repeated before a whole softmax, and dropped only after the layer's last product.
 const PATIENCE_FOR_REPEATS: usize = 64;
-/// A formula's operations come in any order, so a few may lie between one and the next that reads it.
-pub const PATIENCE: usize = 3;
+/// A gradient makes the terms of a sum between two uses of one value. A product still ends the wait.
+pub const PATIENCE: usize = 8;
 
 pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     let repeats = matches!(m.anchor.op, Op::Expand) && m.graph.dtype(m.anchor.result()).is_float();

@@ -17,8 +17,6 @@ use crate::tile::Combiner;
 
 /// A partial state holds this many sums.
 const MOST_SUMS: usize = 3;
-/// A gradient makes the terms of each further sum before it uses the first.
-const PATIENCE_FOR_SUMS: usize = 8;
 
 /// The terms of the reductions that one pass gives along with a mean, and along with a maximum.
 static SECOND_TERMS: LazyLock<[Pattern; 2]> = LazyLock::new(|| {
@@ -52,7 +50,7 @@ fn rows(m: &mut Match<'_>, is_widest: bool) -> Option<Kernel> {
             second.is_none() && *reducer != Max && sums.positions().count() < MOST_SUMS && !node.sources.meets(sums);
         if may_join
             && is_sum_like(m, node, first)
-            && m.effort_until(node.position) <= PATIENCE_FOR_SUMS
+            && m.effort_until(node.position) <= PATIENCE
             && self::second(m, node).is_none()
             && m.take(node)
         {
@@ -62,7 +60,7 @@ fn rows(m: &mut Match<'_>, is_widest: bool) -> Option<Kernel> {
             break;
         }
     }
-    m.wait(if region.spreads(m) { PATIENCE } else { PATIENCE_FOR_SUMS });
+    m.wait(PATIENCE);
     region.trim(m);
     // A maximum is served only as the shift of a sum of exponentials.
     let is_whole = region.spreads(m) && second.map_or(*reducer != Max, |it| (it - m.own).is_empty());

@@ -159,6 +159,17 @@ fn what_autodiff_keeps_is_written_by_the_same_pass() {
 }
 
 #[test]
+fn a_softmaxs_backward_pass_stores_none_of_the_terms_of_its_sum() {
+    installed(FORCED, || {
+        let [x, weights] = [1, 2].map(|seed| Host::noise([6, 32], DType::F32, seed).upload().autodiff());
+        let x = x.require_grad();
+        let (_gradient, kernels) = launches(|| x.grad(&(softmax(x.clone(), 1) * weights).sum().backward()));
+        assert!(kernels.iter().all(|it| !it.contains("elemwise")), "{kernels:?}");
+        assert_eq!(calls_on_tiles("sum-and-sweep"), 2);
+    });
+}
+
+#[test]
 fn near_misses_keep_their_own_meaning() {
     installed(FORCED, || {
         let misses: [Chain; 8] = [

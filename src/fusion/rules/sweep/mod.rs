@@ -58,7 +58,16 @@ impl Region {
         let (graph, is_own) = (m.graph, m.own.has(node.position));
         // A power may begin the 16 operations of GELU's gradient, which have to be seen whole.
         let most = if node.function() == Some(Function::Binary(Binary::Pow)) { LONGEST - 16 } else { LONGEST };
-        if !(is_own || (node.suits_formula() && m.is_linked(node) && m.own.positions().count() < most)) {
+        // Past other work, a node joins only in place of a result. A backward pass would otherwise have its terms stored early.
+        let has_passed_work = || {
+            graph
+                .each(graph.all() - node.sources)
+                .any(|it| it.effort > 0 && (m.own.end()..node.position).contains(&it.position))
+        };
+        let replaces =
+            |it: &Value| graph.maker(*it, m.own).is_some() && graph.is_private(*it, m.own | Set::of(node.position));
+        let may_join = node.suits_formula() && m.is_linked(node) && m.own.positions().count() < most;
+        if !(is_own || (may_join && (node.inputs.iter().any(replaces) || !has_passed_work()))) {
             return false;
         }
         let is_among = |values: &[Value]| match node.op {
