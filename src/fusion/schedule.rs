@@ -39,14 +39,15 @@ enum Work {
     Left(OnBurn),
 }
 
-struct Step {
+/// One step of a schedule.
+struct Turn {
     nodes: Set,
     operations: Vec<OperationIr>,
     work: Work,
 }
 
 pub struct Schedule {
-    steps: Vec<Step>,
+    steps: Vec<Turn>,
     /// The nodes whose steps could change if more operations came.
     unsettled: Set,
 }
@@ -87,7 +88,7 @@ impl Schedule {
             let is_own = |it: Value| graph.maker(it, m.own).is_some() && graph.is_private(it, m.own);
             let own = m.own | graph.those(free, |it| matches!(it.op, Op::Drop) && is_own(it.inputs[0]));
             let work = Work::Claimed { kernel, anchor, rules: &rules[nth + 1..], fallbacks: HashMap::new() };
-            claimed.push(Step { nodes: own, operations: graph.operations(own), work });
+            claimed.push(Turn { nodes: own, operations: graph.operations(own), work });
             claims.push(own);
             free = free - own;
         }
@@ -124,13 +125,13 @@ impl Schedule {
             self.unsettled |= if is_open && is_last { nodes } else { Set::default() };
             let operations = on_burn.positions.iter().map(|it| graph.nodes[*it].ir.clone()).collect();
             positions = &positions[on_burn.positions.len()..];
-            self.steps.push(Step { nodes, operations, work: Work::Left(on_burn) });
+            self.steps.push(Turn { nodes, operations, work: Work::Left(on_burn) });
         }
     }
 
     /// A rule has already told the report why the `reported` nodes run on Burn.
     pub fn run(&mut self, setting: Setting<'_>, context: &mut Context, fallback: Fallback<'_>, reported: Set) {
-        for Step { nodes, operations, work } in &mut self.steps {
+        for Turn { nodes, operations, work } in &mut self.steps {
             let launch = |context: &mut Context| match work {
                 Work::Left(it) => it.run(setting.tuner, operations, context, fallback, !nodes.meets(reported)),
                 Work::Claimed { kernel, anchor, rules, fallbacks } => {
