@@ -2,4 +2,4 @@
 # Runs the example of a kernel of your own.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-exec cargo run --locked --manifest-path "$root/Cargo.toml" --example custom_kernel
+exec cargo run "${package[@]}" --example custom_kernel

@@ -2,4 +2,4 @@
 # Prints a page about the device for a bug report. Arguments go to it; try --help.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-exec cargo run --locked --manifest-path "$root/Cargo.toml" --example doctor -- "$@"
+exec cargo run "${package[@]}" --example doctor -- "$@"

@@ -2,4 +2,4 @@
 # Runs the sentence-embedding example. Arguments go to it; try --help.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-exec cargo run --locked --manifest-path "$root/Cargo.toml" --example embed -- "$@"
+exec cargo run "${package[@]}" --example embed -- "$@"

@@ -2,4 +2,4 @@
 # Runs the GPT-2 example. Arguments go to it; try --help.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-exec cargo run --locked --manifest-path "$root/Cargo.toml" --example gpt2 -- "$@"
+exec cargo run "${package[@]}" --example gpt2 -- "$@"

@@ -1,5 +1,6 @@
 //! Names the Vulkan device that the tests would use, and fails if there is none. Plain `rustc` builds
-//! it in a second, so a missing driver shows before Burn's long build and not after.
+//! it in a second, so a missing driver shows before Burn's long build and not after. With `--gpu`, a driver
+//! that runs on the CPU does not count.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::process::ExitCode;
@@ -59,9 +60,9 @@ fn main() -> ExitCode {
     let is_software = |device: &Properties| device.device_type == DEVICE_TYPE_CPU;
     let is_recent =
         |device: &Properties| (device.driver_version >> 22, device.driver_version >> 12 & 0x3ff) >= OLDEST_MESA;
-    let devices = devices().unwrap_or_default();
+    let (devices, takes_software) = (devices().unwrap_or_default(), std::env::args().all(|it| it != "--gpu"));
     match devices.iter().min_by_key(|device| is_software(device)) {
-        Some(device) if !is_software(device) || devices.iter().all(is_recent) => {
+        Some(device) if !is_software(device) || (takes_software && devices.iter().all(is_recent)) => {
             // SAFETY: Vulkan ends the name with a zero.
             eprintln!("device: {}", unsafe { CStr::from_ptr(device.name.as_ptr()) }.to_string_lossy());
             ExitCode::SUCCESS

@@ -2,7 +2,7 @@
 # Runs every test, and then lists the cases that the device made tests skip. Arguments go to `cargo test`.
 set -euo pipefail
 source "$(dirname "$0")/env.sh"
-cargo build --locked --manifest-path "$root/Cargo.toml" --tests
+cargo build "${package[@]}" --tests
 
 run=$(mktemp -d)
 trap 'rm -rf "$run"' EXIT
@@ -15,7 +15,7 @@ export GALLIVM_PERF=${GALLIVM_PERF-nopt}
 export RUST_LIB_BACKTRACE=0
 
 # A driver that hangs must fail the run.
-cargo_test=(timeout --foreground 50m cargo test --locked --manifest-path "$root/Cargo.toml")
+cargo_test=(timeout --foreground 50m cargo test "${package[@]}")
 status=0
 if (($#)); then
     "${cargo_test[@]}" "$@" || status=$?

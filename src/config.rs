@@ -2,7 +2,6 @@ use std::env;
 use std::sync::OnceLock;
 
 use crate::Error;
-use crate::tile::CudaCompiler;
 
 /// Which kernels run. Mirrors `BURN_TILE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,15 +62,13 @@ pub struct Config {
     pub tune: Tune,
     /// How far results repeat.
     pub determinism: Determinism,
-    /// `BURN_TILE_EMULATE`: the compiler whose H100 a device without `mma.sync` stands in for.
-    pub(crate) emulate: Option<CudaCompiler>,
 }
 
 static INSTALLED: OnceLock<Config> = OnceLock::new();
 
 impl Config {
-    /// Reads `BURN_TILE`, `BURN_TILE_TUNE`, `BURN_TILE_DETERMINISM` and `BURN_TILE_EMULATE`. One that is unset or
-    /// empty takes its default.
+    /// Reads `BURN_TILE`, `BURN_TILE_TUNE` and `BURN_TILE_DETERMINISM`. One that is unset or empty
+    /// takes its default.
     ///
     /// # Errors
     /// [`Error::UnknownSetting`], which lists the known values.
@@ -86,10 +83,6 @@ impl Config {
                     ("repeatable", Determinism::Repeatable),
                     ("batch-invariant", Determinism::BatchInvariant),
                 ],
-            )?,
-            emulate: setting(
-                "BURN_TILE_EMULATE",
-                [("off", None), ("cuda", Some(CudaCompiler::Llvm)), ("cuda-cpp", Some(CudaCompiler::Cpp))],
             )?,
         })
     }

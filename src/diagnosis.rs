@@ -6,7 +6,7 @@ use burn::backend::DispatchDevice;
 use burn::tensor::Device;
 use cubecl::future::block_on;
 
-use crate::kernels::CHECKED;
+use crate::kernels::{CHECKED, math_library};
 use crate::tile::{Class, Element, Hardware};
 use crate::{Config, Error, Reason, Refusal, bridge};
 
@@ -38,7 +38,8 @@ pub fn diagnose(device: &Device) -> Result<Diagnosis, Error> {
     };
     let tuner = bridge::open(&device.client());
     let paths = CHECKED.iter().flat_map(|family| family.paths(&tuner.hardware).into_iter().map(move |it| (family, it)));
-    let checks = paths.map(|(family, path)| (path.to_string(), family.self_check(&tuner, path).and_then(block_on)));
+    let checks = paths.map(|(family, path)| (path.to_string(), tuner.check_anew(*family, path)));
+    let checks = checks.chain([("math library".into(), math_library::self_check(&tuner).and_then(block_on))]);
     Ok(Diagnosis {
         runtime: tuner.client.name(),
         hardware: tuner.planned_for(config).clone(),
@@ -64,6 +65,7 @@ impl fmt::Display for Diagnosis {
             (it.wide_addresses, "64-bit indices"),
             (it.copy_async, "asynchronous copies"),
             (it.tma, "TMA"),
+            (it.wgmma, "wgmma"),
         ];
         let lines = [
             ("burn-tile", env!("CARGO_PKG_VERSION").into()),
@@ -87,8 +89,8 @@ impl fmt::Display for Diagnosis {
         ];
         lines.iter().try_for_each(|(name, value)| writeln!(f, "{name:11} {value}"))?;
         self.checks.iter().try_for_each(|(path, outcome)| match outcome {
-            Ok(()) => write!(f, "\n{path:20} passed its self-check"),
-            Err(refusal) => write!(f, "\n{path:20} FAILED: {refusal}"),
+            Ok(()) => write!(f, "\n{path:24} passed its self-check"),
+            Err(refusal) => write!(f, "\n{path:24} FAILED: {refusal}"),
         })
     }
 }

@@ -31,6 +31,8 @@ pub fn cache_kernels() {
     if is_ours {
         recover_store();
         trim_kernels();
+        #[cfg(feature = "cuda-cpp")]
+        forget_another_toolkits_kernels();
     }
 }
 
@@ -38,18 +40,42 @@ pub fn cache_kernels() {
 fn trim_kernels() {
     const COMPILERS: [&str; 4] = ["cuda", "hip", "metal", "vulkan"];
     if fs::metadata(cubecl::environment::path()).is_ok_and(|file| file.len() > MOST_KERNEL_BYTES) {
-        let mut kernels = cubecl::environment::namespaces();
-        kernels.retain(|it| it.namespace.split(['/', '-']).next().is_some_and(|name| COMPILERS.contains(&name)));
-        if kernels.iter().map(|it| it.bytes).sum::<u64>() > MOST_KERNEL_BYTES {
+        let kernels = kernels_of(&COMPILERS);
+        if kernels.iter().map(|it| it.1).sum::<u64>() > MOST_KERNEL_BYTES {
             log::info!("emptying the cache of compiled kernels, which has passed {} MiB", MOST_KERNEL_BYTES >> 20);
-            let open = |name: String| {
-                Store::<String, String>::new(
-                    StoreOptions::new().storage(Namespace::from(name)).cache(CacheOption::Lazy),
-                )
-            };
-            kernels.into_iter().for_each(|it| open(it.namespace).purge());
+            kernels.into_iter().for_each(|it| open(it.0).purge());
         }
     }
+}
+
+/// CubeCL keeps NVRTC's PTX before the driver has taken it, and with no version in its key. So the error from a toolkit
+/// that is too new for the driver would outlast that toolkit.
+#[cfg(feature = "cuda-cpp")]
+fn forget_another_toolkits_kernels() {
+    use cudarc::nvrtc::sys::{is_culib_present, nvrtcVersion};
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the first call only loads the library, and the second writes two numbers.
+    if !unsafe { is_culib_present() && nvrtcVersion(&mut major, &mut minor).result().is_ok() } {
+        return;
+    }
+    let (mut toolkits, key, version) =
+        (open("burn-tile/toolkit".into()), "nvrtc".to_string(), format!("{major}.{minor}"));
+    if toolkits.remove(&key).as_ref() != Some(&version) {
+        log::info!("emptying the cache of CUDA kernels, since NVRTC is now {version}");
+        kernels_of(&["cuda"]).into_iter().for_each(|it| open(it.0).purge());
+        toolkits.purge_key(&key);
+        drop(toolkits.insert(key, version));
+    }
+}
+
+/// The namespaces that hold the kernels of these compilers, each with its bytes.
+fn kernels_of(compilers: &[&str]) -> Vec<(String, u64)> {
+    let all = cubecl::environment::namespaces().into_iter().map(|it| (it.namespace, it.bytes));
+    all.filter(|it| it.0.split(['/', '-']).next().is_some_and(|name| compilers.contains(&name))).collect()
+}
+
+fn open(namespace: String) -> Store<String, String> {
+    Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy))
 }
 
 /// CubeCL's file as it is written, where its own type cannot tell `false` from silence.

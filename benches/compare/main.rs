@@ -9,12 +9,14 @@ mod operations;
 mod packing;
 mod picks;
 mod plot;
+mod pool;
 mod products;
 mod quantized;
 mod scaling;
 mod startup;
 mod suites;
 mod table;
+mod timings;
 mod worker;
 
 use std::path::PathBuf;
@@ -58,6 +60,8 @@ enum Benchmark {
     Startup(startup::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
+    /// The device's time for each of a list of plans
+    Timings(timings::Options),
     /// Host time of a warm call, and memory over 10,000 shapes
     Dispatch,
     /// What each determinism mode costs
@@ -90,6 +94,7 @@ fn main() -> Result<()> {
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),
+        Benchmark::Timings(options) => timings::run(&options, table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
         Benchmark::Scaling(options) => scaling::run(&options, table),

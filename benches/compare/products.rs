@@ -6,8 +6,9 @@ use burn_tile_examples::shapes::{Precision, Problem};
 use crate::measure::Request;
 use crate::measure::product::Case;
 use crate::measure::roofline::Ceilings;
+use crate::pool::{Pace, Pool};
 use crate::table::{Table, geometric_mean, milliseconds};
-use crate::worker::{Worker, interleave};
+use crate::worker::{Worker, medians};
 
 #[derive(clap::Parser)]
 pub struct Options {
@@ -26,14 +27,46 @@ pub struct Options {
     /// Leave out the runs with bias and GELU
     #[arg(long)]
     bare: bool,
+    /// Time replayed graphs, which leaves the host out
+    #[arg(long)]
+    replay: bool,
+    /// Leave out stock Burn, and its long tuning
+    #[arg(long)]
+    no_stock: bool,
+    #[command(flatten)]
+    pace: Pace,
+}
+
+const REPLAY_SECONDS: f64 = 0.01;
+
+impl Options {
+    fn cases(&self, problems: &[Problem], scale: &str) -> Vec<Case> {
+        let wanted = |it: &&Problem| self.suite.as_ref().is_none_or(|suite| *suite == it.suite);
+        let mut cases = Vec::new();
+        for &precision in &self.dtype {
+            for problem in crate::of_scale(problems, scale).filter(wanted) {
+                let epilogues = [false, true].into_iter().take(if self.bare { 1 } else { 2 });
+                cases.extend(epilogues.map(|epilogue| Case { problem: problem.clone(), precision, epilogue }));
+            }
+        }
+        cases
+    }
 }
 
 pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result<()> {
-    let mut stock = Worker::warm(&[("BURN_TILE", "off")])?;
+    let spawn_stock = || Worker::warm(&[("BURN_TILE", "off")]);
     // Stored choices from an earlier run would stand in for the model's picks.
     let spawn = if options.tune == "full" { Worker::warm } else { Worker::cold };
-    let mut tile = spawn(&[("BURN_TILE", &options.mode), ("BURN_TILE_TUNE", &options.tune)])?;
-    let device = stock.identity()?;
+    let spawn_tile = || spawn(&[("BURN_TILE", &options.mode), ("BURN_TILE_TUNE", &options.tune)]);
+    let mut probe = spawn_stock()?;
+    let device = probe.identity()?;
+    let ceilings = options.dtype.iter().map(|it| probe.ask(&Request::Ceilings(*it)));
+    let ceilings: Vec<Option<Ceilings>> = ceilings.collect::<Result<_>>()?;
+
+    let cases = options.cases(problems, device.scale());
+    let first_calls = |runs: bool| Vec::from_iter(cases.iter().map(|it| runs.then(|| Request::Prepare(it.clone()))));
+    let mut stock = Pool::warmed(&options.pace, spawn_stock, &first_calls(!options.no_stock))?;
+    let mut tile = Pool::warmed(&options.pace, spawn_tile, &first_calls(true))?;
     let columns = [
         ("suite", 7),
         ("problem", 20),
@@ -50,51 +83,46 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
         ("plan", 0),
     ];
     table.begin(&device.name, &columns)?;
+    let time = if options.replay { Request::Replay(None, REPLAY_SECONDS) } else { Request::Time(None) };
     let mut speedups: BTreeMap<String, Vec<f64>> = BTreeMap::new();
-    let mut notes = Vec::new();
 
-    for &precision in &options.dtype {
-        let dtype = precision.dtype().name();
-        let ceilings: Option<Ceilings> = stock.ask(&Request::Ceilings(precision))?;
-        notes.extend(ceilings.as_ref().map(|it| {
-            format!("{dtype} ceilings: {:.1} GB/s, {:.1} GFLOP/s", it.bytes_per_second / 1e9, it.flops / 1e9)
-        }));
-        let wanted = |it: &&Problem| options.suite.as_ref().is_none_or(|suite| *suite == it.suite);
-        for problem in crate::of_scale(problems, device.scale()).filter(wanted) {
-            for (epilogue, name) in
-                [(false, "none"), (true, "bias+gelu")].into_iter().take(if options.bare { 1 } else { 2 })
-            {
-                let case = Case { problem: problem.clone(), precision, epilogue };
-                let (theirs, ours) = (stock.prepare(&case)?, tile.prepare(&case)?);
-                let times = interleave(2, |side| [&mut stock, &mut tile][side].ask(&Request::Time(None)))?;
-                let speedup = times[0] / times[1];
-                speedups.entry(format!("{} {dtype}, epilogue {name}", problem.suite)).or_default().push(speedup);
-                table.plot(format!("{problem} {dtype}{}", if epilogue { ", with GELU" } else { "" }), speedup)?;
-                table.push(vec![
-                    problem.suite.clone(),
-                    problem.to_string(),
-                    dtype.into(),
-                    name.into(),
-                    milliseconds(times[0]),
-                    milliseconds(times[1]),
-                    format!("{speedup:.2}"),
-                    ceilings
-                        .as_ref()
-                        .map(|it| format!("{:.0}", 100.0 * it.floor_seconds(&case) / times[1]))
-                        .unwrap_or_default(),
-                    (theirs.extra_bytes >> 10).to_string(),
-                    (ours.extra_bytes >> 10).to_string(),
-                    format!("{:.1e}", theirs.error),
-                    format!("{:.1e}", ours.error),
-                    ours.plan.map_or("Burn's kernel".into(), |plan| plan.to_string()),
-                ])?;
-            }
+    for (row, case @ Case { problem, precision, epilogue }) in cases.iter().enumerate() {
+        let (dtype, name) = (precision.dtype().name(), if *epilogue { "bias+gelu" } else { "none" });
+        let mut sides =
+            Vec::from_iter([tile.of_row(row)].into_iter().chain((!options.no_stock).then(|| stock.of_row(row))));
+        let prepared = sides.iter_mut().map(|it| it.prepare(case)).collect::<Result<Vec<_>>>()?;
+        let times = medians(sides.len(), options.pace.rounds.get(), |side| sides[side].ask(&time))?;
+        sides.into_iter().try_for_each(|it| it.ask::<()>(&Request::Release))?;
+
+        let (ours, theirs, speedup) = (&prepared[0], prepared.get(1), times.get(1).map(|theirs| theirs / times[0]));
+        if let Some(speedup) = speedup {
+            speedups.entry(format!("{} {dtype}, epilogue {name}", problem.suite)).or_default().push(speedup);
+            table.plot(format!("{problem} {dtype}{}", if *epilogue { ", with GELU" } else { "" }), speedup)?;
         }
+        let ceilings = options.dtype.iter().zip(&ceilings).find(|it| it.0 == precision).and_then(|it| it.1.as_ref());
+        table.push(vec![
+            problem.suite.clone(),
+            problem.to_string(),
+            dtype.into(),
+            name.into(),
+            times.get(1).copied().map(milliseconds).unwrap_or_default(),
+            milliseconds(times[0]),
+            speedup.map(|it| format!("{it:.2}")).unwrap_or_default(),
+            ceilings.map(|it| format!("{:.0}", 100.0 * it.floor_seconds(case) / times[0])).unwrap_or_default(),
+            theirs.map(|it| (it.extra_bytes >> 10).to_string()).unwrap_or_default(),
+            (ours.extra_bytes >> 10).to_string(),
+            theirs.map(|it| format!("{:.1e}", it.error)).unwrap_or_default(),
+            format!("{:.1e}", ours.error),
+            ours.plan.map_or("Burn's kernel".into(), |plan| plan.to_string()),
+        ])?;
     }
     for (group, ratios) in &speedups {
         let worst = ratios.iter().copied().fold(f64::INFINITY, f64::min);
         println!("{group}: {:.2}x stock Burn (geometric mean), worst row {worst:.2}x", geometric_mean(ratios));
     }
-    notes.iter().for_each(|note| println!("{note}"));
+    for (precision, it) in options.dtype.iter().zip(&ceilings).filter_map(|(dtype, it)| Some((dtype, it.as_ref()?))) {
+        let (dtype, bandwidth, rate) = (precision.dtype().name(), it.bytes_per_second / 1e9, it.flops / 1e9);
+        println!("{dtype} ceilings: {bandwidth:.1} GB/s, {rate:.1} GFLOP/s");
+    }
     Ok(())
 }

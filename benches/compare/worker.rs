@@ -93,7 +93,12 @@ impl Drop for Worker {
 
 /// The median answer of each of `count` contenders, measured in turns.
 pub fn interleave(count: usize, measure: impl FnMut(usize) -> Result<f64>) -> Result<Vec<f64>> {
-    Ok(take_turns(count, ROUNDS, measure)?.into_iter().map(median).collect())
+    medians(count, ROUNDS, measure)
+}
+
+/// The same over any number of rounds.
+pub fn medians(count: usize, rounds: usize, measure: impl FnMut(usize) -> Result<f64>) -> Result<Vec<f64>> {
+    Ok(take_turns(count, rounds, measure)?.into_iter().map(median).collect())
 }
 
 /// Each contender's answer in each round.

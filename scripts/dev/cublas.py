@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import math
 import statistics
 import sys
 import time
@@ -12,14 +13,15 @@ import torch
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # These follow benches/compare, so that both sides are measured alike.
-ROUNDS = 15
 BATCH_SECONDS = 0.03
-BATCH_BYTES = 64 << 20
+BATCH_BYTES = 1 << 30
+REPLAY_SECONDS = 0.01
+REPLAYED_CALLS = 16
 ROTATION_BYTES = 128 << 20
 MAX_COPIES = 8
 
 
-def seconds(row: dict[str, str], device: torch.device) -> float:
+def seconds(row: dict[str, str], device: torch.device, rounds: int, replays: bool) -> float:
     extents, layout = row["problem"].split()
     m, n, k = map(int, extents.split("x"))
     dtype = DTYPES[row["dtype"]]
@@ -45,8 +47,24 @@ def seconds(row: dict[str, str], device: torch.device) -> float:
         return (time.perf_counter() - start) / len(results)
 
     batch(2)
-    calls = max(min(int(BATCH_SECONDS / batch(1)), BATCH_BYTES // (m * n * dtype.itemsize)), 2)
-    return statistics.median(batch(calls) for _ in range(ROUNDS))
+    most = BATCH_BYTES // (m * n * dtype.itemsize)
+    if not replays:
+        calls = max(min(int(BATCH_SECONDS / batch(1)), most), 2)
+        return statistics.median(batch(calls) for _ in range(rounds))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [call(*operands[turn % copies]) for turn in range(max(min(REPLAYED_CALLS, most // 4), 2))]
+
+    def replayed(times: int) -> float:
+        start = time.perf_counter()
+        for _ in range(times):
+            graph.replay()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / times
+
+    times = math.ceil(REPLAY_SECONDS / replayed(1))
+    return statistics.median(min(replayed(times) for _ in range(3)) for _ in range(rounds)) / len(results)
 
 
 def main() -> None:
@@ -54,6 +72,8 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="the file that `products --csv` wrote")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--no-tf32", action="store_true", help="for a runtime on which Burn has no tf32, such as Vulkan")
+    parser.add_argument("--replay", action="store_true", help="time replayed graphs, for a table that was made so")
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA device")
@@ -68,7 +88,8 @@ def main() -> None:
     speedups: dict[str, list[float]] = defaultdict(list)
     with arguments.table.open(newline="") as table:
         for row in csv.DictReader(table):
-            theirs, ours = 1e3 * seconds(row, arguments.device), float(row["tile_ms"])
+            theirs = 1e3 * seconds(row, arguments.device, arguments.rounds, arguments.replay)
+            ours = float(row["tile_ms"])
             speedups[f"{row['suite']} {row['dtype']}, epilogue {row['epilogue']}"].append(theirs / ours)
             labels = [row[column] for column in ("suite", "problem", "dtype", "epilogue")]
             print(*labels, f"{theirs:.4f}", ours, f"{theirs / ours:.2f}", sep=",", flush=True)

@@ -17,7 +17,8 @@ use self::devices::Target;
 pub use self::mock::take_launches;
 use crate::bridge::Choice;
 use crate::ops::table::{self, bare::Bare, bare::BareSample};
-use crate::tile::{CudaCompiler, Hardware, Plan};
+use crate::testing::CudaCompiler;
+use crate::tile::{Hardware, Plan};
 use crate::tune::Tuner;
 
 #[derive(Deserialize)]
@@ -89,7 +90,7 @@ fn export() {
 }
 
 #[test]
-fn the_emulated_h100_is_the_one_that_cubecl_describes() {
+fn the_planned_h100_is_the_one_that_cubecl_describes() {
     let name = Hardware::h100(CudaCompiler::Cpp).name;
     let described = |target| Hardware { name: name.clone(), ..Hardware::of(&devices::properties(target)) };
     assert_eq!(described(Target::Cpp), Hardware::h100(CudaCompiler::Cpp));

@@ -5,7 +5,8 @@ use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
 use cubecl::profile::TimingMethod;
 
-use crate::tile::{CudaCompiler, Element, Hardware};
+use super::CudaCompiler;
+use crate::tile::{Element, Hardware};
 
 impl Hardware {
     /// A GPU with no more than WebGPU guarantees.
@@ -102,6 +103,19 @@ impl Hardware {
             &[Element::F16],
             [8, 8, 16],
         )
+    }
+
+    pub fn intel_xe2() -> Self {
+        with_fragments(
+            reported("Intel(R) Arc(tm) B580", "spirv_32902_57867", [16, 32], 48 << 10),
+            &[Element::F16],
+            [8, 16, 16],
+        )
+    }
+
+    /// Under AMD's own driver, which emulates fragments.
+    pub fn rdna2() -> Self {
+        with_fragments(reported("AMD Radeon RX 6800", "spirv_4098_29631", [32, 64], 32 << 10), &[Element::F16], [16; 3])
     }
 
     pub fn nvidia_on_vulkan() -> Self {

@@ -2,6 +2,7 @@
 
 mod devices;
 pub mod guards;
+mod h100;
 
 use std::sync::Mutex;
 
@@ -14,11 +15,12 @@ use cubecl::server::Handle;
 use fastrand::Rng;
 use half::f16;
 
+pub use self::h100::CudaCompiler;
 use crate::Determinism;
 use crate::kernels::matmul::{Product, Strided};
 use crate::ops::table::device_has;
 use crate::signature::{Notation, Signature};
-use crate::tile::{Class, CudaCompiler, Element, Executor, Hardware, Merge, Plan, Refusal, Rows, Space};
+use crate::tile::{Class, Element, Executor, Hardware, Merge, Plan, Refusal, Rows, Space};
 use crate::tune::{Family, check_merge, rank};
 
 /// The Vulkan loader finds no driver if two threads open it at once.
@@ -53,18 +55,23 @@ pub fn guarded(client: &Client, hardware: Hardware) -> Executor {
     Executor { hardware, allocator: guards::poisoned, ..Executor::of(client) }
 }
 
-/// The device with `mma.sync`: its own, or else the stand-ins, which also have bf16.
-pub fn as_h100(own: &Hardware, compiler: CudaCompiler) -> Hardware {
-    if device_has("mma.sync of its own", !own.mma.is_empty()) {
-        own.clone()
-    } else {
-        Hardware { elements: Element::ALL.to_vec(), ..own.clone().emulating_h100(compiler) }
-    }
+/// CUDA's first device, whatever the default one is.
+#[cfg(feature = "cuda")]
+pub fn cuda() -> Executor {
+    let client = <cubecl::cuda::CudaRuntime as cubecl_runtime::runtime::Runtime>::client(&Default::default());
+    guarded(&client, Hardware::of(client.properties()))
+}
+
+/// The device, with planes taken for half their width. A cube then lacks planes, and so its matrix instructions really
+/// leave sums out.
+pub fn with_half_planes() -> Hardware {
+    let own = Hardware::of(client().properties());
+    Hardware { plane: own.shuffle_width / 2, ..own }
 }
 
 /// Runs `test` on each sample's number, with all buffers poisoned and guarded. The device is taken as it is, or
 /// is planned like a GPU or like CubeCL's CPU runtime, or has a grid so small that cubes fill all three dimensions, or
-/// indexes in 64 bits, or has WebGPU's few bindings, or emulates an H100.
+/// indexes in 64 bits, or has WebGPU's few bindings.
 pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) {
     let client = client();
     let own = Hardware::of(client.properties());
@@ -78,12 +85,10 @@ pub fn for_each_sample(usual: usize, test: impl Fn(&Executor, usize, &mut Rng)) 
     let devices = [
         own.clone(),
         Hardware { class: Class::Gpu, ..own.clone() },
-        Hardware { class: Class::Threads, processors: 1, plane: 1, max_units: 6, fragments: Vec::new(), ..own.clone() },
+        Hardware { class: Class::Threads, processors: 1, plane: 1, max_units: 6, ..own.clone().without_fragments() },
         Hardware { max_grid: [3, 2, 65_535], ..own.clone() },
         Hardware { narrow_range, ..own.clone() },
         Hardware { max_bindings: 7, stores_bytes: false, ..own.clone() },
-        as_h100(&own, CudaCompiler::Llvm),
-        as_h100(&own, CudaCompiler::Cpp),
     ];
     for sample in 0..std::env::var("BURN_TILE_TEST_PLANS").map_or(usual, |count| count.parse().unwrap()) {
         let mut random = Rng::with_seed(sample as u64);

@@ -1,7 +1,9 @@
-//! Which instructions and loaders have shown on this device that they give exact sums.
+//! Which instructions and loaders have shown on this device that they give the right sums.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+
+use cubecl::future::block_on;
 
 use super::Family;
 use super::deferred::Deferred;
@@ -12,7 +14,7 @@ use crate::tile::{Executor, Path, Refusal};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Passed,
-    /// It is not stored, since another driver may pass.
+    /// It is not stored, since another driver may pass, unless the device was lost in it.
     Failed(Refusal),
     /// The check cannot run now: a graph is being captured, or memory is short.
     Open,
@@ -67,9 +69,22 @@ impl Checks {
     }
 
     fn run(&mut self, executor: &Executor, family: &dyn Family, path: Path) -> Verdict {
+        if self.passes.was_fatal(path) {
+            return barred(
+                executor,
+                path,
+                "the device was lost in it in an earlier run. `diagnose` tries it again".into(),
+            );
+        }
+        self.run_anew(executor, family, path)
+    }
+
+    /// Runs a path's check whatever is stored, and stores what it shows.
+    pub fn run_anew(&mut self, executor: &Executor, family: &dyn Family, path: Path) -> Verdict {
         if executor.client.is_capturing() || cubecl::dry_run::dry_run() {
             return Verdict::Open;
         }
+        let was_alive = !is_lost(executor);
         let launch = || Deferred::of_trial(executor, || family.self_check(executor, path));
         let Some(outcome) = self.running.entry(path).or_insert_with(launch).take() else { return Verdict::Running };
         self.running.remove(&path);
@@ -78,6 +93,10 @@ impl Checks {
                 log::info!("`{path}` passed its self-check");
                 self.passes.keep_pass(path);
                 Verdict::Passed
+            }
+            Err(refusal @ (Refusal::Launch(_) | Refusal::Memory(_))) if was_alive && is_lost(executor) => {
+                self.passes.keep_fatal(path);
+                barred(executor, path, format!("the device was lost in it, so later runs will not try it: {refusal}"))
             }
             Err(Refusal::Memory(_)) => Verdict::Open,
             Err(Refusal::FailedCheck { cause, .. }) => {
@@ -94,9 +113,17 @@ impl Checks {
     }
 }
 
+/// A fault in a kernel ends CUDA's context, and with it all that the process would still do on the device.
+fn is_lost(executor: &Executor) -> bool {
+    executor.may_block && block_on(executor.client.sync()).is_err_and(|error| error.is_device_poisoned())
+}
+
 fn barred(executor: &Executor, path: Path, cause: String) -> Verdict {
     let (device, refusal) = (&executor.hardware.name, Refusal::FailedCheck { path: path.to_string(), cause });
     log::warn!("{device}: {refusal}; no plan will use it");
     record(&Arc::from(device.as_str()), Subject::Described(SELF_CHECK), Route::Burn(refusal.clone().into()));
     Verdict::Failed(refusal)
 }
+
+#[cfg(all(test, feature = "cuda-cpp"))]
+mod tests;

@@ -5,8 +5,9 @@ use crate::Determinism;
 use crate::kernels::matmul::ProductFamily;
 use crate::kernels::reduce::{RowFamily, Work};
 use crate::signature::Signature;
+use crate::testing::CudaCompiler;
 use crate::testing::signature;
-use crate::tile::{Class, Combiner, CudaCompiler, Element, Grid, Hardware, Instruction, Merge, Plan, StageShape};
+use crate::tile::{Class, Combiner, Element, Grid, Hardware, Instruction, Merge, Plan, StageShape};
 
 fn untimed(family: &dyn Family, problem: &Signature, hardware: &Hardware) -> Vec<Candidate> {
     rank(family, &problem.bucket(), hardware, Determinism::Off).into_iter().filter(|it| it.runs_untimed).collect()
@@ -37,9 +38,30 @@ fn a_small_gpu_does_not_split_what_fills_it() {
 
 #[test]
 fn planes_of_varying_width_take_fragments() {
-    for hardware in [Hardware::rdna3(), Hardware::intel_arc()] {
+    for hardware in [Hardware::rdna3(), Hardware::intel_xe2()] {
         assert!(!hardware.fixed_plane);
         assert_eq!(pick([2048; 3], Element::F16, &hardware).instruction, Instruction::Matrix, "{}", hardware.name);
+    }
+}
+
+#[test]
+fn fragments_that_are_known_to_be_slow_have_to_win_a_timing() {
+    for hardware in [Hardware::intel_arc(), Hardware::rdna2()] {
+        let ranked = untimed(&ProductFamily::AnyLoad, &signature([2048; 3], "NN", Element::F16), &hardware);
+        assert_eq!(ranked[0].plan.instruction, Instruction::Fma, "{}", hardware.name);
+        assert!(ranked.iter().any(|it| it.plan.instruction == Instruction::Matrix));
+    }
+}
+
+#[test]
+fn intels_units_keep_their_sums_within_128_registers() {
+    for hardware in [Hardware::intel_arc(), Hardware::intel_xe2()] {
+        for Candidate { plan, .. } in
+            untimed(&ProductFamily::AnyLoad, &signature([2048; 3], "NN", Element::F16), &hardware)
+        {
+            let p = plan.partitioning;
+            assert!(p.m.tile() * p.n.tile() * p.k.planes / plan.units(&hardware) < 96, "{plan}");
+        }
     }
 }
 

@@ -17,6 +17,7 @@ const KERNEL_REVISION: &str = "r2";
 const BURN_WON: &str = "burn";
 const TILE_WON: &str = "tile";
 const PASSED: &str = "passed";
+const FATAL: &str = "lost the device";
 const PROCESSORS: &str = "processors";
 
 /// A stored value.
@@ -47,6 +48,8 @@ pub struct Record {
 /// does not parse, or that the device cannot run, costs a warning and a new tuning.
 pub struct Choices {
     store: Store<String, String>,
+    /// Where releases that took CUDA's two compilers for one kept these choices. They may be the other's.
+    ambiguous: Option<Store<String, String>>,
     /// Otherwise it is only read, since CubeCL would warn at every write.
     is_writable: bool,
 }
@@ -57,14 +60,20 @@ impl Choices {
         let is_writable = super::recovery::store_is_writable();
         #[cfg(target_family = "wasm")]
         let is_writable = true;
-        // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
-        let compiler = format!("{}{}", client.name(), if hardware.tma { "+tma" } else { "" });
         let Hardware { name, processors, .. } = hardware;
         let target = &client.properties().identity.fingerprint;
         // CubeCL's version is left out, so that plans outlast an upgrade.
-        let namespace = format!("burn-tile/r1/{compiler}/{target}/{name}/{processors}");
-        let store = Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy));
-        Self { store, is_writable }
+        let open = |suffix: &str| {
+            let namespace = format!("burn-tile/r1/{}{suffix}/{target}/{name}/{processors}", client.name());
+            Store::new(StoreOptions::new().storage(Namespace::from(namespace)).cache(CacheOption::Lazy))
+        };
+        // The fingerprint is the same under WGSL and SPIR-V, and under both of CUDA's compilers.
+        let (store, ambiguous) = match (hardware.tma, hardware.cuda_cpp) {
+            (true, _) => (open("+tma"), None),
+            (false, true) => (open("+cpp"), Some(open(""))),
+            (false, false) => (open(""), None),
+        };
+        Self { store, ambiguous, is_writable }
     }
 
     pub fn record(&mut self, family: &dyn Family, bucket: &Signature, hardware: &Hardware) -> Record {
@@ -146,6 +155,15 @@ impl Choices {
         self.write(check_key(path), PASSED);
     }
 
+    /// Whether the device was lost in this path's self-check.
+    pub fn was_fatal(&mut self, path: Path) -> bool {
+        self.read(&check_key(path)) == Some(Kept::Current(FATAL.into()))
+    }
+
+    pub fn keep_fatal(&mut self, path: Path) {
+        self.write(check_key(path), FATAL);
+    }
+
     pub fn forget_pass(&mut self, path: Path) {
         self.purge(&check_key(path));
     }
@@ -163,10 +181,11 @@ impl Choices {
     }
 
     fn read(&mut self, key: &String) -> Option<Kept<String>> {
-        let value = self.store.remove(key)?;
+        let own = self.store.remove(key);
+        let (is_own, value) = (own.is_some(), own.or_else(|| self.ambiguous.as_mut()?.remove(key))?);
         let is_revision = |word: &str| word.strip_prefix('r').is_some_and(|number| number.parse::<u32>().is_ok());
         Some(match value.split_once(' ') {
-            Some((KERNEL_REVISION, text)) => Kept::Current(text.into()),
+            Some((KERNEL_REVISION, text)) if is_own => Kept::Current(text.into()),
             Some((other, text)) if is_revision(other) => Kept::Stale(text.into()),
             _ => Kept::Stale(value),
         })

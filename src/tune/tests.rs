@@ -3,8 +3,8 @@ use std::time::Duration;
 use super::{Candidate, Family, Tunable, pick, rank};
 use crate::kernels::matmul::ProductFamily;
 use crate::signature::Signature;
+use crate::testing::CudaCompiler::{Cpp, Llvm};
 use crate::testing::{client, gpu_problems, integer_product, signature};
-use crate::tile::CudaCompiler::{Cpp, Llvm};
 use crate::tile::{Axis, Element, Grid, Hardware, Instruction, Load, Merge, Plan};
 use crate::{Config, Determinism, Tune};
 
@@ -35,7 +35,7 @@ fn a_small_result_with_a_long_k_fills_an_h100() {
 #[test]
 fn a_large_square_is_not_split_and_uses_fragments() {
     for (plan, _) in h100_picks([4096; 3], "NN") {
-        assert_eq!((plan.merge, plan.instruction), (Merge::Whole, Instruction::Mma), "{plan}");
+        assert!(plan.merge == Merge::Whole && plan.instruction.is_ptx(), "{plan}");
     }
 }
 

@@ -60,17 +60,12 @@ impl Tuner {
         if let Some(tuner) = tuners.iter().find(|it| it.client.service_id() == client.service_id()) {
             return tuner.clone();
         }
-        let mut executor = Executor::of(client);
+        let executor = Executor::of(client);
         #[cfg(all(target_family = "wasm", feature = "wgpu"))]
-        {
+        let executor = {
             crate::browser::guard(client);
-            executor.hardware = crate::browser::describe(client);
-        }
-        if let Some(compiler) =
-            Config::active().ok().and_then(|it| it.emulate).filter(|_| executor.hardware.mma.is_empty())
-        {
-            executor.hardware = executor.hardware.emulating_h100(compiler);
-        }
+            Executor { hardware: crate::browser::describe(client), ..executor }
+        };
         let tuner = Arc::new(Self::new(executor));
         tuners.push(tuner.clone());
         tuner
@@ -94,6 +89,15 @@ impl Tuner {
     pub fn settle_checks(&self, families: &[&dyn Family], config: &Config) {
         if config.determinism != Determinism::Off {
             locked(&self.checks).settle(self, families);
+        }
+    }
+
+    /// Runs a path's self-check whatever is stored.
+    pub fn check_anew(&self, family: &dyn Family, path: Path) -> Result<(), Refusal> {
+        match locked(&self.checks).run_anew(self, family, path) {
+            Verdict::Passed => Ok(()),
+            Verdict::Failed(refusal) => Err(refusal),
+            Verdict::Open | Verdict::Running => Err(Refusal::Malformed("the check cannot run now")),
         }
     }
 

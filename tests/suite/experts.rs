@@ -7,7 +7,7 @@ use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use burn_tile::nn::{MixtureOfExperts, MixtureOfExpertsConfig};
 use burn_tile::ops::{self, Activation};
 
-use crate::process::{Cache, FORCED, TUNED, also_as_h100, as_child, installed};
+use crate::process::{Cache, FORCED, TUNED, as_child, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};
 use crate::training::{CONFIG, STEPS, assert_same_curve, losses};
@@ -46,7 +46,7 @@ fn assert_grouped_right(sizes: &[usize], [k, n]: [usize; 2], dtype: DType) {
 
 #[test]
 fn uneven_groups_match_a_loop_and_a_long_one_is_split() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         assert_grouped_right(&[0, 150, 1, 0, 37, 0], [24, 40], DType::F16);
         assert_grouped_right(&[3, 20_000, 0, 6], [5, 7], DType::F32);
         assert_eq!(["grouped-matmul", "grouped-weight-gradient"].map(calls_on_tiles), [4, 2]);
@@ -144,7 +144,7 @@ fn dense_mixture(
 
 #[test]
 fn a_mixture_has_the_gradients_of_every_expert_on_every_token() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (dtype, [tokens, top, width, inner]) in [(DType::F32, [37, 3, 6, 10]), (DType::F16, [20, 1, 8, 16])] {
             let lengths = [tokens * width, tokens * top, 5 * width * inner, 5 * width * inner, 5 * width * inner];
             let leaves: Vec<_> = lengths.into_iter().zip(1..).map(|(len, seed)| noise(len, dtype, seed)).collect();
@@ -168,7 +168,7 @@ fn a_mixture_has_the_gradients_of_every_expert_on_every_token() {
 
 #[test]
 fn quantized_experts_are_read_from_their_codes() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (value, sizes) in [(QuantValue::Q8S, [5, 0, 70]), (QuantValue::Q4S, [1, 1, 0])] {
             let scheme = QuantScheme::default().with_value(value).per_block([32], ScaleDtype::F16);
             let codes = Host::noise([3, 64, 32], DType::F32, 1).upload().quantize_dynamic(&scheme);

@@ -4,7 +4,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_tile::{Plan, ops};
 
-use crate::process::{FORCED, also_as_h100, installed};
+use crate::process::{FORCED, installed};
 use crate::reference::Host;
 use crate::support::{DIRECT, assert_on_tiles, fragment_kernel, half_types, with_every_merge};
 
@@ -40,7 +40,7 @@ fn a_long_sum_has_the_error_of_one_rounding() {
 
 #[test]
 fn partial_sums_may_pass_the_range_of_f16() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let lhs = Host::from_fn([12, 1024], |index| if index % 1024 <= 512 { 100.0 } else { -100.0 });
         let rhs = Host::from_fn([1024, 20], |_| 100.0);
         let plans = plans(DType::F16, 4);
@@ -54,7 +54,7 @@ fn partial_sums_may_pass_the_range_of_f16() {
 
 #[test]
 fn fragments_serve_every_layout_and_ragged_edges() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let kernel = fragment_kernel(DType::F16, "staged:1").expect("this test needs f16 matrix instructions");
         let plan = crate::support::plan(&kernel, "whole");
         for (layout, [m, n, k]) in [[37, 21, 45], [40, 24, 52], [19, 44, 36], [36, 35, 33]].into_iter().enumerate() {

@@ -43,6 +43,7 @@ mod reductions;
 mod reference;
 mod remote;
 mod scatters;
+#[cfg(feature = "cuda")]
 mod self_checks;
 mod server_tokens;
 mod shape_lists;

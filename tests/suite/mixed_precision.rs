@@ -11,7 +11,7 @@ use burn_tile::optim::{ScaledAdamW, Scaling};
 use burn_tile_examples::gpt::fused::FusedGpt;
 use burn_tile_examples::mixed::{self, Mixed};
 
-use crate::process::{FORCED, also_as_h100, installed, isolated};
+use crate::process::{FORCED, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, half_types, launches};
 use crate::training::{losses, losses_in, small_gpt};
@@ -46,7 +46,7 @@ const LAYERS: [(&str, Layer); 7] = [
 
 #[test]
 fn each_layer_gives_its_activations_type_and_its_parameters_gradients_in_theirs() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (half, (name, layer)) in half_types().into_iter().flat_map(|it| LAYERS.map(|layer| (it, layer))) {
             let results = |[narrow, wide]: [DType; 2], device: Device| {
                 let leaves = [(24 * 16, narrow), (16 * 8, wide), (8, wide)].map(|(len, dtype)| {
@@ -69,7 +69,7 @@ fn each_layer_gives_its_activations_type_and_its_parameters_gradients_in_theirs(
 
 #[test]
 fn a_weights_gradient_keeps_its_f32_sum_and_no_launch_casts() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         // No f16 holds 70,001.
         let device = Device::default().autodiff();
         let x = Tensor::<2>::ones([70_001, 4], (&device, DType::F16));
@@ -86,7 +86,7 @@ fn a_weights_gradient_keeps_its_f32_sum_and_no_launch_casts() {
 
 #[test]
 fn the_drop_in_reads_through_a_cast_and_rounds_as_it_would() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         // In f16, 2049 is 2048.
         let (x, w) =
             (Host::integers([2, 9, 16], 1), Host::integers([16, 8], 2).map(|at, it| if at == 5 { 2049.0 } else { it }));

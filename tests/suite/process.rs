@@ -32,8 +32,9 @@ pub type Variables<'a> = &'a [(&'a str, &'a str)];
 pub const FORCED: Variables<'static> = &[("BURN_TILE", "force"), ("BURN_TILE_TUNE", "off")];
 /// Tile kernels, timed at first sight.
 pub const TUNED: Variables<'static> = &[FORCED[0], ("BURN_TILE_TUNE", "full")];
-/// An H100's plans, on stand-ins unless the device has `mma.sync`.
-pub const EMULATED: Variables<'static> = &[FORCED[0], FORCED[1], ("BURN_TILE_EMULATE", "cuda-cpp")];
+/// The same as [`FORCED`] on CUDA, whatever the default device is.
+#[cfg(feature = "cuda")]
+pub const ON_CUDA: Variables<'static> = &[FORCED[0], FORCED[1], ("BURN_DEVICE", "cuda")];
 /// The default mode, on a device with no more than WebGPU guarantees.
 #[cfg(feature = "wgpu")]
 pub const WEBGPU: Variables<'static> = &[("BURN_DEVICE", "wgpu"), (WEBGPU_LIMITS, "1"), ("BURN_TILE_TUNE", "off")];
@@ -47,12 +48,6 @@ pub fn installed(variables: Variables<'_>, body: impl FnOnce()) {
         burn_tile::install().unwrap();
         body();
     });
-}
-
-/// Runs `body` [`FORCED`], and again [`EMULATED`].
-pub fn also_as_h100(body: impl Fn()) {
-    installed(FORCED, &body);
-    installed(EMULATED, &body);
 }
 
 /// Runs `body` in a new process, whose cache is [warm](Cache::warm) unless the test is in one of [`COLD_MODULES`].
@@ -149,7 +144,7 @@ impl Cache {
         let (log, answer) = (own.path().join("log"), own.path().join("answer"));
         let output = File::create(&log).unwrap();
         command.current_dir(self.path());
-        for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "BURN_TILE_EMULATE", "RUST_LOG"] {
+        for inherited in ["BURN_TILE", "BURN_TILE_TUNE", "BURN_TILE_DETERMINISM", "RUST_LOG"] {
             command.env_remove(inherited);
         }
         command.env(ROLE, role).env(ANSWER_PATH, &answer).envs(variables.iter().copied());

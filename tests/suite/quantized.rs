@@ -9,7 +9,7 @@ use burn::tensor::{DType, module};
 use burn_tile::ops::{self, Activation};
 use burn_tile::{Reason, nn};
 
-use crate::process::{EMULATED, FORCED, TUNED, installed, isolated};
+use crate::process::{FORCED, TUNED, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, multiplies_in_tf32, peak_bytes, plans_of};
 
@@ -123,8 +123,9 @@ fn each_scheme_is_read_as_it_is_stored_and_transposed() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
 fn an_h100s_picks_take_half_precision_rows() {
-    installed(EMULATED, || {
+    installed(crate::process::ON_CUDA, || {
         let weight = Weight::random([128, 256], scheme(QuantValue::Q4F, &[32]));
         for rows in [1, 16, 130] {
             let x = Host::integers([rows, 256], 1);

@@ -2,7 +2,7 @@
 
 use burn::prelude::*;
 
-use crate::process::{Cache, EMULATED, Outcome, as_child};
+use crate::process::{Cache, ON_CUDA, Outcome, as_child};
 use crate::reference::Host;
 use crate::support::plans_of;
 
@@ -39,17 +39,17 @@ fn captured_with_mma(outcome: &Outcome) -> bool {
 fn a_path_is_checked_at_its_first_use_outside_a_capture_and_never_again() {
     product_in_child();
     let cache = Cache::new();
-    let first = cache.run("capture", EMULATED);
+    let first = cache.run("capture", ON_CUDA);
     assert!(matches!(passes(&first, "captured with"), [0, (1..)]), "{}", first.log);
     assert!(!captured_with_mma(&first) && first.answer.contains("mma"), "{}", first.log);
-    let second = cache.run("capture", EMULATED);
+    let second = cache.run("capture", ON_CUDA);
     assert!(passes(&second, "captured with") == [0, 0] && captured_with_mma(&second), "{}", second.log);
 }
 
 #[test]
 fn a_determinism_mode_checks_every_path_when_the_device_opens_whatever_is_stored() {
     product_in_child();
-    let (cache, variables) = (Cache::new(), [("BURN_TILE_DETERMINISM", "repeatable"), ("BURN_TILE_EMULATE", "cuda")]);
+    let (cache, variables) = (Cache::new(), [("BURN_TILE_DETERMINISM", "repeatable"), ("BURN_DEVICE", "cuda")]);
     let [first, second] = ["capture", ""].map(|role| cache.run(role, &variables));
     assert!(matches!(passes(&first, "the device is open"), [(4..), 0]) && captured_with_mma(&first), "{}", first.log);
     assert_eq!(passes(&second, "the device is open"), passes(&first, "the device is open"));

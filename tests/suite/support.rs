@@ -19,17 +19,16 @@ use burn_tile::ops::table::device_has;
 pub const DIRECT: &str = "m1x1x4 n1x8x4 k1x1x4 v4 fma direct";
 pub const STAGED: &str = "m2x4x2 n1x2x4 k1x1x8 v4 fma staged:2";
 
-/// Kernels for f32: two that any device runs, or under emulation an H100's largest tile with each loader.
+/// Kernels for f32: two that any device runs, or where there is `mma.sync` its largest tile with each loader.
 pub fn kernels() -> Vec<String> {
-    match std::env::var_os("BURN_TILE_EMULATE") {
-        None => vec![DIRECT.into(), STAGED.into()],
-        Some(_) => {
-            let is_cpp = client().features().matmul.ldmatrix.is_empty() || client().features().copy_async;
-            let loads =
-                &["staged:2", "async:3", "tma:3"][..if device_has("asynchronous copy", is_cpp) { 3 } else { 1 }];
-            loads.iter().map(|load| format!("m2x16x4 n4x8x8 k1x8x2 v4 mma {load}")).collect()
-        }
+    let features = client().features().clone();
+    if !multiplies_in_tf32() || features.matmul.ldmatrix.is_empty() {
+        return vec![DIRECT.into(), STAGED.into()];
     }
+    let (asynchronous, tma) = (device_has("asynchronous copy", features.copy_async), !features.tma.is_empty());
+    let loads = [("staged:2", true), ("async:3", asynchronous), ("tma:3", device_has("TMA", tma))];
+    let on_mma = loads.into_iter().filter(|it| it.1).map(|(load, _)| format!("m2x16x4 n4x8x8 k1x8x2 v4 mma {load}"));
+    [DIRECT.into()].into_iter().chain(on_mma).collect()
 }
 
 /// A number that a variable may raise, for a longer run.
@@ -56,7 +55,7 @@ pub fn with_every_merge(kernel: &str, splits: usize) -> Vec<Plan> {
 pub fn fragment_kernel(dtype: DType, load: &str) -> Option<String> {
     let operand = Tensor::<2>::from_data([[1.0]], (&Device::default(), dtype));
     let plans = ops::matmul_plans(&operand, &operand).unwrap();
-    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| !text.contains("fma"));
+    let text = plans.iter().map(|it| it.plan.to_string()).find(|text| !text.contains("fma") && !text.contains("wgmma"));
     device_has(format_args!("{} matrix instructions", dtype.name()), text.is_some());
     let text = text?;
     let instruction = text.split(' ').nth(4).unwrap();
@@ -157,7 +156,6 @@ pub fn largest_buffer_bytes() -> usize {
 pub fn multiplies_in_tf32() -> bool {
     let tf32 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::TF32);
     client().features().matmul.cmma.iter().any(|it| it.a_type == tf32)
-        || std::env::var_os("BURN_TILE_EMULATE").is_some()
 }
 
 struct Peak(Client, AtomicU64);

@@ -12,8 +12,8 @@ use burn_tile_examples::gpt::{GptConfig, LanguageModel};
 use burn_tile_examples::mixed::{Mixed, Optimizer};
 use burn_tile_examples::{BOOK, corpus};
 
-use crate::process::{EMULATED, FORCED, installed};
-use crate::support::{assert_on_tiles, calls_on_tiles, plans_of};
+use crate::process::{FORCED, installed};
+use crate::support::{assert_on_tiles, calls_on_tiles};
 
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
@@ -88,15 +88,16 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
 fn a_stock_model_trains_on_an_h100s_mainloop_with_atomic_split_k() {
-    installed(EMULATED, || {
+    installed(crate::process::ON_CUDA, || {
         let (config, weights) = small_gpt();
         let [actual, expected] = [Device::default().autodiff(), Device::flex().autodiff()]
             .map(|it| losses(config.init(&it).load_record(weights.clone()), &it));
         assert_same_curve(&actual, &expected);
         assert_on_tiles(STEPS * 9 * 3);
         assert!(
-            plans_of("matmul").iter().any(|it| it.contains("mma") && it.contains("atomic")),
+            crate::support::plans_of("matmul").iter().any(|it| it.contains("mma") && it.contains("atomic")),
             "{}",
             burn_tile::report()
         );

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use burn::backend::DispatchDevice;
 use burn::prelude::*;
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
@@ -13,8 +14,9 @@ use super::memory::peak_bytes;
 const BATCH_SECONDS: f64 = 0.03;
 /// A call this long is a batch by itself.
 const SLOW_SECONDS: f64 = 0.2;
-/// A batch keeps its results, since fusion skips those that nobody holds.
-const BATCH_BYTES: usize = 64 << 20;
+/// A batch keeps its results, since fusion skips those that nobody holds. They take at most this much, and at most half of
+/// the device's largest buffer.
+const BATCH_BYTES: usize = 1 << 30;
 
 /// A result of any rank. Flattening it instead would time a copy of one that has its channels last.
 pub struct Held(Box<dyn FnOnce() -> TensorData>);
@@ -78,11 +80,33 @@ pub fn time_batch<T>(device: &Device, result_bytes: usize, mut call: impl FnMut(
         Ok(start.elapsed().as_secs_f64() / results.len() as f64)
     };
     let first = batch(1)?;
-    batch(((BATCH_SECONDS / first) as usize).min(BATCH_BYTES / result_bytes).max(if first < SLOW_SECONDS {
-        2
-    } else {
-        1
-    }))
+    let calls = ((BATCH_SECONDS / first) as usize).min(most_calls(device, result_bytes));
+    batch(calls.max(if first < SLOW_SECONDS { 2 } else { 1 }))
+}
+
+fn most_calls(device: &Device, result_bytes: usize) -> usize {
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return BATCH_BYTES / result_bytes };
+    BATCH_BYTES.min(device.client().properties().memory.max_page_size as usize / 2) / result_bytes
+}
+
+/// The seconds of one call in a replayed graph, which leaves the host out. It is the least of three batches of about
+/// `seconds` each.
+pub fn time_replays<T>(device: &Device, result_bytes: usize, seconds: f64, call: impl Fn(usize) -> T) -> Result<f64> {
+    const CALLS: usize = 16;
+    let calls = CALLS.min(most_calls(device, 4 * result_bytes)).max(2);
+    let mut graph = burn::tensor::capture(device, || Vec::from_iter((0..calls).map(&call)));
+    ensure!(graph.is_hardware(), "this device records no graphs");
+    let mut batch = |replays: usize| -> Result<f64> {
+        let start = Instant::now();
+        for _ in 0..replays {
+            // SAFETY: the operands outlive the graph, and nothing writes to them.
+            unsafe { graph.replay() };
+        }
+        device.sync()?;
+        Ok(start.elapsed().as_secs_f64() / replays as f64)
+    };
+    let replays = (seconds / batch(1)?).ceil() as usize;
+    Ok(batch(replays)?.min(batch(replays)?).min(batch(replays)?) / calls as f64)
 }
 
 /// Runs a workload three times: to tune, for its values and its memory, and to count its launches. Gives the bytes of its results too.

@@ -22,6 +22,7 @@ use anyhow::{Context, Result, bail};
 use burn::backend::DispatchDevice;
 use burn::prelude::*;
 use burn_tile::{Merge, Plan, ops};
+use burn_tile_examples::devices;
 use burn_tile_examples::shapes::Precision;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -40,6 +41,12 @@ pub enum Request {
     Prepare(Case),
     /// The seconds of one call of the prepared case, with a pinned plan or as Burn's own operation.
     Time(Option<Plan>),
+    /// The same in a replayed graph, over batches of this many seconds.
+    Replay(Option<Plan>, f64),
+    /// Makes the operands unless they are there, and runs the case under a plan. Answered by its error, or by a refusal.
+    Check(Case, Plan),
+    /// Gives back the memory of the case or the workload.
+    Release,
     /// Prepares and runs a workload, on `burn-tile`'s own functions if so told. Answered by `call::Loaded`.
     Load(Workload, bool),
     /// The seconds of one call of the loaded workload.
@@ -95,7 +102,7 @@ pub fn serve() -> Result<()> {
                     ("cuda", false) => "cuda, LLVM compiler",
                     (other, _) => other,
                 };
-                json!(Identity { name: format!("{} [{compiler}]", identity.name), is_gpu: identity.physical.is_some() })
+                json!(Identity { name: format!("{} [{compiler}]", identity.name), is_gpu: devices::is_gpu(&device) })
             }
             Request::Ceilings(precision) => json!(roofline::measure(&client, precision)),
             Request::Prepare(case) => {
@@ -104,6 +111,21 @@ pub fn serve() -> Result<()> {
                 json!(bench.insert(Bench::new(case, &device)).prepare(&client)?)
             }
             Request::Time(plan) => json!(bench.as_ref().context("no case is prepared")?.time(plan)?),
+            Request::Replay(plan, seconds) => {
+                json!(bench.as_ref().context("no case is prepared")?.replay(plan, seconds)?)
+            }
+            Request::Check(case, plan) => {
+                if bench.take_if(|it| it.case != case).is_some() {
+                    device.memory_cleanup();
+                }
+                json!(bench.get_or_insert_with(|| Bench::new(case, &device)).check(plan).map_err(|it| it.to_string()))
+            }
+            Request::Release => {
+                (bench, loaded) = (None, None);
+                device.sync()?;
+                device.memory_cleanup();
+                json!(())
+            }
             Request::Load(workload, fused) => {
                 drop(loaded.take());
                 let mut call = workload.prepare(fused, &device);

@@ -1,5 +1,7 @@
 //! A product, bare or with an epilogue, checked against f64.
 
+use std::cell::OnceCell;
+
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::gelu;
@@ -10,14 +12,14 @@ use burn_tile_examples::shapes::{Precision, Problem};
 use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 
-use super::call::time_batch;
+use super::call::{time_batch, time_replays};
 use super::memory::peak_bytes;
 
 /// Copies of the operands take turns until they pass any GPU's last-level cache.
 const ROTATION_BYTES: usize = 128 << 20;
 const MAX_COPIES: usize = 8;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Case {
     pub problem: Problem,
     pub precision: Precision,
@@ -36,10 +38,12 @@ pub struct Prepared {
 }
 
 pub struct Bench {
-    case: Case,
+    pub case: Case,
     device: Device,
     pub operands: Vec<(Tensor<2>, Tensor<2>)>,
     bias: Tensor<2>,
+    /// The sampled cells of the first call's result.
+    expected: OnceCell<Vec<f64>>,
 }
 
 impl Bench {
@@ -49,7 +53,7 @@ impl Bench {
         device.seed(1);
         let operands = (0..copies).map(|_| case.problem.operands(case.precision, device)).collect();
         let bias = Tensor::random([1, n], Distribution::Uniform(-1.0, 1.0), (device, case.precision.dtype()));
-        Self { case, device: device.clone(), operands, bias }
+        Self { case, device: device.clone(), operands, bias, expected: OnceCell::new() }
     }
 
     fn call(&self, turn: usize, plan: Option<Plan>) -> Result<Tensor<2>> {
@@ -81,7 +85,16 @@ impl Bench {
         Ok(Prepared { error, extra_bytes, plan })
     }
 
+    /// The worst sampled cell under a pinned plan.
+    pub fn check(&self, plan: Plan) -> Result<f64> {
+        Ok(self.worst_error(self.call(0, Some(plan))?))
+    }
+
     fn worst_error(&self, result: Tensor<2>) -> f64 {
+        cells::worst_error(result, self.expected.get_or_init(|| self.on_host()))
+    }
+
+    fn on_host(&self) -> Vec<f64> {
         let (lhs, rhs) = self.operands[0].clone();
         let mut expected = cells::expected(lhs, rhs);
         if self.case.epilogue {
@@ -91,10 +104,14 @@ impl Bench {
                 Tensor::<2>::from_data(TensorData::new(biased, [cells::SAMPLES; 2]), (&Device::flex(), DType::F64));
             expected = gelu(biased).into_data().iter().collect();
         }
-        cells::worst_error(result, &expected)
+        expected
     }
 
     pub fn time(&self, plan: Option<Plan>) -> Result<f64> {
         time_batch(&self.device, self.result_bytes(), |turn| self.call(turn, plan))
+    }
+
+    pub fn replay(&self, plan: Option<Plan>, seconds: f64) -> Result<f64> {
+        time_replays(&self.device, self.result_bytes(), seconds, |turn| self.call(turn, plan).expect("it ran before"))
     }
 }

@@ -38,8 +38,7 @@ pub fn examine(arguments: &Arguments, page: &mut impl Write, tile_product: Produ
     )?;
     let mut wrong = diagnosis.checks().iter().filter(|(_, outcome)| outcome.is_err()).count();
 
-    let is_gpu = device.identity().is_some_and(|it| it.physical.is_some());
-    for shape in if is_gpu { ON_GPU } else { ON_CPU } {
+    for shape in if crate::devices::is_gpu(&device) { ON_GPU } else { ON_CPU } {
         for precision in [Precision::F32, Precision::F16].into_iter().filter(|it| it.check(&device).is_ok()) {
             let (lhs, rhs) = shape.parse::<Problem>()?.operands(precision, &device);
             let (expected, dtype) = (cells::expected(lhs.clone(), rhs.clone()), precision.dtype());

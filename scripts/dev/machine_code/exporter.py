@@ -38,7 +38,8 @@ class Job:
 
 
 def cargo(*arguments: str) -> list[Any]:
-    result = subprocess.run(["cargo", arguments[0], "--locked", *arguments[1:]], cwd=ROOT, stdout=subprocess.PIPE)
+    command = ["cargo", arguments[0], "--locked", "--features", os.environ["BURN_TILE_FEATURES"], *arguments[1:]]
+    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
     if result.returncode:
         sys.exit(result.returncode)
     return [json.loads(line) for line in result.stdout.splitlines()]

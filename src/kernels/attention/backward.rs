@@ -13,7 +13,7 @@ use super::scoring::{Query, Scoring, Span};
 use super::sequences::Sequences;
 use crate::tile::{
     Cells, Engine, IS_NATIVE, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output, ReadOnly,
-    Schedule, Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, WordInput, flat_index, zeros,
+    Schedule, Sink, Step, StreamFormat, Streams, Stretch, WordInput, flat_index, zeros,
 };
 
 /// A row's greatest score, the inverse of its total, and its output times its upstream gradient.
@@ -89,7 +89,6 @@ pub fn tile_attention_backward<K: Sink>(
     _format: &StreamFormat,
     streams: &Streams,
     context: &mut Context,
-    scratch: &mut Optional<Scratch<Streamed>>,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
 ) {
@@ -99,11 +98,11 @@ pub fn tile_attention_backward<K: Sink>(
     // Under a causal mask, the first keys and the last queries have the most to do.
     let job = if comptime![context.holds_keys] { schedule.job(0) } else { schedule.job_from_the_end() };
     if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Mma] {
-        differentiate::<K, OnMma>(output, streams, context, scratch, &job, blueprint);
+        differentiate::<K, OnMma>(output, streams, context, &job, blueprint);
     } else if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Matrix] {
-        differentiate::<K, OnFragments>(output, streams, context, scratch, &job, blueprint);
+        differentiate::<K, OnFragments>(output, streams, context, &job, blueprint);
     } else {
-        differentiate::<K, OnRegisters>(output, streams, context, scratch, &job, blueprint);
+        differentiate::<K, OnRegisters>(output, streams, context, &job, blueprint);
     }
 }
 
@@ -112,7 +111,6 @@ fn differentiate<K: Sink, E: Engine>(
     output: &mut Output<K>,
     streams: &Streams,
     context: &mut Context,
-    scratch: &mut Optional<Scratch<Streamed>>,
     job: &Job,
     #[comptime] blueprint: Blueprint,
 ) {
@@ -137,7 +135,7 @@ fn differentiate<K: Sink, E: Engine>(
             plain_end: end,
             end,
         };
-        E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, &mut scratch.value, chain);
+        E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, chain);
     }
     let (key_size, value_size) = (comptime![blueprint.key_size], comptime![blueprint.value_size]);
     tile.store::<K>(output, job, &tile.sums, scale, comptime![(0, key_size)]);

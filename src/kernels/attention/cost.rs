@@ -91,7 +91,7 @@ impl<'a> StepCost<'a> {
     fn softmax(&self) -> usize {
         let ([rows, columns, features], p) = (self.cells(), &self.plan.partitioning);
         let shuffles = if self.chain.is_direct() { 2 * self.scoring * p.n.units.ilog2() as usize } else { 0 };
-        let exponential = if self.hardware.has_inline_ptx() { 2 } else { 7 };
+        let exponential = if self.hardware.cuda_cpp { 2 } else { 7 };
         let each = rows * columns * (exponential + shuffles + 4 * self.scoring);
         each + match self.family.pass {
             Pass::Forward => rows * (features + 2 * exponential + 2 * self.chain.sharers().ilog2() as usize),

@@ -51,8 +51,7 @@ impl AttentionFamily {
         let Some((instruction, [rows, across, deep])) = hardware.matrix_instruction(self.element) else {
             return Vec::new();
         };
-        let (n, width) =
-            (Cut::new(1, across, self.size.div_ceil(across)), hardware.line_for(instruction, self.element));
+        let (n, width) = (Cut::new(1, across, self.size.div_ceil(across)), hardware.line(self.element));
         let mut plans = Vec::new();
         for load in [Load::Staged(1), Load::Staged(2), Load::Async(2), Load::Async(3)] {
             for (planes, fragments) in [1, 2, 4, 8].into_iter().flat_map(|planes| [(planes, 1), (planes, 2)]) {
@@ -84,6 +83,7 @@ impl AttentionFamily {
                 fills_quads && p.m.registers == 1 && !(hardware.tf32 && self.element == Element::F32)
             }
             Instruction::Mma => true,
+            Instruction::Wgmma => false,
         };
         let fits = [p.m.units, p.n.units, p.k.units].iter().all(|side| 16usize.is_multiple_of(*side));
         let steps = chain.is_direct() || (fits && p.k.tile() >= 16 && !matches!(plan.load, Load::Tma(_)));

@@ -7,7 +7,7 @@ use super::padding::{any_in_cube, shown};
 use super::scoring::{Query, Score, Scoring, Span};
 use crate::tile::{
     Cells, Chain, Engine, IS_NATIVE, Instruction, Job, Mma, OnFragments, OnMma, OnRegisters, Optional, Output,
-    ReadOnly, Schedule, Scratch, Sink, Step, StreamFormat, Streamed, Streams, Stretch, zeros,
+    ReadOnly, Schedule, Sink, Step, StreamFormat, Streams, Stretch, zeros,
 };
 
 /// The exponential of anything below this is 0 in f32.
@@ -46,7 +46,6 @@ pub fn tile_attention<K: Sink>(
     _format: &StreamFormat,
     streams: &Streams,
     context: &mut Context,
-    scratch: &mut Optional<Scratch<Streamed>>,
     schedule: &Schedule,
     #[comptime] blueprint: Blueprint,
 ) {
@@ -55,11 +54,11 @@ pub fn tile_attention<K: Sink>(
     }
     let job = schedule.job_from_the_end();
     if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Mma] {
-        attend::<K, OnMma>(output, streams, context, scratch, &job, blueprint);
+        attend::<K, OnMma>(output, streams, context, &job, blueprint);
     } else if comptime![IS_NATIVE && blueprint.chain.instruction == Instruction::Matrix] {
-        attend::<K, OnFragments>(output, streams, context, scratch, &job, blueprint);
+        attend::<K, OnFragments>(output, streams, context, &job, blueprint);
     } else {
-        attend::<K, OnRegisters>(output, streams, context, scratch, &job, blueprint);
+        attend::<K, OnRegisters>(output, streams, context, &job, blueprint);
     }
 }
 
@@ -68,7 +67,6 @@ fn attend<K: Sink, E: Engine>(
     output: &mut Output<K>,
     streams: &Streams,
     context: &mut Context,
-    scratch: &mut Optional<Scratch<Streamed>>,
     job: &Job,
     #[comptime] blueprint: Blueprint,
 ) {
@@ -76,9 +74,9 @@ fn attend<K: Sink, E: Engine>(
     let stretch = keys_of_job(&context.scoring.inner, &span, job, context.parts, blueprint);
     let mut tile = Tile::<E>::new(&*context, &span, job, blueprint);
     if comptime![context.scoring.inner.padding_mask.is_some()] {
-        attend_past_padding::<E>(&mut tile, streams, context, scratch, &stretch);
+        attend_past_padding::<E>(&mut tile, streams, context, &stretch);
     } else if stretch.first < stretch.end {
-        E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, &mut scratch.value, blueprint.chain);
+        E::mainloop::<Context, Tile<E>>(&mut tile, context, streams, &stretch, blueprint.chain);
     }
     tile.store::<K>(output, context, job);
 }
@@ -86,13 +84,7 @@ fn attend<K: Sink, E: Engine>(
 /// Takes the steps that the padding mask shows. Those before and after them follow only if a hidden key could have a
 /// weight, as it has under a finite fill in a row that sees no other.
 #[cube]
-fn attend_past_padding<E: Engine>(
-    tile: &mut Tile<E>,
-    streams: &Streams,
-    context: &mut Context,
-    scratch: &mut Optional<Scratch<Streamed>>,
-    whole: &Stretch,
-) {
+fn attend_past_padding<E: Engine>(tile: &mut Tile<E>, streams: &Streams, context: &mut Context, whole: &Stretch) {
     let chain = comptime![tile.blueprint.chain];
     let (first, end) = shown(&context.scoring.inner, whole, chain);
     let mut turn = 0usize;
@@ -100,14 +92,7 @@ fn attend_past_padding<E: Engine>(
         let from = select(turn == 0, first, select(turn == 1, whole.first, end));
         let to = select(turn == 0, end, select(turn == 1, first, whole.end));
         if from < to {
-            E::mainloop::<Context, Tile<E>>(
-                tile,
-                context,
-                streams,
-                &whole.between(from, to),
-                &mut scratch.value,
-                chain,
-            );
+            E::mainloop::<Context, Tile<E>>(tile, context, streams, &whole.between(from, to), chain);
         }
         turn += 1;
         if !any_in_cube(turn < 3 && tile.weighs_hidden_keys(&context.scoring.inner), chain) {

@@ -6,9 +6,9 @@ use super::matrices::{HeldWidth, MatricesLaunch, Plain, line_width, matrices, pl
 use super::results::{Layout, UnpaddingLaunch, to_heads};
 use super::{Attention, AttentionFamily, Extents, Heads, Pass, backward, forward, merge, result_strides};
 use crate::tile::{
-    Accumulator, Arena, Chain, Cut, Element, Executor, FactorsLaunch, Instruction, Launcher, Load, Operand,
-    OptionalLaunch, OutputLaunch, Partials, Partitioning, Plan, Producer, Projection, Refusal, Rows, Scratch, Sink,
-    SinkArg, Split, StreamWidth, Streamed, launch, merge_sharers,
+    Accumulator, Arena, Chain, Cut, Element, Executor, FactorsLaunch, Launcher, Load, Operand, OutputLaunch, Partials,
+    Partitioning, Plan, Producer, Projection, Refusal, Rows, Sink, SinkArg, Split, StreamWidth, Streamed, launch,
+    merge_sharers,
 };
 
 /// What both backward passes start from.
@@ -204,17 +204,15 @@ impl<'a> AttentionLaunch<'a> {
             operand.argument_along(false, Chain::stage_cut(operand.projection.free.extent()), plan, width, hardware)
         });
         let tensors = self.problem.tensors().chain(self.upstream.map(|it| &it.gradient));
-        let Extents { keys, key_size, value_size, .. } = self.problem.extents;
+        let keys = self.problem.extents.keys;
         let range = tensors.map(Heads::len).fold(4 * self.parts() * self.rows() + keys + grid.space.k, usize::max);
         // A sink counts the cells of a padded batch, which for sequences end to end no buffer holds.
         let range = range.max(grid.space.cells());
-        let bytes = chain.shared_bytes(plan, [key_size, value_size]);
         Ok(Common {
             address: hardware.address_type(range)?.max(address),
-            format: (plan.carrier(element, hardware), width),
+            format: (element.stored(), width),
             held: held.each_ref().map(|it| matrices(it, held_width, &Arena::default())),
             streams: FactorsLaunch::new(lhs, rhs),
-            scratch: executor.stand_in_memory(plan.instruction == Instruction::Mma, grid.cubes, bytes, element)?.into(),
         })
     }
 }
@@ -225,7 +223,6 @@ struct Common {
     format: (ElemType, usize),
     held: [MatricesLaunch<Plain, HeldWidth>; 2],
     streams: FactorsLaunch<Streamed, Streamed, Streamed, StreamWidth, StreamWidth>,
-    scratch: OptionalLaunch<Scratch<Streamed>>,
 }
 
 struct Forward<'a> {
@@ -238,10 +235,10 @@ struct Forward<'a> {
 impl Forward<'_> {
     fn run<K: Sink>(&self, sink: SinkArg<K>, statistics: &Rows, empty_row: f32) -> Result<(), Refusal> {
         let AttentionLaunch { launcher: Launcher { executor, grid, .. }, problem, .. } = self.launch;
-        let (Common { address, format, held: [queries, _], streams, scratch }, blueprint) =
+        let (Common { address, format, held: [queries, _], streams }, blueprint) =
             (self.launch.common(sink.address)?, self.launch.blueprint());
         let context = forward::ContextLaunch::new(
-            problem.scoring(&self.arena, executor.hardware.has_inline_ptx()),
+            problem.scoring(&self.arena, executor.hardware.cuda_cpp),
             queries,
             statistics.argument(),
             grid.space.batch,
@@ -263,7 +260,6 @@ impl Forward<'_> {
                     format,
                     streams,
                     context,
-                    scratch,
                     grid.argument(),
                     blueprint
                 )
@@ -359,7 +355,7 @@ impl Producer for Backward<'_> {
         let Upstream { terms, .. } = upstream.expect("a backward pass has an upstream gradient");
         let (extents, blueprint, holds_keys) = (&problem.extents, self.launch.blueprint(), *pass == Pass::KeyGradients);
         let address = executor.hardware.address_type(self.bias.map_or(0, |it| it.cells.len()))?.max(address);
-        let Common { address, format, held: [first, second], streams, scratch } = self.launch.common(address)?;
+        let Common { address, format, held: [first, second], streams } = self.launch.common(address)?;
         let to_bias = self.bias.map(|BiasGradient { cells, is_shared }| {
             let (own, shared) = ((!is_shared).then(|| cells.argument()), is_shared.then(|| cells.argument()));
             backward::ToBiasLaunch::new(
@@ -370,7 +366,7 @@ impl Producer for Backward<'_> {
         });
         let copied_terms = self.arena.copy(&terms.buffer);
         let context = backward::ContextLaunch::new(
-            problem.scoring(&self.arena, executor.hardware.has_inline_ptx()),
+            problem.scoring(&self.arena, executor.hardware.cuda_cpp),
             first,
             second,
             copied_terms.is_none().then(|| terms.argument()).into(),
@@ -392,7 +388,6 @@ impl Producer for Backward<'_> {
                     format,
                     streams,
                     context,
-                    scratch,
                     grid.argument(),
                     blueprint
                 )

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::testing::{self, for_each_sample, guards, random_element, random_plan, rounded};
-use crate::tile::{CudaCompiler, Element, Executor, Hardware, Instruction, Rows};
+use crate::tile::{Element, Executor, Hardware, Instruction, Rows};
 use crate::tune::Family;
 
 /// A tensor's values in row-major order, and its buffer, in which all else is NaN.
@@ -234,12 +234,10 @@ fn wgsl_attends_within_the_limits_that_webgpu_guarantees() {
 #[test]
 fn every_path_passes_its_self_check() {
     let client = testing::client();
-    let own = Hardware { class: crate::tile::Class::Gpu, ..Hardware::of(client.properties()) };
-    for hardware in [testing::as_h100(&own, CudaCompiler::Cpp), own] {
-        let (executor, family) = (testing::guarded(&client, hardware), AttentionFamily::ANY);
-        assert!(!family.paths(&executor.hardware).is_empty());
-        for path in family.paths(&executor.hardware) {
-            assert_eq!(family.self_check(&executor, path).and_then(cubecl::future::block_on), Ok(()), "{path}");
-        }
+    let hardware = Hardware { class: crate::tile::Class::Gpu, ..Hardware::of(client.properties()) };
+    let (executor, family) = (testing::guarded(&client, hardware), AttentionFamily::ANY);
+    assert!(!family.paths(&executor.hardware).is_empty());
+    for path in family.paths(&executor.hardware) {
+        assert_eq!(family.self_check(&executor, path).and_then(cubecl::future::block_on), Ok(()), "{path}");
     }
 }

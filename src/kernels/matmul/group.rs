@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use cubecl::prelude::*;
 
-use super::kernel::{Blueprint, multiply_staged};
+use super::kernel::{Blueprint, multiply_staged, prepare};
 use super::restricted::{Restricted, Restriction};
 use super::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
-    Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Optional, Output, OutputLaunch, Producer,
-    ProductTile, QuantizedFactors, Refusal, RegisterTile, Schedule, Scratch, Sink, Space, direct_mainloop, launch,
+    Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Output, OutputLaunch, Producer,
+    ProductTile, QuantizedFactors, Refusal, RegisterTile, Schedule, Sink, Space, direct_mainloop, launch,
 };
 use crate::tune::{Family, Tunable};
 
@@ -97,11 +97,7 @@ impl Producer for GroupLaunch<'_> {
                 }
                 None => {
                     let factors = MembersLaunch::new(members.iter().map(|it| self.lead.factors(it)).collect());
-                    let scratch = self.lead.scratch()?;
-                    launch!(
-                        on,
-                        tile_product_group::<K>(address, left, right, output, factors, scratch, turns, schedule, types)
-                    );
+                    launch!(on, tile_product_group::<K>(address, left, right, output, factors, turns, schedule, types));
                 }
             }
         }
@@ -122,12 +118,12 @@ struct Turns {
 fn tile_product_group<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size>(
     output: &mut Output<K>,
     members: &Members<Factors<A, B, S, L, R>>,
-    scratch: &mut Optional<Scratch<S>>,
     turns: &Turns,
     schedule: &Schedule,
     #[define(A, B, S)] _types: [ElemType; 3],
 ) {
     let blueprint = comptime![turns.blueprint];
+    prepare(blueprint);
     if comptime![blueprint.ring.load == Load::Direct] {
         multiply_each::<K, Factors<A, B, S, L, R>, MultiplyAdd>(output, &members.each, turns, schedule);
     } else {
@@ -137,7 +133,6 @@ fn tile_product_group<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: S
         multiply_staged::<K, S, L, R, Members<Factors<A, B, S, L, R>>>(
             output,
             members,
-            scratch,
             &schedule.job(0),
             true,
             blueprint,

@@ -4,8 +4,8 @@ use super::cost::{self, Access};
 use super::kernel::{Blueprint, tile_product, tile_quantized_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Executor, FactorsLaunch, Hardware, Instruction, LANES, Launcher, Load, OptionalLaunch, OutputLaunch, Plan,
-    Planes, Producer, QuantizedFactorsLaunch, Refusal, Ring, Scratch, Sink, launch,
+    Class, Executor, FactorsLaunch, Hardware, Instruction, LANES, Launcher, Load, Operand, OutputLaunch, Plan, Planes,
+    Producer, QuantizedFactorsLaunch, Refusal, Ring, Sink, launch,
 };
 use crate::tune::Tunable;
 
@@ -24,12 +24,14 @@ impl<'a> ProductLaunch<'a> {
     /// A plan serves any strides: where its loader cannot read an operand, register prefetch does.
     pub fn new(executor: &'a Executor, product: &'a Product, plan: Plan) -> Result<Self, Refusal> {
         plan.check(&product.planned_space(), product.element(), &executor.hardware)?;
+        let is_read = |it: &Operand| plan.instruction.reads(product.element(), it.projection.runs_along_k());
+        Refusal::unless(is_read(&product.lhs) && is_read(&product.rhs), "a tf32 `wgmma` reads operands along K only")?;
         let mut kernel = plan;
         if !product.suits_loader(&plan) {
             kernel.load = Load::FALLBACK;
         }
         // Narrow lines take more registers than the plan was sized for.
-        while kernel.instruction == Instruction::Mma
+        while kernel.instruction.is_ptx()
             && kernel.partitioning.k.registers > 1
             && product.quantization.is_none()
             && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel))
@@ -51,16 +53,9 @@ impl<'a> ProductLaunch<'a> {
     }
 
     pub(super) fn blueprint(&self) -> Blueprint {
-        let (plan @ Plan { partitioning, instruction, load, .. }, hardware) =
-            (self.kernel, &self.launcher.executor.hardware);
-        let ring = Ring { load, units: plan.units(hardware), depth: partitioning.k.tile(), operands: 2 };
-        Blueprint { partitioning, instruction, ring, planes: Planes::of(hardware) }
-    }
-
-    pub(super) fn scratch<S: Numeric>(&self) -> Result<OptionalLaunch<Scratch<S>>, Refusal> {
-        let (Launcher { executor, grid, .. }, element) = (&self.launcher, self.product.element());
-        let bytes = self.kernel.shared_bytes(element);
-        Ok(executor.stand_in_memory(self.kernel.load != Load::Direct, grid.cubes, bytes, element)?.into())
+        let (plan @ Plan { partitioning, instruction, .. }, hardware) = (self.kernel, &self.launcher.executor.hardware);
+        let (ring, planes) = (Ring::of(&plan, hardware), Planes::of(hardware));
+        Blueprint { partitioning, instruction, ring, planes, has_producer: plan.has_producer() }
     }
 
     /// The operands of `product`, whose lines are like those of this launch's own.
@@ -79,7 +74,7 @@ impl<'a> ProductLaunch<'a> {
         product @ Product { lhs, rhs, quantization, .. }: &Product,
     ) -> Option<QuantizedFactorsLaunch<A, S, L>> {
         let (plan, hardware, [left, right, _]) = (&self.kernel, &self.launcher.executor.hardware, self.widths);
-        let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right, hardware);
+        let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right);
         let codes = quantization.as_ref()?.argument(rhs, product.codes_in_line(plan)?, shape, hardware);
         Some(QuantizedFactorsLaunch::new(lhs.argument(plan.partitioning.m, plan, left, hardware), codes))
     }
@@ -87,18 +82,9 @@ impl<'a> ProductLaunch<'a> {
     /// The types that the operands are stored and staged as.
     pub(super) fn types(&self) -> [ElemType; 3] {
         let (element, hardware) = (self.product.element(), &self.launcher.executor.hardware);
-        let carrier = self.kernel.carrier(element, hardware);
-        let [lhs, rhs] =
-            [&self.product.lhs, &self.product.rhs].map(|it| it.cast.map_or(carrier, |_| it.element.stored()));
-        [
-            lhs,
-            rhs,
-            if self.kernel.instruction == Instruction::Matrix && hardware.tf32 {
-                element.in_fragments()
-            } else {
-                carrier
-            },
-        ]
+        let as_tf32 = self.kernel.instruction == Instruction::Matrix && hardware.tf32;
+        let staged = if as_tf32 { element.in_fragments() } else { element.stored() };
+        [self.product.lhs.element.stored(), self.product.rhs.element.stored(), staged]
     }
 }
 
@@ -116,7 +102,7 @@ impl Product {
     pub(super) fn suits_loader(&self, plan: &Plan) -> bool {
         match plan.load {
             Load::Direct | Load::Staged(_) => true,
-            _ if plan.instruction != Instruction::Mma || self.lhs.cast.is_some() => false,
+            _ if !plan.instruction.is_ptx() || self.lhs.cast.is_some() => false,
             Load::Async(_) => {
                 self.widths(plan).iter().all(|width| plan.load.copies_lines_of(width * self.element().bytes()))
             }
@@ -139,11 +125,7 @@ impl Product {
     /// there all lines are single elements if an operand's are not whole, and the result's if its own are not.
     fn compiled_widths(&self, plan: &Plan, class: Class) -> [usize; 3] {
         let (p, [left, right]) = (&plan.partitioning, self.widths(plan));
-        let result = match plan.instruction {
-            Instruction::Fma => p.n.run(p.width),
-            Instruction::Matrix => p.n.units.min(p.width),
-            Instruction::Mma => (2 * p.n.registers).min(4).min(p.width),
-        };
+        let result = plan.instruction.result_width(p);
         match class {
             Class::Gpu | Class::Threads => [left, right, result],
             _ if plan.instruction != Instruction::Fma || self.operation != Self::PLAIN => [left, right, result],
@@ -187,7 +169,9 @@ impl Producer for ProductLaunch<'_> {
         let (blueprint, hardware) = (self.blueprint(), &executor.hardware);
         let address = hardware.address_type(self.product.index_range())?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
-        let on = (executor, grid.cubes, blueprint.ring.units);
+        let at_once = || hardware.processors * cost::resident(&self.kernel, self.product.element(), hardware);
+        let cubes = if blueprint.has_producer { grid.cubes.min(at_once()) } else { grid.cubes };
+        let on = (executor, cubes, blueprint.ring.units);
         let schedule = self.launcher.schedule();
         // SAFETY: inputs clamp or mask each coordinate to their projection, which lies within their
         // buffer; the output drops cells past its edges; and the address type reaches every buffer.
@@ -196,34 +180,11 @@ impl Producer for ProductLaunch<'_> {
                 let types = [types[0], types[2]];
                 launch!(
                     on,
-                    tile_quantized_product::<K>(
-                        address,
-                        left,
-                        right,
-                        output,
-                        factors,
-                        self.scratch()?,
-                        schedule,
-                        blueprint,
-                        types
-                    )
+                    tile_quantized_product::<K>(address, left, right, output, factors, schedule, blueprint, types)
                 );
             } else {
                 let factors = self.factors(self.product);
-                launch!(
-                    on,
-                    tile_product::<K>(
-                        address,
-                        left,
-                        right,
-                        output,
-                        factors,
-                        self.scratch()?,
-                        schedule,
-                        blueprint,
-                        types
-                    )
-                );
+                launch!(on, tile_product::<K>(address, left, right, output, factors, schedule, blueprint, types));
             }
         }
         Ok(())

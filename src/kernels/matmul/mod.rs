@@ -1,9 +1,9 @@
 //! The matrix product.
 
 mod cost;
+#[cfg(all(test, feature = "cuda"))]
+mod cuda_tests;
 mod group;
-#[cfg(test)]
-mod h100_tests;
 mod joined;
 mod kernel;
 mod launch;

@@ -4,8 +4,8 @@ use super::cost;
 use super::self_check::self_check;
 use crate::signature::Signature;
 use crate::tile::{
-    Class, Cut, Executor, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Readback, Refusal, Scheme,
-    Space,
+    Class, Cut, Executor, GROUP_PLANES, Hardware, Instruction, Load, Merge, Partitioning, Path, Plan, Readback,
+    Refusal, Scheme, Space,
 };
 use crate::tune::Family;
 use crate::tune::cost::Demand;
@@ -49,6 +49,7 @@ impl Family for ProductFamily {
         };
         let keeps_order = |(plan, _): &(Plan, Demand)| match plan.instruction {
             Instruction::Matrix | Instruction::Mma => on_fragments,
+            Instruction::Wgmma => false,
             Instruction::Fma => !on_fragments && plan.partitioning.k.workers() == 1 && groups_alike(plan),
         };
         self.kernels(bucket, hardware).into_iter().filter(keeps_order).collect()
@@ -137,10 +138,23 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
             units: vec![fragment],
             kept_registers: if is_mma { &[1, 2, 4, 8] } else { &[1, 2, 4] },
             k_registers: if is_mma { &[1, 2, 4, 8, 16] } else { &[1, 2, 4, 8] },
-            widths: vec![hardware.line_for(instruction, bucket.element)],
+            widths: vec![hardware.line(bucket.element)],
         };
         let rings = [staged[0], staged[1], Load::Async(3), Load::Async(4), Load::Tma(3), Load::Tma(4)];
         add(fragments, instruction, if is_mma { &rings } else { &staged });
+    }
+
+    let is_read = bucket.along_k.iter().all(|along_k| Instruction::Wgmma.reads(bucket.element, *along_k));
+    if let Some(fragment) = hardware.fragment(Instruction::Wgmma, bucket.element).filter(|_| is_read) {
+        let groups = Levels {
+            planes: vec![[GROUP_PLANES, 1, 1], [2 * GROUP_PLANES, 1, 1]],
+            units: vec![fragment],
+            kept_registers: &[1, 2, 4, 8, 16, 32],
+            k_registers: &[4, 8],
+            widths: vec![line],
+        };
+        let (asynchronous, by_tma) = ([3, 4].map(Load::Async), [3, 4, 6, 8].map(Load::Tma));
+        add(groups, Instruction::Wgmma, &[&[Load::FALLBACK][..], &asynchronous, &by_tma].concat());
     }
     plans
 }

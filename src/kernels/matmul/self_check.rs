@@ -1,15 +1,17 @@
-//! Whether a path gives exact sums on this device.
+//! Whether a path gives the right sums on this device.
 
 use cubecl::zspace::metadata::Metadata;
 
 use super::{Product, ProductLaunch, Strided};
 use crate::tile::{
-    Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback,
-    Refusal,
+    Cut, Destination, Element, Executor, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback, Refusal,
 };
 
 /// Ragged on every axis, with more than one tile a side, and with enough steps to go round a ring twice in each split.
 const EXTENTS: [usize; 3] = [139, 44, 451];
+/// Sums are integers, so a wrong, missing or shortened term moves one by 1 or more. The matrix instructions of RDNA3 are
+/// off by a few last places even on integers.
+const TOLERANCE: f32 = 0.49;
 
 /// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
 /// three swizzles, a store and an atomic add.
@@ -25,7 +27,7 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refus
 
     let split = if executor.hardware.atomic_lanes > 0 { Merge::Atomic(2) } else { Merge::Workspace(2) };
     let mut results = Vec::new();
-    for (along_k, merge) in [(true, Merge::Whole), (false, split)] {
+    for (along_k, merge) in [(true, Merge::Whole), (!instruction.reads(element, false), split)] {
         let [(left, rows), (right, columns)] =
             [upload(executor, m, along_k, element, lhs), upload(executor, n, along_k, element, rhs)];
         let layouts = [Metadata::new([m, k], rows), Metadata::new([k, n], [columns[1], columns[0]])];
@@ -39,7 +41,8 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refus
     }
     Ok(Box::pin(async move {
         for (plan, result) in results {
-            let wrong = result.await?.iter().zip(&expected).filter(|(actual, sum)| actual != sum).count();
+            let is_right = |(actual, sum): &(&f32, &f32)| (*actual - *sum).abs() <= TOLERANCE;
+            let wrong = m * n - result.await?.iter().zip(&expected).filter(is_right).count();
             if wrong > 0 {
                 let cause = format!("`{plan}` got {wrong} of {} sums wrong", m * n);
                 return Err(Refusal::FailedCheck { path: path.to_string(), cause });
@@ -50,9 +53,9 @@ pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refus
 }
 
 fn tiles(executor: &Executor, Path { instruction, element, .. }: Path) -> Partitioning {
-    let width = executor.hardware.line_for(instruction, element);
+    let width = executor.hardware.line(element);
     let [m, n, k] = match executor.hardware.fragment(instruction, element) {
-        Some([m, n, k]) if instruction == Instruction::Mma => [(4, m, 2), (1, n, 2), (1, k, 2)],
+        Some([m, n, k]) if instruction.is_ptx() => [(4, m, 2), (1, n, 2), (1, k, 2)],
         Some([m, n, k]) => [(2, m, 1), (1, n, 2), (1, k, 2)],
         None => [(2, 4, 2), (1, 2, 4), (1, 1, 8)],
     }

@@ -1,13 +1,15 @@
 //! Plans on their own, into memory that the test controls.
 
 use burn_std::Metadata;
+use cubecl::future::block_on;
 use cubecl::prelude::*;
 use cubecl::zspace::Tiling;
 
 use super::ProductLaunch;
+use super::self_check::self_check;
 use crate::kernels::matmul::{Product, Strided};
 use crate::testing::*;
-use crate::tile::{Destination, Element, Executor, Grid, Hardware, Merge, Plan, Producer, Rows};
+use crate::tile::{Destination, Element, Executor, Grid, Hardware, Load, Merge, Path, Plan, Producer, Refusal, Rows};
 use crate::tune::Tunable;
 
 const MERGES: [Merge; 4] = [Merge::Whole, Merge::Atomic(3), Merge::Workspace(3), Merge::StreamK(5)];
@@ -129,4 +131,21 @@ fn wgsl_splits_k_without_atomics() {
         product.run(executor, plan, &result).unwrap();
         assert_eq!(read(client, &result.buffer), expected, "{plan}");
     }
+}
+
+#[test]
+fn every_path_passes_its_self_check() {
+    let executor = Executor::of(&client());
+    for path in executor.hardware.paths() {
+        assert_eq!(self_check(&executor, path).and_then(block_on), Ok(()), "{path}");
+    }
+}
+
+#[test]
+fn a_self_check_fails_on_wrong_sums() {
+    let executor = Executor { hardware: with_half_planes(), ..Executor::of(&client()) };
+    let (instruction, _) = executor.hardware.matrix_instruction(Element::F16).unwrap();
+    let path = Path { kernel: "", instruction, load: Load::FALLBACK, element: Element::F16 };
+    let outcome = self_check(&executor, path).and_then(block_on);
+    assert!(matches!(&outcome, Err(Refusal::FailedCheck { cause, .. }) if cause.contains("sums wrong")), "{outcome:?}");
 }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use super::{Mma, ProductTile, write_patch};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::pipeline::{Stage, Step};
-use crate::tile::plan::{Hardware, Partitioning, digit};
+use crate::tile::plan::{Hardware, Partitioning, Patch, digit};
 use crate::tile::split_k::{Job, Output};
 
 /// A plane's sums, as f32 matrix fragments in row-major order.
@@ -75,7 +75,8 @@ impl ProductTile for FragmentTile {
     fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job) {
         let p = comptime![tile.partitioning];
         let count = comptime![p.m.registers * p.n.registers];
-        let lines = comptime![p.m.units * p.n.units / output.format.width];
+        let patch = comptime![Patch { rows: p.m.units, columns: p.n.units, pitch: p.n.units }];
+        let lines = comptime![patch.cells() / output.format.width];
         let mut patches = Shared::<[Line]>::new_aligned_slice(comptime![lines * p.planes()], 32usize);
         let start = PLANE_POS as usize * lines;
         for fragment in 0..count {
@@ -90,7 +91,7 @@ impl ProductTile for FragmentTile {
             let row = tile.m + fragment / p.n.registers * p.m.units;
             let column = tile.n + fragment % p.n.registers * p.n.units;
             if tile.has_sums() {
-                write_patch::<K>(output, job, &patches[start..start + lines], (row, column), p);
+                write_patch::<K>(output, job, &patches[start..start + lines], (row, column), patch);
             }
             tile.sync();
         }

@@ -7,7 +7,7 @@ use crate::tile::pipeline::{
     AsyncLoader, DequantizingLoader, Input, Loader, Quantized, Ring, Stage, StagedLoader, Start, Step, TmaLoader,
 };
 use crate::tile::plan::{IS_NATIVE, Load, StageShape};
-use crate::tile::ptx::Scratch;
+use crate::tile::ptx::publish_to_async_proxy;
 use crate::tile::split_k::Job;
 
 /// The terms that one cube walks.
@@ -111,13 +111,11 @@ pub fn staged_mainloop<
     tile: &mut T,
     context: &mut C,
     stretch: &Stretch,
-    scratch: &mut ComptimeOption<Scratch<S>>,
     #[comptime] ring: Ring,
 ) {
     let shapes = F::shapes(operands);
-    let mut left = Stage::<S, L>::new(scratch, 0usize, comptime![shapes.0], comptime![ring.load]);
-    let mut right =
-        Stage::<S, R>::new(scratch, comptime![shapes.0.elements()], comptime![shapes.1], comptime![ring.load]);
+    let mut left = Stage::<S, L>::new(comptime![shapes.0], comptime![ring.load]);
+    let mut right = Stage::<S, R>::new(comptime![shapes.1], comptime![ring.load]);
     F::mainloop::<C, T>(operands, tile, context, stretch, &mut left, &mut right, ring);
 }
 
@@ -144,11 +142,11 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for F
             );
         } else if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_)) && rhs.is_cast] {
             let ring = comptime![Ring { operands: 1, ..ring }];
-            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, StagedLoader<B, R>>(
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader, StagedLoader<B, R>>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_))] {
-            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader<S, L>, AsyncLoader<S, R>>(
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Input<B, S, R>, AsyncLoader, AsyncLoader>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else {
@@ -159,7 +157,7 @@ impl<A: Numeric, B: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for F
     }
 }
 
-/// So do codes.
+/// Codes pass through registers too, where they become values.
 #[cube]
 impl<A: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for QuantizedFactors<A, S, L> {
     fn shapes(operands: &Self) -> comptime_type!((StageShape, StageShape)) {
@@ -178,7 +176,7 @@ impl<A: Numeric, S: Numeric, L: Size, R: Size> Staged<S, L, R> for QuantizedFact
         let (lhs, rhs) = (&operands.lhs, &operands.rhs);
         if comptime![IS_NATIVE && matches!(ring.load, Load::Async(_))] {
             let ring = comptime![Ring { operands: 1, ..ring }];
-            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, AsyncLoader<S, L>, DequantizingLoader>(
+            ring_mainloop::<C, T, S, L, R, Input<A, S, L>, Quantized, AsyncLoader, DequantizingLoader>(
                 tile, context, lhs, rhs, stretch, left, right, ring,
             );
         } else {
@@ -245,7 +243,7 @@ fn ring_mainloop<
     let mut to_left = Left::new(lhs, &*left, &Start { batch: stretch.batch, free: stretch.lhs_free, k: first }, ring);
     let mut to_right =
         Right::new(rhs, &*right, &Start { batch: stretch.batch, free: stretch.rhs_free, k: first }, ring);
-    left.memory.sync();
+    sync_cube();
 
     // `k` is where the next step to load starts, and `held` counts the steps in the ring.
     let end = stretch.end;
@@ -274,13 +272,13 @@ fn ring_mainloop<
         loop {
             Left::wait(&mut to_left, lhs, left, comptime![ahead - 1]);
             Right::wait(&mut to_right, rhs, right, comptime![ahead - 1]);
-            left.memory.sync();
+            meet_to_read(ring);
             let step = Step { k, end, edge: false };
             Left::issue(&mut to_left, lhs, left, &step);
             Right::issue(&mut to_right, rhs, right, &step);
             T::add_step(tile, context, &*left, &*right, &Step { k: k - ahead * depth, end, edge: false });
             if comptime![slots == 1] {
-                left.memory.sync();
+                sync_cube();
             }
             Left::commit(&mut to_left, lhs, left, &step);
             Right::commit(&mut to_right, rhs, right, &step);
@@ -296,7 +294,7 @@ fn ring_mainloop<
     // The ring empties, and takes each step that is left as soon as it has room.
     loop {
         if k < end && held < slots {
-            left.memory.sync();
+            sync_cube();
             let step = Step { k, end, edge: true };
             Left::issue(&mut to_left, lhs, left, &step);
             Right::issue(&mut to_right, rhs, right, &step);
@@ -311,7 +309,7 @@ fn ring_mainloop<
         }
         Left::wait(&mut to_left, lhs, left, 0usize);
         Right::wait(&mut to_right, rhs, right, 0usize);
-        left.memory.sync();
+        meet_to_read(ring);
         T::add_step(tile, context, &*left, &*right, &Step { k: k - held * depth, end, edge: true });
         if comptime![stretch.is_plain] {
             left.rotate();
@@ -325,4 +323,13 @@ fn ring_mainloop<
             break;
         }
     }
+}
+
+/// The barrier after which every unit's part of a step can be read.
+#[cube]
+fn meet_to_read(#[comptime] ring: Ring) {
+    if comptime![IS_NATIVE && ring.is_read_by_proxy] {
+        publish_to_async_proxy();
+    }
+    sync_cube();
 }

@@ -1,6 +1,4 @@
 //! A plane's sums under `mma.sync`, where each unit knows which cells it holds.
-//!
-//! Under stand-ins the loops stay rolled, since an emulated instruction is too long to compile a hundred times.
 
 use cubecl::prelude::*;
 
@@ -31,21 +29,19 @@ pub struct MmaTile {
     /// Whether a lane's two rows of a fragment stand for neighbours, so that one load takes both.
     #[cube(comptime)]
     pairs_rows: bool,
-    #[cube(comptime)]
-    is_native: bool,
 }
 
 #[cube]
 impl MmaTile {
-    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] lhs: StageShape, #[comptime] stand_in: bool) -> MmaTile {
+    pub fn zeroed(#[comptime] p: Partitioning, #[comptime] lhs: StageShape) -> MmaTile {
         let count = comptime![p.m.registers * p.n.registers];
         let mut sums = Array::<Sums>::new(count);
-        #[unroll(!stand_in)]
+        #[unroll]
         for fragment in 0..count {
             sums[fragment] = Sums::new(0.0f32);
         }
-        let mut rows = Registers::new(comptime![p.m.registers], stand_in);
-        let mut columns = Registers::new(comptime![p.n.registers], stand_in);
+        let mut rows = Registers::new(comptime![p.m.registers]);
+        let mut columns = Registers::new(comptime![p.n.registers]);
         rows.clear();
         columns.clear();
         let unit = UNIT_POS as usize;
@@ -58,13 +54,12 @@ impl MmaTile {
             partitioning: p,
             element: comptime![lhs.element],
             pairs_rows: comptime![lhs.is_read_by_word()],
-            is_native: comptime![!stand_in],
         }
     }
 
     fn multiply(&mut self) {
-        let (p, is_native) = (comptime![self.partitioning], comptime![self.is_native]);
-        #[unroll(is_native)]
+        let p = comptime![self.partitioning];
+        #[unroll]
         for nth in 0..comptime![p.m.registers * p.n.registers] {
             let (i, j) = (nth / p.n.registers, nth % p.n.registers);
             self.sums[nth] = mma_sync(self.sums[nth], &self.rows, i, &self.columns, j, comptime![self.element]);
@@ -74,11 +69,11 @@ impl MmaTile {
     /// A lane holds pairs of neighbouring sums. For other lines it trades with a neighbour, so that each write by the
     /// plane still fills whole sectors.
     fn write_top_row<K: Sink>(&self, output: &mut Output<K>, job: &Job, top: usize) {
-        let (width, is_native) = (comptime![output.format.width], comptime![self.is_native]);
+        let width = comptime![output.format.width];
         let (g, t) = (lane() / 4, lane() % 4);
         let apart = comptime![if self.pairs_rows { (2usize, 1usize) } else { (1usize, 8usize) }];
         let at_once = comptime![if width == 4 { 2usize } else { 1usize }];
-        #[unroll(is_native)]
+        #[unroll]
         for nth in 0..comptime![self.partitioning.n.registers / at_once] {
             let (sums, left) = (self.sums[nth * at_once], self.n + nth * at_once * 8);
             #[unroll]
@@ -124,11 +119,11 @@ impl ProductTile for MmaTile {
     /// Writes the top row of fragments and moves the others up, again and again. That keeps the loop rolled, so that a
     /// fused epilogue is compiled for one row only.
     fn store<K: Sink>(tile: &mut Self, output: &mut Output<K>, job: &Job) {
-        let (p, is_native) = (comptime![tile.partitioning], comptime![tile.is_native]);
+        let p = comptime![tile.partitioning];
         tile.multiply();
         for nth in 0..p.m.registers {
             tile.write_top_row::<K>(output, job, tile.m + nth * p.m.units);
-            #[unroll(is_native)]
+            #[unroll]
             for fragment in 0..comptime![(p.m.registers - 1) * p.n.registers] {
                 tile.sums[fragment] = tile.sums[fragment + p.n.registers];
             }
@@ -139,10 +134,10 @@ impl ProductTile for MmaTile {
 #[cube]
 impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for MmaTile {
     fn add_step(tile: &mut Self, _context: &mut (), lhs: &Stage<S, L>, rhs: &Stage<S, R>, _step: &Step) {
-        let (p, is_native) = (comptime![tile.partitioning], comptime![tile.is_native]);
-        #[unroll(is_native)]
+        let p = comptime![tile.partitioning];
+        #[unroll]
         for slice in 0..p.k.registers {
-            let k = slice * p.k.units;
+            let k = comptime![slice * p.k.units].runtime();
             let rows = read::<S, L, OfA>(lhs, (tile.m, k), comptime![p.m.registers], false);
             let columns = read::<S, R, OfB>(rhs, (tile.n, k), comptime![p.n.registers], false);
             tile.multiply();
@@ -167,12 +162,11 @@ pub(super) fn read<S: Numeric, V: Size, N: Size>(
     let interleaves = comptime![transposed && seen.element == Element::F32];
     let (by_word, each) = (comptime![seen.is_read_by_word()], N::value().comptime());
     let shape = comptime![StageShape { width: if by_word { each / 2 } else { 1 }, ..seen }];
-    let is_native = comptime![!stage.memory.is_stand_in];
     let at_once = comptime![if by_word { 1 } else { count.min(4 / each) }];
-    let mut registers = Registers::<N>::new(count, comptime![!is_native]);
-    #[unroll(is_native)]
+    let mut registers = Registers::<N>::new(count);
+    #[unroll]
     for nth in 0..comptime![count / at_once] {
-        let (slot_bytes, first) = (stage.reading(), nth * at_once);
+        let (slot_bytes, first) = (stage.reading(), comptime![nth * at_once].runtime());
         let matrices = comptime![if by_word { 0 } else { at_once * each }];
         let at = Blocks { slot_bytes, free: corner.0, k: corner.1, first, each, matrices, interleaves, shape };
         if by_word {

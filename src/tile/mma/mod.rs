@@ -7,8 +7,10 @@ mod fragments;
 mod mainloop;
 mod mma_sync;
 mod plane_writer;
+mod producer;
 mod quantized;
 mod registers;
+mod wgmma;
 
 pub use chained::*;
 pub use custom::*;
@@ -17,7 +19,9 @@ pub use fragments::*;
 pub use mainloop::*;
 pub use mma_sync::*;
 pub use plane_writer::*;
+pub use producer::*;
 pub use registers::*;
+pub use wgmma::*;
 
 use cubecl::prelude::*;
 

@@ -1,21 +1,21 @@
 use cubecl::prelude::*;
 
 use super::{Input, Loader, Ring, Share, Stage, Start, Step};
-use crate::tile::ptx::CopyQueue;
+use crate::tile::ptx::{commit_copies, copy_first, copy_line, wait_for_copies};
 
 /// Each unit copies its lines with `cp.async`, one group a step. The operand is staged as it is stored.
 #[derive(CubeType)]
-pub struct AsyncLoader<S: Numeric, V: Size> {
+pub struct AsyncLoader {
     share: Share,
-    queue: CopyQueue<S, V>,
+    /// The hardware counts groups for the whole unit, and this many loaders take turns to commit one.
+    #[cube(comptime)]
+    operands: usize,
 }
 
 #[cube]
-impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for AsyncLoader<S, V> {
-    fn new(input: &Input<E, S, V>, stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
-        let share = Share::new::<E, S, V>(input, start, ring);
-        let capacity = comptime![ring.load.stages() * share.copies];
-        AsyncLoader::<S, V> { share, queue: CopyQueue::new(&stage.memory, capacity, comptime![ring.operands]) }
+impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for AsyncLoader {
+    fn new(input: &Input<E, S, V>, _stage: &Stage<S, V>, start: &Start, #[comptime] ring: Ring) -> Self {
+        AsyncLoader { share: Share::new::<E, S, V>(input, start, ring), operands: ring.operands }
     }
 
     fn issue(loader: &mut Self, input: &Input<E, S, V>, stage: &mut Stage<S, V>, step: &Step) {
@@ -26,19 +26,19 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for AsyncLoad
             let (from, is_masked) =
                 (input.lines_from(origin, &depth).downcast::<Vector<S, V>>(), input.is_masked(&depth));
             if is_masked {
-                loader.queue.copy_first(from, input.count(origin, &depth), &mut stage.memory, to);
+                copy_first::<S, V>(from, input.count(origin, &depth), stage.memory.lines_from(to));
             } else {
-                loader.queue.copy(from, &mut stage.memory, to);
+                copy_line::<S, V>(from, stage.memory.lines_from(to));
             }
         }
         loader.share.advance::<E, S, V>(input);
     }
 
-    fn commit(loader: &mut Self, _input: &Input<E, S, V>, _stage: &mut Stage<S, V>, _step: &Step) {
-        loader.queue.commit();
+    fn commit(_loader: &mut Self, _input: &Input<E, S, V>, _stage: &mut Stage<S, V>, _step: &Step) {
+        commit_copies();
     }
 
-    fn wait(loader: &mut Self, _input: &Input<E, S, V>, stage: &mut Stage<S, V>, #[comptime] followers: usize) {
-        loader.queue.wait(&mut stage.memory, followers);
+    fn wait(loader: &mut Self, _input: &Input<E, S, V>, _stage: &mut Stage<S, V>, #[comptime] followers: usize) {
+        wait_for_copies(comptime![followers * loader.operands]);
     }
 }

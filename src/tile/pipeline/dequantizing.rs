@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, as_staged, moved, place};
+use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, moved, place};
 use crate::tile::ptx::{Address, TF32_ROUNDING};
 
 /// A line's scales are prefetched with it if it has no more than this many.
@@ -106,8 +106,7 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
                 } else {
                     Address::of(place(corner.0 + comptime![ahead.0], corner.1 + comptime![ahead.1], shape))
                 };
-                let line = as_staged::<S, V>(values, shape);
-                stage.memory.set_line(at.in_slot(stage.writing()), line);
+                stage.memory.set_line(at.in_slot(stage.writing()), Vector::cast_from(values));
             }
         }
     }

@@ -3,7 +3,7 @@ use half::f16;
 
 use crate::tile::epilogue::rounded;
 use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds, words};
-use crate::tile::plan::{Cut, Hardware, Instruction, Load, Plan, StageShape};
+use crate::tile::plan::{Cut, Hardware, Load, Plan, StageShape};
 use crate::tile::ptx::{BoxMap, first_elements, skip};
 
 impl Operand {
@@ -19,10 +19,7 @@ impl Operand {
     pub fn owned(&self, free: Cut, plan: &Plan) -> usize {
         let p = &plan.partitioning;
         let inner = if self.projection.runs_along_k() { p.k } else { free };
-        match plan.instruction {
-            Instruction::Fma => inner.run(p.width),
-            Instruction::Matrix | Instruction::Mma => inner.units.min(p.width),
-        }
+        if plan.instruction.has_fragments() { inner.units.min(p.width) } else { inner.run(p.width) }
     }
 
     /// The buffers that its [argument](Self::argument) binds, at most.
@@ -31,10 +28,9 @@ impl Operand {
         1 + usize::from(hardware.loads_pairs(self.element, 2)) + usize::from(gathers)
     }
 
-    pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize, hardware: &Hardware) -> StageShape {
-        let has_pointers = plan.instruction == Instruction::Mma && !hardware.stand_ins && !checks_bounds();
-        let holds_bits = plan.carrier(self.staged(), hardware) != self.staged().stored();
-        StageShape { has_pointers, holds_bits, ..StageShape::new(free, plan, self.staged(), along_k, width) }
+    pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize) -> StageShape {
+        let has_pointers = plan.instruction.is_ptx() && !checks_bounds();
+        StageShape { has_pointers, ..StageShape::new(free, plan, self.staged(), along_k, width) }
     }
 
     /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
@@ -58,10 +54,9 @@ impl Operand {
         width: usize,
         hardware: &Hardware,
     ) -> InputLaunch<E, S, V> {
-        let stage = self.stage_shape(along_k, free, plan, width, hardware);
-        let map = matches!(plan.load, Load::Tma(_)).then(|| {
-            self.box_map([stage.rows, stage.panel], hardware.stand_ins).expect("the launch checked the layout")
-        });
+        let stage = self.stage_shape(along_k, free, plan, width);
+        let map =
+            matches!(plan.load, Load::Tma(_)).then(|| self.box_map(&stage).expect("the launch checked the layout"));
         let start = self.projection.start / width as isize;
         let shift = (start != 0 || !self.projection.borders.is_empty())
             .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
@@ -146,7 +141,7 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     gathered_k: Optional<Box<[u32]>>,
     shift: Optional<Shift>,
     borders: Sequence<Ends>,
-    pub(super) map: Optional<BoxMap<S>>,
+    map: Optional<BoxMap<S>>,
     #[cube(comptime)]
     pub shape: StageShape,
     #[cube(comptime)]
@@ -289,6 +284,11 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
     /// The lines from one of such a row to the next.
     pub fn line_stride(&self) -> usize {
         if comptime![self.shape.width > 1] { 1usize.runtime() } else { self.free.offset(1usize) }
+    }
+
+    /// Only under a plan that loads by TMA.
+    pub fn box_map(&self) -> &BoxMap<S> {
+        self.map.value.as_ref().unwrap()
     }
 
     /// The buffer, for a loader that cannot convert.

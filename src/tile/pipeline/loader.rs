@@ -1,7 +1,7 @@
 use cubecl::prelude::*;
 
 use super::Stage;
-use crate::tile::plan::Load;
+use crate::tile::plan::{Hardware, Instruction, Load, Plan};
 
 /// What all loaders of one mainloop have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +13,15 @@ pub struct Ring {
     pub depth: usize,
     /// Those that copy asynchronously, if any does.
     pub operands: usize,
+    /// Whether `wgmma` reads the stages, and so needs a fence after the units' writes.
+    pub is_read_by_proxy: bool,
+}
+
+impl Ring {
+    pub fn of(plan: &Plan, hardware: &Hardware) -> Self {
+        let (units, depth) = (plan.units(hardware), plan.partitioning.k.tile());
+        Self { load: plan.load, units, depth, operands: 2, is_read_by_proxy: plan.instruction == Instruction::Wgmma }
+    }
 }
 
 /// Where a job starts in an operand.

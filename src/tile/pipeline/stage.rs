@@ -1,10 +1,7 @@
 use cubecl::prelude::*;
-use half::f16;
 
-use crate::tile::epilogue::rounded;
-use crate::tile::layout::Element;
-use crate::tile::plan::{BANK_ROW_BYTES, Load, SWIZZLE_PERIOD_BYTES, StageShape};
-use crate::tile::ptx::{Address, CubeMemory, Scratch};
+use crate::tile::plan::{Load, StageShape};
+use crate::tile::ptx::{Address, CubeMemory, shared_address};
 
 /// A ring of *slots* for one operand, each of which holds a step.
 #[derive(CubeType)]
@@ -21,19 +18,16 @@ pub struct Stage<S: Numeric, V: Size> {
 
 #[cube]
 impl<S: Numeric, V: Size> Stage<S, V> {
-    /// The stages before it have `taken` elements in a slot.
-    pub fn new(
-        scratch: &mut ComptimeOption<Scratch<S>>,
-        #[comptime] taken: usize,
-        #[comptime] shape: StageShape,
-        #[comptime] load: Load,
-    ) -> Self {
+    pub fn new(#[comptime] shape: StageShape, #[comptime] load: Load) -> Self {
         let slots = comptime![load.stages()];
-        let alignment = comptime![if matches!(load, Load::Tma(_)) { SWIZZLE_PERIOD_BYTES } else { BANK_ROW_BYTES }];
-        let (taken, elements) = (comptime![slots * taken], comptime![slots * shape.elements()]);
-        let memory = CubeMemory::new(scratch, taken, elements, alignment, comptime![shape.has_pointers]);
+        let memory = CubeMemory::new(comptime![slots * shape.elements()], shape.alignment, shape.has_pointers);
         let (read, write) = (RuntimeCell::<usize>::new(0usize), RuntimeCell::<usize>::new(0usize));
         Stage::<S, V> { memory, read, write, slots, shape }
+    }
+
+    /// The shared address of the first slot, which only inline PTX can take.
+    pub fn start(&self) -> u32 {
+        shared_address::<Vector<S, V>>(self.memory.lines())
     }
 
     pub fn reading(&self) -> usize {
@@ -106,25 +100,4 @@ pub fn moved(from: usize, free: usize, k: usize, #[comptime] shape: StageShape) 
     let by = place(free, k, shape);
     let flipped = by & comptime![shape.swizzle_mask / shape.width];
     Address { own: from ^ flipped, slot_bytes: 0usize, constant: by - flipped }
-}
-
-/// A line as a stage holds it.
-#[cube]
-pub fn as_staged<S: Numeric, V: Size>(values: Vector<f32, V>, #[comptime] shape: StageShape) -> Vector<S, V> {
-    if comptime![!shape.holds_bits] {
-        Vector::cast_from(values)
-    } else {
-        let mut line = Vector::<S, V>::empty();
-        #[unroll]
-        for lane in 0..shape.width {
-            let value = values.extract(lane);
-            let bits = if comptime![shape.element == Element::F16] {
-                u32::reinterpret(Vector::<f16, Const<2>>::new(f16::cast_from(value))) >> 16
-            } else {
-                u32::reinterpret(rounded::<Const<1>>(Vector::new(value), Element::Bf16).extract(0usize)) >> 16
-            };
-            line.insert(lane, S::cast_from(bits));
-        }
-        line
-    }
 }

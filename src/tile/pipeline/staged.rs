@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::{Input, Loader, Ring, Share, Stage, Start, Step, as_staged};
+use super::{Input, Loader, Ring, Share, Stage, Start, Step};
 use crate::tile::ptx::TF32_ROUNDING;
 
 /// Register prefetch: the lines wait in registers between `issue` and `commit`, so that arithmetic overlaps the load.
@@ -33,7 +33,7 @@ impl<E: Numeric, S: Numeric, V: Size> Loader<Input<E, S, V>, S, V> for StagedLoa
             let line = if comptime![stage.shape.is_rounded] {
                 Vector::cast_from(Vector::<f32, V>::cast_from(loader.in_flight[copy]) * Vector::new(TF32_ROUNDING))
             } else if comptime![input.is_cast] {
-                as_staged::<S, V>(Vector::cast_from(loader.in_flight[copy]), comptime![stage.shape])
+                Vector::<S, V>::cast_from(Vector::<f32, V>::cast_from(loader.in_flight[copy]))
             } else {
                 Vector::<S, V>::cast_from(loader.in_flight[copy])
             };

@@ -1,9 +1,9 @@
-use cubecl::ir::UIntKind;
 use cubecl::ir::features::{AtomicUsage, MmaConfig, Plane, Tma, TypeUsage};
+use cubecl::ir::{OpaqueType, UIntKind};
 use cubecl::prelude::*;
 use cubecl::quant::scheme::ScaleDtype;
 
-use super::{Instruction, Refusal, Space};
+use super::{Instruction, Refusal, Space, Vendor};
 use crate::tile::layout::Element;
 
 /// WebGPU has no matrix instructions and no asynchronous copies. Kernels ask this first, so that a page carries no code
@@ -17,13 +17,6 @@ const ASSUMED_MULTIPROCESSORS: usize = 96;
 
 /// Enough for any kernel with each operand bound twice.
 const PLENTY_OF_BINDINGS: usize = 16;
-
-/// Of 256, and of Apple's 128. The compiler takes the rest for addresses.
-pub(super) const REGISTERS: usize = 232;
-const APPLE_REGISTERS: usize = 112;
-/// An H100's, by `mma.sync`. Apple's matrix instructions run on its ordinary arithmetic.
-pub(super) const MATRIX_RATE: usize = 1_400;
-const APPLE_MATRIX_RATE: usize = 256;
 
 /// What executes a plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +67,8 @@ pub struct Hardware {
     /// Whether each atomic also orders memory, and so waits for the one before it.
     pub ordered_atomics: bool,
     pub device_scope: bool,
+    /// Whether CubeCL's C++ compiler for CUDA serves it, and not the LLVM one. Only that one takes inline PTX.
+    pub cuda_cpp: bool,
     pub copy_async: bool,
     pub tma: bool,
     pub elements: Vec<Element>,
@@ -84,14 +79,14 @@ pub struct Hardware {
     pub tf32: bool,
     /// The types that `mma.sync` takes, in the shape of [`mma_shape`].
     pub mma: Vec<Element>,
+    /// Whether those types also have `wgmma`, which only Hopper has.
+    pub wgmma: bool,
     /// Otherwise the driver chooses each kernel's plane width.
     pub fixed_plane: bool,
     /// Whether a plane can meet without the rest of its cube.
     pub plane_sync: bool,
     /// This many neighbouring units are sure to share a plane, and so can trade values by shuffles.
     pub shuffle_width: usize,
-    /// Whether `mma.sync`, `ldmatrix`, `cp.async`, TMA and the stages' memory are emulated.
-    pub stand_ins: bool,
 }
 
 /// The `[m, n, k]` of `mma.sync`: 32 bytes of each row and column.
@@ -111,8 +106,9 @@ impl Hardware {
         };
         let stores = |element: &Element| features.type_usage(element.stored()).contains(TypeUsage::Buffer);
         let tf32 = features.matmul.cmma.iter().all(|it| it.a_type != Element::F32.stored());
+        let vendor = Vendor::of(&properties.identity, hardware.plane_size_min);
         // Its planes are 32 units wide, whatever range wgpu reports.
-        let is_apple = name.to_lowercase().starts_with("apple");
+        let is_apple = vendor == Vendor::Apple;
         let fragment = |element: Element| {
             let input = if tf32 { element.in_fragments() } else { element.stored() };
             (features.matmul.cmma.iter())
@@ -125,6 +121,9 @@ impl Hardware {
             let config = MmaConfig { a_type: input, b_type: input, cd_type: Element::F32.stored(), m, n, k };
             features.matmul.mma.contains(&config) && !features.matmul.ldmatrix.is_empty()
         };
+        let is_cuda = properties.identity.fingerprint.starts_with("ptx");
+        // Only the crate's own CUDA features bring the operation that gives a tensor map's address.
+        let tma = cfg!(any(feature = "cuda", test)) && features.tma.contains(Tma::Base);
         let (x, y, z) = hardware.max_cube_count;
         Self {
             name,
@@ -136,8 +135,8 @@ impl Hardware {
                 (None, Class::Threads) => 1,
             },
             counts_processors: hardware.num_streaming_multiprocessors.is_some() || class != Class::Gpu,
-            registers: if is_apple { APPLE_REGISTERS } else { REGISTERS },
-            matrix_rate: if is_apple { APPLE_MATRIX_RATE } else { MATRIX_RATE },
+            registers: vendor.registers(),
+            matrix_rate: vendor.matrix_rate(),
             plane: if is_apple { 32 } else { hardware.plane_size_max.clamp(1, 64) as usize },
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,
             shared_bytes: hardware.max_shared_memory_size,
@@ -153,13 +152,15 @@ impl Hardware {
             // wgpu's fingerprint names SPIR-V under every compiler.
             ordered_atomics: properties.identity.fingerprint.starts_with("spirv") && !is_apple,
             device_scope: features.device_memory_scope,
+            cuda_cpp: is_cuda && features.types.opaque.contains(&OpaqueType::Barrier),
             copy_async: features.copy_async,
-            tma: features.tma.contains(Tma::Base),
+            tma,
             elements: Element::ALL.into_iter().filter(stores).collect(),
             stores_bytes: features.type_usage(ElemType::UInt(UIntKind::U8)).contains(TypeUsage::Buffer),
             fragments: Element::ALL.into_iter().filter_map(fragment).filter(|_| IS_NATIVE).collect(),
             tf32,
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
+            wgmma: tma && properties.identity.fingerprint == "ptx_sm90",
             fixed_plane: hardware.plane_size_min == hardware.plane_size_max || is_apple,
             plane_sync: features.plane.contains(Plane::Sync),
             // CubeCL names no plane operations for a CPU's Vulkan driver, though the driver has them.
@@ -168,8 +169,12 @@ impl Hardware {
                 true => hardware.plane_size_min.clamp(1, 32) as usize,
                 false => 1,
             },
-            stand_ins: false,
         }
+    }
+
+    /// The same device with no matrix instruction.
+    pub fn without_fragments(self) -> Self {
+        Self { fragments: Vec::new(), mma: Vec::new(), ..self }
     }
 
     /// Whether lines of this width are loaded as words of two elements. A CPU's driver gathers each element of a vector
@@ -182,14 +187,9 @@ impl Hardware {
         match scale {
             ScaleDtype::F32 => true,
             ScaleDtype::F16 => self.elements.contains(&Element::F16),
-            ScaleDtype::BF16 => self.elements.contains(&Element::Bf16) && !self.stand_ins,
+            ScaleDtype::BF16 => self.elements.contains(&Element::Bf16),
             ScaleDtype::UE8M0 | ScaleDtype::UE4M3 => self.stores_bytes,
         }
-    }
-
-    /// Whether kernels may hold PTX as text, which only the compiler with asynchronous copies takes.
-    pub fn has_inline_ptx(&self) -> bool {
-        self.copy_async && !self.stand_ins
     }
 
     /// Units in a cube of the kernels that treat each line alike.
@@ -202,21 +202,17 @@ impl Hardware {
         (LINE_BYTES / element.bytes()).min(self.max_vector)
     }
 
-    /// The same for a plan. The stand-ins take an `mma` plan's lines element by element, so any device has those.
-    pub fn line_for(&self, instruction: Instruction, element: Element) -> usize {
-        if instruction == Instruction::Mma { LINE_BYTES / element.bytes() } else { self.line(element) }
-    }
-
     /// The `[m, n, k]` in which a plane multiplies `element` with `instruction`, if it can.
     pub fn fragment(&self, instruction: Instruction, element: Element) -> Option<[usize; 3]> {
         match instruction {
             Instruction::Fma => None,
-            Instruction::Matrix => self.fragments.iter().find(|it| it.0 == element && !self.stand_ins).map(|it| it.1),
+            Instruction::Matrix => self.fragments.iter().find(|it| it.0 == element).map(|it| it.1),
             Instruction::Mma => self.mma.contains(&element).then(|| mma_shape(element)),
+            Instruction::Wgmma => self.fragment(Instruction::Mma, element).filter(|_| self.wgmma),
         }
     }
 
-    /// The best one for `element`, with its shape.
+    /// The best one that a single plane issues for `element`, with its shape.
     pub fn matrix_instruction(&self, element: Element) -> Option<(Instruction, [usize; 3])> {
         [Instruction::Mma, Instruction::Matrix].into_iter().find_map(|it| Some((it, self.fragment(it, element)?)))
     }

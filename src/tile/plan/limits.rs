@@ -1,6 +1,6 @@
 //! Whether a device can run a plan.
 
-use super::{Cut, Grid, Hardware, Instruction, Load, Merge, Plan, Refusal, SWIZZLE_PERIOD_BYTES, Space, StageShape};
+use super::{Cut, Grid, Hardware, Load, Merge, Plan, Refusal, SWIZZLE_PERIOD_BYTES, Space, StageShape};
 use crate::tile::layout::Element;
 
 /// Scratch memory may always reach this, and beyond it the size of the output.
@@ -17,19 +17,11 @@ impl Plan {
         const FLAGS_AND_ALIGNMENT: usize = 512;
         let p = &self.partitioning;
         let stage = |free: Cut| {
-            let shape = |along_k| StageShape::new(free, self, element, along_k, 1).bytes();
-            shape(true).max(shape(false))
+            let [along, across] = [true, false].map(|along_k| StageShape::new(free, self, element, along_k, 1));
+            let padding = if along.alignment == SWIZZLE_PERIOD_BYTES { along.alignment } else { 0 };
+            self.load.stages() * along.bytes().max(across.bytes()) + padding
         };
-        let for_epilogue = match self.instruction {
-            Instruction::Matrix => p.planes() * p.m.units * p.n.units,
-            Instruction::Fma if p.k.workers() > 1 => p.planes() * p.units_per_plane() * p.n.registers,
-            Instruction::Fma | Instruction::Mma => 0,
-        };
-        let alignment = if matches!(self.load, Load::Tma(_)) { 2 * SWIZZLE_PERIOD_BYTES } else { 0 };
-        self.load.stages() * (stage(p.m) + stage(p.n))
-            + for_epilogue * size_of::<f32>()
-            + alignment
-            + FLAGS_AND_ALIGNMENT
+        stage(p.m) + stage(p.n) + self.instruction.exchanged_sums(p) * size_of::<f32>() + FLAGS_AND_ALIGNMENT
     }
 
     /// Device memory besides the operands and the result, at most.
@@ -56,12 +48,12 @@ impl Plan {
         let p = &self.partitioning;
         Refusal::unless_present(hardware.elements.contains(&element), format_args!("{element} buffers"))?;
         Refusal::unless(p.width.is_power_of_two(), "the vector width is a power of two")?;
-        Refusal::unless_within("elements in a vector", p.width, hardware.line_for(self.instruction, element))?;
+        Refusal::unless_within("elements in a vector", p.width, hardware.line(element))?;
         let unrolled = p.m.registers * p.n.registers * p.k.registers;
         Refusal::unless_within("multiplications in one step of a unit", unrolled, MAX_UNROLLED)?;
         Refusal::unless_within("units in a cube", self.units(hardware), hardware.max_units)?;
 
-        if self.instruction != Instruction::Fma {
+        if self.instruction.has_fragments() {
             let shape = [p.m.units, p.n.units, p.k.units];
             if hardware.fragment(self.instruction, element) != Some(shape) {
                 let [m, n, k] = shape;
@@ -70,20 +62,14 @@ impl Plan {
                     self.instruction.name()
                 )));
             }
-            Refusal::unless(self.load != Load::Direct, "fragments are loaded from stages")?;
-            Refusal::unless(p.k.planes == 1, "planes with fragments do not share cells")?;
         }
-        if self.instruction == Instruction::Mma {
-            let is_regular = p.m.tile().is_power_of_two() && p.n.tile().is_power_of_two();
-            Refusal::unless(is_regular, "the sides of an `mma` tile are powers of two")?;
-        }
+        self.instruction.check(p, self.load, element)?;
         if self.load != Load::Direct {
             Refusal::unless(p.k.tile().is_power_of_two(), "a staged step is a power of two")?;
             let most = if matches!(self.load, Load::Staged(_)) { 2 } else { MAX_STAGES };
             Refusal::unless_within("stages", self.load.stages(), most)?;
         }
         if let Load::Async(stages) | Load::Tma(stages) = self.load {
-            Refusal::unless(self.instruction != Instruction::Fma, "asynchronous copies feed fragments only")?;
             Refusal::unless(stages > 1, "asynchronous copies need two stages or more")?;
         }
         if let Load::Async(_) = self.load {

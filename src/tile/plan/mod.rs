@@ -1,37 +1,25 @@
 //! How a problem is cut into tiles, and whether a device can run that.
 
 mod grid;
-mod h100;
 mod hardware;
+mod instruction;
 mod limits;
 mod notation;
 mod partitioning;
 mod path;
 mod refusal;
 mod stage_shape;
+mod vendor;
 
-use cubecl::ir::{ElemType, UIntKind};
 pub use grid::*;
-pub use h100::*;
 pub use hardware::*;
+pub use instruction::*;
 pub use notation::*;
 pub use partitioning::*;
 pub use path::*;
 pub use refusal::*;
 pub use stage_shape::*;
-
-use crate::tile::layout::Element;
-
-/// What does the arithmetic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Instruction {
-    /// Each unit, on its own registers.
-    Fma,
-    /// Each plane, on matrix fragments whose layout only the driver knows.
-    Matrix,
-    /// Each plane, with NVIDIA's `mma.sync`, which says what each unit holds.
-    Mma,
-}
+pub use vendor::*;
 
 /// How operands reach the arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +38,10 @@ impl Load {
     /// `cp.async` moves at least a word.
     pub fn copies_lines_of(self, bytes: usize) -> bool {
         bytes >= 4 || !matches!(self, Self::Async(_))
+    }
+
+    pub fn is_asynchronous(self) -> bool {
+        matches!(self, Self::Async(_) | Self::Tma(_))
     }
 
     pub fn stages(self) -> usize {
@@ -110,17 +102,14 @@ impl Plan {
         Self { merge, ..self }
     }
 
-    /// The type that its kernel moves `element` as. Stand-ins carry halves as bits, since their device may have no bf16.
-    pub(crate) fn carrier(&self, element: Element, hardware: &Hardware) -> ElemType {
-        let as_bits = self.instruction == Instruction::Mma && hardware.stand_ins && element != Element::F32;
-        if as_bits { ElemType::UInt(UIntKind::U16) } else { element.stored() }
+    /// Whether a further plane does all the loading, and each cube stays for one tile after another.
+    pub(crate) fn has_producer(&self) -> bool {
+        self.instruction == Instruction::Wgmma && matches!(self.load, Load::Tma(_))
     }
 
     pub(crate) fn units(&self, hardware: &Hardware) -> usize {
         let p = &self.partitioning;
-        match self.instruction {
-            Instruction::Fma => p.planes() * p.units_per_plane(),
-            Instruction::Matrix | Instruction::Mma => p.planes() * hardware.plane,
-        }
+        let plane = if self.instruction.has_fragments() { hardware.plane } else { p.units_per_plane() };
+        (p.planes() + usize::from(self.has_producer())) * plane
     }
 }

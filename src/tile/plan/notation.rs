@@ -6,16 +6,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Cut, Instruction, Load, Merge, Partitioning, Plan};
 
-impl Instruction {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fma => "fma",
-            Self::Matrix => "matrix",
-            Self::Mma => "mma",
-        }
-    }
-}
-
 impl Load {
     pub fn name(self) -> &'static str {
         match self {
@@ -85,12 +75,8 @@ impl FromStr for Plan {
                 k: cut(k, 'k')?,
                 width: counted(width, "v").ok_or_else(|| bad(width, "a vector width, like `v4`"))?,
             },
-            instruction: match instruction {
-                "fma" => Instruction::Fma,
-                "matrix" => Instruction::Matrix,
-                "mma" => Instruction::Mma,
-                other => return Err(bad(other, "`fma`, `matrix` or `mma`")),
-            },
+            instruction: (Instruction::ALL.into_iter().find(|it| it.name() == instruction))
+                .ok_or_else(|| bad(instruction, "`fma`, `matrix`, `mma` or `wgmma`"))?,
             load: (load == "direct")
                 .then_some(Load::Direct)
                 .or(counted(load, "staged:").map(Load::Staged))

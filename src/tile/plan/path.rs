@@ -22,9 +22,9 @@ impl Load {
 impl Plan {
     /// The paths that it may take. `fma direct` is what remains if all others fail, so it names none.
     pub(crate) fn paths(&self, kernel: &'static str, element: Element) -> impl Iterator<Item = Path> + use<> {
-        let own = match (self.instruction, self.load) {
-            (Instruction::Mma, Load::Async(_)) => Some(Load::Async(3)),
-            (Instruction::Mma, Load::Tma(_)) => Some(Load::Tma(3)),
+        let own = match self.load {
+            Load::Async(_) if self.instruction.is_ptx() => Some(Load::Async(3)),
+            Load::Tma(_) if self.instruction.is_ptx() => Some(Load::Tma(3)),
             _ => None,
         };
         let (instruction, fallback) = (self.instruction, (self.load != Load::Direct).then_some(Load::FALLBACK));
@@ -37,20 +37,17 @@ impl Hardware {
     pub fn paths(&self) -> Vec<Path> {
         let mut paths = Vec::new();
         for &element in &self.elements {
-            paths.push(Path { kernel: "", instruction: Instruction::Fma, load: Load::FALLBACK, element });
-            let Some((instruction, _)) = self.matrix_instruction(element) else { continue };
-            let is_mma = instruction == Instruction::Mma;
-            let loads = [
-                (Load::FALLBACK, true),
-                (Load::Async(3), is_mma && self.copy_async),
-                (Load::Tma(3), is_mma && self.tma),
-            ];
-            paths.extend(loads.into_iter().filter(|it| it.1).map(|(load, _)| Path {
-                kernel: "",
-                instruction,
-                load,
-                element,
-            }));
+            let on_planes = self.matrix_instruction(element).map(|it| it.0);
+            let on_groups = self.fragment(Instruction::Wgmma, element).map(|_| Instruction::Wgmma);
+            for instruction in [Some(Instruction::Fma), on_planes, on_groups].into_iter().flatten() {
+                let rounds = instruction != Instruction::Wgmma || element != Element::F32;
+                let loads = [
+                    Some(Load::FALLBACK),
+                    (instruction.is_ptx() && self.copy_async && rounds).then_some(Load::Async(3)),
+                    (instruction.is_ptx() && self.tma).then_some(Load::Tma(3)),
+                ];
+                paths.extend(loads.into_iter().flatten().map(|load| Path { kernel: "", instruction, load, element }));
+            }
         }
         paths
     }

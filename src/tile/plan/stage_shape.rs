@@ -3,7 +3,7 @@ use crate::tile::layout::Element;
 
 /// Shared memory serves this many bytes at once, one word from each bank.
 pub const BANK_ROW_BYTES: usize = 128;
-/// TMA swizzles by address, in a pattern that repeats after eight such rows.
+/// TMA and `wgmma` swizzle by address, in a pattern that repeats after eight such rows.
 pub const SWIZZLE_PERIOD_BYTES: usize = 8 * BANK_ROW_BYTES;
 
 /// One step of one operand in shared memory. It keeps the operand's own order, so that lines are
@@ -24,12 +24,13 @@ pub struct StageShape {
     /// An element's offset has the bits of `swizzle_mask` flipped by those `swizzle_shift` above them.
     pub swizzle_mask: usize,
     pub swizzle_shift: usize,
-    /// Whether its loader rounds f32 for a tf32 `mma.sync`. Asynchronous copies cannot.
+    /// The bytes that its address is a multiple of.
+    pub alignment: usize,
+    /// Whether its loader rounds f32 to tf32. `cp.async` cannot, and `mma.sync` has the same bits under every loader only
+    /// if TMA does not.
     pub is_rounded: bool,
     /// Whether the kernel may move pointers, which only CUDA has and which bounds checks cannot follow.
     pub has_pointers: bool,
-    /// Whether it holds halves as their bits. See [`Plan::carrier`].
-    pub holds_bits: bool,
 }
 
 impl StageShape {
@@ -39,7 +40,7 @@ impl StageShape {
         let chunk = LINE_BYTES / element.bytes();
         let (panel, pitch, swizzle_mask, swizzle_shift) = match plan.instruction {
             // The layouts of TMA's swizzle modes. `ldmatrix` finds one chunk of each of eight rows in different banks.
-            Instruction::Mma => {
+            Instruction::Mma | Instruction::Wgmma => {
                 let panel = columns.min(BANK_ROW_BYTES / element.bytes());
                 // Word by word, a plane reads two chunks of each of four rows.
                 let is_read_by_word = element == Element::F32 && !along_k && !matches!(plan.load, Load::Tma(_));
@@ -57,8 +58,10 @@ impl StageShape {
             }
             Instruction::Fma => (columns, columns, 0, 0),
         };
+        let is_wgmma = plan.instruction == Instruction::Wgmma;
         let is_rounded =
-            plan.instruction == Instruction::Mma && element == Element::F32 && matches!(plan.load, Load::Staged(_));
+            plan.instruction.is_ptx() && element == Element::F32 && (is_wgmma || !plan.load.is_asynchronous());
+        let is_swizzled_by_address = is_wgmma || matches!(plan.load, Load::Tma(_));
         Self {
             element,
             along_k,
@@ -69,9 +72,9 @@ impl StageShape {
             pitch,
             swizzle_mask,
             swizzle_shift,
+            alignment: if is_swizzled_by_address { SWIZZLE_PERIOD_BYTES } else { BANK_ROW_BYTES },
             is_rounded,
             has_pointers: false,
-            holds_bits: false,
         }
     }
 
@@ -86,6 +89,10 @@ impl StageShape {
 
     pub fn bytes(&self) -> usize {
         self.elements() * self.element.bytes()
+    }
+
+    pub fn panel_bytes(&self) -> usize {
+        self.rows * self.pitch * self.element.bytes()
     }
 
     /// Lines that hold data.

@@ -59,3 +59,16 @@ pub fn skip<T: CubePrimitive, Unit: CubePrimitive>(slice: &[T], count: usize) ->
 pub fn pinned(offset: usize) -> usize {
     plane_shuffle_xor(offset, 0u32)
 }
+
+/// The address that an instruction on shared memory takes for the start of `slice`.
+#[cube]
+pub fn shared_address<T: CubePrimitive>(slice: &[T]) -> u32 {
+    // SAFETY: nothing is read through it here.
+    let pointer = unsafe { slice.as_ptr_unchecked() };
+    let address: u32;
+    gpu_asm!(
+        "{{ .reg .u64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
+        address = out(_) address, pointer = mem_inout(_) pointer, options(explicit_mem)
+    );
+    address
+}

@@ -8,9 +8,6 @@
 //! | A | word `t` of rows `g` and `g + 8`, then word `t + 4` of both |
 //! | B | words `t` and `t + 4` of column `g` |
 //! | sums | columns `2 t` and `2 t + 1` of row `g`, then of row `g + 8` |
-//!
-//! A stand-in cannot see another lane's registers without a barrier. So each lane also loads those of the lanes that
-//! its own sums depend on: its *peers*.
 
 use cubecl::cmma::{MatrixIdent, MmaDefinition};
 use cubecl::prelude::*;
@@ -38,13 +35,9 @@ pub trait Addresses: CubeType {
 /// A lane's `N` registers of each of several fragments of one operand.
 #[derive(CubeType)]
 pub struct Registers<N: Size> {
-    /// For each fragment, for each peer.
     fragments: Array<Vector<u32, N>>,
     #[cube(comptime)]
     count: usize,
-    /// 1 on the hardware.
-    #[cube(comptime)]
-    peers: usize,
 }
 
 pub type OfA = Const<4>;
@@ -58,43 +51,32 @@ pub fn lane() -> usize {
 
 #[cube]
 impl<N: Size> Registers<N> {
-    pub fn new(#[comptime] count: usize, #[comptime] stand_in: bool) -> Self {
-        let each = N::value().comptime();
-        let peers = comptime![if stand_in { 16 / each } else { 1 }];
-        Registers::<N> { fragments: Array::new(comptime![count * peers]), count, peers }
+    pub fn new(#[comptime] count: usize) -> Self {
+        Registers::<N> { fragments: Array::new(count), count }
     }
 
     pub fn clear(&mut self) {
-        let is_native = comptime![self.peers == 1];
-        #[unroll(is_native)]
-        for nth in 0..comptime![self.count * self.peers] {
+        #[unroll]
+        for nth in 0..self.count {
             self.fragments[nth] = Vector::new(0u32);
         }
     }
 
     pub fn replace(&mut self, other: &Registers<N>) {
-        let is_native = comptime![self.peers == 1];
-        #[unroll(is_native)]
-        for nth in 0..comptime![self.count * self.peers] {
+        #[unroll]
+        for nth in 0..self.count {
             self.fragments[nth] = other.fragments[nth];
         }
     }
 
-    /// Gives a fragment of A this lane's own `words`. A stand-in fetches its peers' by shuffles.
     pub fn set(&mut self, #[comptime] fragment: usize, words: Vector<u32, N>) {
-        #[unroll]
-        for peer in 0..self.peers {
-            let holder = UNIT_POS_PLANE / 4 * 4 + peer as u32;
-            let held = if comptime![self.peers == 1] { words } else { plane_shuffle(words, holder) };
-            self.fragments[comptime![fragment * self.peers + peer]] = held;
-        }
+        self.fragments[fragment] = words;
     }
 
     /// Takes each register as an f32, and multiplies it.
     pub fn scale(&mut self, #[comptime] factor: f32) {
-        let is_native = comptime![self.peers == 1];
-        #[unroll(is_native)]
-        for nth in 0..comptime![self.count * self.peers] {
+        #[unroll]
+        for nth in 0..self.count {
             let scaled = Vector::<f32, N>::reinterpret(self.fragments[nth]) * Vector::new(factor);
             self.fragments[nth] = Vector::reinterpret(scaled);
         }
@@ -107,20 +89,16 @@ impl<N: Size> Registers<N> {
         memory: &CubeMemory<S, V>,
         at: &A,
     ) {
-        let (is_native, each, width) = (comptime![self.peers == 1], N::value().comptime(), W::value().comptime());
-        #[unroll(is_native)]
-        for peer in 0..self.peers {
-            let mut words = Vector::<u32, N>::empty();
+        let (each, width, mut words) = (N::value().comptime(), W::value().comptime(), Vector::<u32, N>::empty());
+        #[unroll]
+        for load in 0..comptime![each / width] {
+            let loaded = memory.vector::<W>(A::of_lane(at, lane(), comptime![load * width]));
             #[unroll]
-            for load in 0..comptime![each / width] {
-                let loaded = memory.vector::<W>(A::of_lane(at, self.lane_of(peer), comptime![load * width]));
-                #[unroll]
-                for nth in 0..width {
-                    words.insert(comptime![load * width + nth], u32::reinterpret(loaded.extract(nth)));
-                }
+            for nth in 0..width {
+                words.insert(comptime![load * width + nth], u32::reinterpret(loaded.extract(nth)));
             }
-            self.fragments[fragment * self.peers + peer] = words;
         }
+        self.fragments[fragment] = words;
     }
 
     /// `ldmatrix`: fills `count` fragments from `first` on, each register from eight rows of 16 bytes. Lane `8 i + r`
@@ -135,36 +113,11 @@ impl<N: Size> Registers<N> {
         #[comptime] transposed: bool,
     ) {
         let (each, bytes) = (N::value().comptime(), S::size().comptime());
-        if comptime![self.peers == 1] {
-            let size!(Fragment) = comptime![4 * each / bytes];
-            let loaded =
-                ldmatrix::<S, Fragment>(memory.elements_from(A::of_lane(rows, lane(), 0usize)), count, transposed);
-            #[unroll]
-            for nth in 0..count {
-                self.fragments[first + nth] = Vector::reinterpret(loaded[nth]);
-            }
-        } else {
-            for nth in 0..comptime![count * self.peers] {
-                let (fragment, lane) = (nth / self.peers, self.lane_of(nth % self.peers));
-                let mut words = Vector::<u32, N>::empty();
-                #[unroll]
-                for register in 0..each {
-                    let first_row = 8 * (fragment * each + register);
-                    words.insert(register, matrix_word::<S, V, A>(memory, rows, first_row, lane, transposed));
-                }
-                self.fragments[first * self.peers + nth] = words;
-            }
-        }
-    }
-
-    /// Lane `4 g + t` needs the lanes that hold rows `g` and `g + 8`, and those that hold columns `2 t` and `2 t + 1`.
-    fn lane_of(&self, peer: usize) -> usize {
-        if comptime![self.peers == 1] {
-            lane()
-        } else if comptime![self.peers == 4] {
-            lane() / 4 * 4 + peer
-        } else {
-            lane() % 4 * 8 + peer
+        let size!(Fragment) = comptime![4 * each / bytes];
+        let loaded = ldmatrix::<S, Fragment>(memory.elements_from(A::of_lane(rows, lane(), 0usize)), count, transposed);
+        #[unroll]
+        for nth in 0..count {
+            self.fragments[first + nth] = Vector::reinterpret(loaded[nth]);
         }
     }
 }
@@ -185,29 +138,6 @@ fn ldmatrix<S: Numeric, N: Size>(
     loaded
 }
 
-#[cube]
-fn matrix_word<S: Numeric, V: Size, A: Addresses>(
-    memory: &CubeMemory<S, V>,
-    rows: &A,
-    first_row: usize,
-    lane: usize,
-    #[comptime] transposed: bool,
-) -> u32 {
-    let (g, t, bytes) = (lane / 4, lane % 4, S::size().comptime());
-    if comptime![bytes == 4] {
-        u32::reinterpret(memory.element(A::of_lane(rows, first_row + g, 0usize), t))
-    } else {
-        let mut word = 0u32;
-        #[unroll]
-        for half in 0..2usize {
-            let (row, column) = if transposed { (2 * t + half, g) } else { (g, 2 * t + half) };
-            let bits = u32::cast_from(memory.element(A::of_lane(rows, first_row + row, 0usize), column));
-            word |= bits << comptime![16 * half as u32];
-        }
-        word
-    }
-}
-
 /// `sums` plus the product of fragment `i` of `a` and fragment `j` of `b`.
 #[cube]
 pub fn mma_sync(
@@ -218,19 +148,17 @@ pub fn mma_sync(
     j: usize,
     #[comptime] element: Element,
 ) -> Sums {
-    if comptime![a.peers > 1] {
-        mma_stand_in(sums, a, i, b, j, element)
-    } else if comptime![element == Element::F32] {
-        mma_native::<tf32, Const<4>, Const<2>>(sums, a.fragments[i], b.fragments[j], element)
+    if comptime![element == Element::F32] {
+        mma_in::<tf32, Const<4>, Const<2>>(sums, a.fragments[i], b.fragments[j], element)
     } else if comptime![element == Element::F16] {
-        mma_native::<f16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
+        mma_in::<f16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
     } else {
-        mma_native::<bf16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
+        mma_in::<bf16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
     }
 }
 
 #[cube]
-fn mma_native<F: Scalar, A: Size, B: Size>(
+fn mma_in<F: Scalar, A: Size, B: Size>(
     sums: Sums,
     a: Vector<u32, OfA>,
     b: Vector<u32, OfB>,
@@ -245,45 +173,4 @@ fn mma_native<F: Scalar, A: Size, B: Size>(
     let instruction = MmaDefinition::<F, F, f32>::new(16usize, 8usize, comptime![mma_shape(element)[2]]);
     instruction.execute_inplace(&left, &right, &mut own);
     own[0]
-}
-
-#[cube]
-fn mma_stand_in(
-    sums: Sums,
-    a: &Registers<OfA>,
-    i: usize,
-    b: &Registers<OfB>,
-    j: usize,
-    #[comptime] element: Element,
-) -> Sums {
-    let mut own = sums;
-    for t in 0..4usize {
-        let rows = a.fragments[4 * i + t];
-        #[unroll]
-        for column in 0..2usize {
-            let words = b.fragments[8 * j + 4 * column + t];
-            #[unroll]
-            for register in 0..4usize {
-                let cell = comptime![register % 2 * 2 + column];
-                let (left, right) = (rows.extract(register), words.extract(comptime![register / 2]));
-                #[unroll]
-                for nth in 0..comptime![4 / element.bytes()] {
-                    own.insert(cell, own.extract(cell) + decode(left, nth, element) * decode(right, nth, element));
-                }
-            }
-        }
-    }
-    own
-}
-
-/// The `nth` value in a register.
-#[cube]
-fn decode(word: u32, #[comptime] nth: usize, #[comptime] element: Element) -> f32 {
-    if comptime![element == Element::F32] {
-        f32::reinterpret(word & 0xffff_e000u32)
-    } else if comptime![element == Element::F16] {
-        f32::cast_from(Vector::<f16, Const<2>>::reinterpret(word).extract(nth))
-    } else {
-        f32::reinterpret(word >> comptime![16 * nth as u32] << 16)
-    }
 }

@@ -137,26 +137,31 @@ impl Schedule {
     }
 
     pub fn job(&self, nth: usize) -> Job {
-        let (cube, tiles, steps) = (CUBE_POS, self.counts.tiles, self.counts.steps);
+        let (cube, steps) = (CUBE_POS, self.counts.steps);
         if comptime![matches!(self.merge, Merge::StreamK(_))] {
             let start = cube * self.share;
             let tile = start / steps + nth;
             let base = tile * steps;
             self.plain_job(tile, max(start, base) - base, min(start + self.share - base, steps), self.slot(cube, tile))
         } else {
-            // Tiles vary fastest, so cubes in flight together read the same stretch of `k`.
-            let split = cube / tiles;
-            let first = split * self.share - min(split, self.short_splits);
-            let end = (split + 1) * self.share - min(split + 1, self.short_splits);
-            #[comptime]
-            match &self.groups.value {
-                ComptimeOption::None => self.plain_job(cube % tiles, first, end, split),
-                ComptimeOption::Some(groups) => {
-                    if comptime![groups.cuts_terms] {
-                        self.job_among_terms(groups, cube % tiles)
-                    } else {
-                        self.job_among_rows(groups, cube % tiles, (first, end), split)
-                    }
+            self.job_of_cube(cube)
+        }
+    }
+
+    /// The one job of any cube of the grid, under any merge but stream-K.
+    pub fn job_of_cube(&self, cube: usize) -> Job {
+        // Tiles vary fastest, so cubes in flight together read the same stretch of `k`.
+        let (split, tile) = (cube / self.counts.tiles, cube % self.counts.tiles);
+        let first = split * self.share - min(split, self.short_splits);
+        let end = (split + 1) * self.share - min(split + 1, self.short_splits);
+        #[comptime]
+        match &self.groups.value {
+            ComptimeOption::None => self.plain_job(tile, first, end, split),
+            ComptimeOption::Some(groups) => {
+                if comptime![groups.cuts_terms] {
+                    self.job_among_terms(groups, tile)
+                } else {
+                    self.job_among_rows(groups, tile, (first, end), split)
                 }
             }
         }

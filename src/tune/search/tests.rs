@@ -8,8 +8,9 @@ use fastrand::Rng;
 use super::*;
 use crate::Determinism;
 use crate::kernels::matmul::ProductFamily;
+use crate::testing::CudaCompiler;
 use crate::testing::signature;
-use crate::tile::{CudaCompiler, Element, Hardware, Merge, Space};
+use crate::tile::{Element, Hardware, Merge, Space};
 use crate::tune::rank::{Candidate, rank};
 
 struct Simulated {

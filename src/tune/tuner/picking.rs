@@ -109,8 +109,7 @@ impl Tuner {
         };
         // A batch-invariant product keeps to one instruction, so it has no plan left if that one is barred.
         let hardware = self.planned_for(config);
-        let pick = best_on(hardware)
-            .or_else(|| best_on(&Hardware { fragments: Vec::new(), mma: Vec::new(), ..hardware.clone() }));
+        let pick = best_on(hardware).or_else(|| best_on(&hardware.clone().without_fragments()));
         (pick.ok_or(Reason::NoPlan), is_provisional)
     }
 

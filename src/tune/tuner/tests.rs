@@ -7,8 +7,8 @@ use crate::kernels::matmul::Product;
 use crate::lock::locked;
 use crate::report::Source;
 use crate::signature::Signature;
-use crate::testing::{as_h100, client, integer_product, read};
-use crate::tile::{CudaCompiler, Element, Executor, Hardware, Plan, Refusal, Rows};
+use crate::testing::{client, integer_product, read, signature, upload, with_half_planes};
+use crate::tile::{Class, Element, Executor, Hardware, Plan, Refusal, Rows};
 use crate::tune::search::Progress;
 use crate::tune::{Family, Rival, Tunable};
 use crate::{Config, Determinism, Reason, Tune};
@@ -131,27 +131,50 @@ fn a_stored_plan_that_fails_is_replaced_for_good() {
     assert!(record().is_some_and(|it| it.is_over && it.champion != stored && it.burn_wins.is_none()));
 }
 
-/// The planes of this device are too narrow for `mma.sync`, so its sums are really wrong.
 #[test]
 fn a_failed_self_check_bars_its_path_and_shows_in_the_report() {
     let client = client();
-    let broken = Hardware {
-        name: "broken".into(),
-        plane: 16,
-        ..as_h100(&Hardware::of(client.properties()), CudaCompiler::Llvm)
-    };
+    let broken = Hardware { name: "broken".into(), class: Class::Gpu, wgmma: false, ..with_half_planes() };
+    let (instruction, _) = broken.matrix_instruction(Element::F16).unwrap();
     let tuner = Tuner::new(Executor { hardware: broken, ..Executor::of(&client) });
-    let (product, expected) = integer_product(&client, [128, 128, 2048], "NN", 1);
+    let ones = |len: usize| upload(&client, &vec![1.0; len], Element::F16);
+    let mut product = crate::testing::product(&signature([128, 128, 2048], "NN", Element::F16), ones);
+    product.result = Element::F32;
     for determinism in [Determinism::Off, Determinism::BatchInvariant] {
         let config = Config::default().with_determinism(determinism);
         let preferred = tuner.candidates(&product, &config)[0].plan;
-        assert!(preferred.to_string().contains("mma"), "{preferred}");
-        assert!(matches!(tuner.vet(&*product.family(), &preferred, Element::F32), Err(Refusal::FailedCheck { .. })));
+        assert_eq!(preferred.instruction, instruction);
+        assert!(matches!(tuner.vet(&*product.family(), &preferred, Element::F16), Err(Refusal::FailedCheck { .. })));
         locked(&tuner.memory).entries.clear();
         let result = tuner.rows(128, 128, Element::F32);
         tuner.run(&product, &config, None, |attempt| product.run(&tuner, attempt.plan, &result)).unwrap();
-        assert_eq!(read(&client, &result.buffer), expected);
+        assert_eq!(read(&client, &result.buffer), [2048.0; 128 * 128]);
     }
-    let report = crate::report().to_string();
-    assert_eq!(report.matches("barred: `mma staged f32` failed its self-check").count(), 1, "{report}");
+    let (report, line) = (crate::report().to_string(), format!("barred: `{} staged f16` failed", instruction.name()));
+    assert_eq!(report.matches(&line).count(), 1, "{report}");
+}
+
+#[test]
+fn cudas_two_compilers_keep_their_own_choices_and_an_older_shared_one_is_timed_again() {
+    let (bench, llvm) = (Bench::new(), Hardware { tma: false, cuda_cpp: false, ..Hardware::of(client().properties()) });
+    let llvm = fresh_tuner(llvm);
+    let cpp = Tuner::new(Executor {
+        hardware: Hardware { cuda_cpp: true, ..llvm.hardware.clone() },
+        ..Executor::of(&client())
+    });
+    let (bucket, path) = (bench.product.signature().bucket(), llvm.hardware.paths()[0]);
+    let [first, second] =
+        [1, 2].map(|rows| format!("m1x1x{rows} n1x1x1 k1x1x1 v1 fma direct whole").parse::<Plan>().unwrap());
+    let keep =
+        |tuner: &Tuner, plan| locked(&tuner.choices).keep(&bucket, &Progress { is_over: true, ..Progress::new(plan) });
+    let plans = |tuner: &Tuner| {
+        let record = locked(&tuner.choices).record(&*bench.product.family(), &bucket, &tuner.hardware);
+        (record.progress.map(|it| it.champion), record.earlier)
+    };
+    keep(&llvm, first);
+    locked(&llvm.choices).keep_pass(path);
+    assert_eq!(plans(&cpp), (None, Some(first)));
+    assert!(!locked(&cpp.choices).has_passed(path));
+    keep(&cpp, second);
+    assert_eq!([&llvm, &cpp].map(plans), [(Some(first), None), (Some(second), None)]);
 }

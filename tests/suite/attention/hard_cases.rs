@@ -5,7 +5,7 @@ use burn::tensor::{DType, module};
 use burn_tile::ops::{self, KvCache};
 
 use super::{CAUSAL, Options};
-use crate::process::{EMULATED, FORCED, installed};
+use crate::process::{FORCED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, plans_of};
 
@@ -98,10 +98,9 @@ fn the_unused_part_of_a_cache_is_never_read() {
             assert_holds(output, &[0.0, 3.0]);
         }
         let is_split = plans_of("attention").iter().all(|it| it.contains("workspace"));
-        assert!(is_split || std::env::var_os("BURN_TILE_EMULATE").is_none(), "{}", burn_tile::report());
+        assert!(is_split || crate::support::client().name() != "cuda", "{}", burn_tile::report());
     };
     installed(FORCED, body);
-    installed(EMULATED, body);
 }
 
 #[test]
@@ -122,7 +121,7 @@ fn scores_far_from_zero_keep_their_gradients() {
 
 #[test]
 fn a_sum_of_values_may_pass_the_range_of_f16() {
-    crate::process::also_as_h100(|| {
+    installed(FORCED, || {
         let full = |length, value| Tensor::<4>::full([1, 1, length, 16], value, (&Device::default(), DType::F16));
         assert_output([full(1, 0.0), full(4096, 0.0), full(4096, 32.0)], None, UNSCALED, &[32.0; 16]);
     });
@@ -144,8 +143,9 @@ fn groups_of_three_sum_their_gradients_whatever_the_value_size() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
 fn a_split_is_merged_into_the_right_head_from_any_layout() {
-    installed(EMULATED, || {
+    installed(crate::process::ON_CUDA, || {
         let (device, name) = (Device::default(), |head: usize| (10 * (head / 3) + head % 3) as f64);
         let value = Host::from_fn([2, 3, 2048, 4], |at| name(at / 8192)).upload();
         let expected: Vec<f64> = (0..48).map(|at| name(at / 8)).collect();

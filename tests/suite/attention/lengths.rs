@@ -5,7 +5,7 @@ use burn::tensor::{DType, module};
 use burn_tile::ops;
 
 use super::{CAUSAL, Options, assert_as_on_host, decomposed, noise};
-use crate::process::{EMULATED, FORCED, also_as_h100, installed};
+use crate::process::{FORCED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes};
 use crate::twin::{self, assert_agree, dtypes, flat};
@@ -20,7 +20,7 @@ fn sequences() -> impl Iterator<Item = (usize, usize)> {
 
 #[test]
 fn sequences_end_to_end_attend_as_each_would_alone() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (options, dtype) in [(Options::default(), DType::F16), (CAUSAL, DType::F32)] {
             let leaves = [4 * 8, 2 * 8, 2 * 16].map(|width| twin::noise(TOKENS * width, dtype, width as u64));
             let operands = |it: &[Tensor<1>]| {
@@ -125,7 +125,7 @@ fn padding_anywhere_gives_burns_values_and_gradients() {
         });
         assert_eq!(calls_on_tiles("attention"), 2);
     };
-    [FORCED, EMULATED].into_iter().for_each(|variables| installed(variables, body));
+    installed(FORCED, body);
 }
 
 #[test]

@@ -84,8 +84,7 @@ fn values_and_gradients_are_those_of_burns_decomposition() {
 fn errors_stay_within_twice_those_of_burns_decomposition() {
     let body = || {
         let case = Case { shapes: [[1, 2, 40, 16], [1, 1, 70, 16], [1, 1, 70, 16]], ..GROUPED };
-        let is_emulated = std::env::var_os("BURN_TILE_EMULATE").is_some();
-        for dtype in twin::dtypes().into_iter().filter(|it| !is_emulated || *it == DType::F16) {
+        for dtype in twin::dtypes() {
             let exact = case.results(false, (dtype, DType::F64), &Device::flex());
             let [ours, theirs] = [true, false].map(|is_ours| case.results(is_ours, (dtype, dtype), &Device::default()));
             for (nth, exact) in exact.iter().enumerate() {
@@ -95,7 +94,7 @@ fn errors_stay_within_twice_those_of_burns_decomposition() {
         }
         assert!(calls_on_tiles("attention-key-gradients") > 0);
     };
-    crate::process::also_as_h100(body);
+    installed(FORCED, body);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use burn_tile::ops::{self, table::Terms};
 use cubecl::launched::LaunchedKernels;
 
 use crate::families;
-use crate::process::{FORCED, TUNED, also_as_h100, installed};
+use crate::process::{FORCED, TUNED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
 use crate::twin::{assert_agree, noise};
@@ -40,7 +40,7 @@ fn no_terms_give_the_bias_and_no_rows_give_nothing() {
 
 #[test]
 fn pitched_and_transposed_rows_hide_their_padding() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let pitched = |host: &Host<2>| -> Tensor<2> {
             let [rows, columns] = host.shape;
             let cell = |at: usize| if at % 32 < columns { host.values[at / 32 * columns + at % 32] } else { f64::NAN };

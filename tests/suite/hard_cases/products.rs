@@ -6,7 +6,7 @@ use burn_std::Metadata;
 use burn_tile::{Error, ops};
 use cubecl::launched::LaunchedKernels;
 
-use crate::process::{FORCED, TUNED, also_as_h100, installed};
+use crate::process::{FORCED, TUNED, installed};
 use crate::reference::Host;
 use crate::support::{DIRECT, STAGED, assert_on_tiles, kernels, plan, reinterpret, with_every_merge};
 
@@ -17,7 +17,7 @@ fn check<const D: usize>(lhs: [usize; D], rhs: [usize; D]) {
 
 #[test]
 fn an_empty_k_gives_zeros() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         // Recycled memory holds sevens, which a missing write would show.
         Host::from_fn([4, 4], |_| 7.0).assert_is(Host::from_fn([4, 4], |_| 7.0).upload());
         check([4, 0], [0, 4]);
@@ -41,7 +41,7 @@ fn an_empty_m_n_or_batch_gives_an_empty_tensor() {
 
 #[test]
 fn all_four_layouts_match_the_host() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for [m, n, k] in [[3, 2, 2], [37, 53, 71], [32, 64, 128]] {
             let (lhs, rhs) = (Host::integers([m, k], 1), Host::integers([k, n], 2));
             for layout in 0..4 {
@@ -57,7 +57,7 @@ fn all_four_layouts_match_the_host() {
 
 #[test]
 fn a_vector_on_the_right_stays_readable() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let (lhs, rhs) = (Host::integers([4, 3], 1), Host::integers([3, 1], 2));
         let y = lhs.upload().matmul(rhs.upload());
         lhs.matmul(&rhs).map(|_, value| 2.0 * value).assert_is(y.clone() + y.clone());
@@ -130,7 +130,7 @@ fn broadcast_weights_are_read_once_for_all_rows() {
 
 #[test]
 fn batches_broadcast_from_either_side() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         check([2, 1, 5, 7], [1, 3, 7, 6]);
         check([1, 3, 5, 7], [2, 1, 7, 6]);
         check([1, 1, 5, 7], [2, 3, 7, 6]);
@@ -144,7 +144,7 @@ fn batches_broadcast_from_either_side() {
 
 #[test]
 fn a_large_square_fits_the_device() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         check([512, 512], [512, 512]);
         assert_on_tiles(1);
     });
@@ -152,7 +152,7 @@ fn a_large_square_fits_the_device() {
 
 #[test]
 fn the_padding_of_pitched_rows_is_not_summed() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let pitched = |host: &Host<2>| -> Tensor<2> {
             let rows = host.shape[0];
             let cell =
@@ -173,7 +173,7 @@ fn the_padding_of_pitched_rows_is_not_summed() {
 
 #[test]
 fn slices_and_expansions_are_read_in_place() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let (whole, rhs) = (Host::integers([80, 64], 1).upload(), Host::integers([29, 12], 2));
         let row = Host::integers([1, 29], 3).upload();
         for lhs in [whole.clone().slice(s![16..50, 0..29]), whole.slice(s![3..9, 5..34]), row.expand([6, 29])] {
@@ -185,7 +185,7 @@ fn slices_and_expansions_are_read_in_place() {
 
 #[test]
 fn more_splits_than_steps_add_nothing() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let (lhs, rhs) = (Host::integers([9, 21], 1), Host::integers([21, 35], 2));
         let plans: Vec<_> = kernels().iter().flat_map(|kernel| with_every_merge(kernel, 1000)).collect();
         for plan in &plans {
@@ -210,7 +210,7 @@ fn the_call_that_is_tuned_adds_once() {
 
 #[test]
 fn a_masked_edge_never_makes_nan_of_infinity() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let (mut lhs, mut rhs) = (Host::from_fn([7, 13], |_| 1.0), Host::from_fn([13, 9], |_| 2.0));
         // Masked loads repeat the first term, and clamped ones the last row and column.
         (lhs.values[0], lhs.values[6 * 13 + 12], lhs.values[3 * 13 + 5]) = (f64::INFINITY, f64::NEG_INFINITY, f64::NAN);

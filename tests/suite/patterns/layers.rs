@@ -7,7 +7,7 @@ use burn_tile::ops::{self, Activation};
 use burn_tile_examples::quantization::Bits;
 
 use super::{kernels_of, one};
-use crate::process::{Cache, FORCED, Outcome, TUNED, also_as_h100, as_child, installed, isolated};
+use crate::process::{Cache, FORCED, Outcome, TUNED, as_child, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -32,7 +32,7 @@ fn projections(it: &[Tensor<3>], has_biases: bool) -> Vec<Tensor<1>> {
 
 #[test]
 fn three_projections_of_few_tokens_are_one_launch() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         let cases = [
             ([1, 1], 64, [96, 32, 32], false),
             ([1, 1], 37, [5, 19, 7], true),
@@ -66,7 +66,7 @@ fn a_layer_with_a_bias_goes_with_one_that_has_none() {
 #[test]
 fn a_gated_pair_of_few_tokens_is_one_launch() {
     type Gate = fn(Tensor<3>) -> Tensor<3>;
-    also_as_h100(|| {
+    installed(FORCED, || {
         let cases: [(_, _, Gate, _); 3] =
             [([1, 1], 64, silu, false), ([1, 4], 13, gelu, true), ([3, 1], 24, silu, true)];
         for (dtype, (tokens, outputs, gate, has_biases)) in

@@ -4,7 +4,7 @@ use burn::tensor::DType;
 use burn_tile::ops::{self, Pairing};
 
 use super::{kernels_of, one};
-use crate::process::{FORCED, also_as_h100, installed, isolated};
+use crate::process::{FORCED, installed, isolated};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -21,7 +21,7 @@ fn by_halves(x: Tensor<4>, cos: Tensor<4>, sin: Tensor<4>) -> Tensor<4> {
 
 #[test]
 fn both_ways_to_write_rotate_half_are_one_launch() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (dtype, size) in dtypes().into_iter().flat_map(|it| [(it, 32), (it, 6)]) {
             let shapes = |angles: usize| [[2, 5, 3, size], [1, 1, 5, angles], [1, 1, 5, angles]];
             let rotated = kernels_of("rotate-half", &shapes(size), dtype, &|it| {

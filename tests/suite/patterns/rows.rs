@@ -3,7 +3,7 @@ use burn::tensor::activation::{gelu, log_softmax, relu, softmax};
 use burn::tensor::{DType, module};
 
 use super::{kernels_of, one};
-use crate::process::{FORCED, also_as_h100, installed};
+use crate::process::{FORCED, installed};
 use crate::reference::Host;
 use crate::support::{calls_on_tiles, launches, plans_of};
 use crate::twin::{assert_agree, dtypes, flat, noise};
@@ -36,7 +36,7 @@ const CHAINS: [(&str, Chain); 7] = [
 
 #[test]
 fn a_norm_or_a_softmax_is_one_launch_with_a_residual_added_first() {
-    also_as_h100(|| {
+    installed(FORCED, || {
         for (dtype, [rows, terms]) in dtypes().into_iter().flat_map(|it| [(it, [5, 64]), (it, [3, 29])]) {
             for (name, chain) in CHAINS {
                 let (before, shape) = (calls_on_tiles(name), [2, rows, terms]);

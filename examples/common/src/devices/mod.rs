@@ -20,6 +20,11 @@ pub fn open(names: &[String]) -> Result<Vec<Device>> {
     }
 }
 
+/// False for a driver that runs GPU code on a CPU, which small problems suit better.
+pub fn is_gpu(device: &Device) -> bool {
+    device.identity().is_some_and(|it| it.physical.is_some() && !it.name.starts_with("Software "))
+}
+
 fn open_one(name: &str) -> Result<Device> {
     let (backend, index) = name.split_once('#').unwrap_or((name, "0"));
     let index = usize::from(index.parse::<u16>().with_context(|| format!("`{index}` is not a number of a device"))?);

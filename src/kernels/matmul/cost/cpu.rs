@@ -30,7 +30,7 @@ pub fn step_with(bucket: &Signature, plan: &Plan, rhs: Loads) -> Option<Demand> 
     let math = match plan.instruction {
         Instruction::Fma => planes * (sums * p.k.registers) as f64,
         // Emulated, and taken as one lane at a time.
-        Instruction::Matrix | Instruction::Mma => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
+        _ => (p.m.tile() * p.n.tile() * p.k.tile()) as f64,
     };
     // Sums past the vector registers go to the stack at each step.
     let overhead = 30.0 + 0.8 * excess(sums, 24) + 1.2 * excess(instructions, 600);

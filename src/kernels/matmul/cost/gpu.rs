@@ -2,7 +2,9 @@
 
 use super::quantized;
 use crate::signature::Signature;
-use crate::tile::{BANK_ROW_BYTES, Cut, Element, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space};
+use crate::tile::{
+    BANK_ROW_BYTES, Cut, Element, GROUP_PLANES, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space,
+};
 use crate::tune::cost::{
     DOUBT, Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, fetched_bytes, on_own_schedulers, overlapped,
     resident_cubes,
@@ -10,6 +12,8 @@ use crate::tune::cost::{
 
 /// A processor has one port of this many bytes to L1 and shared memory.
 const PORT_BYTES: f64 = 128.0;
+/// A processor's half-precision multiply-adds in a cycle, by `wgmma`.
+const WGMMA_RATE: f64 = 2048.0;
 /// With two planes, a scheduler has one to issue while the other waits.
 const LEAST_MMA_PLANES: usize = 8;
 /// The assembler lets a unit wait for its first load after about three, however many its step has.
@@ -48,6 +52,11 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let multiplications = p.m.registers * p.n.registers * p.k.registers;
     let (math, reads) = if plan.instruction == Instruction::Fma {
         (multiplications as f64 * planes / SCHEDULERS, planes * sides.map(turns).iter().sum::<f64>())
+    } else if plan.instruction == Instruction::Wgmma {
+        // Each instruction reads its own 64 rows, and all the columns.
+        let rows = (GROUP_PLANES * p.m.units) as f64;
+        let read = p.m.tile() as f64 / rows * (rows + p.n.tile() as f64) * (p.k.tile() * bytes) as f64;
+        ((p.m.tile() * p.n.tile() * p.k.tile() * bytes / 2) as f64 / WGMMA_RATE, read / PORT_BYTES)
     } else {
         let read = |(free, along_k): (Cut, bool)| {
             // Read word by word, TMA's swizzle puts two rows on each bank.
@@ -60,6 +69,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
     let (port, barriers) = match plan.load {
         Load::Direct => (reads, 0.0),
         Load::Staged(stages) => (reads + 2.0 * step_bytes as f64 / PORT_BYTES, 60.0 / stages as f64),
+        _ if plan.has_producer() => (reads, 0.0),
         Load::Async(_) | Load::Tma(_) => (reads + step_bytes as f64 / PORT_BYTES, 30.0),
     };
     let right_bits = bucket.scheme().map_or(8 * bucket.cast_from(1).map_or(bytes, Element::bytes), |it| it.bits());
@@ -116,13 +126,22 @@ impl Access {
 fn copies(plan: &Plan, free: Cut, access: Access, element: Element, units: usize) -> (usize, usize) {
     let depth = plan.partitioning.k.tile();
     let lines = (free.tile() * depth / access.width).div_ceil(units);
-    let is_dense = access.along_k && access.borders == 0 && plan.instruction == Instruction::Mma;
+    let is_dense = access.along_k && access.borders == 0 && plan.instruction.is_ptx();
     (lines, lines.div_ceil(if is_dense { (depth * element.bytes()).div_ceil(BANK_ROW_BYTES) } else { 1 }))
 }
 
 /// Whether an `mma` plan keeps everything in registers.
 pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> bool {
     registers(plan, element, accesses, plan.partitioning.planes() * LANES, MAX_REGISTERS).is_some()
+}
+
+fn wgmma_registers(plan: &Plan) -> usize {
+    32 + 4 * plan.partitioning.m.registers * plan.partitioning.n.registers
+}
+
+/// The cubes of a plan with a producer that a processor holds at once.
+pub fn resident(plan: &Plan, element: Element, hardware: &Hardware) -> usize {
+    resident_cubes(hardware, plan.units(hardware), wgmma_registers(plan), plan.shared_bytes(element) + 512).max(1)
 }
 
 /// A unit's registers, unless it would spill.
@@ -153,6 +172,7 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * p.m.units / 2, budget),
         // This count takes in the addresses, so it may reach all of a unit's registers.
         Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MAX_REGISTERS),
+        Instruction::Wgmma => (wgmma_registers(plan), MAX_REGISTERS),
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
     let kept = |free: Cut, access: Access| match access.load(plan) {
@@ -181,7 +201,7 @@ fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
         Instruction::Fma => sides.into_iter().all(|(free, extent, along_k)| {
             (if along_k { p.k } else { free }).run(p.width) == p.width || (!along_k && extent < p.width)
         }),
-        Instruction::Matrix => true,
+        Instruction::Matrix | Instruction::Wgmma => true,
         Instruction::Mma => {
             let [down, across] = sides.map(|(free, extent, _)| free.tile().min(extent).div_ceil(free.units));
             instructions * p.planes() as f64 <= budget * (down * across * p.k.registers) as f64
@@ -200,6 +220,7 @@ fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usi
         let words = free.units * free.registers * p.k.tile() * bytes / (4 * LANES);
         let reads = match plan.instruction {
             Instruction::Fma => free.registers * p.k.registers / if along_k { p.k } else { free }.run(p.width),
+            Instruction::Wgmma => 0,
             _ if is_tf32 && !along_k => words * 8 / free.units,
             _ => p.k.registers * (words / p.k.registers).div_ceil(LINE_BYTES / 4),
         };
@@ -214,5 +235,8 @@ fn instructions(plan: &Plan, element: Element, accesses: [Access; 2], units: usi
             Load::Tma(_) => reads + 25 + 10 * panels + if is_tf32 { words } else { 0 },
         }
     };
-    LOOP + p.m.registers * p.n.registers * p.k.registers + side(p.m, accesses[0]) + side(p.n, accesses[1])
+    // A `wgmma` takes all the columns, and its descriptors a few instructions more.
+    let in_row = if plan.instruction == Instruction::Wgmma { 6 } else { p.n.registers };
+    let loads = if plan.has_producer() { 0 } else { side(p.m, accesses[0]) + side(p.n, accesses[1]) };
+    LOOP + p.m.registers * in_row * p.k.registers + loads
 }

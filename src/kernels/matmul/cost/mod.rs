@@ -4,7 +4,7 @@ mod cpu;
 mod gpu;
 mod quantized;
 
-pub use gpu::{Access, fits_registers};
+pub use gpu::{Access, fits_registers, resident};
 
 use crate::signature::Signature;
 use crate::tile::{Class, Element, Hardware, Load, Plan};

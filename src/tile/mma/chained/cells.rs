@@ -21,14 +21,12 @@ pub struct Chain {
     pub element: Element,
     pub ring: Ring,
     pub planes: Planes,
-    pub stand_ins: bool,
 }
 
 impl Chain {
     pub fn new(plan: &Plan, element: Element, hardware: &Hardware) -> Self {
-        let Plan { partitioning, instruction, load, .. } = *plan;
-        let ring = Ring { load, units: plan.units(hardware), depth: partitioning.k.tile(), operands: 2 };
-        Self { partitioning, instruction, element, ring, planes: Planes::of(hardware), stand_ins: hardware.stand_ins }
+        let (Plan { partitioning, instruction, .. }, ring) = (*plan, Ring::of(plan, hardware));
+        Self { partitioning, instruction, element, ring, planes: Planes::of(hardware) }
     }
 
     /// The free axis of the stage of a stream with `size` features.
@@ -90,7 +88,7 @@ impl Chain {
     pub fn row_offset(&self, nth: usize) -> usize {
         match self.instruction {
             Instruction::Fma => nth,
-            Instruction::Mma => nth * LANES / QUAD,
+            Instruction::Mma | Instruction::Wgmma => nth * LANES / QUAD,
             Instruction::Matrix => nth * self.ring.units / QUAD,
         }
     }

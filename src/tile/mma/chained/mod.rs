@@ -17,7 +17,6 @@ pub use on_registers::*;
 
 use super::{Factors, Mma, Stretch};
 use crate::tile::layout::Format;
-use crate::tile::ptx::Scratch;
 
 define_scalar!(pub Streamed);
 define_size!(pub StreamWidth);
@@ -58,7 +57,6 @@ pub trait Engine: CubeType + Sized {
         context: &mut C,
         streams: &Streams,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     );
 }

@@ -8,7 +8,6 @@ use super::{Cells, Chain, Engine, QUAD, StreamWidth, Streamed, Streams, zeros};
 use crate::tile::mma::fragments::fragment;
 use crate::tile::mma::{Mma, Stretch, staged_mainloop};
 use crate::tile::pipeline::Stage;
-use crate::tile::ptx::Scratch;
 
 /// Pads the rows of an exchange, to the multiple of 32 bytes that a fragment's stride must be.
 const PADDING_BYTES: usize = 32;
@@ -157,11 +156,10 @@ impl Engine for OnFragments {
         context: &mut C,
         streams: &Streams,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
         staged_mainloop::<Streamed, StreamWidth, StreamWidth, Streams, C, T>(
-            streams, tile, context, stretch, scratch, chain.ring,
+            streams, tile, context, stretch, chain.ring,
         );
     }
 }

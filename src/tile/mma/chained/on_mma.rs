@@ -4,12 +4,11 @@ use cubecl::prelude::*;
 use half::{bf16, f16};
 
 use super::{Chain, Engine, StreamWidth, Streamed, Streams, zeros};
-use crate::tile::epilogue::rounded;
 use crate::tile::layout::Element;
 use crate::tile::mma::mma_sync::read;
 use crate::tile::mma::{Mma, Stretch, staged_mainloop};
 use crate::tile::pipeline::Stage;
-use crate::tile::ptx::{OfA, OfB, Registers, Scratch, Sums, TF32_ROUNDING, mma_sync};
+use crate::tile::ptx::{OfA, OfB, Registers, Sums, TF32_ROUNDING, mma_sync};
 
 #[derive(CubeType)]
 pub struct OnMma {
@@ -28,13 +27,13 @@ impl OnMma {
         #[comptime] extents: (usize, usize),
         #[comptime] transposed: bool,
     ) {
-        let (p, is_native) = (comptime![self.chain.partitioning], comptime![!self.chain.stand_ins]);
+        let p = comptime![self.chain.partitioning];
         let (count, slices) = (comptime![extents.0], comptime![extents.1 / p.k.units]);
-        #[unroll(is_native)]
+        #[unroll]
         for slice in 0..slices {
-            let corner = (0usize.runtime(), slice * p.k.units);
+            let corner = (0usize.runtime(), comptime![slice * p.k.units].runtime());
             let right = read::<Streamed, StreamWidth, OfB>(stage, corner, comptime![count / 2], transposed);
-            #[unroll(is_native)]
+            #[unroll]
             for nth in 0..comptime![p.m.registers * count / 2] {
                 let (i, j) = (nth % p.m.registers, nth / p.m.registers);
                 let mut own = Sums::empty();
@@ -60,9 +59,6 @@ impl OnMma {
             pair.insert(1usize, values[comptime![at + 1]]);
             if comptime![self.chain.element == Element::F16] {
                 u32::reinterpret(Vector::<f16, Const<2>>::cast_from(pair))
-            } else if comptime![self.chain.stand_ins] {
-                let bits = Vector::<u32, Const<2>>::reinterpret(rounded::<Const<2>>(pair, Element::Bf16));
-                bits.extract(0usize) >> 16 | bits.extract(1usize) >> 16 << 16
             } else {
                 u32::reinterpret(Vector::<bf16, Const<2>>::cast_from(pair))
             }
@@ -82,7 +78,7 @@ impl Engine for OnMma {
     fn left(engine: &mut Self, values: &Array<f32>, #[comptime] count: usize) -> Registers<OfA> {
         let (p, in_word) = (comptime![engine.chain.partitioning], comptime![4 / engine.chain.element.bytes()]);
         let slices = comptime![count / (2 * in_word)];
-        let mut registers = Registers::<OfA>::new(comptime![p.m.registers * slices], engine.chain.stand_ins);
+        let mut registers = Registers::<OfA>::new(comptime![p.m.registers * slices]);
         #[unroll]
         for fragment in 0..comptime![p.m.registers * slices] {
             let mut words = Vector::<u32, OfA>::empty();
@@ -130,11 +126,10 @@ impl Engine for OnMma {
         context: &mut C,
         streams: &Streams,
         stretch: &Stretch,
-        scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
         staged_mainloop::<Streamed, StreamWidth, StreamWidth, Streams, C, T>(
-            streams, tile, context, stretch, scratch, chain.ring,
+            streams, tile, context, stretch, chain.ring,
         );
     }
 }

@@ -5,7 +5,6 @@ use cubecl::prelude::*;
 use super::{Cells, Chain, Engine, StreamWidth, Streamed, Streams, sum_of_lanes, zeros};
 use crate::tile::mma::{Mma, Stretch};
 use crate::tile::pipeline::{Input, Step};
-use crate::tile::ptx::Scratch;
 
 #[derive(CubeType)]
 pub struct OnRegisters {
@@ -133,7 +132,6 @@ impl Engine for OnRegisters {
         context: &mut C,
         streams: &Streams,
         stretch: &Stretch,
-        _scratch: &mut ComptimeOption<Scratch<Streamed>>,
         #[comptime] chain: Chain,
     ) {
         let cells = Cells::of_unit(chain);

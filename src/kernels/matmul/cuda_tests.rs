@@ -1,26 +1,16 @@
-//! An H100's plans for value: on a device with `mma.sync`, or else on the stand-ins.
+//! The plans that only CUDA has, for value.
 
 use std::collections::HashSet;
 
 use fastrand::Rng;
 
-use cubecl::future::block_on;
-
-use super::self_check::self_check;
 use super::{Product, ProductFamily, ProductLaunch, Strided};
 use crate::Determinism;
 use crate::signature::Signature;
+use crate::testing::CudaCompiler::{Cpp, Llvm};
 use crate::testing::*;
-use crate::tile::CudaCompiler::{Cpp, Llvm};
-use crate::tile::{
-    Destination, Element, Executor, Hardware, Instruction, Load, Merge, Path, Plan, Producer, Refusal, Rows, Space,
-};
+use crate::tile::{Destination, Element, Executor, Hardware, Instruction, Merge, Plan, Producer, Refusal, Rows, Space};
 use crate::tune::{Tunable, rank};
-
-fn h100() -> Executor {
-    let client = client();
-    guarded(&client, as_h100(&Hardware::of(client.properties()), Cpp))
-}
 
 /// The f32 sums of `plan`, on operands whose cells `values` gives by their side and their place in memory.
 fn sums(executor: &Executor, problem: &Signature, plan: Plan, values: impl Fn(usize, usize) -> f32) -> Vec<f32> {
@@ -58,11 +48,11 @@ fn assert_exact(executor: &Executor, problem: &Signature, plan: Plan) {
     }
 }
 
-/// Each `mma` kernel that the benchmark's rows start on, at its own tile size. The problem is cut down to one ragged
+/// Each `mma` or `wgmma` kernel that the benchmark's rows start on, at its own tile size. The problem is cut down to one ragged
 /// tile, and to a K that takes each of two splits round the ring. The half types take turns.
 #[test]
 fn the_untimed_picks_give_exact_sums() {
-    let (executor, mut seen) = (h100(), HashSet::new());
+    let (executor, mut seen) = (cuda(), HashSet::new());
     for (compiler, problem) in
         [Cpp, Llvm].into_iter().flat_map(|it| gpu_problems().into_iter().map(move |row| (it, row)))
     {
@@ -81,11 +71,8 @@ fn the_untimed_picks_give_exact_sums() {
             n: if p.n.tile() > 4 { n.min(p.n.tile() - 4) } else { n },
             k,
         };
-        let is_new = seen.insert((p, plan.load, problem.along_k, problem.element.bytes()));
-        if is_new
-            && plan.instruction == Instruction::Mma
-            && is_accepted(plan.check(&space, problem.element, &executor.hardware))
-        {
+        let is_new = seen.insert((p, plan.instruction, plan.load, problem.along_k, problem.element.bytes()));
+        if is_new && plan.instruction.is_ptx() && is_accepted(plan.check(&space, problem.element, &executor.hardware)) {
             let is_bf16 = problem.element == Element::F16 && seen.len() % 2 == 0;
             let element = if is_bf16 { Element::Bf16 } else { problem.element };
             assert_exact(&executor, &Signature { space, element, ..problem }, plan);
@@ -96,7 +83,7 @@ fn the_untimed_picks_give_exact_sums() {
 
 #[test]
 fn jobs_shorter_than_the_ring_and_every_width_of_result_are_exact() {
-    let executor = h100();
+    let executor = cuda();
     for (load, n) in [("staged:1", 24), ("staged:2", 23), ("async:4", 22), ("tma:4", 21)] {
         let plan: Plan = format!("m2x16x1 n1x8x2 k1x16x1 v8 mma {load} whole").parse().unwrap();
         if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
@@ -109,7 +96,7 @@ fn jobs_shorter_than_the_ring_and_every_width_of_result_are_exact() {
 
 #[test]
 fn tf32_rounds_alike_under_every_loader_and_without_bias() {
-    let (executor, problem) = (h100(), signature([32, 16, 256], "TT", Element::F32));
+    let (executor, problem) = (cuda(), signature([32, 16, 256], "TT", Element::F32));
     // The right operand is all ones, so each cell sums one row of the left.
     let noise = |at: usize| Rng::with_seed(at as u64).f32().exp2();
     let plans = ["staged:2", "async:3", "tma:3"]
@@ -129,14 +116,14 @@ fn tf32_keeps_infinities_and_every_kind_of_nan() {
     let specials = [f32::INFINITY, f32::NEG_INFINITY, f32::from_bits(0x7fff_ffff), f32::from_bits(0x7f80_0001)];
     let plan = "m1x16x1 n1x8x2 k1x8x1 v4 mma staged:2 whole".parse().unwrap();
     let values = |side: usize, at: usize| if side == 0 && at.is_multiple_of(8) { specials[at / 8] } else { 1.0 };
-    let results = sums(&h100(), &signature([4, 4, 8], "NN", Element::F32), plan, values);
+    let results = sums(&cuda(), &signature([4, 4, 8], "NN", Element::F32), plan, values);
     assert_eq!([results[0], results[4]], specials[..2]);
     assert!(results[8..].iter().all(|it| it.is_nan()), "{results:?}");
 }
 
 #[test]
 fn narrow_lines_take_a_shorter_step_and_the_same_bits() {
-    let (executor @ Executor { client, .. }, [m, n, k]) = (&h100(), [20, 24, 300]);
+    let (executor @ Executor { client, .. }, [m, n, k]) = (&cuda(), [20, 24, 300]);
     let plan = "m2x16x4 n4x8x8 k1x16x2 v8 mma staged:2 workspace:3".parse().unwrap();
     let result = |pitch: usize| {
         let noise = |at: usize| Rng::with_seed((at / pitch * k + at % pitch) as u64).f32();
@@ -158,25 +145,55 @@ fn narrow_lines_take_a_shorter_step_and_the_same_bits() {
     assert_eq!(aligned.1, odd.1);
 }
 
+/// Each swizzle of each operand, along K and across it, under each loader and in each type.
 #[test]
-fn every_path_passes_its_self_check() {
-    let own = Executor::of(&client());
-    for (executor, is_own) in [(h100(), false), (own, true)] {
-        for path in executor.hardware.paths().into_iter().filter(|it| is_own || it.instruction == Instruction::Mma) {
-            assert_eq!(self_check(&executor, path).and_then(block_on), Ok(()), "{path}");
+fn wgmma_reads_every_layout() {
+    let executor = cuda();
+    let kernels = [
+        ("m4x16x1 n1x8x1 k1x16x1 v8 wgmma tma:3 whole", "TN", Element::F16),
+        ("m4x16x2 n1x8x2 k1x16x2 v8 wgmma async:3 atomic:2", "NN", Element::Bf16),
+        ("m8x16x1 n1x8x4 k1x16x8 v8 wgmma staged:2 workspace:2", "TN", Element::F16),
+        ("m8x16x2 n1x8x16 k1x16x4 v8 wgmma tma:2 atomic:2", "TN", Element::Bf16),
+        ("m8x16x1 n1x8x32 k1x16x8 v8 wgmma tma:2 whole", "NT", Element::F16),
+        ("m4x16x1 n1x8x8 k1x16x4 v8 wgmma async:2 stream-k:3", "TT", Element::F16),
+        ("m8x16x1 n1x8x16 k1x8x4 v4 wgmma tma:3 workspace:2", "NT", Element::F32),
+        ("m4x16x1 n1x8x1 k1x8x2 v4 wgmma staged:1 whole", "NT", Element::F32),
+    ];
+    for (plan, layout, element) in kernels.map(|it| (it.0.parse::<Plan>().unwrap(), it.1, it.2)) {
+        let p = plan.partitioning;
+        let extents = [p.m.tile() + 11, p.n.tile() + 4, 7 * p.k.tile() + 5];
+        if is_accepted(plan.check_tiles(element, &executor.hardware)) {
+            assert_exact(&executor, &signature(extents, layout, element), plan);
         }
     }
 }
 
-/// With half the units that its planes need, a cube leaves sums out.
+/// With few processors, each cube takes several jobs, whose steps start all round the ring.
 #[test]
-fn a_self_check_fails_on_wrong_sums() {
-    let mut executor = h100();
-    executor.hardware.plane /= 2;
-    let outcome = self_check(
-        &executor,
-        Path { kernel: "", instruction: Instruction::Mma, load: Load::FALLBACK, element: Element::F16 },
-    )
-    .and_then(block_on);
-    assert!(matches!(&outcome, Err(Refusal::FailedCheck { cause, .. }) if cause.contains("sums wrong")), "{outcome:?}");
+fn a_cube_with_a_producer_goes_on_to_its_next_tile() {
+    let mut executor = cuda();
+    executor.hardware.processors = 1;
+    for (merge, k) in [("whole", 40), ("whole", 300), ("atomic:3", 450)] {
+        let plan: Plan = format!("m8x16x1 n1x8x8 k1x16x4 v8 wgmma tma:6 {merge}").parse().unwrap();
+        if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
+            assert_exact(&executor, &signature([260, 132, k], "NN", Element::F16), plan);
+        }
+    }
+}
+
+#[test]
+fn a_tf32_wgmma_rounds_without_bias_and_refuses_what_it_cannot_transpose() {
+    let (executor, noise) = (cuda(), |at: usize| Rng::with_seed(at as u64).f32().exp2());
+    for load in ["staged:2", "tma:3"] {
+        let plan: Plan = format!("m4x16x1 n1x8x2 k1x8x4 v4 wgmma {load} whole").parse().unwrap();
+        if is_accepted(plan.check_tiles(Element::F32, &executor.hardware)) {
+            let results =
+                sums(&executor, &signature([32, 16, 256], "NT", Element::F32), plan, |side, at| [noise(at), 1.0][side]);
+            let exact = |row: usize| (0..256).map(|term| f64::from(noise(row * 256 + term))).sum::<f64>();
+            let bias = (0..32).map(|row| f64::from(results[row * 16]) / exact(row) - 1.0).sum::<f64>() / 32.0;
+            assert!(bias.abs() < 2e-5, "{plan}: {bias}");
+            let (across, _) = integer_product(&executor.client, [32, 16, 256], "NN", 1);
+            assert!(matches!(ProductLaunch::new(&executor, &across, plan), Err(Refusal::Malformed(_))));
+        }
+    }
 }

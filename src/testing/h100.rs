@@ -1,8 +1,6 @@
 //! An H100, for planning where there is none.
 
-use super::hardware::{MATRIX_RATE, REGISTERS};
-use super::{Class, Hardware};
-use crate::tile::layout::Element;
+use crate::tile::{Class, Element, Hardware, Vendor};
 
 /// CubeCL's two compilers for CUDA. Only the C++ one has asynchronous copies and vector atomics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +18,8 @@ impl Hardware {
             class: Class::Gpu,
             processors: 132,
             counts_processors: true,
-            registers: REGISTERS,
-            matrix_rate: MATRIX_RATE,
+            registers: Vendor::Other.registers(),
+            matrix_rate: Vendor::Other.matrix_rate(),
             plane: 32,
             max_units: 1024,
             shared_bytes: 227 << 10,
@@ -34,6 +32,7 @@ impl Hardware {
             atomic_lanes: if is_cpp { 4 } else { 1 },
             ordered_atomics: false,
             device_scope: true,
+            cuda_cpp: is_cpp,
             copy_async: is_cpp,
             tma: is_cpp,
             elements: Element::ALL.to_vec(),
@@ -41,46 +40,10 @@ impl Hardware {
             fragments: vec![(Element::F32, [16, 16, 8]), (Element::F16, [16, 16, 16]), (Element::Bf16, [16, 16, 16])],
             tf32: true,
             mma: Element::ALL.to_vec(),
+            wgmma: is_cpp,
             fixed_plane: true,
             plane_sync: true,
             shuffle_width: 32,
-            stand_ins: false,
-        }
-    }
-
-    /// This device, planned for as an H100, whose instructions and shared memory it emulates. Buffers, vectors,
-    /// atomics and the grid stay its own.
-    pub fn emulating_h100(self, compiler: CudaCompiler) -> Self {
-        let Self {
-            name,
-            max_units,
-            max_grid,
-            max_buffer_bytes,
-            max_bindings,
-            max_vector,
-            wide_addresses,
-            stores_bytes,
-            ..
-        } = self;
-        let Self { atomic_lanes, device_scope, elements, fragments, fixed_plane, plane_sync, shuffle_width, .. } = self;
-        Self {
-            name: format!("an H100 emulated on {name}"),
-            max_units,
-            max_grid,
-            max_buffer_bytes,
-            max_bindings,
-            max_vector,
-            wide_addresses,
-            atomic_lanes,
-            device_scope,
-            elements,
-            stores_bytes,
-            fragments,
-            fixed_plane,
-            plane_sync,
-            shuffle_width,
-            stand_ins: true,
-            ..Self::h100(compiler)
         }
     }
 }
