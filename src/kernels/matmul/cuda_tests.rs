@@ -9,7 +9,7 @@ use crate::Determinism;
 use crate::signature::Signature;
 use crate::testing::CudaCompiler::{Cpp, Llvm};
 use crate::testing::*;
-use crate::tile::{Destination, Element, Executor, Hardware, Instruction, Merge, Plan, Producer, Refusal, Rows, Space};
+use crate::tile::{Destination, Element, Executor, Hardware, Merge, Plan, Producer, Refusal, Rows, Space};
 use crate::tune::{Tunable, rank};
 
 /// The f32 sums of `plan`, on operands whose cells `values` gives by their side and their place in memory.
