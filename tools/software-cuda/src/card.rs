@@ -1,5 +1,9 @@
 //! The cards that the driver can pose as.
 
+/// CUDA 13.0, and the version of PTX that came with it.
+pub const DRIVER_VERSION: i32 = 13_000;
+pub const NEWEST_PTX: u32 = 90;
+
 pub const MOST_THREADS: u32 = 1024;
 pub const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];

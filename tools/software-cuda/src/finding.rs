@@ -76,7 +76,7 @@ impl Finding {
         let text = format!("software CUDA: {}: {}\n    under {}\n", self.kind, self.text, command.join(" "));
         eprint!("{text}");
         let append = |path| OpenOptions::new().create(true).append(true).open(path)?.write_all(text.as_bytes());
-        if !SETTINGS.findings.as_ref().is_some_and(|path| append(path).is_ok()) {
+        if SETTINGS.findings.as_ref().is_none_or(|path| append(path).is_err()) {
             process::abort();
         }
     }

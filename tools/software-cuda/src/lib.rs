@@ -7,6 +7,7 @@
 //! | --- | --- |
 //! | `api` | the C entry points of `libcuda`, `libnccl` and `libnvrtc` |
 //! | `driver` | contexts, streams, graphs and collectives |
+//! | `compiler` | calls the real NVRTC, and keeps its results |
 //! | `kernel` | builds a kernel, and schedules the warps of a launch |
 //! | `isa` | turns each instruction into a closure over a whole warp |
 //! | `machine` | the registers, memories and barriers that instructions act on, with their checks |
@@ -15,6 +16,7 @@
 
 mod api;
 mod card;
+mod compiler;
 mod driver;
 mod finding;
 mod isa;

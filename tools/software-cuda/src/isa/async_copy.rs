@@ -64,7 +64,9 @@ struct Copy {
 fn copy(d: &mut Decoder<'_>) -> Decoded<Operation> {
     d.cost = 2 * ACCESS_COST;
     let (skips_l1, bytes) = (d.has("cg"), d.integer(2)?);
-    if !matches!((bytes, skips_l1), (16, _) | (4 | 8, false)) || [d.space(), d.space()] != [Space::Shared, Space::Global] {
+    if !matches!((bytes, skips_l1), (16, _) | (4 | 8, false))
+        || [d.space(), d.space()] != [Space::Shared, Space::Global]
+    {
         return unknown();
     }
     let mut copy = Copy {

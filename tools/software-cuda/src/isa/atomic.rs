@@ -49,7 +49,10 @@ fn sized<const N: usize>(atomic: Atomic) -> Decoded<Operation> {
         each_lane(active, |lane| {
             let place @ (space, _) = locate(address.space, addresses[lane]);
             if space != Space::Global && (space != Space::Shared || is_vector) {
-                return Err(Fault::new(Kind::IllegalInstruction, format!("this atomic cannot act on {space:?} memory")));
+                return Err(Fault::new(
+                    Kind::IllegalInstruction,
+                    format!("this atomic cannot act on {space:?} memory"),
+                ));
             }
             before[lane] = block.read(warp, (lane, Manner::Strong), place)?;
             let mut after = before[lane];

@@ -129,7 +129,6 @@ fn load(d: &mut Decoder<'_>) -> Decoded<Operation> {
     operation(move |warp, block, active| {
         each_lane(active, |lane| {
             let (mbarrier, writer) = (reach(mbarrier, warp, block, lane)?, warp.accessor(lane, Manner::InFlight));
-            block.shared.signal_by_async_proxy(&writer, mbarrier);
             let route = region.route(warp, block, lane, target.shared(warp, lane)?, false)?;
             for &(shared, global) in &route.chunks {
                 let mut bytes = route.filler;
@@ -169,7 +168,8 @@ fn store(d: &mut Decoder<'_>) -> Decoded<Operation> {
                 return Err(illegal("TMA has no such reduction for this type of element"));
             }
             for (shared, global) in route.chunks {
-                let reader = warp.asynchronous_reader(lane, Agent::bulk_stores(warp.index), warp.bulk_stores.open_group());
+                let reader =
+                    warp.asynchronous_reader(lane, Agent::bulk_stores(warp.index), warp.bulk_stores.open_group());
                 // What lies outside the tensor is dropped, so it need not have been written.
                 let Some((address, length)) = global else { continue };
                 let bytes = block.shared.read_by_async_proxy(&reader, shared)?;
@@ -183,7 +183,9 @@ fn store(d: &mut Decoder<'_>) -> Decoded<Operation> {
 
 fn reduces_in_bulk(reduction: Reduction, element: Type) -> bool {
     match element {
-        Type::Float(Format::F16 | Format::BF16) => matches!(reduction, Reduction::Add | Reduction::Min | Reduction::Max),
+        Type::Float(Format::F16 | Format::BF16) => {
+            matches!(reduction, Reduction::Add | Reduction::Min | Reduction::Max)
+        }
         Type::Float(Format::F32 | Format::F64) => reduction == Reduction::Add,
         Type::Unsigned(32 | 64) | Type::Signed(32 | 64) => true,
         _ => false,

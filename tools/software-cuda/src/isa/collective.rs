@@ -64,6 +64,9 @@ pub fn shuffle(d: &mut Decoder<'_>) -> Decoded<Operation> {
     })
 }
 
+/// Whether a vote passes, from its ayes and its noes.
+type Rule = fn(Mask, Mask) -> bool;
+
 pub fn vote(d: &mut Decoder<'_>) -> Decoded<Operation> {
     d.allow(&["sync"]);
     let (ballot, members) = (d.predicate(1)?, d.source(2, Type::U32)?);
@@ -75,7 +78,7 @@ pub fn vote(d: &mut Decoder<'_>) -> Decoded<Operation> {
             Ok(())
         });
     }
-    let rules: [(_, fn(Mask, Mask) -> bool); 3] =
+    let rules: [(_, Rule); 3] =
         [("all", |_, noes| noes == 0), ("any", |ayes, _| ayes != 0), ("uni", |ayes, noes| ayes == 0 || noes == 0)];
     let (Some(passes), target) = (d.choice(&rules), d.predicate(0)?) else { return unknown() };
     operation(move |warp, _, active| {

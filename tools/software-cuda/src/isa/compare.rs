@@ -37,8 +37,8 @@ const COMPARISONS: [(&str, u8); 18] = [
 type Connective = fn(Mask, Mask) -> Mask;
 const CONNECTIVES: [(&str, Connective); 3] = [("and", |a, b| a & b), ("or", |a, b| a | b), ("xor", |a, b| a ^ b)];
 
-/// Gives the lanes in which a comparison holds. For a pair the second mask is that of the upper halves, and otherwise it
-/// is the complement of the first.
+/// Gives the lanes in which a comparison holds. For a pair the second mask is that of the upper halves, and otherwise
+/// it is the complement of the first.
 type Test = Box<dyn Fn(&Registers) -> [Mask; 2] + Send + Sync>;
 
 #[inline(always)]
@@ -71,7 +71,7 @@ fn float_test(relations: u8, sources: [Register; 2], (format, count): (Format, u
 }
 
 pub fn compare(d: &mut Decoder<'_>) -> Decoded<Operation> {
-    let (Some(&ty), Some(relations)) = (d.types().last(), d.choice(&COMPARISONS)) else { return unknown() };
+    let (Some(ty), Some(relations)) = (d.types().last().copied(), d.choice(&COMPARISONS)) else { return unknown() };
     let (sources, flushes) = ([d.source(1, ty)?, d.source(2, ty)?], d.has("ftz"));
     let test = match ty.floats() {
         Some((Format::F32, _)) if !flushes => native_test::<f32>(relations, sources)?,
@@ -112,10 +112,12 @@ fn set(d: &mut Decoder<'_>, test: Test, is_pair: bool) -> Decoded<Operation> {
     })
 }
 
+type Class = fn(f64, Format) -> bool;
+
 pub fn classify(d: &mut Decoder<'_>) -> Decoded<Operation> {
     let ty = d.ty(0)?;
     let Some((format, 1)) = ty.floats() else { return unknown() };
-    let classes: [(_, fn(f64, Format) -> bool); 6] = [
+    let classes: [(_, Class); 6] = [
         ("finite", |value, _| value.is_finite()),
         ("infinite", |value, _| value.is_infinite()),
         ("number", |value, _| !value.is_nan()),

@@ -41,7 +41,15 @@ impl<'a> Decoder<'a> {
                 None => modifiers.push(part),
             }
         }
-        Self { opcode: instruction.opcode(), modifiers, types, target, operands: &instruction.operands, layout, cost: 1 }
+        Self {
+            opcode: instruction.opcode(),
+            modifiers,
+            types,
+            target,
+            operands: &instruction.operands,
+            layout,
+            cost: 1,
+        }
     }
 
     pub fn opcode(&self) -> &'a str {

@@ -84,7 +84,8 @@ fn general_boxed<const N: usize>(
     d.cost = 8;
     operation(move |warp, _, active| {
         let values = sources.map(|source| warp.registers.read::<u64>(source));
-        let results = per_lane(|lane| if active >> lane & 1 == 0 { 0 } else { f(values.each_ref().map(|it| it[lane])) });
+        let results =
+            per_lane(|lane| if active >> lane & 1 == 0 { 0 } else { f(values.each_ref().map(|it| it[lane])) });
         warp.registers.write(target, active, results);
         Ok(())
     })

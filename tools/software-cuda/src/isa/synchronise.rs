@@ -92,8 +92,8 @@ fn reducing_barrier(d: &mut Decoder<'_>) -> Decoded<Operation> {
 pub fn fence(d: &mut Decoder<'_>) -> Decoded<Operation> {
     d.memory_order();
     d.allow(&["gl"]);
-    let is_proxy_fence = (d.has("proxy") && d.has("async")) || d.has("mbarrier_init");
-    if is_proxy_fence {
+    let is_proxy_fence = d.has("proxy") && d.has("async");
+    if is_proxy_fence || d.has("mbarrier_init") {
         d.needs(90)?;
     }
     let covers_shared = is_proxy_fence && !d.has("global");

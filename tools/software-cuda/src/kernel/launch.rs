@@ -45,7 +45,12 @@ pub struct Run {
 
 impl Launch {
     /// The error says which limit the launch would break. `most_dynamic_bytes` is what the kernel has opted in to.
-    pub fn new(kernel: Arc<Kernel>, geometry: Geometry, most_dynamic_bytes: usize, parameters: Vec<u8>) -> Result<Self, String> {
+    pub fn new(
+        kernel: Arc<Kernel>,
+        geometry: Geometry,
+        most_dynamic_bytes: usize,
+        parameters: Vec<u8>,
+    ) -> Result<Self, String> {
         let Geometry { grid, block, dynamic_shared_bytes } = geometry;
         let fits = |extents: [u32; 3], most: [u32; 3]| (0..3).all(|axis| (1..=most[axis]).contains(&extents[axis]));
         let most_threads = kernel.most_threads.unwrap_or(MOST_THREADS).min(MOST_THREADS) as usize;
@@ -77,7 +82,8 @@ impl Launch {
             for Strand { warp, .. } in &mut strands {
                 let first = warp.index * LANES;
                 warp.restart(mask_of(|lane| first + lane < geometry.threads()));
-                for &(special, register) in specials.iter().filter(|(special, _)| nth == 0 || varies_by_block(*special)) {
+                for &(special, register) in specials.iter().filter(|(special, _)| nth == 0 || varies_by_block(*special))
+                {
                     let values = per_lane(|lane| self.special(special, block, first + lane, scheduler.ticks));
                     warp.registers.write(register, ALL_LANES, values);
                 }
@@ -112,7 +118,10 @@ impl Launch {
     fn finding(&self, Incident { fault, warp, line }: &Incident, block: [u64; 3]) -> Finding {
         let thread = coordinates((warp * LANES + fault.lane.unwrap_or(0)) as u64, self.geometry.block);
         let (name, line) = (&self.kernel.name, quote(&self.kernel.text, *line));
-        let text = format!("{}\n    in {name}, block {block:?}, thread {thread:?} of warp {warp}\n    at {line}", fault.detail);
+        let text = format!(
+            "{}\n    in {name}, block {block:?}, thread {thread:?} of warp {warp}\n    at {line}",
+            fault.detail
+        );
         Finding::new(fault.kind, text)
     }
 }

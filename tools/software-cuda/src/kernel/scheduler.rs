@@ -68,7 +68,7 @@ impl<'k, 'b> Scheduler<'k, 'b> {
             .try_for_each(|Strand { warp, .. }| self.block.finish(warp).map_err(|fault| Incident::new(fault, warp, 1)))
     }
 
-    /// Lanes pass others of their warp that wait at a barrier only if `may_overtake`, since they then fail to reconverge.
+    /// Lanes pass others of their warp that wait at a barrier only if `may_overtake`, since they then stay diverged.
     fn run_warp(&mut self, strand: &mut Strand, may_overtake: bool) -> Result<(), Incident> {
         let (end, mut nth) = (self.ticks + TIME_SLICE, 0);
         while let Some(path) = strand.paths.get(nth).filter(|_| self.ticks < end) {

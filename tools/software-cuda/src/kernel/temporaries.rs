@@ -30,7 +30,8 @@ impl Temporaries {
                 let defines = overwrites && !matches!(instruction.opcode(), "bar" | "barrier" | "brx" | "nanosleep");
                 operand.for_each_name(&mut |symbol| {
                     if let Symbol::Register(register) = symbol {
-                        let life = lives[register].get_or_insert(Life { first: index, last: index, is_temporary: defines });
+                        let life =
+                            lives[register].get_or_insert(Life { first: index, last: index, is_temporary: defines });
                         life.last = index;
                         life.is_temporary &= life.first >= block_start;
                     }

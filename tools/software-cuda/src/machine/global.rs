@@ -22,7 +22,7 @@ struct Allocation {
 }
 
 /// The host backs these bytes only when they are touched, so a large page of a pool costs little.
-fn zeroed(bytes: usize) -> Option<Box<[u8]>> {
+pub fn zeroed(bytes: usize) -> Option<Box<[u8]>> {
     let layout = Layout::array::<u8>(bytes).ok().filter(|_| bytes > 0)?;
     // SAFETY: the layout is not empty, and is the one with which a box of that many bytes is freed.
     unsafe {

@@ -109,7 +109,8 @@ impl Mbarrier {
         while self.phase % 2 == parity {
             let Some(transfer) = self.in_flight.pop_front() else { return Ok(false) };
             self.landed += 1;
-            let finisher = Access { epoch: self.landed, agent: self.agent, manner: Manner::Copied, ..Access::default() };
+            let finisher =
+                Access { epoch: self.landed, agent: self.agent, manner: Manner::Copied, ..Access::default() };
             transfer.targets.iter().for_each(|target| shared.land(finisher, target));
             self.gathered.raise(self.agent, self.landed);
             self.count(-i64::from(transfer.arrivals), -(transfer.bytes as i64))?;

@@ -19,7 +19,7 @@ pub use barrier::{BARRIERS, Votes};
 pub use block::{Block, locate, window};
 pub use clock::{Access, Accessor, Agent, Manner, WHOLE_WARP};
 pub use fault::{Fallible, Fault, Outcome, Stop, Wait, check_alignment, each_lane};
-pub use global::GlobalMemory;
+pub use global::{GlobalMemory, zeroed};
 pub use lanes::{ALL_LANES, LANES, Lanes, Mask, lanes_of, mask_of, per_lane};
 pub use mbarrier::Transfer;
 pub use reduction::{Reduction, from_bytes};

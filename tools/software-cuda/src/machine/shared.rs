@@ -76,11 +76,6 @@ impl SharedMemory {
         self.write(by, address, bytes)
     }
 
-    /// A bulk copy counts its bytes at an mbarrier through the async proxy, which must have seen the `init`.
-    pub fn signal_by_async_proxy(&mut self, by: &Accessor<'_>, mbarrier: usize) {
-        self.shadow.enter_async_proxy(by, mbarrier - SHARED_BASE, size_of::<u64>());
-    }
-
     /// Completes a copy into `addresses`, which its write has already held to the bounds.
     pub fn land(&mut self, finisher: Access, addresses: &Range<usize>) {
         self.shadow.land(finisher, addresses.start - SHARED_BASE, addresses.len());

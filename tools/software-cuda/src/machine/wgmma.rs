@@ -36,7 +36,10 @@ impl WgmmaPipeline {
     /// Hands a register to a `wgmma`.
     pub fn lend(&mut self, register: Register) -> Fallible<()> {
         if self.ownership(register).written_after == self.fences {
-            return Err(Fault::new(Kind::MissingFence, "no wgmma.fence follows the last write to this wgmma's registers"));
+            return Err(Fault::new(
+                Kind::MissingFence,
+                "no wgmma.fence follows the last write to this wgmma's registers",
+            ));
         }
         self.ownership(register).group = self.open_group();
         Ok(())

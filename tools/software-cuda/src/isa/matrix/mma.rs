@@ -19,7 +19,7 @@ pub fn mma(d: &mut Decoder<'_>) -> Decoded<Operation> {
     }
 }
 
-/// The types are those of D, A, B and C. A's core matrices and the tiles of sums run down M first, and B's along K first.
+/// The types are those of D, A, B and C. The core matrices of A and of the sums run down M first, and B's along K.
 pub fn multiply_fragments(d: &mut Decoder<'_>, shape: Shape, types: [Type; 4]) -> Decoded<Operation> {
     let (left, right, sums) = (Factor::of(d, types[1])?, Factor::of(d, types[2])?, Sums::of(d, types[0])?);
     let (target, a, b) = (d.targets(0)?, d.sources(1, Type::U32)?, d.sources(2, Type::U32)?);

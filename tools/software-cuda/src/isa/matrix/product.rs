@@ -31,7 +31,9 @@ impl Shape {
             let (n, k) = rest.split_once('k')?;
             Some(Self { m: m.parse().ok()?, n: n.parse().ok()?, k: k.parse().ok()? })
         });
-        shape.filter(|it| it.m.is_multiple_of(SIDE) && it.n.is_multiple_of(SIDE) && it.k <= MOST_DEPTH).map_or_else(unknown, Ok)
+        shape
+            .filter(|it| it.m.is_multiple_of(SIDE) && it.n.is_multiple_of(SIDE) && it.k <= MOST_DEPTH)
+            .map_or_else(unknown, Ok)
     }
 }
 
@@ -71,17 +73,20 @@ fn spread<const PER_WORD: usize>(core: &Core, steps: &mut [[f32; SIDE]], value: 
     }
 }
 
+/// Widens a core matrix into steps along K.
+type Spread = fn(&Core, &mut [[f32; SIDE]]);
+
 /// The type of A's or B's elements.
 #[derive(Clone, Copy)]
 pub struct Factor {
     /// The extent along K of one core matrix.
     pub core_depth: usize,
-    spread: fn(&Core, &mut [[f32; SIDE]]),
+    spread: Spread,
 }
 
 impl Factor {
     pub fn of(d: &Decoder<'_>, ty: Type) -> Decoded<Self> {
-        let (capability, spread): (_, fn(&Core, &mut [[f32; SIDE]])) = match ty {
+        let (capability, spread): (_, Spread) = match ty {
             Type::Float(Format::F16) => (70, |core, to| spread::<2>(core, to, |x| widen_f16(x as u16))),
             Type::Float(Format::BF16) => (80, |core, to| spread::<2>(core, to, |x| f32::from_bits(x << 16))),
             // The hardware ignores the bits that tf32 lacks, and does not round.
@@ -173,7 +178,9 @@ impl Sums {
             // A sum of 32 products of bytes is under 2^24, and so was exact in f32.
             *registers.row_mut(target[nth]) = match self {
                 Self::Integer => per_lane(|lane| before[lane].wrapping_add(terms[lane] as i32 as u32)),
-                Self::SaturatedInteger => per_lane(|lane| (before[lane] as i32).saturating_add(terms[lane] as i32) as u32),
+                Self::SaturatedInteger => {
+                    per_lane(|lane| (before[lane] as i32).saturating_add(terms[lane] as i32) as u32)
+                }
                 _ => per_lane(|lane| (f32::from_bits(before[lane]) + terms[lane]).to_bits()),
             };
         }

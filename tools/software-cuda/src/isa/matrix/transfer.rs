@@ -25,7 +25,8 @@ pub fn transfer(d: &mut Decoder<'_>) -> Decoded<Operation> {
         warp.gather_all(active)?;
         let mut chunks = [[[0; CHUNK]; SIDE]; 4];
         if !is_load {
-            (cores.iter().zip(&mut chunks)).for_each(|(&core, to)| *to = chunks_of_core(&turn(warp.registers.row(core))));
+            (cores.iter().zip(&mut chunks))
+                .for_each(|(&core, to)| *to = chunks_of_core(&turn(warp.registers.row(core))));
         }
         let accessor = warp.accessor(WHOLE_WARP, Manner::Plain);
         each_lane(addressing_lanes, |lane| {
@@ -37,7 +38,8 @@ pub fn transfer(d: &mut Decoder<'_>) -> Decoded<Operation> {
             }
         })?;
         if is_load {
-            (cores.iter().zip(&chunks)).for_each(|(&core, from)| *warp.registers.row_mut(core) = turn(&core_of_chunks(from)));
+            (cores.iter().zip(&chunks))
+                .for_each(|(&core, from)| *warp.registers.row_mut(core) = turn(&core_of_chunks(from)));
         }
         Ok(())
     })

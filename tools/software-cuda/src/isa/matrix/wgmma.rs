@@ -1,5 +1,6 @@
-//! `wgmma`. Each warp computes its 16 rows when it issues the instruction. But the registers stay lent, and the reads of
-//! shared memory stay open, until the `wait_group` that retires it. Any use that could tell the difference is a finding.
+//! `wgmma`. Each warp computes its 16 rows when it issues the instruction. But the registers stay lent, and the reads
+//! of shared memory stay open, until the `wait_group` that retires it. Any use that could tell the difference is a
+//! finding.
 
 use super::product::{Core, EMPTY_STRIP, Factor, SIDE, Shape, Sums, Tile, core_of_chunks, transposed};
 use crate::finding::Kind;

@@ -44,7 +44,12 @@ impl WgmmaRegisters {
     }
 
     /// Adds the checks to an instruction, if it needs any.
-    pub fn watch(&self, instruction: &Instruction<'_, Symbol>, d: &mut Decoder<'_>, inner: Operation) -> Decoded<Operation> {
+    pub fn watch(
+        &self,
+        instruction: &Instruction<'_, Symbol>,
+        d: &mut Decoder<'_>,
+        inner: Operation,
+    ) -> Decoded<Operation> {
         if self.0.is_empty() || instruction.opcode() == "wgmma" {
             return Ok(inner);
         }

@@ -40,7 +40,12 @@ pub fn wmma(d: &mut Decoder<'_>) -> Decoded<Operation> {
 
 /// The row and the column of the `nth` element in a lane's `register`. A fragment with more registers than its matrix
 /// needs holds the matrix several times.
-fn coordinates(matrix: &str, shape: Shape, per_word: usize, (register, lane, nth): (usize, usize, usize)) -> [usize; 2] {
+fn coordinates(
+    matrix: &str,
+    shape: Shape,
+    per_word: usize,
+    (register, lane, nth): (usize, usize, usize),
+) -> [usize; 2] {
     let (row, word) = (lane / 4, lane % 4);
     let (rows, columns, core_depth) = (shape.m / SIDE, shape.n / SIDE, 4 * per_word);
     let (cores, along_k) = (shape.k / core_depth, word * per_word + nth);

@@ -1,0 +1,1 @@
+"""Holds the software CUDA driver to kernels that Triton wrote, and to faults planted in them."""
