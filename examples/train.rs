@@ -11,7 +11,7 @@ use burn_tile_examples::footprint::Footprint;
 use burn_tile_examples::footprint::transformer::Transformer;
 use burn_tile_examples::gpt::fused::FusedGpt;
 use burn_tile_examples::gpt::{self, GptConfig, LanguageModel, VOCABULARY, byte_tensor};
-use burn_tile_examples::learner::{Course, Student};
+use burn_tile_examples::learner::{Course, Strategy, Student};
 use burn_tile_examples::mixed::{self, Mixed, Optimizer};
 use burn_tile_examples::trainer::Trainer;
 use burn_tile_examples::{corpus, devices, flags};
@@ -35,6 +35,9 @@ struct Arguments {
     experts: Option<u32>,
     #[arg(long, help = devices::HELP)]
     device: Vec<String>,
+    /// How several devices train one model
+    #[arg(long, value_enum, default_value_t)]
+    strategy: Strategy,
     /// Train under Burn's Learner, as several devices always do, with its logs and checkpoints here
     #[arg(long, value_name = "FOLDER")]
     learner: Option<PathBuf>,
@@ -85,7 +88,8 @@ fn run(arguments: &Arguments) -> Result<()> {
     ensure!(width.is_multiple_of(heads), "--width {width} is not a multiple of --heads {heads}");
     let text = corpus::read(arguments.data.as_deref(), context)?;
 
-    let is_plain = arguments.learner.is_none() && arguments.device.len() < 2;
+    let is_plain =
+        arguments.learner.is_none() && arguments.device.len() < 2 && arguments.strategy == Strategy::default();
     let remote: Vec<bool> = arguments.device.iter().map(|name| name.starts_with("ws://")).collect();
     let can_compare = is_plain && !remote.contains(&true);
     ensure!(can_compare || !arguments.trainer.compares(), "--compare takes one local device, and no --learner");
@@ -170,10 +174,10 @@ impl Lesson<'_> {
 
     fn under_learner(&self, model: impl LanguageModel + Student, devices: Vec<Device>) -> Result<()> {
         let (&Self { config, text, arguments, .. }, device) = (self, devices[0].clone());
-        let &Arguments { learning_rate, seed, .. } = arguments;
+        let &Arguments { learning_rate, seed, strategy, .. } = arguments;
         let [batch, steps, epochs] = [arguments.batch, arguments.steps, arguments.epochs].map(usize::from);
         let (text_name, scratch) = (&corpus::name(arguments.data.as_deref()), tempfile::tempdir()?);
-        let course = Course { text, text_name, config, batch, steps, epochs, learning_rate, seed };
+        let course = Course { text, text_name, config, batch, steps, epochs, learning_rate, seed, strategy };
         let model = course.fit(model, devices, arguments.learner.as_deref().unwrap_or(scratch.path()), |it| it)?;
         self.show(&model, &mut fastrand::Rng::with_seed(seed), &device)
     }

@@ -66,6 +66,7 @@ impl fmt::Display for Diagnosis {
             (it.copy_async, "asynchronous copies"),
             (it.tma, "TMA"),
             (it.wgmma, "wgmma"),
+            (it.fp8, "FP8"),
         ];
         let lines = [
             ("burn-tile", env!("CARGO_PKG_VERSION").into()),

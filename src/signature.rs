@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::tile::{Element, Scheme, Space};
+use crate::tile::{Element, Fp8, Scheme, Space};
 
 /// How a problem's extents are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +13,8 @@ pub enum Notation {
     Cast([Element; 2]),
     /// The same, and then the scheme of the right operand.
     Quantized(Scheme),
+    /// The same with `k` doubled, since it counts pairs, and then the schemes of both operands.
+    Fp8(Fp8),
     /// Rows by terms, the layout of one operand, and then these words.
     Rows(&'static str),
     /// Entries by the values of each.
@@ -57,7 +59,7 @@ impl Signature {
             Notation::Cast(stored) => {
                 [0, 1].map(|nth| [m, n][nth] * stored[nth].bytes() as f64 / self.element.bytes() as f64)
             }
-            Notation::Matrices | Notation::Rows(_) | Notation::Entries => [m, n],
+            Notation::Matrices | Notation::Fp8(_) | Notation::Rows(_) | Notation::Entries => [m, n],
         }
     }
 
@@ -74,6 +76,10 @@ impl Signature {
     pub fn scheme(&self) -> Option<Scheme> {
         if let Notation::Quantized(scheme) = self.notation { Some(scheme) } else { None }
     }
+
+    pub fn fp8(&self) -> Option<Fp8> {
+        if let Notation::Fp8(fp8) = self.notation { Some(fp8) } else { None }
+    }
 }
 
 /// To two significant bits: 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
@@ -87,11 +93,15 @@ impl fmt::Display for Signature {
         let Space { batch, m, n, k } = self.space;
         let lhs = if self.along_k[0] { 'N' } else { 'T' };
         let rhs = if self.along_k[1] { 'T' } else { 'N' };
-        write!(f, "{} {} ", self.operation, self.element)?;
+        match self.notation {
+            Notation::Fp8(_) => write!(f, "{} ", self.operation),
+            _ => write!(f, "{} {} ", self.operation, self.element),
+        }?;
         match self.notation {
             Notation::Matrices => write!(f, "{m}x{n}x{k} {lhs}{rhs}"),
             Notation::Cast([left, right]) => write!(f, "{m}x{n}x{k} {lhs}{rhs} from {left} and {right}"),
             Notation::Quantized(scheme) => write!(f, "{m}x{n}x{k} {lhs}{rhs} {scheme}"),
+            Notation::Fp8(Fp8([left, right])) => write!(f, "{m}x{n}x{} {left} by {right}", 2 * k),
             Notation::Rows(words) => write!(f, "{n}x{k} {lhs}{words}"),
             Notation::Entries => write!(f, "{m}x{n}"),
             Notation::Heads(words) => write!(f, "{m}x{k} of {n}{words}"),

@@ -17,7 +17,7 @@ pub fn run(problems: &[Problem], table: &mut Table) -> Result<()> {
     table.begin(&device.name, &[("problem", 20), ("off_ms", 9), (MODES[1], 10), (MODES[2], 15)])?;
     let mut costs = [Vec::new(), Vec::new()];
     for problem in crate::of_scale(problems, device.scale()) {
-        let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
+        let case = Case::bare(problem.clone(), Precision::F32);
         for worker in &mut workers {
             worker.prepare(&case)?;
         }

@@ -34,7 +34,7 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
     table.begin(&device.name, &columns)?;
     let (mut model, mut tuned) = (Vec::new(), Vec::new());
     for problem in crate::of_scale(problems, device.scale()) {
-        let case = Case { problem: problem.clone(), precision: Precision::F32, epilogue: false };
+        let case = Case::bare(problem.clone(), Precision::F32);
         let tuned_pick = worker.prepare(&case)?.plan.context("no tile kernel ran")?;
         let candidates: Vec<(Plan, bool)> = worker.ask(&Request::Plans)?;
         let (model_pick, _) = *candidates.iter().find(|(_, runs_untimed)| *runs_untimed).context("no plan")?;

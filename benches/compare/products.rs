@@ -4,7 +4,7 @@ use anyhow::Result;
 use burn_tile_examples::shapes::{Precision, Problem};
 
 use crate::measure::Request;
-use crate::measure::product::Case;
+use crate::measure::product::{Case, Scaling};
 use crate::measure::roofline::Ceilings;
 use crate::pool::{Pace, Pool};
 use crate::table::{Table, geometric_mean, milliseconds};
@@ -15,6 +15,9 @@ pub struct Options {
     /// The operands' types
     #[arg(long, value_enum, value_delimiter = ',', default_value = "f32")]
     dtype: Vec<Precision>,
+    /// Quantize both operands to E4M3, and give the result in --dtype
+    #[arg(long, value_enum, value_name = "SCALES")]
+    fp8: Option<Scaling>,
     /// BURN_TILE for the plugin's side
     #[arg(long, default_value = "auto", value_parser = ["auto", "force"])]
     mode: String,
@@ -46,7 +49,12 @@ impl Options {
         for &precision in &self.dtype {
             for problem in crate::of_scale(problems, scale).filter(wanted) {
                 let epilogues = [false, true].into_iter().take(if self.bare { 1 } else { 2 });
-                cases.extend(epilogues.map(|epilogue| Case { problem: problem.clone(), precision, epilogue }));
+                cases.extend(epilogues.map(|epilogue| Case {
+                    problem: problem.clone(),
+                    precision,
+                    epilogue,
+                    fp8: self.fp8,
+                }));
             }
         }
         cases
@@ -86,7 +94,7 @@ pub fn run(options: &Options, problems: &[Problem], table: &mut Table) -> Result
     let time = if options.replay { Request::Replay(None, REPLAY_SECONDS) } else { Request::Time(None) };
     let mut speedups: BTreeMap<String, Vec<f64>> = BTreeMap::new();
 
-    for (row, case @ Case { problem, precision, epilogue }) in cases.iter().enumerate() {
+    for (row, case @ Case { problem, precision, epilogue, .. }) in cases.iter().enumerate() {
         let (dtype, name) = (precision.dtype().name(), if *epilogue { "bias+gelu" } else { "none" });
         let mut sides =
             Vec::from_iter([tile.of_row(row)].into_iter().chain((!options.no_stock).then(|| stock.of_row(row))));

@@ -75,7 +75,7 @@ fn by_kernel(options: &Options) -> Result<Vec<Vec<(Case, Plan)>>> {
         let (extents, layout) = problem.split_once(' ').unwrap_or((&problem, ""));
         let problem = Problem { layout: layout.parse()?, ..extents.parse()? };
         let kernel = format!("{precision:?} {layout} {}", plan.with_merge(burn_tile::Merge::Whole));
-        kernels.entry(kernel).or_default().push((Case { problem, precision, epilogue: false }, plan));
+        kernels.entry(kernel).or_default().push((Case::bare(problem, precision), plan));
     }
     Ok(kernels.into_values().collect())
 }

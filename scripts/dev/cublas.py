@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+E4M3 = torch.float8_e4m3fn
 # These follow benches/compare, so that both sides are measured alike.
 BATCH_SECONDS = 0.03
 BATCH_BYTES = 1 << 30
@@ -21,7 +22,7 @@ ROTATION_BYTES = 128 << 20
 MAX_COPIES = 8
 
 
-def seconds(row: dict[str, str], device: torch.device, rounds: int, replays: bool) -> float:
+def seconds(row: dict[str, str], device: torch.device, rounds: int, replays: bool, fp8: str | None) -> float:
     extents, layout = row["problem"].split()
     m, n, k = map(int, extents.split("x"))
     dtype = DTYPES[row["dtype"]]
@@ -36,7 +37,16 @@ def seconds(row: dict[str, str], device: torch.device, rounds: int, replays: boo
     operands = [(operand(m, k, layout[0]), operand(k, n, layout[1])) for _ in range(copies)]
     bias = operand(1, n, "N")
 
+    scales = [torch.ones((), device=device)] * 2
+    if fp8:
+        stored = [(lhs.contiguous(), rhs.T.contiguous().T) for lhs, rhs in operands]
+        operands = [((lhs / bound * 448).to(E4M3), (rhs / bound * 448).to(E4M3)) for lhs, rhs in stored]
+    if fp8 == "blocks":
+        scales = [torch.ones(k // 128, m, device=device).T, torch.ones(n // 128, k // 128, device=device).T]
+
     def call(lhs: torch.Tensor, rhs: torch.Tensor) -> torch.Tensor:
+        if fp8:
+            return torch._scaled_mm(lhs, rhs, scales[0], scales[1], out_dtype=dtype, use_fast_accum=False)
         return lhs @ rhs if row["epilogue"] == "none" else torch.nn.functional.gelu(torch.addmm(bias, lhs, rhs))
 
     def batch(calls: int) -> float:
@@ -73,6 +83,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--no-tf32", action="store_true", help="for a runtime on which Burn has no tf32, such as Vulkan")
     parser.add_argument("--replay", action="store_true", help="time replayed graphs, for a table that was made so")
+    parser.add_argument("--fp8", choices=["tensor", "blocks"], help="for a table of bare products that was made so")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
@@ -88,7 +99,7 @@ def main() -> None:
     speedups: dict[str, list[float]] = defaultdict(list)
     with arguments.table.open(newline="") as table:
         for row in csv.DictReader(table):
-            theirs = 1e3 * seconds(row, arguments.device, arguments.rounds, arguments.replay)
+            theirs = 1e3 * seconds(row, arguments.device, arguments.rounds, arguments.replay, arguments.fp8)
             ours = float(row["tile_ms"])
             speedups[f"{row['suite']} {row['dtype']}, epilogue {row['epilogue']}"].append(theirs / ours)
             labels = [row[column] for column in ("suite", "problem", "dtype", "epilogue")]

@@ -54,7 +54,7 @@ def main() -> None:
         source = triton.compiler.ASTSource(triton.jit(attention), signature, constants, aligned)
         built = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": warps, "num_stages": 3})
         with tempfile.TemporaryDirectory() as folder:
-            listing = cuda.assemble(built.asm["ptx"], True, Path(folder, "attention"))
+            listing = cuda.assemble(built.asm["ptx"], True, Path(folder, "attention")).listing
         found = counts.of_sass(listing, 1024, 32 * warps, built.metadata.shared)
         print(f"heads of {size}, {rows} queries by {keys} keys, {warps} warps: {found.summary}")
 

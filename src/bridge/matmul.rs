@@ -14,7 +14,7 @@ use super::{checked_element, dtype, element, record_unplanned, strided};
 use crate::kernels::matmul::{Product, ProductLaunch, Strided, result_shape};
 use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
 use crate::tune::{self, Attempt, Tunable, Tuner};
-use crate::{Config, Reason};
+use crate::{Config, Determinism, Reason};
 
 /// The name of a product with a storage-tiled operand.
 const PACKED: &str = "packed-matmul";
@@ -80,6 +80,16 @@ impl<'a> Matmul<'a> {
         let product = weight.product(&left, element);
         tuner.hardware.check_space(&product.space, element)?;
         Ok(Self::of(tuner, product, [lhs, rhs], &[], shape.into()))
+    }
+
+    /// The product of two tensors of FP8 codes, if the device has instructions for them and those are the fast way.
+    pub fn of_fp8(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Option<Self> {
+        let is_served = tuner.hardware.fp8 && Config::active().ok()?.determinism != Determinism::BatchInvariant;
+        let [left, right] = [lhs, rhs].map(|it| Weight::of(it, &tuner.hardware).ok().filter(|_| is_served));
+        let (left, right) = (left?, right?.of_rank(lhs.rank()));
+        let shape = result_shape(&left.shape(), &right.shape()).ok()?;
+        let product = Product::of_codes(tuner, Weight::as_fp8(left, right, &shape)?).ok()?;
+        Some(Self::of(tuner, product, [lhs, rhs], &[], shape.into()))
     }
 
     /// The first `columns` of each token times a weight, or times its transpose. A packed weight is padded with zeros

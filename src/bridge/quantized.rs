@@ -1,4 +1,4 @@
-//! Burn's quantized tensors as the right operand of a product.
+//! Burn's quantized tensors as the right operand of a product, or as both.
 
 use burn::backend::ops::{FloatTensorOps, QTensorOps};
 use burn::backend::quantization::QuantizationParametersPrimitive;
@@ -9,8 +9,8 @@ use cubecl::quant::scheme::{QuantMode, QuantStore};
 
 use super::record_unplanned;
 use crate::Reason;
-use crate::kernels::matmul::{Product, Strided};
-use crate::tile::{Axis, Element, Hardware, Quantization, Scheme, checks_bounds};
+use crate::kernels::matmul::{Codes, Product, Strided};
+use crate::tile::{Axis, Element, Fp8, Hardware, Projection, Quantization, Scheme, checks_bounds};
 use crate::tune::Tuner;
 
 const NAME: &str = "quantized-matmul";
@@ -114,14 +114,56 @@ impl<'a> Weight<'a> {
         let rank = shape.len();
         // Later batch dimensions have become rows.
         let kept = (0..rank - 2).rposition(|dim| shape[dim] > 1).map_or(0, |last| last + 1);
-        let quantization = Quantization {
+        let quantization = self.quantization((0..kept).map(|dim| shape[dim].max(left[dim])));
+        Product { operation: NAME, quantization: Some(quantization), ..product }
+    }
+
+    /// Its scales, for a batch with these leading extents.
+    fn quantization(self, batch: impl ExactSizeIterator<Item = usize> + DoubleEndedIterator) -> Quantization {
+        let rank = self.scale_strides.len();
+        Quantization {
             scheme: self.scheme,
             scales: self.scales.handle,
-            scales_batch: Axis::new((0..kept).map(|dim| (shape[dim].max(left[dim]), self.scale_strides[dim]))),
+            scales_batch: Axis::new(batch.zip(self.scale_strides.iter().copied())),
             scale_strides: [self.scale_strides[rank - 1], self.scale_strides[rank - 2]],
             global: self.global.map(|it| it.handle),
-        };
-        Product { operation: NAME, quantization: Some(quantization), ..product }
+        }
+    }
+
+    /// The operands of `lhs @ rhs`, whose result has this `shape`, if FP8 instructions are the fast way to multiply them.
+    pub fn as_fp8(lhs: Self, rhs: Self, shape: &[usize]) -> Option<[Codes; 2]> {
+        /// With fewer rows, to dequantize a weight as it is read costs less than to transpose it first.
+        const ROWS_THAT_REPAY_A_COPY: usize = 64;
+        let rank = shape.len();
+        let (mut lhs, rhs, mut batch) = (lhs.transposed().of_rank(rank), rhs.of_rank(rank), &shape[..rank - 2]);
+        Fp8::of([lhs.scheme, rhs.scheme])?;
+        if rhs.shape()[..rank - 2].iter().all(|extent| *extent == 1) && lhs.fold_batch() {
+            batch = &[];
+        }
+        let [lhs, rhs] = [lhs, rhs].map(|it| it.codes(batch));
+        let is_served = lhs.projection.k.extent() > 0 && !shape.contains(&0);
+        let repays = rhs.projection.runs_along_k() || lhs.projection.free.extent() >= ROWS_THAT_REPAY_A_COPY;
+        (is_served && repays).then_some([lhs, rhs])
+    }
+
+    /// Makes the batch part of the free axis, if codes and scales both go on evenly from one matrix to the next.
+    fn fold_batch(&mut self) -> bool {
+        let (shape, rank) = (self.shape(), self.scale_strides.len());
+        let dims = || (0..rank - 2).chain([rank - 1]);
+        let codes = Axis::new(dims().flat_map(|dim| self.codes.axes[dim].carriers()));
+        let scales = Axis::new(dims().map(|dim| (shape[dim], self.scale_strides[dim])));
+        let has_own_scales = self.scheme.block.is_none_or(|[free, _]| free == 1);
+        let Some(stride) = codes.stride().and(scales.stride()).filter(|_| has_own_scales) else { return false };
+        (self.codes.axes[rank - 1], self.scale_strides[rank - 1]) = (codes, stride);
+        true
+    }
+
+    fn codes(self, batch: &[usize]) -> Codes {
+        let (axes, rank) = (&self.codes.axes, self.codes.axes.len());
+        let matrices =
+            batch.iter().zip(axes).map(|(extent, own)| (*extent, own.stride().expect("one dimension carries it")));
+        let projection = Projection::new(Axis::new(matrices), axes[rank - 1].clone(), axes[rank - 2].clone());
+        Codes { buffer: self.codes.buffer.clone(), projection, quantization: self.quantization(batch.iter().copied()) }
     }
 }
 

@@ -20,4 +20,5 @@ pub mod top_k;
 use crate::tune::Family;
 
 /// The families whose instructions and loaders have self-checks.
-pub const CHECKED: [&dyn Family; 2] = [&matmul::ProductFamily::AnyLoad, &attention::AttentionFamily::ANY];
+pub const CHECKED: [&dyn Family; 3] =
+    [&matmul::ProductFamily::AnyLoad, &matmul::Fp8Family::ANY, &attention::AttentionFamily::ANY];

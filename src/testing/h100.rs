@@ -41,6 +41,7 @@ impl Hardware {
             tf32: true,
             mma: Element::ALL.to_vec(),
             wgmma: is_cpp,
+            fp8: is_cpp,
             fixed_plane: true,
             plane_sync: true,
             shuffle_width: 32,

@@ -110,7 +110,13 @@ pub fn random_plan(family: &dyn Family, signature: &Signature, hardware: &Hardwa
     let path = random.choice(paths).unwrap();
     kernels.retain(|it| (it.instruction, it.load.name()) == path);
     let (kernel, splits) = (random.choice(kernels).unwrap(), random.choice([2, 3, 7, 16, 200]).unwrap());
-    let merges = [Merge::Whole, Merge::Atomic(splits), Merge::Workspace(splits), Merge::StreamK(splits)];
+    let merges = [
+        Merge::Whole,
+        Merge::Atomic(splits),
+        Merge::TmaAtomic(splits),
+        Merge::Workspace(splits),
+        Merge::StreamK(splits),
+    ];
     let mut plans = merges.map(|merge| Plan { merge, ..kernel }).to_vec();
     plans.retain(|plan| check_merge(family, plan, signature, hardware).is_ok());
     let plan = random.choice(plans).unwrap();

@@ -117,7 +117,7 @@ pub fn seconds(bucket: &Signature, plan: &Plan, demand: &Demand, hardware: &Hard
     let merge = match grid.merge {
         Merge::Whole => 0.0,
         Merge::Atomic(_) if bucket.element == Element::F32 => pass(0.0),
-        Merge::Atomic(_) => pass(0.0) + pass(1.0),
+        Merge::Atomic(_) | Merge::TmaAtomic(_) => pass(0.0) + pass(1.0),
         Merge::Workspace(parts) => pass(parts as f64),
         Merge::StreamK(_) => {
             let sharers = (p.steps(space) as f64 / share).max(1.0) + 1.0;

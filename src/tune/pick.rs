@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use super::cost;
 use super::rank::Candidate;
 use crate::signature::Signature;
-use crate::tile::{Hardware, Merge, Plan};
+use crate::tile::{Hardware, Plan};
 use crate::{Config, Determinism, Mode, Tune};
 
 /// K is long from this multiple of the batch times the longer side of the result.
@@ -30,7 +30,7 @@ pub fn untimed(
     // `force` is how a model is tried on split-K, even on a device that fills without it.
     let space = bucket.space;
     let is_long = space.k / LONG_K >= space.batch.saturating_mul(space.m.max(space.n));
-    let is_atomic = |it: &Candidate| matches!(it.plan.merge, Merge::Atomic(_));
+    let is_atomic = |it: &Candidate| it.plan.merge.is_atomic();
     if config.mode == Mode::Force && is_long && ranked.iter().any(is_atomic) {
         ranked.retain(is_atomic);
     }

@@ -5,7 +5,7 @@ use super::Family;
 use super::cost::{self, Demand};
 use crate::Determinism;
 use crate::signature::Signature;
-use crate::tile::{Class, Grid, Hardware, Instruction, Merge, Partitioning, Plan, Refusal};
+use crate::tile::{Class, Grid, Hardware, Instruction, Merge, Plan, Refusal};
 
 /// A plan that a device can run, with the cost model's guess at its time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub struct Candidate {
 pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determinism: Determinism) -> Vec<Candidate> {
     let mut ranked = Vec::new();
     let mut consider = |plan: Plan, demand: &Demand| {
-        let is_ordered = determinism == Determinism::Off || !matches!(plan.merge, Merge::Atomic(_));
+        let is_ordered = determinism == Determinism::Off || !plan.merge.is_atomic();
         if is_ordered && check_merge(family, &plan, bucket, hardware).is_ok() {
             let estimate = Duration::from_secs_f64(cost::seconds(bucket, &plan, demand, hardware).min(1e9));
             // Batch invariance gives up splitting, which is its price.
@@ -38,9 +38,7 @@ pub fn rank(family: &dyn Family, bucket: &Signature, hardware: &Hardware, determ
         family.kernels(bucket, hardware).iter().for_each(|(plan, demand)| consider(*plan, demand));
     } else {
         for (kernel, demand) in family.kernels(bucket, hardware) {
-            merges(&kernel.partitioning, bucket, hardware)
-                .into_iter()
-                .for_each(|it| consider(kernel.with_merge(it), &demand));
+            merges(&kernel, bucket, hardware).into_iter().for_each(|it| consider(kernel.with_merge(it), &demand));
         }
     }
     ranked.sort_by_key(|candidate| candidate.estimate);
@@ -65,8 +63,8 @@ pub fn check_merge(family: &dyn Family, plan: &Plan, bucket: &Signature, hardwar
 
 /// The merges to try with a kernel: none, those that give each processor a whole number of cubes,
 /// and on a CPU those whose stretch of both operands stays in a cache from one tile to the next.
-fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> {
-    let space = &bucket.space;
+fn merges(kernel: &Plan, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> {
+    let (space, partitioning) = (&bucket.space, &kernel.partitioning);
     let (tiles, steps) = (partitioning.tiles(space), partitioning.steps(space));
     let fills = [1, 2, 4, 8, 16].map(|each| each * hardware.processors);
     let mut splits = fills.map(|cubes| cubes / tiles).to_vec();
@@ -75,7 +73,11 @@ fn merges(partitioning: &Partitioning, bucket: &Signature, hardware: &Hardware) 
         splits.extend([128 << 10, 512 << 10, 2 << 20].map(|cache| operands / cache));
     }
     let splits: BTreeSet<usize> = splits.into_iter().map(|count| count.min(steps)).filter(|it| *it > 1).collect();
-    let split = splits.into_iter().flat_map(|count| [Merge::Atomic(count), Merge::Workspace(count)]);
+    let split = splits.into_iter().flat_map(|count| {
+        [Merge::Atomic(count), Merge::Workspace(count)]
+            .into_iter()
+            .chain(kernel.has_producer().then_some(Merge::TmaAtomic(count)))
+    });
     let streamed =
         fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
     [Merge::Whole].into_iter().chain(split).chain(streamed.map(Merge::StreamK)).collect()

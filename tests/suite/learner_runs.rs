@@ -8,7 +8,7 @@ use burn::prelude::*;
 use burn::train::checkpoint::KeepLastNCheckpoints;
 use burn::train::{LearnerSummary, SupervisedTraining};
 use burn_tile_examples::gpt::{Gpt, GptConfig};
-use burn_tile_examples::learner::Course;
+use burn_tile_examples::learner::{Course, Strategy};
 use burn_tile_examples::runs::RunFolder;
 use include_dir::{Dir, include_dir};
 
@@ -32,6 +32,7 @@ const COURSE: Course<'static> = Course {
     epochs: 1,
     learning_rate: 5e-2,
     seed: 0,
+    strategy: Strategy::MainDevice,
 };
 
 fn fit(course: Course<'_>) -> Result<()> {

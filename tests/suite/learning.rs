@@ -5,13 +5,24 @@ use std::path::Path;
 use burn::prelude::*;
 use burn::train::{LearnerSummary, SupervisedTraining};
 use burn_tile_examples::gpt::fused::FusedGpt;
-use burn_tile_examples::learner::{Course, Student};
+use burn_tile_examples::learner::{Course, Strategy, Student};
 
 use crate::process::{Cache, FORCED, as_child, installed};
 use crate::support::calls_on_tiles;
 use crate::training::{CONFIG, TEXT, assert_same_curve, small_gpt};
 
 const STEPS: usize = 4;
+pub const COURSE: Course<'static> = Course {
+    text: TEXT,
+    text_name: "the text",
+    config: &CONFIG,
+    batch: 32,
+    steps: STEPS,
+    epochs: 1,
+    learning_rate: 1e-2,
+    seed: 0,
+    strategy: Strategy::MainDevice,
+};
 
 /// Each epoch's mean loss in training, and then in validation, as Burn's logs have them.
 pub fn fit<M: Student>(
@@ -20,21 +31,21 @@ pub fn fit<M: Student>(
     (folder, epochs): (&str, usize),
     adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
 ) -> Vec<f32> {
-    let course = Course {
-        text: TEXT,
-        text_name: "the text",
-        config: &CONFIG,
-        batch: 32,
-        steps: STEPS,
-        epochs,
-        learning_rate: 1e-2,
-        seed: 0,
-    };
+    follow(&Course { epochs, ..COURSE }, model, devices, folder, adjust)
+}
+
+fn follow<M: Student>(
+    course: &Course<'_>,
+    model: M,
+    devices: &[Device],
+    folder: &str,
+    adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
+) -> Vec<f32> {
     course.fit(model, devices.to_vec(), Path::new(folder), adjust).unwrap();
     let metrics = LearnerSummary::new(folder, &["Loss"]).unwrap().metrics;
     let losses: Vec<f32> =
         metrics.train.iter().chain(&metrics.valid).flat_map(|it| &it.entries).map(|it| it.value as f32).collect();
-    assert_eq!(losses.len(), 2 * epochs);
+    assert_eq!(losses.len(), 2 * course.epochs);
     losses
 }
 
@@ -73,4 +84,31 @@ fn gradient_checkpointing_and_accumulation_pass_through_the_fused_ops() {
         assert_same_curve(&actual, &expected);
         assert_eq!(calls_on_tiles("attention-key-gradients"), 2 * STEPS);
     });
+}
+
+/// The software driver poses as two cards here. A real machine needs two.
+#[test]
+#[cfg(feature = "cuda")]
+fn two_cards_under_ddp_reach_the_loss_of_one_with_twice_the_batch() {
+    installed(&[crate::process::ON_CUDA, &[("SOFTWARE_CUDA_CARDS", "2")]].concat(), || {
+        let cards = burn_tile_examples::devices::open(&["cuda#0".into(), "cuda#1".into()]).unwrap();
+        let (cards, host) = (Vec::from_iter(cards.into_iter().map(Device::autodiff)), Device::flex().autodiff());
+        let (config, weights) = small_gpt();
+        let fused = FusedGpt::from(config.init(&cards[0])).load_record(weights.clone());
+        let shared = Course { batch: 4, epochs: 2, strategy: Strategy::Ddp, ..COURSE };
+        let actual = follow(&shared, fused, &cards, "cards", |it| it);
+        let alone = Course { batch: 8, epochs: 2, ..COURSE };
+        let expected = follow(&alone, config.init(&host).load_record(weights), &[host], "host", |it| it);
+        // Validation takes one device's batch, so only the losses in training are alike.
+        assert_same_curve(&actual[..2], &expected[..2]);
+        assert_eq!(calls_on_tiles("attention-key-gradients"), 2 * 2 * STEPS);
+    });
+}
+
+#[test]
+fn ddp_names_the_devices_that_it_needs() {
+    let (course, host, folder) =
+        (Course { strategy: Strategy::Ddp, ..COURSE }, Device::flex().autodiff(), tempfile::tempdir().unwrap());
+    let error = course.fit(CONFIG.init(&host), vec![host; 2], folder.path(), |it| it).err().unwrap();
+    assert!(error.to_string().contains("different CUDA devices"), "{error}");
 }

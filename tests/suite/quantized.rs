@@ -11,7 +11,7 @@ use burn_tile::{Reason, nn};
 
 use crate::process::{FORCED, TUNED, installed, isolated};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, launches, multiplies_in_tf32, peak_bytes, plans_of};
+use crate::support::{calls_on_tiles, launches, multiplies_fp8, multiplies_in_tf32, peak_bytes, plans_of};
 
 const NAME: &str = "quantized-matmul";
 
@@ -138,6 +138,43 @@ fn an_h100s_picks_take_half_precision_rows() {
             burn_tile::report()
         );
     });
+}
+
+/// Each case has a closed form in small integers, which both FP8 types hold. Gives how many FP8 instructions can take.
+fn multiply_fp8_by_fp8() -> usize {
+    use QuantValue::{E4M3, E5M2};
+    let codes = |shape: [usize; 3], value: QuantValue, block: &[u8], seed: u64| {
+        let sizes: [i8; 4] = if value == E4M3 { [0, 0x38, 0x40, 0x44] } else { [0, 0x3c, 0x40, 0x42] };
+        let (scheme, mut random) = (scheme(value, block), fastrand::Rng::with_seed(seed));
+        let scheme = if block.is_empty() { scheme } else { scheme.per_block(block, ScaleDtype::F32) };
+        let integers = Vec::from_iter((0..shape.iter().product()).map(|_: usize| random.i8(-3..=3)));
+        let blocks = scheme.block_size().map_or(1, |it| it.num_blocks(&shape).iter().product());
+        let scales = Vec::from_iter((0..blocks).map(|_| 0.5f32.powi(random.i32(0..3))));
+        let bytes = Vec::from_iter(integers.iter().map(|it| sizes[it.unsigned_abs() as usize] | (it & i8::MIN)));
+        let values = Weight::of_codes(shape, scheme, &integers, &scales).values;
+        Weight { values, ..Weight::of_codes(shape, scheme, &bytes, &scales) }
+    };
+    let check = |x: Weight<3>, weight: Weight<3>, is_transposed: bool| {
+        let (values, stored) = match is_transposed {
+            true => (weight.values.transposed(), weight.upload().transpose()),
+            false => (weight.values.clone(), weight.upload()),
+        };
+        x.values.matmul(&values).map(|_, it| it.max(0.0)).assert_is(relu(x.upload().matmul(stored)));
+    };
+    check(codes([2, 35, 256], E4M3, &[128], 1), codes([1, 40, 256], E4M3, &[8, 128], 2), true);
+    check(codes([1, 70, 132], E5M2, &[], 3), codes([1, 132, 24], E4M3, &[], 4), false);
+    check(codes([2, 64, 64], E4M3, &[2, 32], 5), codes([2, 64, 8], E5M2, &[32, 4], 6), false);
+    // Near misses: blocks that one instruction would cross, too few rows to repay a copy, and integer codes.
+    check(codes([1, 70, 64], E4M3, &[16], 7), codes([1, 8, 64], E4M3, &[16], 8), true);
+    check(codes([1, 3, 64], E4M3, &[], 9), codes([1, 64, 8], E4M3, &[], 10), false);
+    check(codes([1, 70, 64], E4M3, &[], 11), Weight::random([1, 8, 64], scheme(QuantValue::Q8F, &[])), true);
+    assert_eq!(calls_on_tiles("fp8-matmul") + calls_on_tiles(NAME), 6, "{}", burn_tile::report());
+    calls_on_tiles("fp8-matmul")
+}
+
+#[test]
+fn two_fp8_operands_have_one_meaning_on_any_device() {
+    installed(FORCED, || assert_eq!(multiply_fp8_by_fp8(), if multiplies_fp8() { 3 } else { 0 }));
 }
 
 #[test]

@@ -158,6 +158,12 @@ pub fn multiplies_in_tf32() -> bool {
     client().features().matmul.cmma.iter().any(|it| it.a_type == tf32)
 }
 
+pub fn multiplies_fp8() -> bool {
+    let e4m3 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::E4M3);
+    let has_instruction = client().features().matmul.mma.iter().any(|it| it.a_type == e4m3);
+    device_has("FP8 matrix instruction", has_instruction && client().name() == "cuda" && cfg!(feature = "cuda-cpp"))
+}
+
 struct Peak(Client, AtomicU64);
 
 impl LaunchObserver for Peak {

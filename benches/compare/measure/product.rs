@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::gelu;
+use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use burn::tensor::{DType, Distribution};
 use burn_tile::{Plan, Row, ops};
 use burn_tile_examples::cells;
@@ -25,6 +26,34 @@ pub struct Case {
     pub precision: Precision,
     /// Adds a bias and applies GELU.
     pub epilogue: bool,
+    /// Quantizes both operands to E4M3. The precision is then that of the result.
+    pub fp8: Option<Scaling>,
+}
+
+impl Case {
+    pub fn bare(problem: Problem, precision: Precision) -> Self {
+        Self { problem, precision, epilogue: false, fp8: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Scaling {
+    /// One scale for each operand
+    Tensor,
+    /// One for 128 terms of a row on the left, and for 128 by 128 on the right
+    Blocks,
+}
+
+impl Scaling {
+    /// The operands are packed along K, whatever the problem's layout.
+    fn quantize(self, (lhs, rhs): (Tensor<2>, Tensor<2>)) -> (Tensor<2>, Tensor<2>) {
+        let codes = |values: Tensor<2>, block: [u8; 2]| {
+            let scheme = QuantScheme::default().with_value(QuantValue::E4M3);
+            let scheme = if self == Self::Blocks { scheme.per_block(block, ScaleDtype::F32) } else { scheme };
+            values.cast(DType::F32).quantize_dynamic(&scheme)
+        };
+        (codes(lhs, [1, 128]), codes(rhs.transpose(), [128, 128]).transpose())
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,7 +80,9 @@ impl Bench {
         let [m, n, k] = case.problem.extents();
         let copies = ROTATION_BYTES.div_ceil((m + n) * k * case.precision.dtype().size()).min(MAX_COPIES);
         device.seed(1);
-        let operands = (0..copies).map(|_| case.problem.operands(case.precision, device)).collect();
+        let operands = (0..copies).map(|_| case.problem.operands(case.precision, device));
+        let operands =
+            operands.map(|it| if let Some(scaling) = case.fp8 { scaling.quantize(it) } else { it }).collect();
         let bias = Tensor::random([1, n], Distribution::Uniform(-1.0, 1.0), (device, case.precision.dtype()));
         Self { case, device: device.clone(), operands, bias, expected: OnceCell::new() }
     }
@@ -60,6 +91,7 @@ impl Bench {
         let (lhs, rhs) = self.operands[turn % self.operands.len()].clone();
         let product = match plan {
             Some(plan) => ops::matmul_with(lhs, rhs, plan)?,
+            None if self.case.fp8.is_some() => lhs.matmul(rhs).cast(self.case.precision.dtype()),
             None => lhs.matmul(rhs),
         };
         Ok(if self.case.epilogue { gelu(product + self.bias.clone()) } else { product })
@@ -96,7 +128,7 @@ impl Bench {
 
     fn on_host(&self) -> Vec<f64> {
         let (lhs, rhs) = self.operands[0].clone();
-        let mut expected = cells::expected(lhs, rhs);
+        let mut expected = cells::expected(lhs.dequantize(), rhs.dequantize());
         if self.case.epilogue {
             let bias = cells::on_host(cells::sampled(self.bias.clone(), 1));
             let biased: Vec<f64> = expected.iter().zip(bias.iter().cycle()).map(|(sum, bias)| sum + bias).collect();

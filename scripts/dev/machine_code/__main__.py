@@ -48,29 +48,36 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def describe(compiler: str, job: Job, exported: Path, out: Path, listings: dict[str, str] | None) -> tuple[str, int]:
-    """The job's part of the report, and its faults. With `listings`, a kernel that came before is not compiled again."""
+def describe(
+    compiler: str, job: Job, exported: Path, out: Path, assembled: dict[str, cuda.Assembled] | None
+) -> tuple[str, int, float]:
+    """The job's part of the report, its faults, and NVRTC's seconds for its slowest kernel. With `assembled`, a kernel
+    that came before is not compiled again."""
     answer = json.loads((exported / "launches.json").read_text())
     lines = [str(job), *(f"  {row['problem']}: {row['plan']}" for row in answer["rows"])]
     main = next((nth for nth, it in enumerate(answer["launches"]) if it["kernel"].startswith("tile_")), 0)
-    known, faults = {} if listings is None else listings, 0
+    known, faults, slowest = {} if assembled is None else assembled, 0, 0.0
     out.mkdir(parents=True, exist_ok=True)
     for nth, launch in enumerate(answer["launches"]):
         name = re.sub(r"(?<=[a-z]{3})_[a-z]{1,2}_.*|_[0-9a-f]{8}.*", "", launch["kernel"])
         stem, source = out / ("main" if nth == main else f"{nth}-{name}"), (exported / f"{nth}.source").read_text()
         stem.with_suffix(".json").write_text(json.dumps(launch))
+        own, timing = [], ""
         if compiler == "radv":
             stem.with_suffix(".s").write_text(source)
             found = counts.of_rdna(source)
         else:
-            if listings is None or source not in known:
+            if assembled is None or source not in known:
                 known[source] = cuda.assemble(source, compiler == "llvm", stem)
-            found = counts.of_sass(known[source], launch["cubes"], launch["threads"], launch["shared"])
-        lines.append(f"    {name}, {launch['cubes']} cubes of {launch['threads']}: {found.summary}")
-        for fault in budgets.faults(compiler, job, found, nth == main):
-            lines.append(f"    OVER BUDGET: {fault}")
-            faults += 1
-    return "\n".join(lines), faults
+            kernel = known[source]
+            found = counts.of_sass(kernel.listing, launch["cubes"], launch["threads"], launch["shared"])
+            own = ["`ptxas` serialised its wgmma"] if kernel.is_serialised else []
+            slowest, timing = max(slowest, kernel.seconds), f"; NVRTC {kernel.seconds:.1f} s" if compiler == "cpp" else ""
+        lines.append(f"    {name}, {launch['cubes']} cubes of {launch['threads']}: {found.summary}{timing}")
+        own += budgets.faults(compiler, job, found, nth == main, launch["cubes"])
+        lines += [f"    OVER BUDGET: {fault}" for fault in own]
+        faults += len(own)
+    return "\n".join(lines), faults, slowest
 
 
 def main() -> None:
@@ -87,17 +94,21 @@ def main() -> None:
         for folder in jobs:
             folder.mkdir()
         exporter.export(jobs)
-        listings: dict[str, str] | None = None if arguments.out else {}
+        assembled: dict[str, cuda.Assembled] | None = None if arguments.out else {}
 
-        def report(folder: Path) -> tuple[str, int]:
+        def report(folder: Path) -> tuple[str, int, float]:
             own = str(jobs[folder]).replace(" ", "-") if arguments.check else ""
-            return describe(compiler, jobs[folder], folder, arguments.out / own if arguments.out else folder, listings)
+            return describe(compiler, jobs[folder], folder, arguments.out / own if arguments.out else folder, assembled)
 
-        faults = 0
+        faults, seconds = 0, dict[Job, float]()
         with ThreadPoolExecutor(cpu_count()) as pool:
-            for text, own in pool.map(report, jobs):
+            for job, (text, own, seconds[job]) in zip(jobs.values(), pool.map(report, jobs)):
                 print(text, flush=True)
                 faults += own
+    if arguments.check and compiler == "cpp":
+        for fault in budgets.slow_compiles(seconds):
+            print(f"OVER BUDGET: {fault}")
+            faults += 1
     if arguments.check and faults:
         sys.exit(f"error: {faults} figures are over their budgets")
 

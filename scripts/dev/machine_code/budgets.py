@@ -2,11 +2,15 @@
 
 import csv
 
-from .counts import Counts
+from .counts import PROCESSORS, Counts
 from .exporter import ROOT, Job
 
 # The fewest instructions for each matrix one from `triton_attention.py`, by the size of a head.
 TRITON = {64: 4.55, 128: 3.72}
+# The same for its products of 4096x4096x4096 with `wgmma`, from `triton_products.py`.
+TRITON_WGMMA = 0.97
+TRITON_FP8 = 5.0
+SQUARE = Job("matmul", "f16", (4096, 4096, 4096), "NN")
 
 
 def benchmark_jobs(compiler: str) -> list[Job]:
@@ -17,7 +21,7 @@ def benchmark_jobs(compiler: str) -> list[Job]:
     return [Job("matmul", dtype, *shape) for shape in extents for dtype in dtypes]
 
 
-def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
+def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -> list[str]:
     # Outside the loop, NVIDIA's assembler may park a value or two to fit one more cube.
     rules = {"a spill in the loop": not counts.spills_in_loop}
     side, is_half = min(job.extents[:2]), job.dtype != "f32"
@@ -26,6 +30,15 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
             rules["no matrix instructions"] = counts.has_matrix_instructions
         if compiler != "radv" and job in benchmark_jobs(compiler):
             rules |= h100_rules(side, is_half, counts)
+        if compiler == "cpp" and job in benchmark_jobs(compiler) and is_half and side >= 128:
+            rules["no wgmma"] = counts.has_wgmma
+            rules["a tenth of the multiprocessors idle"] = cubes >= 0.9 * PROCESSORS
+        if compiler == "cpp" and is_half and side >= 1024:
+            rules["over 1.1 times Triton's instructions"] = counts.instructions <= 1.1 * TRITON_WGMMA
+    if is_main and job.op.startswith("fp8-matmul"):
+        rules["no wgmma"] = counts.has_wgmma
+        rules["over 1.25 times Triton's instructions"] = counts.instructions <= 1.25 * TRITON_FP8
+        rules["a spill"] = counts.spilled == 0
     if is_main and job.op in ("mixed-linear", "experts"):
         rules["no matrix instructions"] = counts.has_matrix_instructions
     if is_main and compiler != "radv" and job.op == "q4-matmul":
@@ -35,6 +48,11 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool) -> list[str]:
         rules["over 1.25 times Triton's instructions"] = counts.instructions <= 1.25 * TRITON[job.extents[1]]
         rules["a spill"] = counts.spilled == 0
     return [fault for fault, holds in rules.items() if not holds]
+
+
+def slow_compiles(seconds: dict[Job, float]) -> list[str]:
+    ratios = {job: own / seconds[SQUARE] for job, own in seconds.items()}
+    return [f"{job} takes NVRTC {it:.1f} times as long as {SQUARE}" for job, it in ratios.items() if it > 3]
 
 
 def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 PROCESSORS = 132
+WGMMA = ["HGMMA", "QGMMA"]
 INTEGER = re.compile(r"U?(IADD3|IMAD(?!\.MOV)|LEA|LOP3|SHF|IMNMX|IABS)|VIADD|VIMNMX")
 INSTRUCTION = re.compile(r"/\*(\w{4,})\*/\s+(?:@\S+ )?\s*(\S+)([^;]*);.*\n\s*/\* (0x\w{16})")
 
@@ -21,6 +22,10 @@ class Instruction:
 
     def is_a(self, *names: str) -> bool:
         return self.opcode.split(".")[0] in names
+
+    def matrix_work(self) -> int:
+        """How many `mma.sync` would do what its warp does. A warp has 16 of a `wgmma`'s rows."""
+        return int(self.opcode.split("x")[1]) // 8 if self.is_a(*WGMMA) else int(self.is_a("HMMA"))
 
     def target(self) -> int:
         return int(self.operands.split()[-1], 16)
@@ -45,6 +50,7 @@ class Counts:
     narrowest_load: int = 0
     # Bytes that a processor has asked for when its warps first wait.
     in_flight: int = 0
+    has_wgmma: bool = False
 
 
 def without_sleeps(loop: list[Instruction]) -> list[Instruction]:
@@ -59,7 +65,7 @@ def without_sleeps(loop: list[Instruction]) -> list[Instruction]:
 
 def steady_loop(code: list[Instruction]) -> list[Instruction]:
     """Of the loops that compute and load, the one with the fewest barriers and instructions for its arithmetic."""
-    names = ["HMMA"] if any(it.is_a("HMMA") for it in code) else ["FFMA", "FADD", "FMNMX"]
+    names = ["HMMA", *WGMMA] if any(it.matrix_work() for it in code) else ["FFMA", "FADD", "FMNMX"]
 
     def count(loop: list[Instruction], *names: str) -> int:
         return sum(it.is_a(*names) for it in loop)
@@ -71,7 +77,9 @@ def steady_loop(code: list[Instruction]) -> list[Instruction]:
     end = max(it.address for it in code if it.is_a("EXIT"))
     jumps = [it for it in code if it.is_a("BRA") and it.target() < it.address < end]
     bodies = [[it for it in code if jump.target() <= it.address <= jump.address] for jump in jumps]
-    loops = [without_sleeps(it) for it in bodies if count(it, *names) and count(it, "LDG", "LDGSTS", "UTMALDG")]
+    # Where another warp loads, a wait for its copies stands for the loads.
+    loads = ["LDG", "LDGSTS", "UTMALDG", "SYNCS"]
+    loops = [without_sleeps(it) for it in bodies if count(it, *names) and count(it, *loads)]
     return min(loops, key=overhead, default=[])
 
 
@@ -96,14 +104,14 @@ def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
     resident = min(min(64, 4 * (512 // (-(-registers // 8) * 8))) // planes, (228 << 10) // (shared + 1024), 32)
     summary = f"{registers} registers, {stack} B spilled, {resident * planes} warps an SM"
     loop = steady_loop(code)
-    matrix = sum(it.is_a("HMMA") for it in loop)
-    stretch, copies = until_first_wait(loop), [it for it in loop if it.is_a("LDGSTS", "UTMALDG")]
+    matrix = sum(it.matrix_work() for it in loop)
+    stretch, copies = until_first_wait(loop), [it for it in loop if it.is_a("LDGSTS", "UTMALDG", "SYNCS")]
     loads = [it.bytes() for it in loop if it.is_a("LDG", "LDGSTS")]
     asked = sum(it.bytes() for it in stretch if it.is_a("LDG"))
     in_flight = int(asked * threads * min(resident, cubes / PROCESSORS))
     each = len(loop) / max(matrix or sum(it.is_a("FFMA") for it in loop), 1)
     integers = sum(bool(INTEGER.match(it.opcode)) for it in loop) / max(matrix, 1)
-    overlap = 1 if copies else sum(it.is_a("HMMA") for it in stretch) / max(matrix, 1)
+    overlap = 1 if copies else sum(it.matrix_work() for it in stretch) / max(matrix, 1)
     if matrix:
         summary += f"; {each:.2f} instructions for each of {matrix} matrix ones, {integers:.2f} integer"
         summary += "; asynchronous loads" if copies else f"; loads overlap {overlap:.0%}"
@@ -122,6 +130,7 @@ def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
         overlap,
         min(loads, default=16),
         in_flight,
+        any(it.is_a(*WGMMA) for it in loop),
     )
 
 

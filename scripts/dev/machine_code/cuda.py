@@ -4,8 +4,19 @@ import ctypes
 import os
 import subprocess
 import sys
+import time
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Assembled:
+    listing: str
+    # Whether `ptxas` warned that it runs each `wgmma` only when the last has ended.
+    is_serialised: bool
+    # The processor time that NVRTC took.
+    seconds: float
 
 
 def toolkit() -> Path:
@@ -13,11 +24,12 @@ def toolkit() -> Path:
 
 
 def run(tool: str, *arguments: str | Path) -> str:
+    """What the tool prints, and then its warnings."""
     variables = os.environ | {"PATH": str(toolkit() / "bin")}
     result = subprocess.run([toolkit() / "bin" / tool, *arguments], env=variables, text=True, capture_output=True)
     if result.returncode:
         sys.exit(f"error: {tool} failed:\n{result.stderr}")
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 @cache
@@ -44,13 +56,15 @@ def ptx_of(source: str) -> str:
     return text("nvrtcGetPTX")
 
 
-def assemble(source: str, is_ptx: bool, stem: Path) -> str:
-    """Writes `stem` with the suffixes of each form, and returns the listing."""
+def assemble(source: str, is_ptx: bool, stem: Path) -> Assembled:
+    """Writes `stem` with the suffixes of each form."""
     ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
     if not is_ptx:
         stem.with_suffix(".cu").write_text(source)
+    start = time.thread_time()
     ptx.write_text(source if is_ptx else ptx_of(source))
-    run("ptxas", "--gpu-name=sm_90a", ptx, "-o", cubin)
+    seconds = time.thread_time() - start
+    warnings = run("ptxas", "--gpu-name=sm_90a", ptx, "-o", cubin)
     listing = run("cuobjdump", "--dump-resource-usage", "--dump-sass", cubin)
     stem.with_suffix(".sass").write_text(listing)
-    return listing
+    return Assembled(listing, "serialized" in warnings, seconds)

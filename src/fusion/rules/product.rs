@@ -138,6 +138,10 @@ impl Product {
             record_unplanned(&tuner.name, "matmul", lhs.dtype, &[&lhs.shape(), &rhs.shape()], reason);
             return None;
         }
+        let fp8 = (is_quantized(&lhs) && is_quantized(&rhs)).then(|| Matmul::of_fp8(tuner, &lhs, &rhs)).flatten();
+        if fp8.and_then(|matmul| self.multiply(run, matmul, false)).is_some() {
+            return Some(());
+        }
         // Kernels read codes on the right. If both sides have some, the left ones are the activations.
         let is_mirrored = is_quantized(&lhs) && !is_quantized(&rhs);
         let [lhs, rhs] =
@@ -146,7 +150,11 @@ impl Product {
         if self.factors.iter().any(|it| it.is_cast(run)) {
             matmul = matmul.in_type(types[0]).ok()?;
         }
-        let matmul = matmul.giving(dtype).ok()?;
+        self.multiply(run, matmul, is_mirrored)
+    }
+
+    fn multiply(&self, run: &mut Running<'_>, matmul: Matmul<'_>, is_mirrored: bool) -> Option<()> {
+        let (tuner, matmul) = (run.setting.tuner, matmul.giving(run.setting.graph.dtype(self.result)).ok()?);
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
         let space = matmul.product.space;
         let takes_an_epilogue =

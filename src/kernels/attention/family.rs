@@ -73,7 +73,7 @@ impl AttentionFamily {
         let merges = match plan.merge {
             Merge::Whole | Merge::Workspace(_) => true,
             Merge::Atomic(_) => self.pass != Pass::Forward,
-            Merge::StreamK(_) => false,
+            Merge::StreamK(_) | Merge::TmaAtomic(_) => false,
         };
         Refusal::unless(merges, "attention is merged through a workspace, and its gradients atomically too")?;
         let loads = match plan.instruction {

@@ -246,7 +246,7 @@ impl Forward<'_> {
             empty_row,
             problem.scores.is_quiet,
         );
-        let (on, output) = ((executor, grid.cubes, blueprint.chain.ring.units), sink.into_output(grid, None));
+        let (on, output) = ((executor, grid.cubes, blueprint.chain.ring.units), sink.into_output(grid, None, None));
         // SAFETY: rows, keys and features are clamped or masked to projections that lie within their buffers, results
         // past an edge are dropped, and the address type reaches every buffer.
         unsafe {

@@ -60,6 +60,7 @@ fn the_untimed_picks_give_exact_sums() {
         let pick = ranked.into_iter().find(|it| it.runs_untimed).unwrap().plan;
         let plan = pick.with_merge(match pick.merge {
             Merge::Atomic(_) => Merge::Atomic(2),
+            Merge::TmaAtomic(_) => Merge::TmaAtomic(2),
             Merge::Workspace(_) => Merge::Workspace(2),
             whole => whole,
         });
@@ -173,7 +174,7 @@ fn wgmma_reads_every_layout() {
 fn a_cube_with_a_producer_goes_on_to_its_next_tile() {
     let mut executor = cuda();
     executor.hardware.processors = 1;
-    for (merge, k) in [("whole", 40), ("whole", 300), ("atomic:3", 450)] {
+    for (merge, k) in [("whole", 40), ("whole", 300), ("atomic:3", 450), ("tma-atomic:3", 450)] {
         let plan: Plan = format!("m8x16x1 n1x8x8 k1x16x4 v8 wgmma tma:6 {merge}").parse().unwrap();
         if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
             assert_exact(&executor, &signature([260, 132, k], "NN", Element::F16), plan);
@@ -194,6 +195,19 @@ fn a_tf32_wgmma_rounds_without_bias_and_refuses_what_it_cannot_transpose() {
             assert!(bias.abs() < 2e-5, "{plan}: {bias}");
             let (across, _) = integer_product(&executor.client, [32, 16, 256], "NN", 1);
             assert!(matches!(ProductLaunch::new(&executor, &across, plan), Err(Refusal::Malformed(_))));
+        }
+    }
+}
+
+/// Each width of box has a swizzle of its own. Rows that end within a chunk take the units' own atomics.
+#[test]
+fn tma_adds_boxes_of_every_width_within_the_edges() {
+    let executor = cuda();
+    for (tile, n) in [("m4x16x1 n1x8x1", 12), ("m4x16x2 n1x8x2", 20), ("m8x16x1 n1x8x16", 140), ("m4x16x1 n1x8x2", 21)]
+    {
+        let plan: Plan = format!("{tile} k1x16x4 v8 wgmma tma:3 tma-atomic:3").parse().unwrap();
+        if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
+            assert_exact(&executor, &signature([plan.partitioning.m.tile() + 3, n, 400], "NT", Element::F16), plan);
         }
     }
 }

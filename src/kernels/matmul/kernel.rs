@@ -2,8 +2,8 @@ use cubecl::prelude::*;
 
 use crate::tile::{
     Arithmetic, Factors, FragmentTile, IS_NATIVE, Instruction, Job, Load, Mma, MmaTile, MultiplyAdd, Output,
-    Partitioning, Planes, ProductTile, QuantizedFactors, RegisterTile, Ring, Schedule, Sink, Stage, Staged, Stretch,
-    WgmmaTile, declare_sums, direct_mainloop, producer_mainloop, staged_mainloop, uniform_plane,
+    Overlapping, Partitioning, Planes, ProductTile, QuantizedFactors, RegisterTile, Ring, Schedule, Sink, Stage,
+    Staged, Stretch, WgmmaTile, declare_sums, direct_mainloop, producer_mainloop, staged_mainloop, uniform_plane,
 };
 
 /// What is compiled into the kernel. Extents, strides and split counts are not.
@@ -34,7 +34,8 @@ pub fn tile_product<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: Siz
 ) {
     prepare(blueprint);
     if comptime![IS_NATIVE && blueprint.has_producer] {
-        producer_mainloop::<K, A, B, S, L, R>(output, factors, schedule, blueprint.partitioning, blueprint.ring.load);
+        let (p, load) = (comptime![blueprint.partitioning], comptime![blueprint.ring.load]);
+        producer_mainloop::<K, A, B, S, L, R, Overlapping>(output, factors, &Overlapping {}, schedule, p, load);
     } else {
         multiply::<K, S, L, R, Factors<A, B, S, L, R>, MultiplyAdd>(output, factors, schedule, blueprint);
     }

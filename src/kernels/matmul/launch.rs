@@ -1,11 +1,12 @@
 use cubecl::prelude::*;
 
 use super::cost::{self, Access};
+use super::fp8::tile_fp8_product;
 use super::kernel::{Blueprint, tile_product, tile_quantized_product};
 use super::problem::Product;
 use crate::tile::{
-    Class, Executor, FactorsLaunch, Hardware, Instruction, LANES, Launcher, Load, Operand, OutputLaunch, Plan, Planes,
-    Producer, QuantizedFactorsLaunch, Refusal, Ring, Sink, launch,
+    Class, Executor, FactorsLaunch, Hardware, Instruction, LANES, Launcher, Load, Merge, Operand, OutputLaunch, Plan,
+    Planes, Producer, QuantizedFactorsLaunch, Refusal, Ring, Sink, launch,
 };
 use crate::tune::Tunable;
 
@@ -26,6 +27,9 @@ impl<'a> ProductLaunch<'a> {
         plan.check(&product.planned_space(), product.element(), &executor.hardware)?;
         let is_read = |it: &Operand| plan.instruction.reads(product.element(), it.projection.runs_along_k());
         Refusal::unless(is_read(&product.lhs) && is_read(&product.rhs), "a tf32 `wgmma` reads operands along K only")?;
+        if product.fp8_scales.is_some() {
+            product.family().check(&plan, &executor.hardware)?;
+        }
         let mut kernel = plan;
         if !product.suits_loader(&plan) {
             kernel.load = Load::FALLBACK;
@@ -34,7 +38,7 @@ impl<'a> ProductLaunch<'a> {
         while kernel.instruction.is_ptx()
             && kernel.partitioning.k.registers > 1
             && product.quantization.is_none()
-            && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel))
+            && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel), product.fp8())
         {
             kernel.partitioning.k.registers /= 2;
         }
@@ -91,7 +95,8 @@ impl<'a> ProductLaunch<'a> {
 impl Product {
     /// The buffers that a kernel reads it from, at most.
     pub fn bindings(&self, hardware: &Hardware) -> usize {
-        let scales = self.quantization.as_ref().map_or(0, |it| 1 + it.global.iter().len());
+        let quantized = self.quantization.iter().chain(self.fp8_scales.iter().flat_map(|it| it.iter()));
+        let scales: usize = quantized.map(|it| 1 + it.global.iter().len()).sum();
         self.lhs.bindings(hardware) + self.rhs.bindings(hardware) + scales + self.grouping.iter().len()
     }
 
@@ -164,12 +169,17 @@ impl Producer for ProductLaunch<'_> {
         self.product.bindings(&self.launcher.executor.hardware)
     }
 
+    fn adds_boxes(&self) -> bool {
+        matches!(self.kernel.merge, Merge::TmaAtomic(_)) && self.kernel.has_producer()
+    }
+
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal> {
         let Launcher { executor, grid, .. } = &self.launcher;
         let (blueprint, hardware) = (self.blueprint(), &executor.hardware);
         let address = hardware.address_type(self.product.index_range())?.max(address);
         let ([left, right, _], types) = (self.widths, self.types());
-        let at_once = || hardware.processors * cost::resident(&self.kernel, self.product.element(), hardware);
+        let at_once =
+            || hardware.processors * cost::resident(&self.kernel, self.product.element(), self.product.fp8(), hardware);
         let cubes = if blueprint.has_producer { grid.cubes.min(at_once()) } else { grid.cubes };
         let on = (executor, cubes, blueprint.ring.units);
         let schedule = self.launcher.schedule();
@@ -182,6 +192,9 @@ impl Producer for ProductLaunch<'_> {
                     on,
                     tile_quantized_product::<K>(address, left, right, output, factors, schedule, blueprint, types)
                 );
+            } else if let Some(scales) = self.product.scales_argument(hardware) {
+                let factors = self.factors(self.product);
+                launch!(on, tile_fp8_product::<K>(address, left, right, output, factors, scales, schedule, blueprint));
             } else {
                 let factors = self.factors(self.product);
                 launch!(on, tile_product::<K>(address, left, right, output, factors, schedule, blueprint, types));

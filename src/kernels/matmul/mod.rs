@@ -3,6 +3,7 @@
 mod cost;
 #[cfg(all(test, feature = "cuda"))]
 mod cuda_tests;
+mod fp8;
 mod group;
 mod joined;
 mod kernel;
@@ -17,6 +18,7 @@ mod self_check;
 mod tests;
 mod tunable;
 
+pub use fp8::{Codes, Fp8Family};
 pub use group::{Group, GroupLaunch};
 pub use joined::{GateLaunch, Joined, JoinedLaunch};
 pub use launch::ProductLaunch;

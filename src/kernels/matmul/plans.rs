@@ -71,7 +71,7 @@ impl Family for ProductFamily {
     /// No self-check covers stream-K, whose ordering between cubes a small product would not strain.
     fn runs_untimed(&self, plan: &Plan) -> bool {
         matches!(plan.load, Load::Direct | Load::Staged(_) | Load::Async(_) | Load::Tma(_))
-            && matches!(plan.merge, Merge::Whole | Merge::Atomic(_) | Merge::Workspace(_))
+            && matches!(plan.merge, Merge::Whole | Merge::Atomic(_) | Merge::TmaAtomic(_) | Merge::Workspace(_))
     }
 
     fn self_check(&self, executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
@@ -150,7 +150,7 @@ fn generate(bucket: &Signature, hardware: &Hardware) -> Vec<Plan> {
             planes: vec![[GROUP_PLANES, 1, 1], [2 * GROUP_PLANES, 1, 1]],
             units: vec![fragment],
             kept_registers: &[1, 2, 4, 8, 16, 32],
-            k_registers: &[4, 8],
+            k_registers: if bucket.fp8().is_some() { &[1, 2, 4] } else { &[4, 8] },
             widths: vec![line],
         };
         let (asynchronous, by_tma) = ([3, 4].map(Load::Async), [3, 4, 6, 8].map(Load::Tma));

@@ -67,6 +67,8 @@ pub struct Product {
     pub rhs: Operand,
     /// That of `rhs`, if it has one.
     pub quantization: Option<Quantization>,
+    /// The scales of both operands, if their elements are [pairs of FP8 codes](crate::tile::Fp8).
+    pub fp8_scales: Option<Box<[Quantization; 2]>>,
     /// The type of a bare result.
     pub result: Element,
     pub grouping: Option<Grouping>,
@@ -118,7 +120,8 @@ impl Product {
         let space =
             Space { batch: left.batch.extent(), m: left.free.extent(), n: right.free.extent(), k: left.k.extent() };
         let result = if lhs.element == Element::F32 { rhs.element } else { lhs.element };
-        Self { operation, space, lhs, rhs, quantization: None, result, grouping: None }.in_type(result)
+        Self { operation, space, lhs, rhs, quantization: None, fp8_scales: None, result, grouping: None }
+            .in_type(result)
     }
 
     /// Has the loaders cast both operands to `element`, which the result then has too.

@@ -8,35 +8,52 @@ use crate::tile::{
 };
 
 /// Ragged on every axis, with more than one tile a side, and with enough steps to go round a ring twice in each split.
-const EXTENTS: [usize; 3] = [139, 44, 451];
+pub(super) const EXTENTS: [usize; 3] = [139, 44, 451];
 /// Sums are integers, so a wrong, missing or shortened term moves one by 1 or more. The matrix instructions of RDNA3 are
 /// off by a few last places even on integers.
 const TOLERANCE: f32 = 0.49;
 
 /// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
-/// three swizzles, a store and an atomic add.
+/// three swizzles, a store and an atomic add. A third merges by TMA where a plan can.
 pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
-    let ([m, n, k], Path { instruction, load, element, .. }) = (EXTENTS, path);
-    let scramble = |free: usize, term: usize| ((free * k + term) as u32).wrapping_mul(0x9E37_79B1) >> 16;
+    let ([m, n, k], Path { instruction, element, .. }) = (EXTENTS, path);
     // The widest integers that the type's matrix instruction takes exactly, times small ones.
     let widest = if element == Element::Bf16 { 255 } else { 2047 };
-    let lhs = |row: usize, term: usize| (scramble(row, term) % (2 * widest + 1)) as f32 - widest as f32;
-    let rhs = |column: usize, term: usize| (scramble(m + column, term) % 7) as f32 - 3.0;
-    let sum = |cell: usize| (0..k).map(|term| lhs(cell / n, term) * rhs(cell % n, term)).sum();
-    let expected: Vec<f32> = (0..m * n).map(sum).collect();
-
-    let split = if executor.hardware.atomic_lanes > 0 { Merge::Atomic(2) } else { Merge::Workspace(2) };
-    let mut results = Vec::new();
-    for (along_k, merge) in [(true, Merge::Whole), (!instruction.reads(element, false), split)] {
+    let (lhs, rhs) = (|row, term| scrambled(row, term, widest), |column, term| scrambled(m + column, term, 3));
+    let product = |is_first: bool| {
+        let along_k = is_first || !instruction.reads(element, false);
         let [(left, rows), (right, columns)] =
             [upload(executor, m, along_k, element, lhs), upload(executor, n, along_k, element, rhs)];
         let layouts = [Metadata::new([m, k], rows), Metadata::new([k, n], [columns[1], columns[0]])];
-        let product =
-            Product::new(&Strided::new(&left, &layouts[0]), &Strided::new(&right, &layouts[1]), &[], [element; 2]);
-        let plan = Plan { partitioning: tiles(executor, path), instruction, load, merge };
-        let result = executor.rows(m, n, Element::F32);
+        Product::new(&Strided::new(&left, &layouts[0]), &Strided::new(&right, &layouts[1]), &[], [element; 2])
+    };
+    check_sums(executor, path, product, |row, column, term| lhs(row, term) * rhs(column, term))
+}
+
+/// An integer of at most this size, for a coordinate of an operand.
+pub(super) fn scrambled(free: usize, term: usize, widest: u32) -> f32 {
+    let hash = ((free * EXTENTS[2] + term) as u32).wrapping_mul(0x9E37_79B1) >> 16;
+    (hash % (2 * widest + 1)) as f32 - widest as f32
+}
+
+/// Runs a product of [`EXTENTS`] under each merge, and compares it with the sums of `term`. `product` is told whether it
+/// makes the first one.
+pub(super) fn check_sums(
+    executor: &Executor,
+    path: Path,
+    product: impl Fn(bool) -> Product,
+    term: impl Fn(usize, usize, usize) -> f32,
+) -> Result<Readback<()>, Refusal> {
+    let ([m, n, k], Path { instruction, load, .. }) = (EXTENTS, path);
+    let expected = Vec::from_iter((0..m * n).map(|cell| (0..k).map(|nth| term(cell / n, cell % n, nth)).sum::<f32>()));
+    let kernel = Plan { partitioning: tiles(executor, path), instruction, load, merge: Merge::Whole };
+    let split = if executor.hardware.atomic_lanes > 0 { Merge::Atomic(2) } else { Merge::Workspace(2) };
+    let mut results = Vec::new();
+    for merge in [Merge::Whole, split].into_iter().chain(kernel.has_producer().then_some(Merge::TmaAtomic(2))) {
+        let (plan, result) = (kernel.with_merge(merge), executor.rows(m, n, Element::F32));
         executor.fill(&result.buffer, f32::NAN.to_bits())?;
-        ProductLaunch::new(executor, &product, plan)?.store_rows(&result, Destination::Replace)?;
+        ProductLaunch::new(executor, &product(merge == Merge::Whole), plan)?
+            .store_rows(&result, Destination::Replace)?;
         results.push((plan, executor.read(result.buffer)));
     }
     Ok(Box::pin(async move {

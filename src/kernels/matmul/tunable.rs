@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::problem::Grouping;
 use super::restricted::{Restricted, Restriction};
-use super::{Product, ProductFamily, ProductLaunch};
+use super::{Fp8Family, Product, ProductFamily, ProductLaunch};
 use crate::signature::{Notation, Signature};
 use crate::tile::{Destination, Element, Executor, Plan, Producer, Ragged, RaggedAxis, Refusal, Rows, Space};
 use crate::tune::{Family, Tunable};
@@ -23,12 +23,15 @@ impl Tunable for Product {
     fn signature(&self) -> Signature {
         let (element, along_k) = (self.element(), [&self.lhs, &self.rhs].map(|it| it.projection.runs_along_k()));
         let overlap = [&self.lhs, &self.rhs].map(|it| {
-            let has_no_windows =
-                self.operation == Self::PLAIN || self.quantization.is_some() || self.grouping.is_some();
+            let has_no_windows = self.operation == Self::PLAIN
+                || self.quantization.is_some()
+                || self.fp8_scales.is_some()
+                || self.grouping.is_some();
             if has_no_windows { 1 } else { it.projection.overlap() }
         });
         let stored =
             if self.casts() { Notation::Cast([self.lhs.element, self.rhs.element]) } else { Notation::Matrices };
+        let stored = self.fp8().map_or(stored, Notation::Fp8);
         Signature {
             operation: self.operation,
             notation: self.quantization.as_ref().map_or(stored, |it| Notation::Quantized(it.scheme)),
@@ -40,6 +43,9 @@ impl Tunable for Product {
     }
 
     fn family(&self) -> Arc<dyn Family> {
+        if let Some(fp8) = self.fp8() {
+            return Arc::new(Fp8Family { longest_step: fp8.longest_step() });
+        }
         match &self.grouping {
             Some(it) => Arc::new(Restricted {
                 products: self.product_family(),

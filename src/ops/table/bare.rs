@@ -63,15 +63,36 @@ impl Bare<'_> {
 
     /// The codes are in blocks of 32 along the stored rows, with f16 scales.
     pub(super) fn quantized_rhs(&self, shape: [usize; 2], value: QuantValue) -> CubeTensor {
-        let scheme = QuantScheme::default().with_value(value).per_block([32], ScaleDtype::F16);
-        self.laid_out(shape, 1, |shape| {
-            let (rows, words, blocks) = (shape[0], shape[1] / scheme.num_quants(), shape[1].div_ceil(32));
-            let CubeTensor { client, handle, device, .. } = self.typed(&[rows * (words + blocks)], DType::U32);
-            let metadata = Metadata::new([rows, blocks], [blocks, 1]);
-            let scales = QParamTensor { offset_start: 4 * rows * words, offset_end: 0, metadata, dtype: DType::F16 };
+        self.codes(shape, 1, QuantScheme::default().with_value(value).per_block([32], ScaleDtype::F16))
+    }
+
+    fn codes(&self, shape: [usize; 2], side: usize, scheme: QuantScheme) -> CubeTensor {
+        self.laid_out(shape, side, |shape| {
+            let (words, blocks) =
+                (shape[1] / scheme.num_quants(), scheme.block_size().map_or(vec![1, 1], |it| it.num_blocks(shape)));
+            let (start, count) = (shape[0] * words, blocks[0] * blocks[1]);
+            let CubeTensor { client, handle, device, .. } = self.typed(&[start + count], DType::U32);
+            let dtype = if scheme.scale_dtype() == ScaleDtype::F16 { DType::F16 } else { DType::F32 };
+            let metadata = Metadata::new([blocks[0], blocks[1]], [blocks[1], 1]);
+            let scales = QParamTensor { offset_start: 4 * start, offset_end: 0, metadata, dtype };
             let (shape, dtype, scales) = (shape.to_vec(), DType::QFloat(scheme), QParams { scales, global: None });
             CubeTensor::new_quantized(client, handle, shape.into(), device, [words, 1].into(), dtype, scales)
         })
+    }
+
+    /// Both operands are E4M3, in these blocks or with one scale each. A device with no FP8 launches nothing.
+    pub(super) fn multiply_fp8(&self, [m, k, n]: [usize; 3], blocks: Option<[[u8; 2]; 2]>) {
+        let [lhs, rhs] = [0, 1].map(|side| {
+            let scheme = QuantScheme::default().with_value(QuantValue::E4M3);
+            self.codes(
+                [[m, k], [k, n]][side],
+                side,
+                blocks.map_or(scheme, |it| scheme.per_block(it[side], ScaleDtype::F32)),
+            )
+        });
+        if self.tuner.hardware.fp8 {
+            Matmul::of_fp8(self.tuner, &lhs, &rhs).unwrap().giving(self.dtype).unwrap().compute(self.choice).unwrap();
+        }
     }
 
     pub(super) fn multiply(&self, lhs: CubeTensor, rhs: CubeTensor) {

@@ -3,7 +3,8 @@ use cubecl::prelude::*;
 use super::{Line, Sink, SinkArg};
 use crate::tile::executor::Executor;
 use crate::tile::layout::{Element, Rows};
-use crate::tile::plan::{Hardware, Refusal};
+use crate::tile::plan::{Grid, Hardware, Patch, Refusal};
+use crate::tile::ptx::BoxMapLaunch;
 
 /// An f32 buffer that is only added to. The two constructors are the only ways to one, so it never
 /// starts from whatever the memory held, and one launch consumes it.
@@ -19,6 +20,10 @@ impl Accumulator {
     pub fn seeded(rows: Rows) -> Self {
         assert_eq!(rows.element, Element::F32, "partial sums are f32");
         Self(rows)
+    }
+
+    pub fn box_map(&self, grid: &Grid) -> Option<BoxMapLaunch<f32>> {
+        self.0.box_map(&grid.space, Patch::of_box(&grid.partitioning))
     }
 
     pub fn into_sink(self, most: usize, hardware: &Hardware) -> Result<SinkArg<AtomicAdd>, Refusal> {

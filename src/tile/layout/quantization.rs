@@ -58,6 +58,36 @@ impl fmt::Display for Scheme {
     }
 }
 
+/// The schemes of two operands whose codes are E4M3 or E5M2, and which matrix instructions multiply as they are.
+///
+/// Both run along `k`. Two such codes lie where one f16 would, in memory, in a stage and in a fragment. So all but the
+/// arithmetic takes the operands for f16, and counts `k` in *pairs*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fp8(pub [Scheme; 2]);
+
+impl Fp8 {
+    /// The hardware keeps about 14 bits of a sum, so this many terms at most are added there, and the rest in f32.
+    const MAX_TERMS: usize = 128;
+    /// One instruction takes this many.
+    const MIN_TERMS: usize = 32;
+
+    pub fn of(schemes: [Scheme; 2]) -> Option<Self> {
+        let are_floats = schemes.iter().all(|it| matches!(it.value, QuantValue::E4M3 | QuantValue::E5M2));
+        let fp8 = Self(schemes);
+        (are_floats && schemes[0].scale == schemes[1].scale && 2 * fp8.longest_step() >= Self::MIN_TERMS).then_some(fp8)
+    }
+
+    /// In pairs. No step crosses the border of a block.
+    pub fn longest_step(&self) -> usize {
+        self.0.iter().fold(Self::MAX_TERMS, |terms, scheme| scheme.sharing(true, terms)) / 2
+    }
+
+    /// The two types, as PTX names them.
+    pub fn suffix(&self) -> String {
+        self.0.map(|it| format!("{:?}", it.value).to_lowercase()).join(".")
+    }
+}
+
 /// What makes an [`Operand`] a quantized one. Its buffer then holds words of codes, and its projection counts codes.
 /// They are packed along the axis that memory runs along, whose extent is whole words, as are all other strides.
 #[derive(Clone, Debug)]

@@ -2,12 +2,14 @@
 
 use cubecl::prelude::*;
 
-use super::{Mma, ProductTile};
+use super::{Mma, ProductTile, ShortSums, StepScales};
 use crate::tile::epilogue::{Line, Sink};
 use crate::tile::layout::Element;
 use crate::tile::pipeline::{Stage, Step, moved, place};
 use crate::tile::plan::{Partitioning, StageShape, digit};
-use crate::tile::ptx::{Address, Addresses, LANES, OfA, OfB, Registers, Sums, TF32_ROUNDING, lane, mma_sync};
+use crate::tile::ptx::{
+    Address, Addresses, LANES, OfA, OfB, Registers, Sums, TF32_ROUNDING, lane, mma_sync, mma_sync_fp8,
+};
 use crate::tile::split_k::{Job, Output};
 
 /// A *slice* is the stretch of a step that one instruction takes. Each is multiplied while the next is read, also
@@ -143,6 +145,47 @@ impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for MmaTile
             tile.multiply();
             tile.rows.replace(&rows);
             tile.columns.replace(&columns);
+        }
+    }
+}
+
+/// It leaves no slice for later, so the one that [`ProductTile::store`] multiplies is zero.
+#[cube]
+impl ShortSums for MmaTile {
+    fn corner_of_fragment(tile: &Self, down: usize) -> (usize, usize) {
+        (tile.m + down * comptime![tile.partitioning.m.units], tile.n)
+    }
+
+    fn add_scaled_step<S: Numeric, L: Size, R: Size>(
+        tile: &mut Self,
+        lhs: &Stage<S, L>,
+        rhs: &Stage<S, R>,
+        scales: &StepScales,
+    ) {
+        let p = comptime![tile.partitioning];
+        let count = comptime![p.m.registers * p.n.registers];
+        let mut parts = Array::<Sums>::new(count);
+        #[unroll]
+        for slice in 0..p.k.registers {
+            let k = comptime![slice * p.k.units].runtime();
+            let rows = read::<S, L, OfA>(lhs, (tile.m, k), comptime![p.m.registers], false);
+            let columns = read::<S, R, OfB>(rhs, (tile.n, k), comptime![p.n.registers], false);
+            #[unroll]
+            for nth in 0..count {
+                let before = if comptime![slice == 0] { Sums::new(0.0f32) } else { parts[nth] };
+                parts[nth] = mma_sync_fp8(
+                    before,
+                    &rows,
+                    nth / p.n.registers,
+                    &columns,
+                    nth % p.n.registers,
+                    comptime![scales.fp8],
+                );
+            }
+        }
+        #[unroll]
+        for nth in 0..count {
+            tile.sums[nth] += parts[nth] * scales.of_fragment(nth);
         }
     }
 }

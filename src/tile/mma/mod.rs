@@ -3,6 +3,7 @@
 mod chained;
 mod custom;
 mod direct;
+mod fp8;
 mod fragments;
 mod mainloop;
 mod mma_sync;
@@ -15,6 +16,7 @@ mod wgmma;
 pub use chained::*;
 pub use custom::*;
 pub use direct::*;
+pub use fp8::*;
 pub use fragments::*;
 pub use mainloop::*;
 pub use mma_sync::*;

@@ -65,7 +65,7 @@ impl<A: Numeric, S: Numeric, L: Size> Arithmetic<QuantizedFactors<A, S, L>> for 
                 origins.push(rhs.origin(job.batch, column));
             }
             if comptime![j.is_multiple_of(rhs.scheme.scaled_together(&p)[0])] {
-                scales.push(rhs.scales_origin(job.batch, column));
+                scales.push(rhs.scales.origin(job.batch, column));
             }
         }
         QuantizedReaders {
@@ -92,8 +92,11 @@ impl<A: Numeric, S: Numeric, L: Size> Arithmetic<QuantizedFactors<A, S, L>> for 
         for nth in 0..comptime![readers.scales.len() * depth / together[1]] {
             let (across, term) =
                 (comptime![nth % readers.scales.len()], comptime![nth / readers.scales.len() * together[1]]);
-            let scale =
-                rhs.scale(rhs.stored_scale(readers.scales[across], first + term, run.edge), first + term, run.edge);
+            let scale = rhs.scales.value(
+                rhs.scales.stored(readers.scales[across], first + term, run.edge),
+                first + term,
+                run.edge,
+            );
             let mut factors = Array::<f32>::new(p.m.registers);
             #[unroll]
             for step in 0..comptime![together[0] * together[1]] {

@@ -29,8 +29,8 @@ impl DequantizingLoader {
 
     fn stored_scale(&self, input: &Quantized, step: &Step, #[comptime] copy: usize, #[comptime] nth: usize) -> Scale {
         let (corner, offsets) = (self.corners.index(copy), self.offsets(input, nth));
-        let origin = input.scales_origin(self.batch, self.free + corner.0 + comptime![offsets.0]);
-        input.stored_scale(origin, step.k + corner.1 + comptime![offsets.1], step.edge)
+        let origin = input.scales.origin(self.batch, self.free + corner.0 + comptime![offsets.0]);
+        input.scales.stored(origin, step.k + corner.1 + comptime![offsets.1], step.edge)
     }
 }
 
@@ -81,7 +81,7 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
                     loader.stored_scale(input, step, copy, nth)
                 };
                 // A line lies wholly before the end of `k`, or wholly past it.
-                let scale = input.scale(stored, step.k + corner.1, step.edge);
+                let scale = input.scales.value(stored, step.k + corner.1, step.edge);
                 scales.push(if comptime![shape.is_rounded] { scale * TF32_ROUNDING } else { scale });
             }
             #[unroll]

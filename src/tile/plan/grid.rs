@@ -5,7 +5,7 @@ use super::{Hardware, Merge, Partitioning, Plan, Refusal, Space};
 pub struct Grid {
     pub space: Space,
     pub partitioning: Partitioning,
-    /// The plan's merge, cut down so that no cube is left without a step.
+    /// The plan's merge, cut down so that no cube is left without a step. Both atomic merges are [`Merge::Atomic`] here.
     pub merge: Merge,
     pub cubes: usize,
     /// The most steps that a cube walks.
@@ -25,7 +25,7 @@ impl Grid {
         };
         let (merge, cubes, share) = match plan.merge {
             Merge::Whole => (Merge::Whole, tiles, steps),
-            Merge::Atomic(splits) => split(Merge::Atomic, splits),
+            Merge::Atomic(splits) | Merge::TmaAtomic(splits) => split(Merge::Atomic, splits),
             Merge::Workspace(splits) => split(Merge::Workspace, splits),
             Merge::StreamK(cubes) => {
                 let work = tiles.saturating_mul(steps);

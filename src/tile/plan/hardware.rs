@@ -1,5 +1,5 @@
 use cubecl::ir::features::{AtomicUsage, MmaConfig, Plane, Tma, TypeUsage};
-use cubecl::ir::{OpaqueType, UIntKind};
+use cubecl::ir::{FloatKind, OpaqueType, UIntKind};
 use cubecl::prelude::*;
 use cubecl::quant::scheme::ScaleDtype;
 
@@ -81,6 +81,8 @@ pub struct Hardware {
     pub mma: Vec<Element>,
     /// Whether those types also have `wgmma`, which only Hopper has.
     pub wgmma: bool,
+    /// Whether those instructions take FP8 too, as they do from Ada on. Kernels need inline PTX for it.
+    pub fp8: bool,
     /// Otherwise the driver chooses each kernel's plane width.
     pub fixed_plane: bool,
     /// Whether a plane can meet without the rest of its cube.
@@ -121,7 +123,8 @@ impl Hardware {
             let config = MmaConfig { a_type: input, b_type: input, cd_type: Element::F32.stored(), m, n, k };
             features.matmul.mma.contains(&config) && !features.matmul.ldmatrix.is_empty()
         };
-        let is_cuda = properties.identity.fingerprint.starts_with("ptx");
+        let cuda_cpp =
+            properties.identity.fingerprint.starts_with("ptx") && features.types.opaque.contains(&OpaqueType::Barrier);
         // Only the crate's own CUDA features bring the operation that gives a tensor map's address.
         let tma = cfg!(any(feature = "cuda", test)) && features.tma.contains(Tma::Base);
         let (x, y, z) = hardware.max_cube_count;
@@ -152,7 +155,7 @@ impl Hardware {
             // wgpu's fingerprint names SPIR-V under every compiler.
             ordered_atomics: properties.identity.fingerprint.starts_with("spirv") && !is_apple,
             device_scope: features.device_memory_scope,
-            cuda_cpp: is_cuda && features.types.opaque.contains(&OpaqueType::Barrier),
+            cuda_cpp,
             copy_async: features.copy_async,
             tma,
             elements: Element::ALL.into_iter().filter(stores).collect(),
@@ -161,6 +164,7 @@ impl Hardware {
             tf32,
             mma: Element::ALL.into_iter().filter(has_mma).collect(),
             wgmma: tma && properties.identity.fingerprint == "ptx_sm90",
+            fp8: cuda_cpp && features.matmul.mma.iter().any(|it| it.a_type == ElemType::Float(FloatKind::E4M3)),
             fixed_plane: hardware.plane_size_min == hardware.plane_size_max || is_apple,
             plane_sync: features.plane.contains(Plane::Sync),
             // CubeCL names no plane operations for a CPU's Vulkan driver, though the driver has them.

@@ -1,6 +1,6 @@
 //! What does a product's arithmetic, and all that follows from that choice alone.
 
-use super::{Load, Partitioning, Refusal};
+use super::{BANK_ROW_BYTES, Load, Partitioning, Refusal, SWIZZLE_PERIOD_BYTES};
 use crate::tile::layout::Element;
 
 /// The planes that issue a `wgmma` together.
@@ -57,7 +57,10 @@ impl Instruction {
             Self::Fma if p.k.workers() > 1 => p.planes() * p.units_per_plane() * p.n.registers,
             Self::Fma | Self::Mma => 0,
             Self::Matrix => p.planes() * p.m.units * p.n.units,
-            Self::Wgmma => p.planes() * Patch::of_wgmma(p).cells(),
+            Self::Wgmma => {
+                let boxes = (2 * p.planes() + 1) * SWIZZLE_PERIOD_BYTES / size_of::<f32>();
+                boxes.max(p.planes() * Patch::of_wgmma(p).cells())
+            }
         }
     }
 
@@ -105,6 +108,12 @@ impl Patch {
     pub fn of_wgmma(p: &Partitioning) -> Self {
         let columns = p.n.tile().min(64);
         Self { rows: 8, columns, pitch: columns | 8 }
+    }
+
+    /// What TMA adds to an accumulator at once. It is swizzled in place of padding, and each plane fills two in turn.
+    pub fn of_box(p: &Partitioning) -> Self {
+        let columns = p.n.tile().min(BANK_ROW_BYTES / size_of::<f32>());
+        Self { rows: 8, columns, pitch: columns }
     }
 
     pub fn cells(&self) -> usize {

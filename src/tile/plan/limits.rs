@@ -30,7 +30,7 @@ impl Plan {
         let grid = Grid::new(space, self);
         let cells = match grid.merge {
             Merge::Whole => 0,
-            Merge::Atomic(_) => space.cells(),
+            Merge::Atomic(_) | Merge::TmaAtomic(_) => space.cells(),
             Merge::Workspace(parts) => space.cells().saturating_mul(parts),
             Merge::StreamK(cubes) => cubes.saturating_mul(2 * p.m.tile() * p.n.tile() + 1),
         };
@@ -86,7 +86,10 @@ impl Plan {
     /// The part of [`Self::check`] that concerns the merge and the extents.
     pub(crate) fn check_grid(&self, space: &Space, element: Element, hardware: &Hardware) -> Result<(), Refusal> {
         match self.merge {
-            Merge::Atomic(0) | Merge::Workspace(0) | Merge::StreamK(0) => Refusal::unless(false, "a merge has a cube")?,
+            Merge::Atomic(0) | Merge::TmaAtomic(0) | Merge::Workspace(0) | Merge::StreamK(0) => {
+                Refusal::unless(false, "a merge has a cube")?
+            }
+            Merge::TmaAtomic(_) => Refusal::unless(self.has_producer(), "only `wgmma` with TMA merges by TMA")?,
             Merge::Atomic(_) => Refusal::unless_present(hardware.atomic_lanes > 0, "f32 atomic add")?,
             Merge::StreamK(_) => {
                 Refusal::unless_present(hardware.device_scope, "memory order between cubes")?;

@@ -65,15 +65,23 @@ pub enum Merge {
     /// This many cubes in all take equal shares of every tile's steps. The last to reach a tile
     /// adds its parts in order.
     StreamK(usize),
+    /// As [`Self::Atomic`], with Hopper's tensor memory accelerator adding whole boxes of sums. Only a `wgmma` plan that
+    /// loads by TMA takes it.
+    TmaAtomic(usize),
 }
 
 impl Merge {
     /// The splits of each tile, if all have the same.
     pub(crate) fn parts(self) -> usize {
         match self {
-            Self::Atomic(parts) | Self::Workspace(parts) => parts,
+            Self::Atomic(parts) | Self::TmaAtomic(parts) | Self::Workspace(parts) => parts,
             Self::Whole | Self::StreamK(_) => 1,
         }
+    }
+
+    /// Whether the order of its additions varies from run to run.
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(self, Self::Atomic(_) | Self::TmaAtomic(_))
     }
 }
 

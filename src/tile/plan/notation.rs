@@ -32,6 +32,7 @@ impl fmt::Display for Plan {
         match self.merge {
             Merge::Whole => write!(f, "whole"),
             Merge::Atomic(splits) => write!(f, "atomic:{splits}"),
+            Merge::TmaAtomic(splits) => write!(f, "tma-atomic:{splits}"),
             Merge::Workspace(splits) => write!(f, "workspace:{splits}"),
             Merge::StreamK(cubes) => write!(f, "stream-k:{cubes}"),
         }
@@ -86,9 +87,10 @@ impl FromStr for Plan {
             merge: (merge == "whole")
                 .then_some(Merge::Whole)
                 .or(counted(merge, "atomic:").map(Merge::Atomic))
+                .or(counted(merge, "tma-atomic:").map(Merge::TmaAtomic))
                 .or(counted(merge, "workspace:").map(Merge::Workspace))
                 .or(counted(merge, "stream-k:").map(Merge::StreamK))
-                .ok_or_else(|| bad(merge, "`whole`, `atomic:N`, `workspace:N` or `stream-k:N`"))?,
+                .ok_or_else(|| bad(merge, "`whole`, `atomic:N`, `tma-atomic:N`, `workspace:N` or `stream-k:N`"))?,
         })
     }
 }

@@ -14,7 +14,7 @@ use cubecl::prelude::*;
 use half::{bf16, f16};
 
 use super::{Address, CubeMemory};
-use crate::tile::layout::Element;
+use crate::tile::layout::{Element, Fp8};
 use crate::tile::plan::mma_shape;
 
 /// Units in a plane that has these instructions.
@@ -155,6 +155,25 @@ pub fn mma_sync(
     } else {
         mma_in::<bf16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
     }
+}
+
+/// The same where each word holds four FP8 codes.
+#[cube]
+pub fn mma_sync_fp8(
+    sums: Sums,
+    a: &Registers<OfA>,
+    i: usize,
+    b: &Registers<OfB>,
+    j: usize,
+    #[comptime] fp8: Fp8,
+) -> Sums {
+    let (left, right, inputs) = (a.fragments[i], b.fragments[j], comptime![fp8.suffix()]);
+    let total: Sums;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k32.row.col.f32.{inputs}.f32 {total}, {left}, {right}, {sums};",
+        total = out(_) total, left = in(_) left, right = in(_) right, sums = in(_) sums, inputs = const inputs, options(nomem)
+    );
+    total
 }
 
 #[cube]

@@ -1,13 +1,14 @@
-//! TMA: one unit has a box of a tensor copied into shared memory, swizzled, with zeros past the tensor's edges.
+//! TMA: one unit has a box of a tensor copied into shared memory, swizzled, with zeros past the tensor's edges. The
+//! other way, it has a box added to a tensor, but for what lies past those edges.
 
 use cubecl::prelude::*;
 #[cfg(any(feature = "cuda", test))]
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use crate::tile::layout::Operand;
-use crate::tile::plan::StageShape;
+use crate::tile::layout::{Axis, Operand, Projection, Rows};
+use crate::tile::plan::{LINE_BYTES, Patch, Space, StageShape};
 
-/// A tensor map of three dimensions, whose box is one panel of a stage.
+/// A tensor map of three dimensions, whose box is one panel of a stage, or one patch of sums.
 #[derive(CubeType, CubeLaunch)]
 pub struct BoxMap<S: Numeric> {
     map: TensorMap<S, Tiled>,
@@ -18,19 +19,34 @@ pub struct BoxMap<S: Numeric> {
 impl Operand {
     /// A map whose swizzle spans one row of a panel, if [`Self::tensor_map_layout`] gives a layout.
     pub fn box_map<S: Numeric>(&self, stage: &StageShape) -> Option<BoxMapLaunch<S>> {
+        // A map of tf32 rounds what it copies.
+        let element = if stage.is_rounded { self.element.in_fragments() } else { self.element.stored() };
+        self.tiled([stage.rows, stage.panel], element)
+    }
+
+    fn tiled<S: Numeric>(&self, [rows, columns]: [usize; 2], element: ElemType) -> Option<BoxMapLaunch<S>> {
         let (shape, strides) = self.tensor_map_layout()?;
-        let swizzle = match stage.panel * self.element.bytes() {
+        let swizzle = match columns * self.element.bytes() {
             128 => TensorMapSwizzle::B128,
             64 => TensorMapSwizzle::B64,
             32 => TensorMapSwizzle::B32,
             _ => TensorMapSwizzle::None,
         };
-        // A map of tf32 rounds what it copies.
-        let element = if stage.is_rounded { self.element.in_fragments() } else { self.element.stored() };
         // SAFETY: the layout is the projection's, which stays within the buffer.
         let tensor = unsafe { TensorArg::from_raw_parts(self.buffer.clone(), strides.into(), shape.into()) };
-        let map = TensorMapArg::new(TiledArgs::new([1, stage.rows, stage.panel].into()), tensor, element);
+        let map = TensorMapArg::new(TiledArgs::new([1, rows, columns].into()), tensor, element);
         Some(BoxMapLaunch::new(map.with_swizzle(swizzle).with_prefetch(TensorMapPrefetch::B128), shape[0]))
+    }
+}
+
+impl Rows {
+    /// A map over these f32 sums of `space`, whose box is a `patch`. TMA writes whole chunks, so rows must end with one.
+    pub fn box_map(&self, space: &Space, patch: Patch) -> Option<BoxMapLaunch<f32>> {
+        let axes = [(space.batch, space.m * self.pitch), (space.m, self.pitch), (space.n, 1)];
+        let [batch, rows, columns] = axes.map(|dimension| Axis::new([dimension]));
+        let sums = Operand::new(self.buffer.clone(), self.element, Projection::new(batch, rows, columns));
+        let has_whole_chunks = (space.n * self.element.bytes()).is_multiple_of(LINE_BYTES);
+        sums.tiled([patch.rows, patch.columns], self.element.stored()).filter(|_| has_whole_chunks)
     }
 }
 
@@ -66,6 +82,25 @@ impl<S: Numeric> BoxMap<S> {
             );
         }
     }
+
+    /// Starts to add the box at the shared address `source` to the tensor, as a group of its own.
+    pub fn add(&self, slab: usize, corner: (usize, usize), source: u32) {
+        let map = tensor_map_address::<S, Tiled>(&self.map);
+        let (slab, row, column) = (slab as u32, corner.0 as u32, corner.1 as u32);
+        gpu_asm!(
+            "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group",
+            "[{map}, {{{column}, {row}, {slab}}}], [{source}];",
+            "cp.async.bulk.commit_group;",
+            map = in(_) map, column = in(_) column, row = in(_) row, slab = in(_) slab, source = in(_) source,
+            options(explicit_mem, reads_address_space shared)
+        );
+    }
+}
+
+/// Returns once TMA has read all the boxes that this unit had it add, but for the latest `pending`.
+#[cube]
+pub fn wait_for_boxes(#[comptime] pending: usize) {
+    gpu_asm!("cp.async.bulk.wait_group.read {pending};", pending = const pending, options(explicit_mem, writes_address_space shared));
 }
 
 /// No device of such a build has TMA.

@@ -2,12 +2,14 @@
 //!
 //! Each plane holds 16 of those rows, as `mma.sync` would. The sums are PTX registers with names, and no values of the
 //! kernel. A compiler may copy a value, and one copy while a `wgmma` is in flight makes the assembler run them one by one.
+//! Under FP8 each step starts afresh in a second set of registers, the *parts*, which are then scaled into the sums.
 
 use std::fmt::Write;
 
 use cubecl::prelude::*;
 
-use crate::tile::layout::Element;
+use super::Sums;
+use crate::tile::layout::{Element, Fp8};
 use crate::tile::plan::{GROUP_PLANES, Partitioning, Patch, StageShape};
 
 /// A descriptor counts addresses and strides in this many bytes.
@@ -51,7 +53,7 @@ pub fn descriptor(address: u32, chunks: u32, #[comptime] shape: StageShape) -> u
 #[cube]
 pub fn declare_sums(#[comptime] p: Partitioning) {
     let count = comptime![p.m.registers * sums_in_row(&p)];
-    gpu_asm!(".reg .f32 sum<{count}>;", count = const count, options(nomem));
+    gpu_asm!(".reg .f32 sum<{count}>, part<{count}>;", count = const count, options(nomem));
 }
 
 #[cube]
@@ -62,8 +64,14 @@ pub fn clear_sums(#[comptime] p: Partitioning) {
 
 /// Starts to add one step to the sums, as one group of instructions. `left` describes the planes' own rows.
 #[cube]
-pub fn start_step(left: u64, right: u64, #[comptime] p: Partitioning, #[comptime] shapes: (StageShape, StageShape)) {
-    let text = comptime![step(&p, shapes.0, shapes.1)];
+pub fn start_step(
+    left: u64,
+    right: u64,
+    #[comptime] p: Partitioning,
+    #[comptime] shapes: (StageShape, StageShape),
+    #[comptime] fp8: Option<Fp8>,
+) {
+    let text = comptime![step(&p, shapes.0, shapes.1, fp8)];
     gpu_asm!(
         "{{ .reg .b64 left, right, a, b; mov.b64 left, {left}; mov.b64 right, {right};",
         "wgmma.fence.sync.aligned;",
@@ -78,13 +86,29 @@ pub fn wait_for_steps(#[comptime] pending: usize) {
     gpu_asm!("wgmma.wait_group.sync.aligned {pending};", pending = const pending, options(explicit_mem, reads_address_space shared));
 }
 
-/// Stores a lane's sums of the `nth` [`Patch`], where its first pair goes to the shared address `first`. Patches are
+/// Adds the parts of one fragment to its sums, each times its scale.
+#[cube]
+pub fn add_parts(#[comptime] fragment: usize, scales: Sums) {
+    #[unroll]
+    for cell in 0..4usize {
+        let (nth, scale) = (comptime![4 * fragment + cell], scales.extract(cell));
+        gpu_asm!("fma.rn.f32 sum{nth}, part{nth}, {scale}, sum{nth};", nth = const nth, scale = in(_) scale, options(nomem));
+    }
+}
+
+/// Stores a lane's sums of the `nth` such `patch`, where its first pair goes to the shared address `first`. Patches are
 /// counted across the tile, then down.
 #[cube]
-pub fn store_patch(first: u32, #[comptime] nth: usize, #[comptime] p: Partitioning) {
-    let text = comptime![storing(&p, nth)];
+pub fn store_patch(
+    first: u32,
+    #[comptime] nth: usize,
+    #[comptime] p: Partitioning,
+    #[comptime] patch: Patch,
+    #[comptime] is_swizzled: bool,
+) {
+    let text = comptime![storing(&p, patch, nth, is_swizzled)];
     gpu_asm!(
-        "{{ .reg .b32 first; mov.b32 first, {first};\n{text}}}",
+        "{{ .reg .b32 first, at; mov.b32 first, {first};\n{text}}}",
         first = in(_) first, text = const text, options(explicit_mem, writes_address_space shared)
     );
 }
@@ -98,30 +122,37 @@ fn clearing(p: &Partitioning) -> String {
     (0..p.m.registers * sums_in_row(p)).map(|nth| format!("mov.f32 sum{nth}, 0f00000000;\n")).collect()
 }
 
-fn step(p: &Partitioning, left: StageShape, right: StageShape) -> String {
+fn step(p: &Partitioning, left: StageShape, right: StageShape, fp8: Option<Fp8>) -> String {
     let (columns, depth, each) = (p.n.tile(), SLICE_BYTES / left.element.bytes(), sums_in_row(p));
-    let (input, transposes) = match left.element {
-        Element::F32 => ("tf32".into(), String::new()),
-        half => (half.to_string(), format!(", {}, {}", u8::from(!left.along_k), u8::from(!right.along_k))),
+    let (terms, inputs, transposes) = match (fp8, left.element) {
+        (Some(fp8), _) => (SLICE_BYTES, fp8.suffix(), String::new()),
+        (None, Element::F32) => (depth, "tf32.tf32".into(), String::new()),
+        (None, half) => {
+            (depth, format!("{half}.{half}"), format!(", {}, {}", u8::from(!left.along_k), u8::from(!right.along_k)))
+        }
     };
+    let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k{terms}.f32.{inputs}");
+    let name = if fp8.is_some() { "part" } else { "sum" };
     let mut text = String::new();
     for (slice, row) in (0..p.k.registers).flat_map(|slice| (0..p.m.registers).map(move |row| (slice, row))) {
         let a = left.chunks_before(row * GROUP_PLANES * p.m.units, slice * depth);
         let b = right.chunks_before(0, slice * depth);
-        let sums = Vec::from_iter((row * each..(row + 1) * each).map(|nth| format!("sum{nth}"))).join(", ");
-        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{input}.{input}");
+        let sums = Vec::from_iter((row * each..(row + 1) * each).map(|nth| format!("{name}{nth}"))).join(", ");
+        let keeps_sums = u8::from(fp8.is_none() || slice > 0);
         let _ = writeln!(text, "add.s64 a, left, {a}; add.s64 b, right, {b};");
-        let _ = writeln!(text, "{opcode} {{{sums}}}, a, b, 1, 1, 1{transposes};");
+        let _ = writeln!(text, "{opcode} {{{sums}}}, a, b, {keeps_sums}, 1, 1{transposes};");
     }
     text
 }
 
-fn storing(p: &Partitioning, patch: usize) -> String {
-    let fragments = Patch::of_wgmma(p).columns / p.n.units;
-    let (down, across) = (patch / (p.n.registers / fragments), patch % (p.n.registers / fragments));
-    let store = |nth: usize| {
-        let sum = down / 2 * sums_in_row(p) + 4 * (across * fragments + nth) + 2 * (down % 2);
-        format!("st.shared.v2.f32 [first+{}], {{sum{sum}, sum{}}};\n", nth * p.n.units * size_of::<f32>(), sum + 1)
+fn storing(p: &Partitioning, patch: Patch, nth: usize, is_swizzled: bool) -> String {
+    let fragments = patch.columns / p.n.units;
+    let (down, across) = (nth / (p.n.registers / fragments), nth % (p.n.registers / fragments));
+    let store = |fragment: usize| {
+        let sum = down / 2 * sums_in_row(p) + 4 * (across * fragments + fragment) + 2 * (down % 2);
+        let (moving, bytes) =
+            (if is_swizzled { "xor.b32" } else { "add.u32" }, fragment * p.n.units * size_of::<f32>());
+        format!("{moving} at, first, {bytes}; st.shared.v2.f32 [at], {{sum{sum}, sum{}}};\n", sum + 1)
     };
     (0..fragments).map(store).collect()
 }

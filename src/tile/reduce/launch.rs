@@ -243,7 +243,7 @@ impl Plan {
         let merges = match self.merge {
             Merge::Whole | Merge::Workspace(_) => true,
             Merge::Atomic(_) => matches!(combiner, Combiner::Sums(1..)),
-            Merge::StreamK(_) => false,
+            Merge::StreamK(_) | Merge::TmaAtomic(_) => false,
         };
         Refusal::unless(merges, "a row reduction is merged through a workspace, or atomically if it is a sum")?;
         let states = if p.k.workers() > 1 { self.units(hardware) * p.n.registers } else { 0 };

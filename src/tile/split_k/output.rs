@@ -4,6 +4,7 @@ use super::{Fixup, FixupLaunch, Job, Schedule};
 use crate::tile::epilogue::{Line, LineFormat, Sink, SinkArg};
 use crate::tile::layout::Optional;
 use crate::tile::plan::{Grid, Merge, Partitioning, Space};
+use crate::tile::ptx::{BoxMap, BoxMapLaunch};
 
 /// A kernel's result: a sink, seen as tiles.
 ///
@@ -18,6 +19,8 @@ pub struct Output<K: Sink> {
     /// Rows from one split's sums to the next; 0 where all go to the same cells.
     part_rows: usize,
     fixup: Optional<Fixup>,
+    /// The accumulator, if TMA adds the sums to it in the sink's place.
+    pub boxes: Optional<BoxMap<f32>>,
     #[cube(comptime)]
     partitioning: Partitioning,
     #[cube(comptime)]
@@ -25,11 +28,27 @@ pub struct Output<K: Sink> {
 }
 
 impl<K: Sink> SinkArg<K> {
-    pub fn into_output(self, grid: &Grid, fixup: Option<FixupLaunch>) -> OutputLaunch<K> {
+    pub fn into_output(
+        self,
+        grid: &Grid,
+        fixup: Option<FixupLaunch>,
+        boxes: Option<BoxMapLaunch<f32>>,
+    ) -> OutputLaunch<K> {
         let Grid { space: Space { batch, m, n, .. }, partitioning, merge, .. } = *grid;
         let part_rows = if matches!(merge, Merge::Workspace(_)) { batch * m } else { 0 };
         let (format, streamed) = ((self.stored, self.width), fixup.is_some());
-        OutputLaunch::new(format, self.sink, m, n, self.pitch, part_rows, fixup.into(), partitioning, streamed)
+        OutputLaunch::new(
+            format,
+            self.sink,
+            m,
+            n,
+            self.pitch,
+            part_rows,
+            fixup.into(),
+            boxes.into(),
+            partitioning,
+            streamed,
+        )
     }
 }
 

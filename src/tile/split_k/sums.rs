@@ -17,6 +17,11 @@ pub trait Producer: Sized {
     fn bindings(&self) -> usize;
     fn launch<K: Sink>(&self, output: OutputLaunch<K>, address: AddressType) -> Result<(), Refusal>;
 
+    /// Whether it has TMA add its sums to an accumulator, where a tensor map can describe that.
+    fn adds_boxes(&self) -> bool {
+        false
+    }
+
     /// Runs it so that `sink` gets each finished sum exactly once.
     fn store<K: Sink>(&self, sink: SinkArg<K>) -> Result<(), Refusal> {
         self.launcher().split(self, (), sink, None)
@@ -40,11 +45,15 @@ impl<P: Producer, K: Sink> Split<(), SinkArg<K>> for P {
     fn run_whole(&self, (): (), sink: SinkArg<K>) -> Result<(), Refusal> {
         let (Launcher { executor, grid, .. }, address) = (self.launcher(), sink.address);
         let fixup = matches!(grid.merge, Merge::StreamK(_)).then(|| Fixup::argument(executor, grid, sink.width));
-        self.launch(sink.into_output(grid, fixup.transpose()?), address)
+        self.launch(sink.into_output(grid, fixup.transpose()?, None), address)
     }
 
     fn add_partials(&self, (): (), sums: Accumulator) -> Result<(), Refusal> {
-        self.run_whole((), sums.into_sink(self.width(), &self.launcher().executor.hardware)?)
+        let Launcher { executor, grid, .. } = self.launcher();
+        let boxes = self.adds_boxes().then(|| sums.box_map(grid)).flatten();
+        let sink = sums.into_sink(self.width(), &executor.hardware)?;
+        let address = sink.address;
+        self.launch(sink.into_output(grid, None, boxes), address)
     }
 
     fn store_partials(&self, (): (), partials: &Partials) -> Result<(), Refusal> {

@@ -25,6 +25,10 @@ pub fn is_gpu(device: &Device) -> bool {
     device.identity().is_some_and(|it| it.physical.is_some() && !it.name.starts_with("Software "))
 }
 
+pub fn is_cuda(device: &Device) -> bool {
+    device.identity().is_some_and(|it| it.fingerprint.starts_with("ptx"))
+}
+
 fn open_one(name: &str) -> Result<Device> {
     let (backend, index) = name.split_once('#').unwrap_or((name, "0"));
     let index = usize::from(index.parse::<u16>().with_context(|| format!("`{index}` is not a number of a device"))?);

@@ -8,7 +8,7 @@ mod resuming;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
@@ -16,6 +16,7 @@ use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn::tensor::ExecutionError;
+use burn::tensor::distributed::{DistributedConfig, ReduceOperation};
 use burn::train::checkpoint::CheckpointerError;
 use burn::train::metric::{Adaptor, ItemLazy, LossInput, LossMetric};
 use burn::train::{
@@ -31,6 +32,31 @@ use crate::runs::{Origin, RunFolder};
 
 const VALIDATION_BATCHES: usize = 2;
 
+/// How several devices train one model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Strategy {
+    /// The first device gathers all gradients, and sends the new weights back
+    #[default]
+    MainDevice,
+    /// Each device keeps its own weights, and NCCL averages the gradients. It needs CUDA
+    Ddp,
+}
+
+impl Strategy {
+    fn on(self, devices: Vec<Device>) -> Result<ExecutionStrategy> {
+        if self == Self::MainDevice {
+            return Ok(ExecutionStrategy::multi(devices, MultiDeviceOptim::OptimMainDevice));
+        }
+        let are_distinct = devices.iter().enumerate().all(|(nth, it)| !devices[..nth].contains(it));
+        let are_cards = devices.len() > 1 && are_distinct && devices.iter().all(crate::devices::is_cuda);
+        ensure!(
+            are_cards,
+            "--strategy ddp takes two or more different CUDA devices, as in --device cuda#0 --device cuda#1"
+        );
+        Ok(ExecutionStrategy::ddp(devices, DistributedConfig { all_reduce_op: ReduceOperation::Mean }))
+    }
+}
+
 pub struct Course<'a> {
     pub text: &'a [u8],
     /// What messages call the text.
@@ -44,6 +70,7 @@ pub struct Course<'a> {
     pub learning_rate: f64,
     /// Of the batches, and of the weights that the run began with.
     pub seed: u64,
+    pub strategy: Strategy,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +92,7 @@ impl Course<'_> {
         folder: &Path,
         adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
     ) -> Result<M> {
+        let (count, strategy) = (devices.len(), self.strategy.on(devices)?);
         let (folder, origin) = (Arc::new(RunFolder::open(folder)?), self.origin());
         let latest = resuming::prepare(&folder, &origin, self.config, self.epochs)?;
         if let Some(epoch) = latest {
@@ -80,15 +108,18 @@ impl Course<'_> {
         }
 
         let (mut random, context) = (fastrand::Rng::with_seed(self.seed), self.config.context);
-        let mut loader = |starts: std::ops::Range<usize>, batches: usize| {
-            let starts = (0..batches * self.batch).map(|_| random.usize(starts.clone())).collect();
+        let mut loader = |starts: std::ops::Range<usize>, steps: usize, devices: usize| {
+            let drawn = Vec::from_iter((0..steps * devices * self.batch).map(|_| random.usize(starts.clone())));
+            // Burn gives each device one stretch of the list. In this order, a step has the windows that it would have on
+            // one device with all their batches.
+            let of_device = |device: usize| drawn.chunks(self.batch).skip(device).step_by(devices).flatten().copied();
+            let starts = (0..devices).flat_map(of_device).collect();
             let windows = Windows { text: self.text.into(), context };
             DataLoaderBuilder::new(windows).batch_size(self.batch).build(InMemDataset::new(starts))
         };
         let starts = self.text.len() - context;
         let held_out = starts - starts.div_ceil(10);
-        let loaders =
-            (loader(0..held_out.max(1), self.steps * devices.len()), loader(held_out..starts, VALIDATION_BATCHES));
+        let loaders = (loader(0..held_out.max(1), self.steps, count), loader(held_out..starts, VALIDATION_BATCHES, 1));
 
         let training = SupervisedTraining::new(folder.path(), loaders.0, loaders.1);
         let interrupter = training.interrupter();
@@ -99,7 +130,7 @@ impl Course<'_> {
             interrupter: interrupter.clone(),
         });
         let mut training = training
-            .with_training_strategy(ExecutionStrategy::multi(devices, MultiDeviceOptim::OptimMainDevice).into())
+            .with_training_strategy(strategy.into())
             .metric_train_numeric(LossMetric::new())
             .metric_valid_numeric(LossMetric::new())
             .with_metric_logger(Logs::new(folder, interrupter))

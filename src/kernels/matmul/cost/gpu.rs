@@ -3,7 +3,8 @@
 use super::quantized;
 use crate::signature::Signature;
 use crate::tile::{
-    BANK_ROW_BYTES, Cut, Element, GROUP_PLANES, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme, Space,
+    BANK_ROW_BYTES, Cut, Element, Fp8, GROUP_PLANES, Hardware, Instruction, LANES, LINE_BYTES, Load, Plan, Scheme,
+    Space,
 };
 use crate::tune::cost::{
     DOUBT, Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, fetched_bytes, on_own_schedulers, overlapped,
@@ -32,7 +33,7 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         codes: bucket.scheme().filter(|_| nth == 1),
         cast_from: bucket.cast_from(nth),
     });
-    let registers = registers(plan, bucket.element, accesses, units, hardware.registers)?;
+    let registers = registers(plan, bucket.element, accesses, bucket.fp8(), units, hardware.registers)?;
     let resident = resident_cubes(hardware, units, registers, plan.shared_bytes(bucket.element) + 512);
     let least_planes = if plan.instruction == Instruction::Mma { LEAST_MMA_PLANES } else { 1 };
     (resident * p.planes() >= least_planes).then_some(())?;
@@ -80,7 +81,8 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
         (rows * if dense { row } else { fetched_bytes(row) }) as f64
     };
     let l2 = (fetched(sides[0], bucket.space.m, 8 * bytes) + fetched(sides[1], bucket.space.n, right_bits)) / L2_BYTES;
-    let instructions = instructions(plan, bucket.element, accesses, units) as f64;
+    let scaling = bucket.fp8().map_or(0, |it| 4 * p.m.registers * p.n.registers + 5 * it.scales(p));
+    let instructions = (instructions(plan, bucket.element, accesses, units) + scaling) as f64;
     let issue = instructions * planes / SCHEDULERS;
 
     let busy = overlapped(&[math, port, l2, issue]) + barriers;
@@ -131,21 +133,39 @@ fn copies(plan: &Plan, free: Cut, access: Access, element: Element, units: usize
 }
 
 /// Whether an `mma` plan keeps everything in registers.
-pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2]) -> bool {
-    registers(plan, element, accesses, plan.partitioning.planes() * LANES, MAX_REGISTERS).is_some()
+pub fn fits_registers(plan: &Plan, element: Element, accesses: [Access; 2], fp8: Option<Fp8>) -> bool {
+    registers(plan, element, accesses, fp8, plan.partitioning.planes() * LANES, MAX_REGISTERS).is_some()
 }
 
 fn wgmma_registers(plan: &Plan) -> usize {
     32 + 4 * plan.partitioning.m.registers * plan.partitioning.n.registers
 }
 
+/// A step's own sums, and its scales with their addresses.
+fn fp8_registers(Plan { partitioning: p, .. }: &Plan, fp8: Option<Fp8>) -> usize {
+    fp8.map_or(0, |it| 4 * p.m.registers * p.n.registers + 2 * it.scales(p))
+}
+
 /// The cubes of a plan with a producer that a processor holds at once.
-pub fn resident(plan: &Plan, element: Element, hardware: &Hardware) -> usize {
-    resident_cubes(hardware, plan.units(hardware), wgmma_registers(plan), plan.shared_bytes(element) + 512).max(1)
+pub fn resident(plan: &Plan, element: Element, fp8: Option<Fp8>, hardware: &Hardware) -> usize {
+    resident_cubes(
+        hardware,
+        plan.units(hardware),
+        wgmma_registers(plan) + fp8_registers(plan, fp8),
+        plan.shared_bytes(element) + 512,
+    )
+    .max(1)
 }
 
 /// A unit's registers, unless it would spill.
-fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize, budget: usize) -> Option<usize> {
+fn registers(
+    plan: &Plan,
+    element: Element,
+    accesses: [Access; 2],
+    fp8: Option<Fp8>,
+    units: usize,
+    budget: usize,
+) -> Option<usize> {
     let p = &plan.partitioning;
     let for_loads = |nth: usize| {
         let (free, access) = ([p.m, p.n][nth], accesses[nth]);
@@ -172,6 +192,8 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Instruction::Matrix => (32 + p.m.tile() * p.n.tile() / units + sides * p.m.units / 2, budget),
         // This count takes in the addresses, so it may reach all of a unit's registers.
         Instruction::Mma => (24 + 4 * fragments + 2 * (4 * p.m.registers + 2 * p.n.registers), MAX_REGISTERS),
+        // A producer makes it three planes on one scheduler, which share its registers equally.
+        Instruction::Wgmma if plan.has_producer() && p.planes() > GROUP_PLANES => (wgmma_registers(plan), 168),
         Instruction::Wgmma => (wgmma_registers(plan), MAX_REGISTERS),
     };
     // The assembler keeps an asynchronous copy's target and size too, and would rather spill than recompute them.
@@ -179,7 +201,7 @@ fn registers(plan: &Plan, element: Element, accesses: [Access; 2], units: usize,
         Load::Async(_) if access.codes.is_none() => 2 * copies(plan, free, access, element, units).1,
         _ => 0,
     };
-    Some(own + for_loads(0) + for_loads(1))
+    Some(own + fp8_registers(plan, fp8) + for_loads(0) + for_loads(1))
         .filter(|count| count + kept(p.m, accesses[0]) + kept(p.n, accesses[1]) <= most)
 }
 
@@ -189,7 +211,7 @@ fn is_lean(bucket: &Signature, plan: &Plan, instructions: f64) -> bool {
     // For each `mma.sync`. A narrow result reuses less of what it loads, and a vector nothing.
     let budget = match (m.min(n), bucket.element) {
         (..=1, _) if plan.load != Load::Direct => return false,
-        _ if bucket.scheme().is_some() || bucket.cast_from(1).is_some() => return true,
+        _ if bucket.scheme().is_some() || bucket.fp8().is_some() || bucket.cast_from(1).is_some() => return true,
         (128.., Element::F32) => 3.0,
         (_, Element::F32) => f64::INFINITY,
         (128.., _) => 2.25,

@@ -77,6 +77,8 @@ entries! { it, [b, m, k, n], x;
             it.multiply(it.lhs([m, k]), it.quantized_rhs([k, n], QuantValue::Q4F));
         bare "q8-matmul" ["f16 4096x4096x4096 NT"] =>
             it.multiply(it.lhs([m, k]), it.quantized_rhs([k, n], QuantValue::Q8F));
+        bare "fp8-matmul" ["bf16 4096x4096x4096 NT"] => it.multiply_fp8([m, k, n], None);
+        bare "fp8-matmul-in-blocks" ["bf16 4096x4096x4096 NT"] => it.multiply_fp8([m, k, n], Some([[1, 128], [128, 128]]));
     }
     "packed_linear" on "packed-matmul" {
         small Custom "bmkn" => {
