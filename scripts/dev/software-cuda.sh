@@ -95,8 +95,8 @@ export BURN_DEVICE=cuda BURN_TILE_CUDA_COMPILER=$compiler
 status=0
 "$@" || status=$?
 if [[ -s $findings ]]; then
-    echo "error: the software CUDA driver found these faults:" >&2
-    cat "$findings" >&2
+    echo "error: the software CUDA driver found faults, $(grep -c '^software CUDA' "$findings") in all:" >&2
+    head -n 40 "$findings" >&2
     ((status != 0)) || status=1
 fi
 exit $status

@@ -98,6 +98,14 @@ fn a_copy_lands_only_at_its_wait() {
 }
 
 #[test]
+fn threads_may_copy_one_value_side_by_side_but_not_two() {
+    let body = "st.global.u32 [%out], 5; cp.async.ca.shared.global [tile], [%out], 4;
+        cp.async.wait_all; bar.sync 0; ld.shared.u32 %r0, [tile];";
+    assert_eq!(run(64, body), Ok(vec![5; 64]));
+    assert_eq!(broken(64, body, "5", "%t"), Some(Kind::MissingWait));
+}
+
+#[test]
 fn a_bulk_reduction_needs_its_fence_and_its_wait() {
     let body = "st.global.u32 [%out], 100; st.shared.u32 [%own], %t; fence.proxy.async; bar.sync 0;
         setp.eq.u32 %p, %t, 0; @%p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%out], [tile], 128;

@@ -85,20 +85,24 @@ impl Shadow {
         }
     }
 
-    /// Threads may store the same value side by side, as they do when each holds a copy of one result.
+    /// Threads may store the same value side by side, as they do when each holds a copy of one result. One
+    /// instruction may also copy the same bytes twice, as it does when spare threads repeat the last thread's line.
     #[inline(always)]
     pub fn write(&mut self, by: &Accessor<'_>, offset: usize, length: usize, changes_nothing: bool) {
         let cells = self.cells_of(offset, length);
         for Cell { write, reads } in &mut self.cells[cells] {
             let mut note = |what, other| note(&mut self.hazard, kind_of_conflict(other), by, offset, what, other);
             let mut access = by.access;
+            let is_twin_copy = changes_nothing && write.line == access.line;
             if write.manner == Manner::InFlight {
-                note("is written before any wait for the copy by", write);
+                if !is_twin_copy {
+                    note("is written before any wait for the copy by", write);
+                }
             } else if by.may_follow(write) {
                 if let Some(read) = reads.iter().find(|read| !by.may_follow(read)) {
                     note("is written in no order with the read by", read);
                 }
-            } else if !changes_nothing {
+            } else if !(is_twin_copy || changes_nothing && access.manner != Manner::InFlight) {
                 note("is written in no order with the write by", write);
             } else if write.agent == access.agent {
                 access.lane = WHOLE_WARP as u8;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::shadow::Shadow;
-use super::{Access, Accessor, Fallible, Fault, Manner, check_alignment};
+use super::{Access, Accessor, Fallible, Fault, check_alignment};
 use crate::finding::Kind;
 use crate::ptx::SHARED_BASE;
 
@@ -58,7 +58,7 @@ impl SharedMemory {
     pub fn write<const N: usize>(&mut self, by: &Accessor<'_>, address: usize, bytes: [u8; N]) -> Fallible<()> {
         let offset = self.offset(address, N)?;
         let target = &mut self.bytes[offset..offset + N];
-        self.shadow.write(by, offset, N, by.access.manner != Manner::InFlight && *target == bytes);
+        self.shadow.write(by, offset, N, *target == bytes);
         target.copy_from_slice(&bytes);
         Ok(())
     }
