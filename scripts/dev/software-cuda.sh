@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
     cat <<'TEXT'
-usage: software-cuda.sh [--card NAME] [--cards 1|2] [--compiler cpp|llvm] [--keep-going] COMMAND...
+usage: software-cuda.sh [--card NAME] [--cards 1|2] [--compiler cpp|llvm] [--keep-going] [--trace] COMMAND...
        software-cuda.sh --validate [FILTER]
        software-cuda.sh --check
 
@@ -12,6 +12,7 @@ usage: software-cuda.sh [--card NAME] [--cards 1|2] [--compiler cpp|llvm] [--kee
   --cards       how many such cards there are
   --compiler    CubeCL's compiler: cpp (NVRTC, the default) or llvm
   --keep-going  report a hazard in shared memory and let the kernel go on
+  --trace       print each launch, with the time that the host took over it
   --validate    hold the driver to Triton's kernels and to planted faults
   --check       run rustfmt, clippy and the unit tests on the driver itself
 TEXT
@@ -35,6 +36,7 @@ while [[ ${1:-} == -* ]]; do
             shift
             ;;
         --keep-going) export SOFTWARE_CUDA_KEEP_GOING=1 ;;
+        --trace) export SOFTWARE_CUDA_TRACE=1 ;;
         --validate | --check) mode=${1#--} ;;
         -h | --help) usage && exit ;;
         *) refuse "$1 is no option." ;;

@@ -14,6 +14,8 @@ pub struct Settings {
     pub findings: Option<PathBuf>,
     /// Whether a kernel goes on after a hazard in shared memory, as it would on a real card.
     pub keeps_going: bool,
+    /// Whether each launch is printed as it ends.
+    pub traces: bool,
     /// The folder in which NVRTC's results are kept.
     pub ptx_cache: Option<PathBuf>,
 }
@@ -48,6 +50,7 @@ impl Settings {
             cards,
             findings: variable("SOFTWARE_CUDA_FINDINGS").map(PathBuf::from),
             keeps_going: variable("SOFTWARE_CUDA_KEEP_GOING").is_some(),
+            traces: variable("SOFTWARE_CUDA_TRACE").is_some(),
             ptx_cache: variable("SOFTWARE_CUDA_PTX_CACHE").map(PathBuf::from),
         })
     }

@@ -2,11 +2,12 @@
 //! producer always sees stale data.
 
 use std::sync::Condvar;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::stream::{Mark, Work};
 use super::{Driver, Handle, Locked, lock};
 use crate::finding::{Finding, Kind};
+use crate::settings::SETTINGS;
 use crate::status::Error;
 
 /// How long a thread waits for another's call to NCCL. That thread may be compiling kernels meanwhile.
@@ -71,7 +72,11 @@ impl Driver {
     fn perform(&mut self, stream: Handle, card: usize, work: &Work) -> Result<u64, Stalled> {
         let outcome = match work {
             Work::Launch(launch) => {
-                let run = launch.run(card, &mut self.global, crate::settings::SETTINGS.keeps_going);
+                let start = Instant::now();
+                let run = launch.run(card, &mut self.global, SETTINGS.keeps_going);
+                if SETTINGS.traces {
+                    eprintln!("software CUDA ran {launch} in {:.3} s", start.elapsed().as_secs_f64());
+                }
                 run.hazards.iter().for_each(&self.report);
                 run.failure.map_or(Ok(TICKS_PER_LAUNCH + run.ticks), Err)
             }

@@ -1,5 +1,6 @@
 //! A launch: its limits, and its blocks one after another.
 
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use super::scheduler::{Incident, Scheduler, Strand};
@@ -32,6 +33,12 @@ pub struct Launch {
     kernel: Arc<Kernel>,
     geometry: Geometry,
     parameters: Vec<u8>,
+}
+
+impl Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {:?} blocks of {:?}", self.kernel.name, self.geometry.grid, self.geometry.block)
+    }
 }
 
 /// What came of a launch.
