@@ -50,11 +50,35 @@ fn holds<T: PartialOrd>(relations: u8, a: &[T], b: &[T]) -> Mask {
     cases.iter().fold(0, |mask, &(relation, lanes)| if relations & relation == 0 { mask } else { mask | lanes })
 }
 
-fn native_test<T: Word + PartialOrd>(relations: u8, [a, b]: [Register; 2]) -> Decoded<Test> {
-    Ok(Box::new(move |registers| {
-        let mask = holds(relations, &registers.read::<T>(a), &registers.read::<T>(b));
+fn f32_test(relations: u8, [a, b]: [Register; 2]) -> Test {
+    Box::new(move |registers| {
+        let mask = holds(relations, &registers.read::<f32>(a), &registers.read::<f32>(b));
         [mask, !mask]
-    }))
+    })
+}
+
+/// Integers are always ordered, so each comparison is one of two tests or its complement.
+fn integer_test<T: Word + Ord>(relations: u8, [a, b]: [Register; 2]) -> Decoded<Test> {
+    fn test<T: Word>(
+        a: Register,
+        b: Register,
+        inversion: Mask,
+        f: impl Fn(&T, &T) -> bool + Send + Sync + 'static,
+    ) -> Test {
+        Box::new(move |registers| {
+            let (a, b) = (registers.read::<T>(a), registers.read::<T>(b));
+            let mask = mask_of(|lane| f(&a[lane], &b[lane])) ^ inversion;
+            [mask, !mask]
+        })
+    }
+    let (basic, inversion) =
+        if relations.count_ones() == 2 { (relations ^ (LESS | EQUAL | GREATER), ALL_LANES) } else { (relations, 0) };
+    match basic {
+        LESS => Ok(test(a, b, inversion, T::lt)),
+        GREATER => Ok(test(b, a, inversion, T::lt)),
+        EQUAL => Ok(test(a, b, inversion, T::eq)),
+        _ => unknown(),
+    }
 }
 
 fn float_test(relations: u8, sources: [Register; 2], (format, count): (Format, u32), flushes: bool) -> Test {
@@ -74,9 +98,9 @@ pub fn compare(d: &mut Decoder<'_>) -> Decoded<Operation> {
     let (Some(ty), Some(relations)) = (d.types().last().copied(), d.choice(&COMPARISONS)) else { return unknown() };
     let (sources, flushes) = ([d.source(1, ty)?, d.source(2, ty)?], d.has("ftz"));
     let test = match ty.floats() {
-        Some((Format::F32, _)) if !flushes => native_test::<f32>(relations, sources)?,
+        Some((Format::F32, _)) if !flushes => f32_test(relations, sources),
         Some(floats) => float_test(relations, sources, floats, flushes),
-        None => with_integer!(ty, T => native_test::<T>(relations, sources))?,
+        None => with_integer!(ty, T => integer_test::<T>(relations, sources))?,
     };
     let test = match d.choice(&CONNECTIVES) {
         Some(connect) => {

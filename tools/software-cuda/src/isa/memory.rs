@@ -3,7 +3,7 @@
 use super::decoder::{operation, unknown};
 use super::operands::Address;
 use super::{Decoded, Decoder, Layout, Operation};
-use crate::machine::{LANES, Lanes, Manner, Mask, Register, Registers, each_lane, from_bytes, locate, per_lane};
+use crate::machine::{LANES, Lanes, Manner, Mask, Register, Registers, from_bytes, per_lane};
 use crate::ptx::{Space, Type};
 
 pub const ACCESS_COST: u32 = 12;
@@ -125,10 +125,7 @@ fn load_parameter<const N: usize>(target: Vector, address: Address) -> Decoded<O
 fn load_sized<const N: usize>(target: Vector, address: Address, manner: Manner) -> Decoded<Operation> {
     operation(move |warp, block, active| {
         let (addresses, mut bytes) = (address.all(warp), [[0; N]; LANES]);
-        each_lane(active, |lane| {
-            bytes[lane] = block.read(warp, (lane, manner), locate(address.space, addresses[lane]))?;
-            Ok(())
-        })?;
+        block.read_lanes(warp, (active, manner), (address.space, &addresses), &mut bytes)?;
         target.scatter(&mut warp.registers, active, &bytes);
         Ok(())
     })
@@ -143,6 +140,6 @@ pub fn store(d: &mut Decoder<'_>) -> Decoded<Operation> {
 fn store_sized<const N: usize>(source: Vector, address: Address, manner: Manner) -> Decoded<Operation> {
     operation(move |warp, block, active| {
         let (addresses, bytes) = (address.all(warp), source.gather::<N>(&warp.registers));
-        each_lane(active, |lane| block.write(warp, (lane, manner), locate(address.space, addresses[lane]), bytes[lane]))
+        block.write_lanes(warp, (active, manner), (address.space, &addresses), &bytes)
     })
 }

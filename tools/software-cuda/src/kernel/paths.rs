@@ -18,15 +18,19 @@ impl Paths {
         self.0.get(nth).copied()
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, nth: usize) {
-        self.0.remove(nth);
+        if nth + 1 == self.0.len() { self.0.truncate(nth) } else { _ = self.0.remove(nth) }
+    }
+
+    /// `path` has at least one lane. Most warps never diverge, and so have no other.
+    #[inline(always)]
+    pub fn add(&mut self, path: Path) {
+        if self.0.is_empty() { self.0.push(path) } else { self.merge(path) }
     }
 
     /// Lanes that are at the same step go on together.
-    pub fn add(&mut self, mut path: Path) {
-        if path.lanes == 0 {
-            return;
-        }
+    fn merge(&mut self, mut path: Path) {
         if let Some(nth) = self.0.iter().position(|other| other.step == path.step) {
             let other = self.0.remove(nth);
             path = Path { lanes: path.lanes | other.lanes, rank: path.rank.max(other.rank), ..path };

@@ -66,6 +66,15 @@ fn a_global_access_stays_within_its_allocation() {
 }
 
 #[test]
+fn integers_compare_as_on_the_host() {
+    let orders = [("lt", [1, 0, 0]), ("le", [1, 1, 0]), ("eq", [0, 1, 0]), ("ne", [1, 0, 1]), ("ge", [0, 1, 1])];
+    for (relation, expected) in orders.into_iter().chain([("gt", [0, 0, 1])]) {
+        let body = format!("sub.s32 %r1, %t, 1; setp.{relation}.s32 %p, %r1, 0; selp.u32 %r0, 1, 0, %p;");
+        assert_eq!(run(3, &body), Ok(expected.into()), "{relation}");
+    }
+}
+
+#[test]
 fn what_is_not_known_is_an_error_even_if_it_never_runs() {
     assert_eq!(run(1, "ret; frobnicate.b32 %r0, %t;"), Err(Kind::Unsupported));
     assert_eq!(run(1, "ret; add.novel.u32 %r0, %t, %t;"), Err(Kind::Unsupported));

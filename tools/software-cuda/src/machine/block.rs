@@ -4,6 +4,7 @@ use super::barrier::Barrier;
 use super::mbarrier::Mbarriers;
 use super::shared::SharedMemory;
 use super::{Agent, BARRIERS, Fallible, Fault, GlobalMemory, LANES, Manner, Warp, check_alignment};
+use super::{Lanes, Mask, Outcome, each_lane, lanes_of};
 use crate::finding::Kind;
 use crate::ptx::Space;
 
@@ -115,6 +116,51 @@ impl<'a> Block<'a> {
         };
         target.copy_from_slice(&bytes);
         Ok(())
+    }
+
+    /// A read by each of the `active` lanes.
+    #[inline(always)]
+    pub fn read_lanes<const N: usize>(
+        &mut self,
+        warp: &mut Warp,
+        (active, manner): (Mask, Manner),
+        (space, addresses): (Space, &Lanes<u64>),
+        values: &mut Lanes<[u8; N]>,
+    ) -> Outcome {
+        if space == Space::Shared {
+            let mut accessor = warp.accessor(0, manner);
+            return each_lane(active, |lane| {
+                accessor.access.lane = lane as u8;
+                self.shared.read(&accessor, addresses[lane] as u32 as usize).map(|bytes| values[lane] = bytes)
+            });
+        }
+        if matches!(space, Space::Global | Space::Generic)
+            && let Some((bytes, offsets)) = self.global.common_allocation::<N>(self.card, active, addresses)
+        {
+            lanes_of(active).for_each(|lane| values[lane].copy_from_slice(&bytes[offsets[lane] as usize..][..N]));
+            return Ok(());
+        }
+        each_lane(active, |lane| {
+            self.read(warp, (lane, manner), locate(space, addresses[lane])).map(|bytes| values[lane] = bytes)
+        })
+    }
+
+    /// A write by each of the `active` lanes.
+    #[inline(always)]
+    pub fn write_lanes<const N: usize>(
+        &mut self,
+        warp: &mut Warp,
+        (active, manner): (Mask, Manner),
+        (space, addresses): (Space, &Lanes<u64>),
+        values: &Lanes<[u8; N]>,
+    ) -> Outcome {
+        if matches!(space, Space::Global | Space::Generic)
+            && let Some((bytes, offsets)) = self.global.common_allocation::<N>(self.card, active, addresses)
+        {
+            lanes_of(active).for_each(|lane| bytes[offsets[lane] as usize..][..N].copy_from_slice(&values[lane]));
+            return Ok(());
+        }
+        each_lane(active, |lane| self.write(warp, (lane, manner), locate(space, addresses[lane]), values[lane]))
     }
 
     #[inline]

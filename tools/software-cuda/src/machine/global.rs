@@ -4,7 +4,7 @@
 use std::alloc::{Layout, alloc_zeroed};
 use std::ptr;
 
-use super::{Fallible, Fault};
+use super::{Fallible, Fault, Lanes, Mask, mask_of, per_lane};
 use crate::finding::Kind;
 
 const OFFSET_BITS: u32 = 37;
@@ -63,6 +63,24 @@ impl GlobalMemory {
         } else {
             Err(self.explain(card, address, length))
         }
+    }
+
+    /// The one allocation in which all `active` lanes have `N` aligned bytes, and each lane's offset in it. Nearly every
+    /// access of a warp has one, and is then checked for all lanes at once.
+    #[inline(always)]
+    pub fn common_allocation<const N: usize>(
+        &mut self,
+        card: usize,
+        active: Mask,
+        addresses: &Lanes<u64>,
+    ) -> Option<(&mut [u8], Lanes<u64>)> {
+        let first = addresses[active.trailing_zeros() as usize];
+        let (index, offset) = split(first);
+        let bytes = &mut self.allocations.get_mut(index).filter(|it| it.card == card)?.bytes;
+        let (start, last) = (first - offset as u64, bytes.len().checked_sub(N)? as u64);
+        let offsets = per_lane(|lane| addresses[lane].wrapping_sub(start));
+        let strays = mask_of(|lane| (offsets[lane] > last) | !offsets[lane].is_multiple_of(N as u64));
+        (strays & active == 0).then_some((bytes, offsets))
     }
 
     #[cold]
