@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .problems import Bench, attention, narrow, product, product_by_tma
+from .problems import Bench, attention, functions, narrow, product, product_by_tma
 
 RIGHT, WRONG = "right", "wrong"
 
@@ -56,6 +56,8 @@ SOUND = [
     by_tma("rtx5090", 64, 1, "mma.sync"),
     Case("attention", "a100", attention, ("mma.sync", "shfl.sync")),
     Case("attention", "h100", attention, ("wgmma.mma_async", "shfl.sync")),
+    Case("libdevice in f32", "t4", partial(functions, element="fp32"), ("ld.local",)),
+    Case("libdevice in f64", "a100", partial(functions, element="fp64"), ("call.uni",)),
     Case("f32 to e4m3", "rtx4090", partial(narrow, element="fp8e4nv"), ("cvt.rn.satfinite.e4m3x2",)),
     Case("f32 to e5m2", "rtx4090", partial(narrow, element="fp8e5"), ("cvt.rn.satfinite.e5m2x2",)),
 ]

@@ -1,6 +1,7 @@
 """The kernels, in Triton's language. Triton chooses all their instructions, layouts and barriers."""
 
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 def product(
@@ -55,6 +56,18 @@ def attention(
         sums = tl.dot(weights.to(tl.float16), tl.load(values + start * 64 + tile), sums * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
     tl.store(out + own, (sums / total[:, None]).to(tl.float16))
+
+
+def functions(source: tl.tensor, target: tl.tensor) -> None:
+    """LLVM links these from libdevice, as it does under CubeCL's LLVM compiler."""
+    places = tl.arange(0, 128)
+    x = tl.load(source + places)
+    tl.store(target + places, libdevice.erf(x))
+    tl.store(target + places + 128, libdevice.exp(x))
+    tl.store(target + places + 256, libdevice.log(x))
+    tl.store(target + places + 384, libdevice.tanh(x))
+    tl.store(target + places + 512, libdevice.pow(x, x))
+    tl.store(target + places + 640, libdevice.sin(x * 1073741824.0))
 
 
 def narrow(source: tl.tensor, target: tl.tensor) -> None:

@@ -1,5 +1,6 @@
 """Runs each kernel on the driver, and compares its result with numpy's. Each function says whether they agree."""
 
+import math
 from collections.abc import Callable
 from ctypes import c_float, c_int32, c_uint64
 from dataclasses import dataclass
@@ -109,6 +110,21 @@ def attention(bench: Bench) -> bool:
     # Each weight is rounded to f16 once, and so is the result.
     tolerance = np.finfo(np.float16).eps * (weights @ np.abs(values))
     return bool((np.abs(bench.context.download(addresses[3], poison) - weights @ values) <= tolerance).all())
+
+
+def functions(bench: Bench, element: str) -> bool:
+    """The sine's arguments are so large that its reduction needs a table, local memory and wide products."""
+    values = np.exp2(np.linspace(-20, 4, 128)).astype({"fp32": np.float32, "fp64": np.float64}[element])
+    x = values.astype(np.float64)
+    expected = np.stack([np.vectorize(math.erf)(x), np.exp(x), np.log(x), np.tanh(x), x**x, np.sin(x * 2.0**30)])
+    poison = np.full(expected.shape, np.nan, values.dtype)
+    source, target = bench.context.upload(values), bench.context.upload(poison)
+    bench.launch(
+        bench.compile(kernels.functions, dict.fromkeys(["source", "target"], f"*{element}")), (1, 1, 1), source, target
+    )
+    # NVIDIA allows none of these functions an error of more than 4 units in the last place.
+    tolerance = 4 * np.finfo(values.dtype).eps * np.abs(expected)
+    return bool((np.abs(bench.context.download(target, poison) - expected) <= tolerance).all())
 
 
 def narrow(bench: Bench, element: str) -> bool:

@@ -26,7 +26,8 @@ pub fn locate(space: Space, address: u64) -> (Space, u64) {
             .into_iter()
             .find(|&space| address >> 32 == window(space) >> 32)
             .map_or((Space::Global, address), |space| (space, address - window(space))),
-        Space::Shared => (space, address & u64::from(u32::MAX)),
+        // A compiler may keep these addresses in 32 bits, in which an offset wraps round.
+        Space::Shared | Space::Local => (space, address & u64::from(u32::MAX)),
         _ => (space, address),
     }
 }
