@@ -13,3 +13,10 @@ if [[ $BURN_TILE_CUDA_COMPILER == llvm ]]; then
     BURN_TILE_LINK="-Clink-arg=$cache/libllvm_shims.so -Clink-arg=$llvm -Clink-arg=-Wl,-rpath,$(dirname "$llvm") $BURN_TILE_LINK"
 fi
 export RUSTC_WRAPPER=$root/scripts/dev/rustc-wrapper.sh RUSTDOCFLAGS="${RUSTDOCFLAGS:-} $BURN_TILE_LINK"
+
+# Only running needs the toolkit. If Cargo saw the variable, each change to it would rebuild `cudarc` and all of Burn.
+if [[ -n ${CUDA_PATH:-} ]]; then
+    host=$(rustc --print host-tuple | tr a-z- A-Z_)
+    export "CARGO_TARGET_${host}_RUNNER=env CUDA_PATH=$CUDA_PATH"
+    unset CUDA_PATH
+fi

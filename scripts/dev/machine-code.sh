@@ -3,8 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/../env.sh" >&2
 
-export CUDA_PATH=$cache/cuda/nvidia/cu13
-if [[ ! -x $CUDA_PATH/bin/cuobjdump ]]; then
+if [[ ! -x $cache/cuda/nvidia/cu13/bin/cuobjdump ]]; then
     python3 -m pip install -q --upgrade --target "$cache/cuda" \
         nvidia-cuda-{nvrtc,runtime,cccl,crt,nvcc}'==13.0.*' nvidia-cuda-{nvdisasm,cuobjdump}
 fi

@@ -3,8 +3,8 @@
 Triton compiles it for sm_80, where it takes `mma.sync`, and it is then assembled for an H100 as our kernels are.
 
     pip install triton numpy
-    source scripts/env.sh && scripts/dev/machine-code.sh 16x16x16  # fetches the assembler
-    CUDA_PATH=$BURN_TILE_CACHE/cuda/nvidia/cu13 python3 scripts/dev/triton_attention.py
+    scripts/dev/machine-code.sh 16x16x16  # fetches the assembler
+    BURN_TILE_CACHE=~/.cache/burn-tile python3 scripts/dev/triton_attention.py
 """
 
 import tempfile

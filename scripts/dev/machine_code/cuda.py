@@ -20,7 +20,7 @@ class Assembled:
 
 
 def toolkit() -> Path:
-    return Path(os.environ["CUDA_PATH"])
+    return Path(os.environ["BURN_TILE_CACHE"], "cuda/nvidia/cu13")
 
 
 def run(tool: str, *arguments: str | Path) -> str:

@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from . import cuda
+
 ROOT = Path(__file__).parents[3]
 
 # In the order of their dependencies, each with its edition and features.
@@ -101,6 +103,7 @@ class Exporter:
     def __init__(self, compiler: str, scratch: Path) -> None:
         self.compiler, self.scratch = compiler, scratch
         self.variables = {name: value for name, value in os.environ.items() if not name.startswith("BURN_TILE")}
+        self.variables["CUDA_PATH"] = str(cuda.toolkit())
         self.variables |= radv_variables() if compiler == "radv" else {}
         artifacts = build_tests()
         self.program = executable(with_llvm(artifacts) if compiler == "llvm" else artifacts)

@@ -78,7 +78,7 @@ impl<'a> ProductLaunch<'a> {
         product @ Product { lhs, rhs, quantization, .. }: &Product,
     ) -> Option<QuantizedFactorsLaunch<A, S, L>> {
         let (plan, hardware, [left, right, _]) = (&self.kernel, &self.launcher.executor.hardware, self.widths);
-        let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right);
+        let shape = rhs.stage_shape(rhs.projection.runs_along_k(), plan.partitioning.n, plan, right, hardware);
         let codes = quantization.as_ref()?.argument(rhs, product.codes_in_line(plan)?, shape, hardware);
         Some(QuantizedFactorsLaunch::new(lhs.argument(plan.partitioning.m, plan, left, hardware), codes))
     }

@@ -81,11 +81,6 @@ impl Fp8 {
     pub fn longest_step(&self) -> usize {
         self.0.iter().fold(Self::MAX_TERMS, |terms, scheme| scheme.sharing(true, terms)) / 2
     }
-
-    /// The two types, as PTX names them.
-    pub fn suffix(&self) -> String {
-        self.0.map(|it| format!("{:?}", it.value).to_lowercase()).join(".")
-    }
 }
 
 /// What makes an [`Operand`] a quantized one. Its buffer then holds words of codes, and its projection counts codes.

@@ -27,10 +27,7 @@ pub struct MmaTile {
     #[cube(comptime)]
     partitioning: Partitioning,
     #[cube(comptime)]
-    element: Element,
-    /// Whether a lane's two rows of a fragment stand for neighbours, so that one load takes both.
-    #[cube(comptime)]
-    pairs_rows: bool,
+    lhs: StageShape,
 }
 
 #[cube]
@@ -54,8 +51,7 @@ impl MmaTile {
             m: digit(unit, comptime![LANES * p.n.planes], p.m.planes) * comptime![p.m.units * p.m.registers],
             n: digit(unit, LANES, p.n.planes) * comptime![p.n.units * p.n.registers],
             partitioning: p,
-            element: comptime![lhs.element],
-            pairs_rows: comptime![lhs.is_read_by_word()],
+            lhs,
         }
     }
 
@@ -64,7 +60,7 @@ impl MmaTile {
         #[unroll]
         for nth in 0..comptime![p.m.registers * p.n.registers] {
             let (i, j) = (nth / p.n.registers, nth % p.n.registers);
-            self.sums[nth] = mma_sync(self.sums[nth], &self.rows, i, &self.columns, j, comptime![self.element]);
+            self.sums[nth] = mma_sync(self.sums[nth], &self.rows, i, &self.columns, j, comptime![self.lhs]);
         }
     }
 
@@ -73,7 +69,8 @@ impl MmaTile {
     fn write_top_row<K: Sink>(&self, output: &mut Output<K>, job: &Job, top: usize) {
         let width = comptime![output.format.width];
         let (g, t) = (lane() / 4, lane() % 4);
-        let apart = comptime![if self.pairs_rows { (2usize, 1usize) } else { (1usize, 8usize) }];
+        // Read by word, a lane's two rows of a fragment stand for neighbours, so that one load takes both.
+        let apart = comptime![if self.lhs.is_read_by_word() { (2usize, 1usize) } else { (1usize, 8usize) }];
         let at_once = comptime![if width == 4 { 2usize } else { 1usize }];
         #[unroll]
         for nth in 0..comptime![self.partitioning.n.registers / at_once] {
@@ -216,7 +213,7 @@ pub(super) fn read<S: Numeric, V: Size, N: Size>(
             let size!(W) = comptime![shape.width];
             registers.load_words::<S, V, W, Blocks>(first, &stage.memory, &at);
         } else {
-            registers.load_matrices::<S, V, Blocks>(first, &stage.memory, &at, at_once, comptime![!shape.along_k]);
+            registers.load_matrices::<S, V, Blocks>(first, &stage.memory, &at, at_once, shape);
         }
     }
     if comptime![shape.element == Element::F32 && !shape.is_rounded] {

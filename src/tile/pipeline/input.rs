@@ -28,9 +28,13 @@ impl Operand {
         1 + usize::from(hardware.loads_pairs(self.element, 2)) + usize::from(gathers)
     }
 
-    pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize) -> StageShape {
+    pub fn stage_shape(&self, along_k: bool, free: Cut, plan: &Plan, width: usize, hardware: &Hardware) -> StageShape {
         let has_pointers = plan.instruction.is_ptx() && !checks_bounds();
-        StageShape { has_pointers, ..StageShape::new(free, plan, self.staged(), along_k, width) }
+        StageShape {
+            has_pointers,
+            inline_ptx: hardware.cuda_cpp,
+            ..StageShape::new(free, plan, self.staged(), along_k, width)
+        }
     }
 
     /// The kernel argument, in lines of at most [`Self::width`]. A plan that loads by TMA needs
@@ -54,7 +58,7 @@ impl Operand {
         width: usize,
         hardware: &Hardware,
     ) -> InputLaunch<E, S, V> {
-        let stage = self.stage_shape(along_k, free, plan, width);
+        let stage = self.stage_shape(along_k, free, plan, width, hardware);
         let map =
             matches!(plan.load, Load::Tma(_)).then(|| self.box_map(&stage).expect("the launch checked the layout"));
         let start = self.projection.start / width as isize;

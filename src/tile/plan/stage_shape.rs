@@ -31,6 +31,9 @@ pub struct StageShape {
     pub is_rounded: bool,
     /// Whether the kernel may move pointers, which only CUDA has and which bounds checks cannot follow.
     pub has_pointers: bool,
+    /// Whether fragments are read from it and multiplied in inline PTX. CubeCL's own forms pass each register through an
+    /// array, and NVRTC takes twenty times as long over those.
+    pub inline_ptx: bool,
 }
 
 impl StageShape {
@@ -75,6 +78,7 @@ impl StageShape {
             alignment: if is_swizzled_by_address { SWIZZLE_PERIOD_BYTES } else { BANK_ROW_BYTES },
             is_rounded,
             has_pointers: false,
+            inline_ptx: false,
         }
     }
 

@@ -3,6 +3,7 @@
 mod address;
 mod async_copy;
 mod barriers;
+mod cpp;
 mod exponential;
 mod memory;
 mod registers;

@@ -13,9 +13,10 @@ use cubecl::cmma::{MatrixIdent, MmaDefinition};
 use cubecl::prelude::*;
 use half::{bf16, f16};
 
+use super::cpp::generic_to_shared;
 use super::{Address, CubeMemory};
 use crate::tile::layout::{Element, Fp8};
-use crate::tile::plan::mma_shape;
+use crate::tile::plan::{StageShape, mma_shape};
 
 /// Units in a plane that has these instructions.
 pub const LANES: usize = 32;
@@ -110,16 +111,45 @@ impl<N: Size> Registers<N> {
         memory: &CubeMemory<S, V>,
         rows: &A,
         #[comptime] count: usize,
-        #[comptime] transposed: bool,
+        #[comptime] shape: StageShape,
     ) {
         let (each, bytes) = (N::value().comptime(), S::size().comptime());
-        let size!(Fragment) = comptime![4 * each / bytes];
-        let loaded = ldmatrix::<S, Fragment>(memory.elements_from(A::of_lane(rows, lane(), 0usize)), count, transposed);
-        #[unroll]
-        for nth in 0..count {
-            self.fragments[first + nth] = Vector::reinterpret(loaded[nth]);
+        let row = memory.elements_from(A::of_lane(rows, lane(), 0usize));
+        if comptime![shape.inline_ptx] {
+            let size!(All) = comptime![count * each];
+            let loaded = ldmatrix_inline::<S, All>(row, comptime![!shape.along_k]);
+            #[unroll]
+            for nth in 0..count {
+                let mut words = Vector::<u32, N>::empty();
+                #[unroll]
+                for register in 0..each {
+                    words.insert(register, loaded.extract(comptime![nth * each + register]));
+                }
+                self.fragments[first + nth] = words;
+            }
+        } else {
+            let size!(Fragment) = comptime![4 * each / bytes];
+            let loaded = ldmatrix::<S, Fragment>(row, count, comptime![!shape.along_k]);
+            #[unroll]
+            for nth in 0..count {
+                self.fragments[first + nth] = Vector::reinterpret(loaded[nth]);
+            }
         }
     }
+}
+
+#[cube]
+fn ldmatrix_inline<S: Numeric, N: Size>(row: &[Vector<S, Const<1>>], #[comptime] transposed: bool) -> Vector<u32, N> {
+    // SAFETY: only the instruction reads through it.
+    let address = generic_to_shared::<Vector<S, Const<1>>>(unsafe { row.as_ptr_unchecked() });
+    let (count, order) = (N::value().comptime(), comptime![if transposed { ".trans" } else { "" }]);
+    let loaded: Vector<u32, N>;
+    gpu_asm!(
+        "ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16 {loaded}, [{address}];",
+        loaded = out(_) loaded, address = in(_) address, count = const count, order = const order,
+        options(explicit_mem, reads_address_space shared)
+    );
+    loaded
 }
 
 /// CubeCL's `load_matrix` gives a vector for each register. This gives `count` of any size, which its C++ compiler
@@ -138,7 +168,7 @@ fn ldmatrix<S: Numeric, N: Size>(
     loaded
 }
 
-/// `sums` plus the product of fragment `i` of `a` and fragment `j` of `b`.
+/// `sums` plus the product of fragment `i` of `a` and fragment `j` of `b`, which is from a stage of this `shape`.
 #[cube]
 pub fn mma_sync(
     sums: Sums,
@@ -146,9 +176,12 @@ pub fn mma_sync(
     i: usize,
     b: &Registers<OfB>,
     j: usize,
-    #[comptime] element: Element,
+    #[comptime] shape: StageShape,
 ) -> Sums {
-    if comptime![element == Element::F32] {
+    let element = comptime![shape.element];
+    if comptime![shape.inline_ptx] {
+        mma_inline(sums, a.fragments[i], b.fragments[j], comptime![(element, None)])
+    } else if comptime![element == Element::F32] {
         mma_in::<tf32, Const<4>, Const<2>>(sums, a.fragments[i], b.fragments[j], element)
     } else if comptime![element == Element::F16] {
         mma_in::<f16, Const<8>, Const<4>>(sums, a.fragments[i], b.fragments[j], element)
@@ -167,11 +200,33 @@ pub fn mma_sync_fp8(
     j: usize,
     #[comptime] fp8: Fp8,
 ) -> Sums {
-    let (left, right, inputs) = (a.fragments[i], b.fragments[j], comptime![fp8.suffix()]);
+    mma_inline(sums, a.fragments[i], b.fragments[j], comptime![(Element::F16, Some(fp8))])
+}
+
+/// The terms that one of NVIDIA's matrix instructions takes, and PTX's names for the types of its two operands.
+pub(super) fn terms_and_types(element: Element, fp8: Option<Fp8>) -> (usize, String) {
+    match (fp8, element, mma_shape(element)[2]) {
+        (Some(Fp8(schemes)), _, pairs) => {
+            (2 * pairs, schemes.map(|it| format!("{:?}", it.value).to_lowercase()).join("."))
+        }
+        (None, Element::F32, terms) => (terms, "tf32.tf32".into()),
+        (None, half, terms) => (terms, format!("{half}.{half}")),
+    }
+}
+
+#[cube]
+fn mma_inline(
+    sums: Sums,
+    a: Vector<u32, OfA>,
+    b: Vector<u32, OfB>,
+    #[comptime] inputs: (Element, Option<Fp8>),
+) -> Sums {
+    let (terms, types) =
+        (comptime![terms_and_types(inputs.0, inputs.1).0], comptime![terms_and_types(inputs.0, inputs.1).1]);
     let total: Sums;
     gpu_asm!(
-        "mma.sync.aligned.m16n8k32.row.col.f32.{inputs}.f32 {total}, {left}, {right}, {sums};",
-        total = out(_) total, left = in(_) left, right = in(_) right, sums = in(_) sums, inputs = const inputs, options(nomem)
+        "mma.sync.aligned.m16n8k{terms}.row.col.f32.{types}.f32 {total}, {a}, {b}, {sums};",
+        total = out(_) total, a = in(_) a, b = in(_) b, sums = in(_) sums, terms = const terms, types = const types, options(nomem)
     );
     total
 }

@@ -2,9 +2,8 @@
 //! other way, it has a box added to a tensor, but for what lies past those edges.
 
 use cubecl::prelude::*;
-#[cfg(any(feature = "cuda", test))]
-use cubecl_cpp::cuda::ptx::tensor_map_address;
 
+use super::cpp::tensor_map_address;
 use crate::tile::layout::{Axis, Operand, Projection, Rows};
 use crate::tile::plan::{LINE_BYTES, Patch, Space, StageShape};
 
@@ -101,11 +100,4 @@ impl<S: Numeric> BoxMap<S> {
 #[cube]
 pub fn wait_for_boxes(#[comptime] pending: usize) {
     gpu_asm!("cp.async.bulk.wait_group.read {pending};", pending = const pending, options(explicit_mem, writes_address_space shared));
-}
-
-/// No device of such a build has TMA.
-#[cfg(not(any(feature = "cuda", test)))]
-#[cube]
-fn tensor_map_address<S: Numeric, K: TensorMapKind>(_map: &TensorMap<S, K>) -> u64 {
-    0u64.runtime()
 }

@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use cubecl::prelude::*;
 
-use super::Sums;
+use super::{Sums, terms_and_types};
 use crate::tile::layout::{Element, Fp8};
 use crate::tile::plan::{GROUP_PLANES, Partitioning, Patch, StageShape};
 
@@ -124,13 +124,10 @@ fn clearing(p: &Partitioning) -> String {
 
 fn step(p: &Partitioning, left: StageShape, right: StageShape, fp8: Option<Fp8>) -> String {
     let (columns, depth, each) = (p.n.tile(), SLICE_BYTES / left.element.bytes(), sums_in_row(p));
-    let (terms, inputs, transposes) = match (fp8, left.element) {
-        (Some(fp8), _) => (SLICE_BYTES, fp8.suffix(), String::new()),
-        (None, Element::F32) => (depth, "tf32.tf32".into(), String::new()),
-        (None, half) => {
-            (depth, format!("{half}.{half}"), format!(", {}, {}", u8::from(!left.along_k), u8::from(!right.along_k)))
-        }
-    };
+    let (terms, inputs) = terms_and_types(left.element, fp8);
+    let can_transpose = fp8.is_none() && left.element != Element::F32;
+    let transposes = [left, right].map(|it| format!(", {}", u8::from(!it.along_k))).concat();
+    let transposes = if can_transpose { &transposes } else { "" };
     let opcode = format!("wgmma.mma_async.sync.aligned.m64n{columns}k{terms}.f32.{inputs}");
     let name = if fp8.is_some() { "part" } else { "sum" };
     let mut text = String::new();

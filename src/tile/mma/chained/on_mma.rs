@@ -41,7 +41,7 @@ impl OnMma {
                 for cell in 0..4usize {
                     own.insert(cell, sums[(2 * i + cell / 2) * count + 2 * j + cell % 2]);
                 }
-                let added = mma_sync(own, left, i * slices + slice, &right, j, comptime![self.chain.element]);
+                let added = mma_sync(own, left, i * slices + slice, &right, j, comptime![stage.shape]);
                 #[unroll]
                 for cell in 0..4usize {
                     sums[(2 * i + cell / 2) * count + 2 * j + cell % 2] = added.extract(cell);
