@@ -7,9 +7,10 @@ use cubecl::prelude::*;
 
 use super::{Factors, Fp8Scales, ProductTile, WgmmaTile, uniform_plane};
 use crate::tile::epilogue::Sink;
+use crate::tile::layout::Fp8;
 use crate::tile::pipeline::Stage;
 use crate::tile::plan::{Load, Partitioning, StageShape};
-use crate::tile::ptx::{Barriers, Corner, lane, wait_for_steps};
+use crate::tile::ptx::{Barriers, Corner, in_slot, lane, start_step, wait_for_steps};
 use crate::tile::split_k::{Job, Output, Schedule};
 
 /// The ring, and where one side has got to in it.
@@ -92,10 +93,17 @@ impl Pipe {
         (self.left + (slot * bytes.0) as u32, self.right + (slot * bytes.1) as u32)
     }
 
-    /// Waits for the next step, and gives the addresses of its slots.
-    fn arrival(&self) -> (u32, u32) {
-        self.full.wait(self.slot.read(), self.parity.read());
-        self.addresses()
+    fn first_slots(&self, tile: &WgmmaTile) -> (u64, u64) {
+        tile.descriptors((self.left, self.right), comptime![self.shapes])
+    }
+
+    /// Waits for the next step to arrive, and starts to multiply it.
+    fn start_step(&self, first_slots: (u64, u64), #[comptime] fp8: Option<Fp8>) {
+        let (slot, shapes) = (self.slot.read(), comptime![self.shapes]);
+        self.full.wait(slot, self.parity.read());
+        let (left, right) =
+            (in_slot(first_slots.0, slot, comptime![shapes.0]), in_slot(first_slots.1, slot, comptime![shapes.1]));
+        start_step(left, right, comptime![self.partitioning], shapes, fp8);
     }
 
     /// If `is_due`, tells the producer that this plane is done with a slot.
@@ -120,9 +128,10 @@ pub struct Overlapping {}
 #[cube]
 impl Consumer for Overlapping {
     fn consume(_consumer: &Self, tile: &WgmmaTile, pipe: &Pipe, job: &Job) {
+        let first_slots = pipe.first_slots(tile);
         let mut last = 0usize;
         for step in job.first..job.end {
-            tile.start_step(pipe.arrival(), comptime![pipe.shapes], comptime![None]);
+            pipe.start_step(first_slots, comptime![None]);
             wait_for_steps(1usize);
             pipe.release(last, step > job.first);
             last = pipe.slot.read();
@@ -138,10 +147,10 @@ impl Consumer for Overlapping {
 impl Consumer for Fp8Scales {
     fn consume(consumer: &Self, tile: &WgmmaTile, pipe: &Pipe, job: &Job) {
         let p = comptime![pipe.partitioning];
-        let origins = consumer.origins::<WgmmaTile>(tile, job, p);
+        let (origins, first_slots) = (consumer.origins::<WgmmaTile>(tile, job, p), pipe.first_slots(tile));
         for step in job.first..job.end {
             let scales = consumer.of_step(&origins, step * comptime![p.k.tile()]);
-            tile.start_step(pipe.arrival(), comptime![pipe.shapes], comptime![Some(consumer.fp8)]);
+            pipe.start_step(first_slots, comptime![Some(consumer.fp8)]);
             wait_for_steps(0usize);
             pipe.release(pipe.slot.read(), true);
             tile.add_scaled(&scales);

@@ -38,17 +38,25 @@ impl WgmmaTile {
         WgmmaTile { plane, partitioning: p }
     }
 
-    /// Starts to add the step in the slots at these shared addresses.
-    pub fn start_step(
-        &self,
-        slots: (u32, u32),
-        #[comptime] shapes: (StageShape, StageShape),
-        #[comptime] fp8: Option<Fp8>,
-    ) {
+    /// Describes what the plane reads of the slots at these shared addresses.
+    pub fn descriptors(&self, slots: (u32, u32), #[comptime] shapes: (StageShape, StageShape)) -> (u64, u64) {
         let p = comptime![self.partitioning];
         let band = comptime![shapes.0.chunks_before(GROUP_PLANES * p.m.units * p.m.registers, 0)];
         let left = descriptor(slots.0, (self.plane / GROUP_PLANES * band) as u32, comptime![shapes.0]);
-        start_step(left, descriptor(slots.1, 0u32, comptime![shapes.1]), p, shapes, fp8);
+        (left, descriptor(slots.1, 0u32, comptime![shapes.1]))
+    }
+
+    /// Returns once the step that is due has been multiplied.
+    fn multiply<S: Numeric, L: Size, R: Size>(
+        &self,
+        lhs: &Stage<S, L>,
+        rhs: &Stage<S, R>,
+        #[comptime] fp8: Option<Fp8>,
+    ) {
+        let shapes = comptime![(lhs.shape, rhs.shape)];
+        let slots = self.descriptors((lhs.start() + lhs.reading() as u32, rhs.start() + rhs.reading() as u32), shapes);
+        start_step(slots.0, slots.1, comptime![self.partitioning], shapes, fp8);
+        wait_for_steps(0usize);
     }
 
     /// Adds a finished step of FP8 to the sums.
@@ -138,15 +146,9 @@ fn first_pair(#[comptime] patch: Patch) -> usize {
 }
 
 #[cube]
-fn slots<S: Numeric, L: Size, R: Size>(lhs: &Stage<S, L>, rhs: &Stage<S, R>) -> (u32, u32) {
-    (lhs.start() + lhs.reading() as u32, rhs.start() + rhs.reading() as u32)
-}
-
-#[cube]
 impl<S: Numeric, L: Size, R: Size> Mma<(), Stage<S, L>, Stage<S, R>> for WgmmaTile {
     fn add_step(tile: &mut Self, _context: &mut (), lhs: &Stage<S, L>, rhs: &Stage<S, R>, _step: &Step) {
-        tile.start_step(slots::<S, L, R>(lhs, rhs), comptime![(lhs.shape, rhs.shape)], comptime![None]);
-        wait_for_steps(0usize);
+        tile.multiply::<S, L, R>(lhs, rhs, comptime![None]);
     }
 }
 
@@ -162,8 +164,7 @@ impl ShortSums for WgmmaTile {
         rhs: &Stage<S, R>,
         scales: &StepScales,
     ) {
-        tile.start_step(slots::<S, L, R>(lhs, rhs), comptime![(lhs.shape, rhs.shape)], comptime![Some(scales.fp8)]);
-        wait_for_steps(0usize);
+        tile.multiply::<S, L, R>(lhs, rhs, comptime![Some(scales.fp8)]);
         tile.add_scaled(scales);
     }
 }

@@ -49,6 +49,12 @@ pub fn descriptor(address: u32, chunks: u32, #[comptime] shape: StageShape) -> u
     u64::cast_from(start) | comptime![shape.descriptor()]
 }
 
+/// The descriptor of the `nth` slot of a stage, from that of its first.
+#[cube]
+pub fn in_slot(first: u64, nth: usize, #[comptime] shape: StageShape) -> u64 {
+    first + u64::cast_from(nth as u32) * comptime![(shape.bytes() / CHUNK_BYTES) as u64]
+}
+
 /// Names a unit's sums. A kernel calls it once, before any branch or loop that a compiler could copy it with.
 #[cube]
 pub fn declare_sums(#[comptime] p: Partitioning) {

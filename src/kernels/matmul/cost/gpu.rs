@@ -7,8 +7,8 @@ use crate::tile::{
     Space,
 };
 use crate::tune::cost::{
-    DOUBT, Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, fetched_bytes, on_own_schedulers, overlapped,
-    resident_cubes,
+    DOUBT, Demand, GPU, L2_BYTES, MAX_REGISTERS, SCHEDULERS, UNHIDDEN_SHARE, fetched_bytes, on_own_schedulers,
+    overlapped, resident_cubes,
 };
 
 /// A processor has one port of this many bytes to L1 and shared memory.
@@ -94,6 +94,10 @@ pub fn product_step(bucket: &Signature, plan: &Plan, borders: usize, hardware: &
             (serial.max(GPU.latency) + 2.0 * barriers, 1)
         }
         Load::Staged(_) => (serial.max(GPU.latency) + 2.0 * barriers, 1),
+        // The planes that multiply hold two slots, so the producer has only the others to fill.
+        Load::Tma(stages) if plan.has_producer() => {
+            (overlapped(&[serial, GPU.latency / (stages - 2).max(1) as f64]) - UNHIDDEN_SHARE * serial, stages - 1)
+        }
         Load::Async(stages) | Load::Tma(stages) => (serial.max(GPU.latency / (stages - 1) as f64), stages - 1),
     };
     let row_bits = 8 * bytes * p.m.tile().min(bucket.space.m) + right_bits * p.n.tile().min(bucket.space.n);
