@@ -58,8 +58,8 @@ enum Benchmark {
     Startup(startup::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
-    /// Host time of a warm call, and memory over 10,000 shapes
-    Dispatch,
+    /// Host time of a warm launch, and memory over 10,000 shapes
+    Dispatch(dispatch::Options),
     /// What each determinism mode costs
     Determinism,
     /// Errors against f64 for each type and merge, beside stock Burn's
@@ -89,7 +89,7 @@ fn main() -> Result<()> {
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
-        Benchmark::Dispatch => dispatch::run(table),
+        Benchmark::Dispatch(options) => dispatch::run(&options, table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
         Benchmark::Scaling(options) => scaling::run(&options, table),

@@ -2,23 +2,88 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::*;
 use cubecl::dry_run::DryRun;
+use cubecl::logging::{LaunchObservation, LaunchObserver};
+use serde::{Deserialize, Serialize};
 
-/// A dry run does all of the host's work and drops each launch, which leaves the device out of it.
-pub fn time_tiny_products(calls: usize, device: &Device) -> Result<f64> {
-    let operand = Tensor::<2>::from_data([[1.0; 4]; 4], device);
-    let call = || operand.clone().matmul(operand.clone());
-    call().try_into_data()?;
-    let _dry = DryRun::new();
-    let start = Instant::now();
-    let results: Vec<Tensor<2>> = (0..calls).map(|_| call()).collect();
-    device.sync()?;
-    Ok(start.elapsed().as_secs_f64() / results.len() as f64)
+use super::callgrind;
+use super::llama::{Cache, Llama, numbers};
+
+/// The Llama starts with this many positions. Lengths then never repeat, and the next 32 share one bucket.
+const CACHED: usize = 96;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Program {
+    /// A 4x4x4 product
+    Product,
+    /// A decoding step of a small Llama
+    Llama,
+}
+
+/// A program whose blocks are cached and whose kernels are compiled.
+pub struct Warm {
+    /// It ends with a sync.
+    batch: Box<dyn FnMut() -> Result<()>>,
+    launches: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Timing {
+    pub seconds: f64,
+    pub launches: usize,
+}
+
+impl Warm {
+    pub fn new(program: Program, device: &Device) -> Result<Self> {
+        let device = device.clone();
+        let mut batch: Box<dyn FnMut() -> Result<()>> = match program {
+            Program::Product => {
+                let operand = numbers([4, 4], &device);
+                // CubeCL's pool walks all live allocations to make one, so each result is dropped at once.
+                Box::new(move || {
+                    (0..200).for_each(|_| drop(operand.clone().matmul(operand.clone())));
+                    Ok(device.sync()?)
+                })
+            }
+            Program::Llama => {
+                let (model, mut cache) = (Llama::new(&device), Cache::of_length(CACHED, &device));
+                Box::new(move || {
+                    let _token = model.decode(1, &mut cache);
+                    Ok(device.sync()?)
+                })
+            }
+        };
+        // Self-checks have to run, so the first batch is no dry run.
+        batch()?;
+        let (_dry, launches) = (DryRun::new(), Arc::new(Launches::default()));
+        (0..3).try_for_each(|_| batch())?;
+        let _watching = LaunchObservation::new(launches.clone());
+        batch()?;
+        Ok(Self { batch, launches: launches.0.load(Ordering::Relaxed) })
+    }
+
+    /// A dry run does all of the host's work and drops each launch, which leaves the device out of it.
+    pub fn time(&mut self, batches: usize) -> Result<Timing> {
+        let (_dry, start) = (DryRun::new(), Instant::now());
+        callgrind::counting(|| (0..batches).try_for_each(|_| (self.batch)()))?;
+        Ok(Timing { seconds: start.elapsed().as_secs_f64(), launches: batches * self.launches })
+    }
+}
+
+#[derive(Default)]
+struct Launches(AtomicUsize);
+
+impl LaunchObserver for Launches {
+    fn launched(&self, _: &'static str) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 /// Each index gives a different shape. Extents are multiples of 8 from 32 up, which reaches thousands of

@@ -3,12 +3,13 @@
 pub mod accuracy;
 pub mod attention;
 pub mod call;
+mod callgrind;
 pub mod convolution;
 mod encoder;
 pub mod experts;
 pub mod first_calls;
 pub mod gpt2;
-mod host;
+pub mod host;
 pub mod layers;
 pub mod linear;
 mod llama;
@@ -52,7 +53,9 @@ pub enum Request {
     Plans,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
-    /// The seconds of host time for each of this many tiny products.
+    /// Warms a program up for `Dispatch`.
+    Warm(host::Program),
+    /// Runs this many batches of the warm program on the host alone. Answered by `host::Timing`.
     Dispatch(usize),
     /// Runs the shapes of this range of a fixed random list. Answered by the bytes on the heap.
     Shapes(std::ops::Range<u64>),
@@ -85,6 +88,7 @@ pub fn serve() -> Result<()> {
     let client = cube.client();
     let mut bench: Option<Bench> = None;
     let mut loaded: Option<(Call, usize)> = None;
+    let mut warm: Option<host::Warm> = None;
     let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -122,7 +126,11 @@ pub fn serve() -> Result<()> {
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| (it.plan, it.runs_untimed)).collect::<Vec<_>>())
             }
             Request::FirstCalls(program) => json!(program.run(&device)?),
-            Request::Dispatch(calls) => json!(host::time_tiny_products(calls, &device)?),
+            Request::Warm(program) => {
+                warm = Some(host::Warm::new(program, &device)?);
+                json!(())
+            }
+            Request::Dispatch(batches) => json!(warm.as_mut().context("no program is warm")?.time(batches)?),
             Request::Shapes(range) => json!(host::heap_after_shapes(range, &device)?),
         };
         println!("{answer}");
