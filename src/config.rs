@@ -21,7 +21,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tune {
-    /// `lazy`: a step at a time, once a problem has used two seconds of the device.
+    /// `lazy`: a step at a time, where a problem takes a real share of the time and looks slow.
     #[default]
     Lazy,
     /// `full`: at first sight.

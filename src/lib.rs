@@ -71,4 +71,5 @@ pub use tile::{Merge, ParsePlanError, Plan, Refusal};
 #[cfg(not(target_family = "wasm"))]
 pub use timing::profile;
 pub use timing::{Launch, Profile, profile_async};
-pub use warm_up::warm_up;
+pub use tune::{Tuning, tuning};
+pub use warm_up::{warm_up, warm_up_for};

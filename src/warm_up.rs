@@ -1,8 +1,11 @@
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use burn::tensor::{Device, ExecutionError};
 
 use crate::signature::round_up;
+use crate::tile::IS_NATIVE;
+use crate::tune::{Request, Tuning, tuning};
 
 /// Compiles the kernels that a model needs for any length in `lengths`, so that no later request waits for a compile.
 ///
@@ -26,11 +29,73 @@ pub fn warm_up<T>(
     lengths: RangeInclusive<usize>,
     mut run: impl FnMut(usize) -> T,
 ) -> Result<(), ExecutionError> {
-    representatives(lengths).into_iter().try_for_each(|length| {
-        // Burn drops the work for a result that nobody holds.
-        let _result = run(length);
-        if cfg!(target_family = "wasm") { device.flush() } else { device.sync() }
-    })
+    representatives(lengths).into_iter().try_for_each(|length| finish(device, run(length)))
+}
+
+/// [`warm_up`], and then a search for faster kernels for up to `time`, so that a server tunes before it serves.
+///
+/// It calls `run` over the same lengths again and again, and spends the time first where the most is to be gained. After
+/// each of those calls, `progress` gets the time used so far and the process's [`tuning`](crate::tuning). It ends sooner if
+/// nothing is left to try. Winners are stored, and a later call goes on with a search that this one leaves unfinished.
+///
+/// The first and the last pass over the lengths compile the model's kernels and the winners, and are not part of `time`.
+/// A compile or Burn's own tuning starts only if it is expected to fit, but cannot be cut short. Nothing is searched under
+/// [`Tune::Off`](crate::Tune::Off), under a determinism mode, or in a browser.
+///
+/// `run` should give the model varied values, since operands that are all zero cannot verify a kernel.
+///
+/// # Errors
+/// The device's, if a run failed.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use burn::prelude::*;
+///
+/// burn_tile::install()?;
+/// let device = Device::default();
+/// let layer = burn::nn::LinearConfig::new(16, 16).init(&device);
+/// let run = |length| layer.forward(Tensor::<2>::ones([length, 16], &device));
+/// burn_tile::warm_up_for(&device, 1..=2, Duration::from_secs(2), run, |time, tuning| println!("{time:.1?}: {tuning}"))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn warm_up_for<T>(
+    device: &Device,
+    lengths: RangeInclusive<usize>,
+    time: Duration,
+    mut run: impl FnMut(usize) -> T,
+    mut progress: impl FnMut(Duration, Tuning),
+) -> Result<(), ExecutionError> {
+    if !IS_NATIVE {
+        return warm_up(device, lengths, run);
+    }
+    let mut request = Request::open();
+    warm_up(device, lengths.clone(), &mut run)?;
+    request.allow(time);
+    let mut was_idle = false;
+    'search: loop {
+        let steps = tuning().steps;
+        for length in representatives(lengths.clone()) {
+            finish(device, run(length))?;
+            progress(request.elapsed(), tuning());
+            if request.elapsed() >= time {
+                break 'search;
+            }
+        }
+        match (tuning().steps == steps, was_idle) {
+            (true, true) => break,
+            // The others may be waiting for a bucket that only the first pass called.
+            (true, false) => request.forget_bids(),
+            (false, _) => {}
+        }
+        was_idle = tuning().steps == steps;
+    }
+    warm_up(device, lengths, run)
+}
+
+/// Burn drops the work for a result that nobody holds.
+fn finish<T>(device: &Device, _result: T) -> Result<(), ExecutionError> {
+    if IS_NATIVE { device.sync() } else { device.flush() }
 }
 
 fn representatives(lengths: RangeInclusive<usize>) -> Vec<usize> {

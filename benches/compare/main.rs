@@ -4,6 +4,7 @@ mod accuracy;
 mod determinism;
 mod dispatch;
 mod gpt2;
+mod lazy;
 mod measure;
 mod operations;
 mod packing;
@@ -56,6 +57,8 @@ enum Benchmark {
     Quantized(quantized::Options),
     /// First calls, from empty caches and after a restart
     Startup(startup::Options),
+    /// The default tuning against none, from empty caches, and how soon it replaces a slow pick
+    Lazy(lazy::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
     /// Host time of a warm call, and memory over 10,000 shapes
@@ -88,6 +91,7 @@ fn main() -> Result<()> {
         Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
+        Benchmark::Lazy(options) => lazy::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),
         Benchmark::Determinism => determinism::run(&problems, table),

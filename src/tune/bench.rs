@@ -44,6 +44,6 @@ pub trait Bench {
     /// The challenger's time over the champion's, both on one call's operands.
     fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback>;
 
-    /// The seconds that all this has taken from the program so far, on the host and on the device.
-    fn cost(&self) -> f64;
+    /// Waits until the device has run all that was launched, where the host may wait.
+    fn drain(&mut self);
 }

@@ -1,13 +1,14 @@
 //! Which plans a search tries, in order.
 
+use super::pick::share_kernels;
 use super::rank::Candidate;
 use crate::tile::{Instruction, Load, Merge, Plan};
 
-/// Kernels unlike each other come first, and then the winner's other merges. A pick that is far off loses to one of
-/// those. The rest are the winner's neighbours, which gain little each.
-const DISTINCT: usize = 5;
-const MERGES: usize = 3;
-pub const COARSE: usize = DISTINCT + MERGES;
+/// The other split counts that each champion meets first, since they need no compile.
+const SPLITS: usize = 3;
+/// Kernels unlike each other and the champion's other merges come next. A pick that is far off loses to one of those.
+const COARSE: usize = 8;
+/// The champion's neighbours gain little each.
 const NEIGHBOURS: usize = 8;
 /// A witness may be estimated this much slower than the best plan of its kind.
 const WITNESS_SLOWDOWN: u32 = 3;
@@ -16,15 +17,20 @@ const WITNESS_SLOWDOWN: u32 = 3;
 pub fn next(ranked: &[Candidate], champion: &Plan, tried: &[Plan]) -> Option<Plan> {
     let first =
         |wanted: &dyn Fn(&Plan) -> bool| ranked.iter().map(|it| it.plan).find(|it| !tried.contains(it) && wanted(it));
+    let splits = tried.iter().filter(|it| share_kernels(it, champion)).count();
+    if let Some(split) = first(&|plan| splits <= SPLITS && share_kernels(plan, champion)) {
+        return Some(split);
+    }
+    let is_new = |plan: &Plan, among: &[Plan]| among.iter().all(|other| !share_kernels(plan, other));
     let distinct = || first(&|plan| tried.iter().all(|other| differences(plan, other) > 1));
-    let merge = || first(&|plan| differences(plan, champion) == 0);
+    let merge = || first(&|plan| differences(plan, champion) == 0 && is_new(plan, tried));
     let neighbour =
         || first(&|plan| differences(plan, champion) == 1 && tried.iter().all(|other| differences(plan, other) > 0));
-    match tried.len() - 1 {
+    match (1..tried.len()).filter(|nth| is_new(&tried[*nth], &tried[..*nth])).count() {
         // The champion may have been chosen for being compiled already.
-        0 => first(&|plan| differences(plan, champion) > 0),
-        1..DISTINCT => distinct().or_else(neighbour).or_else(merge),
-        DISTINCT..COARSE => merge().or_else(neighbour),
+        0 => first(&|plan| differences(plan, champion) > 0).or_else(merge),
+        2 | 6 | 7 => merge().or_else(distinct).or_else(neighbour),
+        turn if turn < COARSE => distinct().or_else(neighbour).or_else(merge),
         turn if turn < COARSE + NEIGHBOURS => neighbour(),
         _ => None,
     }

@@ -3,15 +3,18 @@
 use super::bench::{Bench, Contender, Setback};
 use crate::tile::{Plan, Space};
 
-/// A challenger has to be this much faster.
-const WINNING_RATIO: f64 = 0.98;
-const MOST_PAIRS: usize = 21;
+/// However quiet the device, a winner takes less than this share of the champion's time.
+const WINNING_RATIO: f64 = 0.97;
+/// The same where only a clear gain is worth the winner's next compile.
+const CLEAR_RATIO: f64 = 0.9;
+const MOST_PAIRS: usize = 16;
 /// What is left in a cache says little about a run that takes this long.
 const LONG_RUN: f64 = 5e-3;
 const MOST_WAITING: usize = 4;
 
 pub struct Duel {
     pub challenger: Contender,
+    winning_ratio: f64,
     /// The champion's time on each problem whose next call will time the challenger.
     waiting: Vec<(Space, f64)>,
     /// The challenger's time over the champion's, in rising order. Pairs cancel a clock or a load that drifts.
@@ -19,8 +22,9 @@ pub struct Duel {
 }
 
 impl Duel {
-    pub fn new(challenger: Contender) -> Self {
-        Self { challenger, waiting: Vec::new(), ratios: Vec::new() }
+    pub fn new(challenger: Contender, needs_clear_gain: bool) -> Self {
+        let winning_ratio = if needs_clear_gain { CLEAR_RATIO } else { WINNING_RATIO };
+        Self { challenger, winning_ratio, waiting: Vec::new(), ratios: Vec::new() }
     }
 
     /// Makes up to three runs, and tells whether the challenger has won once that is clear.
@@ -60,17 +64,23 @@ impl Duel {
         self.ratios[self.ratios.len() / 2]
     }
 
-    /// The middle half of the ratios must lie on one side, and by a margin while they are few.
+    /// A win takes a sign test, with a margin while the pairs are few, and a lead that is wider than the middle half of
+    /// the ratios, which is the device's noise. In doubt the champion stays.
     fn verdict(&self) -> Option<bool> {
         let pairs = self.ratios.len();
-        let margin = match pairs {
+        let (margin, outliers) = match pairs {
             ..=1 => return None,
-            2 => 1.5,
-            3..7 => 1.15,
-            7..MOST_PAIRS => 1.0,
-            _ => return Some(self.median() < WINNING_RATIO),
+            2 => (1.6, 0),
+            3..6 => (1.25, 0),
+            6..9 => (1.0, 0),
+            9..13 => (1.0, 1),
+            _ => (1.0, 2),
         };
-        let (low, high) = (self.ratios[pairs / 4], self.ratios[pairs - 1 - pairs / 4]);
-        (high * margin < WINNING_RATIO || low / margin > WINNING_RATIO).then_some(high < WINNING_RATIO)
+        let from_top = |nth: usize| self.ratios[pairs - 1 - nth];
+        let noise = from_top(pairs / 4) / self.ratios[pairs / 4];
+        if from_top(outliers) * margin < self.winning_ratio && self.median() * noise < 1.0 {
+            return Some(true);
+        }
+        (self.ratios[pairs / 3] > self.winning_ratio * margin || pairs == MOST_PAIRS).then_some(false)
     }
 }

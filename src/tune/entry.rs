@@ -1,5 +1,6 @@
 //! What a device remembers of one bucket.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use super::Family;
@@ -16,6 +17,8 @@ pub struct Entry {
     pub family: Arc<dyn Family>,
     /// A better plan was passed over, because its self-check could not run.
     pub is_provisional: bool,
+    /// Its next call reports to the budget, and may take a step. Other calls read only this.
+    pub is_due: AtomicBool,
     /// Nobody waits for the device while holding it.
     pub state: Mutex<State>,
     /// One thread at a time takes a step, and the others go on without. It starts at the state's plan.

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod bench;
+mod budget;
 mod challengers;
 mod checks;
 pub mod cost;
@@ -13,20 +14,27 @@ mod duel;
 mod entry;
 mod pick;
 mod probe;
+mod process;
 mod rank;
 #[cfg(not(target_family = "wasm"))]
 mod recovery;
 mod search;
+#[cfg(test)]
+mod simulated;
 mod store;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod trial;
 mod tuner;
+mod turn;
 mod usage;
 
 use std::sync::Arc;
 
 pub use attempt::{Attempt, confirm};
+pub use budget::Tuning;
+pub use process::{Request, tuning};
 pub use rank::Candidate;
 #[cfg(test)]
 pub use rank::{check_merge, rank};

@@ -50,6 +50,6 @@ pub fn may_drift_to(from: &Signature, to: &Signature) -> bool {
 }
 
 /// Split counts are run-time values.
-fn share_kernels(plan: &Plan, other: &Plan) -> bool {
+pub fn share_kernels(plan: &Plan, other: &Plan) -> bool {
     Plan { merge: other.merge, ..*plan } == *other && discriminant(&plan.merge) == discriminant(&other.merge)
 }

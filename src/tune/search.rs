@@ -1,28 +1,24 @@
-//! A bucket's search for its fastest kernel, in steps of one compile and a few runs, and when each step is due.
-//!
-//! Nothing is spent until the bucket has used [`GRACE`], and from then on no more than it goes on to use. So a wrong
-//! pick loses at most that much more than it costs to find out, however wrong it is.
+//! A bucket's search for its fastest kernel, in steps of at most one plan's compile and three runs.
 
 use super::bench::{Bench, Contender, Setback};
-use super::challengers::{self, COARSE};
+use super::challengers;
 use super::duel::Duel;
+use super::pick::share_kernels;
 use crate::signature::Signature;
 use crate::tile::Plan;
 
-/// In seconds.
-pub const GRACE: f64 = 2.0;
-/// Fine challengers gain a fraction of the time, so their cost counts this many times over.
-const FINE_WEIGHT: f64 = 3.0;
-/// A setback is followed by a pause, which doubles up to this many times while setbacks go on.
+/// A brief search gives up once this many kernels in a row have lost.
+const PATIENCE: usize = 3;
+/// A setback is followed by a rest, which doubles up to this many times while setbacks go on.
 const MOST_DOUBLINGS: u32 = 16;
 
 /// What outlives the process.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
     pub champion: Plan,
-    /// Every plan that has had its turn. It is empty until the first champion has been vouched for.
+    /// Every plan that has had its turn, in order.
     pub tried: Vec<Plan>,
-    /// The seconds of use that the steps so far are set against.
+    /// The seconds that the steps so far have taken from programs.
     pub debt: f64,
     /// No plan is left to try.
     pub is_over: bool,
@@ -34,31 +30,62 @@ impl Progress {
         Self { champion, tried: Vec::new(), debt: 0.0, is_over: false, burn_wins: None }
     }
 
-    pub fn is_settled(&self, has_rival: bool) -> bool {
-        self.is_over && (!has_rival || self.burn_wins.is_some())
-    }
-
     pub fn has_news_since(&self, before: &Self) -> bool {
         *self != Self { debt: self.debt, ..before.clone() }
     }
+
+    /// The kernels that have lost to the champion.
+    pub fn misses(&self) -> usize {
+        let since = self.tried.iter().skip_while(|it| **it != self.champion);
+        since.filter(|it| !share_kernels(it, &self.champion)).count()
+    }
 }
 
-/// The least that Burn takes to tune itself for a problem of `run` seconds: 30 compiles, and 450 runs. Where compiles
-/// are slow, a search's own debt is the better estimate.
-pub fn burns_tuning(run: f64) -> f64 {
-    const COMPILE: f64 = 0.3;
-    30.0 * COMPILE + 450.0 * run
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Nobody asked for it, so it looks only for a clear gain, and soon gives up.
+    Brief,
+    Thorough,
+}
+
+/// Whether Burn's kernel may take part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BurnsKernel {
+    Absent,
+    /// Its first run may set off its own tuning.
+    Untuned,
+    Tuned,
+}
+
+/// What a step takes from the program.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Expense {
+    /// Runs of compiled kernels, which begin a challenge.
+    Runs,
+    /// Runs that go on with one.
+    Duel,
+    Compile,
+    /// A winner that takes this share of the champion's time has to compile again, with its caller's epilogue.
+    Adoption(f64),
+    BurnsTuning,
 }
 
 enum SearchStep {
     /// The champion has so far run with its caller's epilogue, which makes it another kernel.
     Prepare,
-    /// With the witnesses that disagreed with it.
+    /// A self-check compiles, so it may run only in a step that has said so.
+    Choose {
+        may_check: bool,
+    },
+    /// With the witnesses that disagreed with the champion.
     Vouch(Vec<Plan>),
-    Choose,
-    Admit(Contender),
+    Admit(Plan),
     Duel(Duel),
+    /// With its time over the champion's.
+    Adopt(Plan, f64),
 }
+
+const CHOOSE: SearchStep = SearchStep::Choose { may_check: false };
 
 pub struct Search {
     pub progress: Progress,
@@ -66,54 +93,67 @@ pub struct Search {
     /// The winner among earlier kernels, which gets the first turn.
     earlier: Option<Plan>,
     step: SearchStep,
+    /// The plans that have run in this process without an epilogue.
+    compiled: Vec<Plan>,
+    is_vouched_for: bool,
     setbacks: u32,
-    pause: u64,
+    rest: u64,
 }
 
 impl Search {
-    pub fn new(bucket: Signature, progress: Progress, earlier: Option<Plan>) -> Self {
-        Self { progress, bucket, earlier, step: SearchStep::Prepare, setbacks: 0, pause: 0 }
+    pub fn new(bucket: Signature, mut progress: Progress, earlier: Option<Plan>) -> Self {
+        if !progress.tried.contains(&progress.champion) {
+            progress.tried.push(progress.champion);
+        }
+        let (step, compiled) = (SearchStep::Prepare, Vec::new());
+        Self { progress, bucket, earlier, step, compiled, is_vouched_for: false, setbacks: 0, rest: 0 }
     }
 
-    /// The use from which the next step is due. `rival` is what Burn's own tuning would cost, if it may take part.
-    pub fn due_at(&self, rival: Option<f64>) -> Option<f64> {
-        let Progress { debt, is_over, burn_wins, .. } = self.progress;
-        match (&self.step, is_over) {
-            (_, false) => Some(GRACE + debt),
-            _ if burn_wins.is_some() => None,
-            (SearchStep::Duel(_), true) => rival.map(|_| 0.0),
-            (_, true) => rival.map(|tuning| GRACE + debt.max(tuning)),
+    /// That of the next step, if there is one.
+    pub fn expense(&self, depth: Depth, burn: BurnsKernel) -> Option<Expense> {
+        let is_burns_turn = self.is_burns_turn(depth);
+        if is_burns_turn && (burn == BurnsKernel::Absent || self.progress.burn_wins.is_some()) {
+            return None;
+        }
+        Some(match &self.step {
+            SearchStep::Duel(_) => Expense::Duel,
+            _ if is_burns_turn && burn == BurnsKernel::Untuned => Expense::BurnsTuning,
+            SearchStep::Adopt(_, ratio) => Expense::Adoption(*ratio),
+            SearchStep::Choose { may_check: false } => Expense::Runs,
+            SearchStep::Admit(plan) if self.compiled.iter().any(|it| share_kernels(it, plan)) => Expense::Runs,
+            _ => Expense::Compile,
+        })
+    }
+
+    fn is_burns_turn(&self, depth: Depth) -> bool {
+        match &self.step {
+            SearchStep::Prepare | SearchStep::Choose { .. } => {
+                self.progress.is_over || (depth == Depth::Brief && self.progress.misses() >= PATIENCE)
+            }
+            SearchStep::Duel(duel) => duel.challenger == Contender::Burn,
+            _ => false,
         }
     }
 
-    /// Whether the next step is Burn's first run.
-    pub fn starts_burn(&self) -> bool {
-        matches!(self.step, SearchStep::Admit(Contender::Burn))
+    /// Lets a turn pass after a setback.
+    pub fn is_resting(&mut self) -> bool {
+        let is_resting = self.rest > 0;
+        self.rest -= u64::from(is_resting);
+        is_resting
     }
 
-    /// Lets a call pass after a setback.
-    pub fn is_pausing(&mut self) -> bool {
-        let is_pausing = self.pause > 0;
-        self.pause -= u64::from(is_pausing);
-        is_pausing
-    }
-
-    /// Takes one step, and tells whether it got anywhere.
-    pub fn advance(&mut self, bench: &mut impl Bench) -> bool {
-        let (before, weight) = (bench.cost(), if self.progress.tried.len() > COARSE { FINE_WEIGHT } else { 1.0 });
-        let was_over = self.progress.is_over;
-        let outcome = self.take_step(bench);
-        self.progress.debt += if was_over { 0.0 } else { weight * (bench.cost() - before) };
-        match (outcome, self.challenger()) {
+    /// Takes the step that has an [expense](Self::expense), and tells whether it got anywhere.
+    pub fn advance(&mut self, depth: Depth, bench: &mut impl Bench) -> bool {
+        match (self.take_step(depth, bench), self.challenger()) {
             (Ok(()), _) => {}
             (Err(Setback::Pending), _) => return false,
-            (Err(Setback::Broken(cause)), Some(Contender::Plan(plan))) => {
+            (Err(Setback::Broken(cause)), Some(plan)) => {
                 log::warn!("{}: dropping `{plan}`: {cause}", self.bucket);
-                self.conclude(Contender::Plan(plan), false);
+                self.conclude(plan, false);
             }
             (Err(setback), _) => {
                 log::info!("{}: timing waits: {setback:?}", self.bucket);
-                self.pause = (1 << self.setbacks.min(MOST_DOUBLINGS)) - 1;
+                self.rest = (1 << self.setbacks.min(MOST_DOUBLINGS)) - 1;
                 self.setbacks += 1;
                 return false;
             }
@@ -122,25 +162,30 @@ impl Search {
         true
     }
 
-    fn challenger(&self) -> Option<Contender> {
+    fn challenger(&self) -> Option<Plan> {
         match &self.step {
-            SearchStep::Admit(challenger) | SearchStep::Duel(Duel { challenger, .. }) => Some(*challenger),
+            SearchStep::Admit(plan) | SearchStep::Duel(Duel { challenger: Contender::Plan(plan), .. }) => Some(*plan),
             _ => None,
         }
     }
 
-    fn take_step(&mut self, bench: &mut impl Bench) -> Result<(), Setback> {
-        let champion = self.progress.champion;
-        match &mut self.step {
+    fn take_step(&mut self, depth: Depth, bench: &mut impl Bench) -> Result<(), Setback> {
+        let (bucket, champion, is_burns_turn) = (self.bucket, self.progress.champion, self.is_burns_turn(depth));
+        match self.step {
             SearchStep::Prepare => {
                 bench.prepare(Contender::Plan(champion))?;
-                self.step = match &self.progress {
-                    Progress { is_over: true, .. } => SearchStep::Admit(Contender::Burn),
-                    Progress { tried, .. } if tried.is_empty() => SearchStep::Vouch(Vec::new()),
-                    _ => SearchStep::Choose,
-                };
+                self.compiled.push(champion);
+                self.step = CHOOSE;
             }
-            SearchStep::Vouch(witnesses) => {
+            SearchStep::Choose { .. } if is_burns_turn => {
+                bench.prepare(Contender::Burn)?;
+                self.step = SearchStep::Duel(Duel::new(Contender::Burn, depth == Depth::Brief));
+            }
+            SearchStep::Choose { .. } if depth == Depth::Thorough && !self.is_vouched_for => {
+                self.step = SearchStep::Vouch(Vec::new());
+            }
+            SearchStep::Choose { may_check } => self.choose(may_check, bench)?,
+            SearchStep::Vouch(ref mut witnesses) => {
                 let witnesses = std::mem::take(witnesses);
                 let outcome = self.vouch(&witnesses, bench);
                 if outcome == Err(Setback::Pending) {
@@ -148,92 +193,89 @@ impl Search {
                 }
                 return outcome;
             }
-            SearchStep::Choose => self.choose(bench)?,
-            SearchStep::Admit(challenger) => {
-                match *challenger {
-                    Contender::Burn => bench.prepare(Contender::Burn)?,
-                    Contender::Plan(plan) if bench.compare(plan, &[champion])?[0] => {}
-                    Contender::Plan(_) => {
+            SearchStep::Admit(plan) => {
+                let agrees = bench.compare(plan, &[champion])?[0];
+                self.compiled.push(plan);
+                self.step = match (agrees, self.is_vouched_for) {
+                    (true, _) => SearchStep::Duel(Duel::new(Contender::Plan(plan), depth == Depth::Brief)),
+                    (false, false) => SearchStep::Vouch(Vec::new()),
+                    (false, true) => {
                         return Err(Setback::Broken(format!("its result differs from that of `{champion}`")));
                     }
-                }
-                self.step = SearchStep::Duel(Duel::new(*challenger));
+                };
             }
-            SearchStep::Duel(duel) => {
-                if let Some(wins) = duel.step(champion, bench)? {
-                    let (challenger, bucket, ratio) = (duel.challenger, self.bucket, duel.median());
-                    match challenger {
-                        Contender::Plan(plan) => {
-                            log::debug!("{bucket}: `{plan}` took {ratio:.2} times as long as `{champion}`")
-                        }
-                        Contender::Burn => {
-                            log::info!("{bucket}: Burn's kernel took {ratio:.2} times as long as `{champion}`")
-                        }
-                    }
-                    self.conclude(challenger, wins);
+            SearchStep::Duel(ref mut duel) => {
+                let Some(wins) = duel.step(champion, bench)? else { return Ok(()) };
+                let (challenger, ratio) = (duel.challenger, duel.median());
+                let Contender::Plan(plan) = challenger else {
+                    log::info!("{bucket}: Burn's kernel took {ratio:.2} times as long as `{champion}`");
+                    (self.progress.is_over, self.progress.burn_wins, self.step) = (true, Some(wins), CHOOSE);
+                    return Ok(());
+                };
+                log::debug!("{bucket}: `{plan}` took {ratio:.2} times as long as `{champion}`");
+                if wins && !share_kernels(&plan, &champion) {
+                    self.step = SearchStep::Adopt(plan, ratio);
+                } else {
+                    self.conclude(plan, wins);
                 }
             }
+            SearchStep::Adopt(plan, _) => self.conclude(plan, true),
         }
         Ok(())
     }
 
-    /// The pick may itself be wrong, so it judges nothing until a simple plan agrees with it. If one does not, a second
-    /// decides between them. If all three differ, the result is rounding error, as when terms cancel.
+    /// The pick may itself be wrong, so it drops no challenger until a simple plan agrees with it. If one does not, a
+    /// second decides between them. If all three differ, the result is rounding error, as when terms cancel.
     fn vouch(&mut self, witnesses: &[Plan], bench: &mut impl Bench) -> Result<(), Setback> {
         let champion = self.progress.champion;
         let others = [&[champion], witnesses].concat();
         let witness = challengers::witness(&bench.ranking(), &others);
         match witness.map(|witness| Ok((witness, bench.compare(witness, &others)?))).transpose()? {
             Some((witness, agrees)) if agrees == [false] => {
+                self.compiled.push(witness);
                 self.step = SearchStep::Vouch(vec![witness]);
                 return Ok(());
             }
             Some((_, agrees)) if agrees == [false, true] => {
                 log::warn!("{}: dropping `{champion}`: its result differs from that of two simpler plans", self.bucket);
-                self.progress.champion = witnesses[0];
+                self.conclude(witnesses[0], true);
             }
             Some((_, agrees)) if agrees[0] => {}
             None if witnesses.is_empty() => {}
             _ => return Err(Setback::Inconclusive),
         }
-        self.progress.tried.push(champion);
-        self.step = SearchStep::Choose;
+        (self.is_vouched_for, self.step) = (true, CHOOSE);
         Ok(())
     }
 
-    fn choose(&mut self, bench: &mut impl Bench) -> Result<(), Setback> {
+    fn choose(&mut self, may_check: bool, bench: &mut impl Bench) -> Result<(), Setback> {
         let Progress { champion, tried, is_over, .. } = &mut self.progress;
+        let path = |plan: &Plan| (plan.instruction, plan.load);
         let mut ranked = bench.ranking();
-        ranked.retain(|it| it.plan != *champion);
-        let mut next = self.earlier.take().filter(|it| !tried.contains(it));
-        loop {
-            match next.take().or_else(|| challengers::next(&ranked, champion, tried)) {
-                Some(plan) if bench.admits(&plan)? => {
-                    self.step = SearchStep::Admit(Contender::Plan(plan));
-                    return Ok(());
-                }
-                Some(barred) => {
-                    ranked.retain(|it| (it.plan.instruction, it.plan.load) != (barred.instruction, barred.load))
-                }
-                None => break,
+        let mut earlier = self.earlier.filter(|it| !tried.contains(it));
+        while let Some(plan) = earlier.take().or_else(|| challengers::next(&ranked, champion, tried)) {
+            if !may_check && self.compiled.iter().all(|it| path(it) != path(&plan)) {
+                self.step = SearchStep::Choose { may_check: true };
+                return Ok(());
             }
+            if bench.admits(&plan)? {
+                self.step = SearchStep::Admit(plan);
+                return Ok(());
+            }
+            ranked.retain(|it| path(&it.plan) != path(&plan));
         }
         log::info!("{}: `{champion}` is the fastest; the search began at `{}`", self.bucket, tried[0]);
-        (*is_over, self.step) = (true, SearchStep::Admit(Contender::Burn));
+        (*is_over, self.step) = (true, CHOOSE);
         Ok(())
     }
 
-    fn conclude(&mut self, challenger: Contender, wins: bool) {
-        match challenger {
-            Contender::Burn => self.progress.burn_wins = Some(wins),
-            Contender::Plan(plan) => {
-                self.progress.tried.push(plan);
-                if wins {
-                    self.progress.champion = plan;
-                }
-            }
+    fn conclude(&mut self, challenger: Plan, wins: bool) {
+        self.progress.tried.push(challenger);
+        if wins {
+            log::info!("{}: `{challenger}` takes over from `{}`", self.bucket, self.progress.champion);
+            self.progress.champion = challenger;
         }
-        self.step = SearchStep::Choose;
+        self.step = CHOOSE;
     }
 }
 

@@ -1,9 +1,6 @@
 //! Runs plans on a live problem, into a result of their own.
 
-use std::sync::Mutex;
-
 use cubecl::future::block_on;
-use cubecl_environment::time::Instant;
 
 use super::bench::{Bench, Contender, Setback};
 use super::checks::Verdict;
@@ -11,7 +8,6 @@ use super::deferred::Deferred;
 use super::digest::{Digest, tolerance};
 use super::rank::Candidate;
 use super::{Rival, Tunable, confirm, cost};
-use crate::lock::locked;
 use crate::tile::{Element, Executor, Plan, Readback, Refusal, Rows, Space};
 use crate::timing;
 
@@ -48,9 +44,6 @@ pub struct Trial<'a> {
     /// Filling it pushes the operands out of the caches.
     eviction: Option<Rows>,
     ranking: Option<Vec<Candidate>>,
-    /// The device's seconds for an untimed run.
-    usual_run: f64,
-    cost: Mutex<f64>,
 }
 
 impl<'a> Trial<'a> {
@@ -60,22 +53,10 @@ impl<'a> Trial<'a> {
         plans: &'a dyn Plans,
         rival: Option<Rival<'a>>,
         questions: &'a mut Questions,
-        usual_run: f64,
     ) -> Self {
         let ([rows, columns], element) = problem.result();
         let result = executor.rows(rows, columns, element);
-        Self {
-            executor,
-            problem,
-            plans,
-            rival,
-            questions,
-            result,
-            eviction: None,
-            ranking: None,
-            usual_run,
-            cost: Mutex::new(0.0),
-        }
+        Self { executor, problem, plans, rival, questions, result, eviction: None, ranking: None }
     }
 
     /// For many runs within one call, which would otherwise find in a cache what the program has to fetch.
@@ -83,18 +64,6 @@ impl<'a> Trial<'a> {
         let bytes = cost::eviction_bytes(&self.executor.hardware);
         let eviction = self.problem.has_cold_operand().then(|| self.executor.rows(1, bytes / 4, Element::F32));
         Self { eviction: eviction.filter(|it| confirm(&self.executor.client, [&it.buffer]).is_ok()), ..self }
-    }
-
-    /// The host's time is a cost, unlike its wait for the program's own launches.
-    fn on_host<R>(&self, work: impl FnOnce() -> R) -> R {
-        let start = Instant::now();
-        let result = work();
-        self.spend(start.elapsed().as_secs_f64());
-        result
-    }
-
-    fn spend(&self, seconds: f64) {
-        *locked(&self.cost) += seconds;
     }
 
     fn launch(&self, contender: Contender) -> Result<(), Refusal> {
@@ -106,12 +75,9 @@ impl<'a> Trial<'a> {
 
     /// Poison shows a cell that a plan left unwritten, which the previous plan's value would hide.
     fn run(&self, contender: Contender) -> Result<(), Refusal> {
-        self.spend(self.usual_run);
-        self.on_host(|| {
-            self.executor.fill(&self.result.buffer, POISON)?;
-            self.launch(contender)?;
-            confirm(&self.executor.client, [&self.result.buffer])
-        })
+        self.executor.fill(&self.result.buffer, POISON)?;
+        self.launch(contender)?;
+        confirm(&self.executor.client, [&self.result.buffer])
     }
 
     /// Where it may, it waits, so that the device holds one digest at a time.
@@ -192,13 +158,13 @@ impl Bench for Trial<'_> {
 
     fn ranking(&mut self) -> Vec<Candidate> {
         let ranking = self.ranking.take().unwrap_or_else(|| {
-            self.on_host(|| self.plans.ranking().into_iter().filter(|it| self.problem.exercises(&it.plan)).collect())
+            self.plans.ranking().into_iter().filter(|it| self.problem.exercises(&it.plan)).collect()
         });
         self.ranking.insert(ranking).clone()
     }
 
     fn admits(&mut self, plan: &Plan) -> Result<bool, Setback> {
-        match self.on_host(|| self.problem.exercises(plan).then(|| self.plans.verdict(plan))) {
+        match self.problem.exercises(plan).then(|| self.plans.verdict(plan)) {
             Some(Verdict::Running) => Err(Setback::Pending),
             verdict => Ok(verdict == Some(Verdict::Passed)),
         }
@@ -219,7 +185,6 @@ impl Bench for Trial<'_> {
         self.exercises(contender)?;
         for _ in 0..TRIES {
             if let Some(seconds) = self.timing(contender).and_then(block_on).map_err(setback)? {
-                self.spend(seconds);
                 return Ok(seconds);
             }
         }
@@ -234,12 +199,14 @@ impl Bench for Trial<'_> {
         [Contender::Plan(champion), challenger].into_iter().try_for_each(|it| self.exercises(it))?;
         let launches = |trial: &Self| trial.timings(champion, challenger);
         let [to_beat, seconds] = self.ask(|it| &mut it.race, (champion, challenger), launches)?;
-        self.spend(to_beat + seconds);
         Ok(seconds / to_beat)
     }
 
-    fn cost(&self) -> f64 {
-        *locked(&self.cost)
+    fn drain(&mut self) {
+        if self.executor.may_block {
+            // A fault of the device also fails the next read, which is where the program learns of it.
+            let _ = block_on(self.executor.client.sync());
+        }
     }
 }
 

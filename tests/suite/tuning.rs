@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use burn::prelude::*;
 use burn_tile::Source;
@@ -234,25 +235,57 @@ fn processes_may_tune_into_one_cache_at_once() {
 }
 
 #[test]
-fn lazy_compiles_one_kernel_at_first_and_tunes_once_hot() {
-    installed(&[("BURN_TILE", "force"), OPTIMISED], || {
-        // A small tile compiles quickly, and so repays its tuning soon.
-        let (lhs, rhs) = (Host::integers([2, 1 << 19], 1), Host::integers([1 << 19, 8], 2));
+fn lazy_replaces_a_planted_slow_pick_with_one_challenger() {
+    const SLOW: &str = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole";
+    installed(&[OPTIMISED], || {
+        let (lhs, rhs) = (Host::integers([16, 1 << 16], 1), Host::integers([1 << 16, 16], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
-        let call = || left.clone().matmul(right.clone());
+        // The store names its namespace only once it holds something, such as the time that another bucket has used.
+        while !cubecl::environment::namespaces().iter().any(|it| it.namespace.starts_with("burn-tile/")) {
+            left.clone().narrow(0, 0, 8).matmul(right.clone()).into_data();
+        }
+        open(&our_namespace()).insert("matmul f32 16x16x65536 NN search".into(), format!("r2 0; {SLOW}")).unwrap();
+
+        let (call, expected) = (|| left.clone().matmul(right.clone()).neg().neg(), lhs.matmul(&rhs));
         let (first, kernels) = launches(call);
         assert_eq!(kernels.iter().filter(|name| name.contains("tile_product")).count(), 1, "{kernels:?}");
-        lhs.matmul(&rhs).assert_is(first);
-
-        let calls_from = |source| {
-            burn_tile::report().rows().iter().filter(|it| it.source == Some(source)).map(|it| it.calls).sum::<u64>()
+        expected.assert_is(first);
+        let plan_from = |source| {
+            let rows = burn_tile::report().rows().to_vec();
+            rows.iter().find(|it| it.source == Some(source) && it.problem.contains("16x16x"))?.plan
         };
-        while calls_from(Source::Tuned) == 0 {
-            let _results: Vec<_> = (0..100).map(|_| call()).collect();
+        assert_eq!(plan_from(Source::Stored), SLOW.parse().ok());
+
+        let before = burn_tile::tuning();
+        while plan_from(Source::Tuned).is_none() {
+            let _results: Vec<_> = (0..8).map(|_| call()).collect();
             Device::default().sync().unwrap();
         }
-        assert!(calls_from(Source::Model) > 100);
-        lhs.matmul(&rhs).assert_is(call());
+        expected.assert_is(call());
+        let after = burn_tile::tuning();
+        assert_ne!(plan_from(Source::Tuned), SLOW.parse().ok());
+        assert_eq!((after.winners, after.fruitless_pauses), (before.winners + 1, before.fruitless_pauses), "{after}");
+        // The pick compiles without its epilogue, and the winner both ways. The winner's path may need a self-check.
+        assert!(after.pauses <= before.pauses + 4, "{after}");
+    });
+}
+
+#[test]
+fn a_timed_warm_up_searches_only_for_as_long_as_it_may_and_must() {
+    installed(&[("BURN_TILE", "force")], || {
+        let (weights, device) = (Host::integers([8, 8], 1), Device::default());
+        let run = |length| Host::integers([length, 8], 2).upload().matmul(weights.upload());
+        let mut reports = Vec::new();
+        let mut warm_up = |time| burn_tile::warm_up_for(&device, 1..=1, time, run, |_, it| reports.push(it)).unwrap();
+        warm_up(Duration::ZERO);
+        warm_up(Duration::MAX);
+        let (first, last) = (reports[0], reports[reports.len() - 1]);
+        assert!((first.steps, first.waiting, last.waiting) == (0, 1, 0) && last.steps > 8, "{first:?}, {last:?}");
+        assert!(open(&our_namespace()).get(&"matmul f32 1x8x8 NN".into()).is_some(), "the search is over");
+
+        let (result, kernels) = launches(|| run(1));
+        Host::integers([1, 8], 2).matmul(&weights).assert_is(result);
+        assert!(kernels.len() <= 2 && burn_tile::tuning().steps == last.steps, "{kernels:?}");
     });
 }
 

@@ -13,9 +13,12 @@ pub mod layers;
 pub mod linear;
 mod llama;
 mod memory;
+pub mod planted;
 pub mod product;
 mod resnet;
 pub mod roofline;
+pub mod serving;
+mod translator;
 pub mod workload;
 
 use anyhow::{Context, Result, bail};
@@ -52,6 +55,12 @@ pub enum Request {
     Plans,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
+    /// Generates tokens for this many seconds. Answered by `serving::Served`.
+    Serve(serving::Model, f64),
+    /// Finds a slow plan for a product of these extents. Answered by `planted::Seed`.
+    FindSlowPlan([usize; 3]),
+    /// Runs on that plan until it is replaced, for at most this many seconds. Answered by `planted::Outcome`.
+    Plant(planted::Seed, f64),
     /// The seconds of host time for each of this many tiny products.
     Dispatch(usize),
     /// Runs the shapes of this range of a fixed random list. Answered by the bytes on the heap.
@@ -122,6 +131,9 @@ pub fn serve() -> Result<()> {
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| (it.plan, it.runs_untimed)).collect::<Vec<_>>())
             }
             Request::FirstCalls(program) => json!(program.run(&device)?),
+            Request::Serve(model, seconds) => json!(model.serve(seconds, &device)?),
+            Request::FindSlowPlan(extents) => json!(planted::Seed::find(extents, &device)?),
+            Request::Plant(seed, seconds) => json!(seed.plant(seconds, &device)?),
             Request::Dispatch(calls) => json!(host::time_tiny_products(calls, &device)?),
             Request::Shapes(range) => json!(host::heap_after_shapes(range, &device)?),
         };

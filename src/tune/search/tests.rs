@@ -1,266 +1,127 @@
-//! The policy on simulated devices, whose true times are the cost model's with an error for each kernel.
-
-use std::collections::HashSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
-use fastrand::Rng;
+//! One bucket's search on simulated devices, with every step granted.
 
 use super::*;
-use crate::Determinism;
-use crate::kernels::matmul::ProductFamily;
-use crate::testing::signature;
-use crate::tile::{CudaCompiler, Element, Hardware, Merge, Space};
-use crate::tune::rank::{Candidate, rank};
+use crate::tune::simulated::{Machine, Simulated};
 
-struct Simulated {
-    bucket: Signature,
-    ranked: Vec<Candidate>,
-    /// Seconds for a compile.
-    compile: f64,
-    /// The pick, and its time as a multiple of the model's best.
-    planted: (Plan, f64),
-    /// Likewise for Burn's kernel.
-    burn: f64,
-    wrong: Vec<Plan>,
-    /// Each plan's result is its own rounding error.
-    is_noise: bool,
-    /// The share of timings that come back empty.
-    empty: f64,
-    random: Rng,
-    compiled: HashSet<Plan>,
-    runs: usize,
-    cost: f64,
+const SHAPES: [[usize; 3]; 3] = [[1, 4096, 4096], [64, 64, 65_536], [2048; 3]];
+
+fn devices() -> Vec<Simulated> {
+    [Machine::h100(), Machine::software()].iter().flat_map(|it| SHAPES.map(|shape| Simulated::new(it, shape))).collect()
 }
 
-impl Simulated {
-    fn new(hardware: &Hardware, compile: f64, extents: [usize; 3]) -> Self {
-        let bucket = signature(extents, "NN", Element::F16).bucket();
-        let mut ranked = rank(&ProductFamily::AnyLoad, &bucket, hardware, Determinism::Off);
-        let planted = (ranked[0].plan, 1.0);
-        // A search copies the ranking at each turn.
-        let mut nth = 0;
-        ranked.retain(|_| (nth < 300 || nth % 20 == 0, nth += 1).0);
-        let (random, compiled) = (Rng::with_seed(1), HashSet::new());
-        Self {
-            bucket,
-            ranked,
-            compile,
-            planted,
-            burn: 2.0,
-            wrong: Vec::new(),
-            is_noise: false,
-            empty: 0.0,
-            random,
-            compiled,
-            runs: 0,
-            cost: 0.0,
+fn start(device: &Simulated) -> Search {
+    Search::new(device.bucket, Progress::new(device.pick()), None)
+}
+
+/// Goes on until no step is left, or for `most_turns`, and holds each step to the expense that it named.
+fn play(device: &mut Simulated, search: &mut Search, depth: Depth, burn: BurnsKernel, most_turns: usize) {
+    for _ in 0..most_turns {
+        let Some(expense) = search.expense(depth, burn) else { break };
+        let (compiles, runs, had_burn_tuned) = (device.compiled.len(), device.runs, device.has_burn_tuned);
+        if !search.is_resting() {
+            search.advance(depth, device);
         }
-    }
-
-    fn h100(extents: [usize; 3]) -> Self {
-        Self::new(&Hardware::h100(CudaCompiler::Cpp), 2.0, extents)
-    }
-
-    fn m1(extents: [usize; 3]) -> Self {
-        Self::new(&Hardware { processors: 8, ..Hardware::apple_m1() }, 0.3, extents)
-    }
-
-    fn seconds(&self, contender: Contender) -> f64 {
-        let best = self.ranked[0].estimate.as_secs_f64();
-        match contender {
-            Contender::Burn => best * self.burn,
-            Contender::Plan(plan) if plan == self.planted.0 => best * self.planted.1,
-            Contender::Plan(plan) => {
-                let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(plan.with_merge(Merge::Whole));
-                let estimate = self.ranked.iter().find(|it| it.plan == plan).unwrap().estimate;
-                estimate.as_secs_f64() * (0.9 + 0.3 * hash as f64 / u64::MAX as f64)
-            }
-        }
-    }
-
-    fn run(&mut self, contender: Contender) -> f64 {
-        if matches!(contender, Contender::Plan(plan) if self.compiled.insert(plan)) {
-            self.cost += self.compile;
-        }
-        self.runs += 1;
-        self.cost += self.seconds(contender);
-        self.seconds(contender)
-    }
-
-    fn search(&self) -> Search {
-        Search::new(self.bucket, Progress::new(self.planted.0), None)
-    }
-
-    /// Calls the bucket until its search is settled, or for `most_steps`. Gives what each stretch of calls ran on, and
-    /// its seconds.
-    fn play(&mut self, search: &mut Search, most_steps: usize) -> Vec<(Contender, f64)> {
-        let (mut used, mut history) = (0.0, Vec::new());
-        for _ in 0..most_steps {
-            let current = Contender::Plan(search.progress.champion);
-            let call = self.seconds(current);
-            let Some(due) = search.due_at(Some(burns_tuning(call))) else { break };
-            let seconds = ((due - used) / call).ceil().max(1.0) * call;
-            used += seconds;
-            history.push((current, seconds));
-            let (compiles, runs, starts_burn) = (self.compiled.len(), self.runs, search.starts_burn());
-            if !search.is_pausing() {
-                search.advance(self);
-            }
-            assert!(self.compiled.len() <= compiles + 1 && self.runs <= runs + 3, "one call waited too long");
-            assert!(!starts_burn || used >= burns_tuning(call), "Burn's tuning would not repay itself");
-        }
-        history
+        let may_compile = matches!(expense, Expense::Compile | Expense::BurnsTuning);
+        assert!(device.compiled.len() <= compiles + usize::from(may_compile) && device.runs <= runs + 3, "{expense:?}");
+        assert!(device.has_burn_tuned == had_burn_tuned || expense == Expense::BurnsTuning);
     }
 }
 
-impl Bench for Simulated {
-    fn space(&self) -> Space {
-        self.bucket.space
-    }
-
-    fn ranking(&mut self) -> Vec<Candidate> {
-        self.ranked.clone()
-    }
-
-    fn admits(&mut self, _: &Plan) -> Result<bool, Setback> {
-        Ok(true)
-    }
-
-    fn answers_later(&self) -> bool {
-        false
-    }
-
-    fn race(&mut self, champion: Plan, challenger: Contender) -> Result<f64, Setback> {
-        Ok(self.time(challenger)? / self.time(Contender::Plan(champion))?)
-    }
-
-    fn prepare(&mut self, contender: Contender) -> Result<(), Setback> {
-        if contender == Contender::Burn {
-            if self.burn.is_nan() {
-                return Err(Setback::Broken("no kernel".into()));
-            }
-            self.cost +=
-                30.0 * self.compile + 450.0 * self.seconds(contender).max(self.ranked[0].estimate.as_secs_f64());
-        }
-        self.run(contender);
-        Ok(())
-    }
-
-    fn compare(&mut self, plan: Plan, others: &[Plan]) -> Result<Vec<bool>, Setback> {
-        for plan in others.iter().chain([&plan]) {
-            self.run(Contender::Plan(*plan));
-        }
-        Ok(others
-            .iter()
-            .map(|other| !self.is_noise && !self.wrong.contains(other) && !self.wrong.contains(&plan))
-            .collect())
-    }
-
-    fn time(&mut self, contender: Contender) -> Result<f64, Setback> {
-        // One run in twenty meets another program's work.
-        let noise = if self.random.f64() < 0.05 { 3.0 } else { 0.97 + 0.06 * self.random.f64() };
-        let seconds = self.run(contender) * noise;
-        if self.random.f64() < self.empty { Err(Setback::Inconclusive) } else { Ok(seconds) }
-    }
-
-    fn cost(&self) -> f64 {
-        self.cost
-    }
+fn searched(mut device: Simulated, depth: Depth, burn: BurnsKernel) -> (Progress, Simulated) {
+    let mut search = start(&device);
+    play(&mut device, &mut search, depth, burn, 5000);
+    (search.progress, device)
 }
 
-const SHAPES: [[usize; 3]; 3] = [[1, 4096, 4096], [64, 64, 65_536], [4096; 3]];
-
-/// The seconds that calls took beyond what they would have on `best`.
-fn loss(device: &Simulated, history: &[(Contender, f64)], best: Contender) -> f64 {
-    history.iter().map(|(ran, seconds)| seconds * (1.0 - device.seconds(best) / device.seconds(*ran))).sum()
+fn slowness(device: &Simulated, plan: Plan) -> f64 {
+    device.seconds(Contender::Plan(plan)) / device.estimate()
 }
 
 #[test]
-fn a_wrong_pick_costs_two_seconds_beyond_finding_out() {
-    for make in [Simulated::h100, Simulated::m1] {
-        for shape in SHAPES {
-            let ranked = make(shape);
-            for (ours, burns) in [(1.0, 2.0), (1.5, 2.0), (20.0, 2.0), (1.0, 0.7), (1.0, 0.02), (20.0, 0.3)] {
-                let mut device = Simulated { planted: (ranked.planted.0, ours), burn: burns, ..ranked.fresh() };
-                let mut search = device.search();
-                let history = device.play(&mut search, 5000);
-                let Progress { champion, burn_wins, .. } = search.progress;
-                assert_eq!(burn_wins, Some(burns < 1.0), "{shape:?} {ours} {burns}");
-                assert!(device.seconds(Contender::Plan(champion)) <= 1.25 * device.ranked[0].estimate.as_secs_f64());
-
-                let best = if burns < 1.0 { Contender::Burn } else { Contender::Plan(champion) };
-                let (lost, cost) = (loss(&device, &history, best), device.cost);
-                println!("{shape:?}, pick {ours}x, Burn {burns}x: lost {lost:.1} s, and finding out took {cost:.1} s");
-                assert!(lost <= 2.5 + cost, "{shape:?} {ours} {burns}: lost {lost} s at a cost of {cost} s");
-                assert!(history[0].1 >= GRACE);
+fn either_search_replaces_a_slow_pick_by_a_plan_or_by_burns_kernel() {
+    for device in devices() {
+        for (slow_kernel, burn) in [(1.0, 3.0), (3.0, 3.0), (1.0, 0.2), (20.0, 0.2)] {
+            for depth in [Depth::Brief, Depth::Thorough] {
+                let device = Simulated { slow_kernel, burn, ..device.clone() };
+                let (progress, device) = searched(device, depth, BurnsKernel::Untuned);
+                let case = format!("{}, {depth:?}, pick {slow_kernel}x, Burn {burn}x", device.bucket);
+                assert!(progress.is_over && progress.burn_wins == Some(burn < 1.0), "{case}");
+                assert!(slowness(&device, progress.champion) <= 1.35, "{case}");
             }
         }
     }
 }
 
-impl Simulated {
-    fn fresh(&self) -> Self {
-        Self {
-            ranked: self.ranked.clone(),
-            wrong: Vec::new(),
-            random: self.random.clone(),
-            compiled: HashSet::new(),
-            ..*self
-        }
+#[test]
+fn a_brief_search_that_finds_nothing_stops_early_and_a_thorough_one_goes_on() {
+    for device in devices() {
+        let mut device = Simulated { slow_kernel: 0.8, ..device };
+        let mut search = start(&device);
+        play(&mut device, &mut search, Depth::Brief, BurnsKernel::Absent, 5000);
+        assert_eq!((device.compiled.len(), search.progress.is_over), (1 + PATIENCE, false), "{}", device.bucket);
+        play(&mut device, &mut search, Depth::Thorough, BurnsKernel::Absent, 5000);
+        assert!(device.compiled.len() > 8 && search.progress.is_over, "{}", device.bucket);
     }
 }
 
-/// The bound on the whole search would hide a slow start.
 #[test]
-fn a_very_slow_pick_falls_to_the_first_challenger() {
-    for mut device in SHAPES.into_iter().flat_map(|shape| [Simulated::h100(shape), Simulated::m1(shape)]) {
-        device.planted.1 = 20.0;
-        let (mut search, pick) = (device.search(), Contender::Plan(device.planted.0));
-        let history = device.play(&mut search, 5000);
-        let on_pick: f64 = history.iter().filter(|(ran, _)| *ran == pick).map(|(_, seconds)| seconds).sum();
-        assert!(on_pick <= GRACE + 3.0 * device.compile + 12.0 * device.seconds(pick), "{on_pick} s");
+fn another_split_count_wins_before_anything_else_is_compiled() {
+    let mut device = Simulated { slow_split: 10.0, ..Simulated::new(&Machine::h100(), [64, 64, 1 << 20]) };
+    let mut search = start(&device);
+    while search.progress.champion == device.pick() {
+        play(&mut device, &mut search, Depth::Brief, BurnsKernel::Absent, 1);
     }
+    assert_eq!(device.compiled, [device.pick()]);
+}
+
+#[test]
+fn a_lead_within_the_noise_wins_no_duel_and_one_beyond_it_does() {
+    let device = Simulated::new(&Machine::software(), SHAPES[0]);
+    let wins = |burn: f64, noise: f64| {
+        let mut device = Simulated { burn, machine: Machine { noise, ..Machine::software() }, ..device.clone() };
+        let mut duel = || {
+            let mut duel = Duel::new(Contender::Burn, false);
+            std::iter::repeat_with(|| duel.step(device.pick(), &mut device).unwrap()).flatten().next().unwrap()
+        };
+        (0..1000).filter(|_| duel()).count()
+    };
+    let counts = [wins(1.0, 0.3), wins(0.93, 0.3), wins(0.93, 0.02), wins(0.4, 0.3)];
+    assert!(counts[0] < 20 && counts[1] < 80 && counts[2] > 850 && counts[3] > 900, "{counts:?}");
 }
 
 #[test]
 fn a_wrong_pick_is_found_out_and_judges_nobody() {
-    let mut device = Simulated::m1(SHAPES[1]);
-    (device.planted.1, device.wrong) = (0.1, vec![device.planted.0, device.ranked[1].plan]);
-    let mut search = device.search();
-    device.play(&mut search, 5000);
-    assert!(search.progress.is_over && !device.wrong.contains(&search.progress.champion));
-    assert!(device.seconds(Contender::Plan(search.progress.champion)) <= 1.3 * device.ranked[0].estimate.as_secs_f64());
+    let device = Simulated::new(&Machine::software(), SHAPES[2]);
+    for depth in [Depth::Brief, Depth::Thorough] {
+        let device = Simulated { slow_split: 0.1, wrong: vec![device.pick()], ..device.clone() };
+        let (progress, device) = searched(device, depth, BurnsKernel::Absent);
+        assert!(progress.champion != device.pick() && slowness(&device, progress.champion) <= 1.35, "{depth:?}");
+    }
 }
 
 #[test]
 fn nothing_is_concluded_from_noise_from_empty_timings_or_from_a_rival_that_fails() {
-    let device = Simulated::m1(SHAPES[0]);
-    let outcome = |mut device: Simulated| {
-        let mut search = device.search();
-        device.play(&mut search, 5000);
-        (search.progress, device.runs)
-    };
-    let (progress, _) = outcome(Simulated { is_noise: true, ..device.fresh() });
-    assert!(progress.tried.is_empty() && progress.champion == device.planted.0);
+    let device = Simulated::new(&Machine::software(), SHAPES[0]);
+    let outcome = |device| searched(device, Depth::Thorough, BurnsKernel::Untuned);
+    for fruitless in [Simulated { is_noise: true, ..device.clone() }, Simulated { empty: 1.0, ..device.clone() }] {
+        let (progress, fruitless) = outcome(fruitless);
+        assert!(progress.tried == [device.pick()] && !progress.is_over && fruitless.runs < 60, "{progress:?}");
+    }
+    assert_eq!(outcome(Simulated { empty: 0.2, ..device.clone() }).0.burn_wins, Some(false));
 
-    let (progress, runs) = outcome(Simulated { empty: 1.0, ..device.fresh() });
-    assert!(progress.tried.len() == 1 && !progress.is_over && runs < 30, "{runs} runs");
-    assert_eq!(outcome(Simulated { empty: 0.2, ..device.fresh() }).0.burn_wins, Some(false));
-
-    let (progress, _) = outcome(Simulated { burn: f64::NAN, ..device.fresh() });
+    let (progress, _) = outcome(Simulated { burn: f64::NAN, ..device });
     assert!(progress.is_over && progress.burn_wins.is_none());
 }
 
 #[test]
 fn a_search_that_is_cut_short_goes_on_where_it_was() {
-    let mut device = Simulated::m1(SHAPES[2]);
-    let mut search = device.search();
-    device.play(&mut search, 60);
-    let tried = search.progress.tried.clone();
-    assert!(tried.len() > 2 && !search.progress.is_over);
-
-    let (mut device, champion) = (device.fresh(), search.progress.champion);
+    let fresh = Simulated::new(&Machine::h100(), SHAPES[2]);
+    let (mut device, mut search) = (fresh.clone(), start(&fresh));
+    while search.progress.tried.len() < 4 {
+        play(&mut device, &mut search, Depth::Thorough, BurnsKernel::Absent, 1);
+    }
+    let (mut device, Progress { champion, tried, .. }) = (fresh, search.progress.clone());
     let mut resumed = Search::new(device.bucket, search.progress, None);
-    device.play(&mut resumed, 5000);
+    play(&mut device, &mut resumed, Depth::Thorough, BurnsKernel::Absent, 5000);
     assert!(resumed.progress.is_over && tried.iter().all(|it| *it == champion || !device.compiled.contains(it)));
 }

@@ -80,6 +80,7 @@ impl Tuner {
             bucket,
             family,
             is_provisional,
+            is_due: false.into(),
             state: Mutex::new(state),
             search: Mutex::new(search),
             questions: Mutex::default(),

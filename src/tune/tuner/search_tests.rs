@@ -11,7 +11,6 @@ use crate::report::Source;
 use crate::signature::Signature;
 use crate::testing::{client, integer_product, read};
 use crate::tile::{Class, Element, Executor, Hardware, Load, Plan, Refusal, Rows};
-use crate::tune::search::GRACE;
 use crate::tune::store::Record;
 use crate::tune::{Family, Tunable};
 use crate::{Config, Determinism, Reason, Tune};
@@ -87,26 +86,26 @@ fn neither_a_wrong_pick_nor_a_wrong_challenger_wins() {
 
 #[test]
 fn a_planted_slow_plan_is_replaced_a_step_at_a_time_across_runs() {
-    let (right, expected) = integer_product(&client(), [32, 32, 1 << 14], "NN", 1);
+    let (right, expected) = integer_product(&client(), [32, 32, 1 << 16], "NN", 1);
     let (problem, config, mut tuner) = (Watched::new(&right, None), Config::default(), fresh_tuner(own()));
     let slow: Plan = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap();
     let plant = |tuner: &Tuner| locked(&tuner.recall(&problem, &config).state).choose(Ok((slow, Source::Model)));
     let used = |tuner: &Tuner| locked(&tuner.recall(&problem, &config).state).usage.seconds;
 
     plant(&tuner);
-    while problem.record(&tuner).used < GRACE / 4.0 {
+    while problem.record(&tuner).used == 0.0 {
         problem.call(&tuner, &config);
     }
     tuner = reopened(&tuner);
     plant(&tuner);
-    assert!(used(&tuner) >= GRACE / 4.0);
+    assert!(used(&tuner) > 0.0);
 
     let mut compiled = vec![slow];
     let winner = loop {
         locked(&problem.runs).clear();
         let (plan, result) = problem.call(&tuner, &config);
         let runs = locked(&problem.runs).clone();
-        assert!(result == expected && runs.len() <= 4 && (runs.len() == 1 || used(&tuner) >= GRACE), "{runs:?}");
+        assert!(result == expected && runs.len() <= 4, "{runs:?}");
         let new: Vec<Plan> = runs.into_iter().filter(|it| !compiled.contains(it)).collect();
         assert!(new.len() <= 1, "{new:?}");
         compiled.extend(new);
@@ -116,6 +115,7 @@ fn a_planted_slow_plan_is_replaced_a_step_at_a_time_across_runs() {
     };
     let progress = problem.record(&tuner).progress.unwrap();
     println!("replaced after {:.1} s of use, and {:.1} s of finding out", used(&tuner), progress.debt);
+    assert_eq!(compiled, [slow, winner], "only the winner was compiled");
     assert!(progress.champion == winner && progress.tried == [slow, winner] && !progress.is_over);
     assert_eq!(problem.call(&reopened(&tuner), &config).0, winner);
 }

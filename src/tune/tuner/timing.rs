@@ -1,15 +1,21 @@
-//! Measures what a bucket uses, and gives its search the steps that are due.
+//! Measures what a bucket uses, and gives its search the steps that the budget grants.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Tuner;
 use crate::lock::locked;
+use crate::report::Source;
 use crate::signature::Signature;
 use crate::tile::{Class, IS_NATIVE, Plan, Refusal};
 use crate::timing::is_profiling;
 use crate::tune::checks::Verdict;
 use crate::tune::entry::Entry;
+use crate::tune::process::{BUDGET, is_requested, now};
 use crate::tune::rank::Candidate;
-use crate::tune::search::{Progress, Search, burns_tuning};
+use crate::tune::search::{BurnsKernel, Depth, Progress, Search};
+use crate::tune::survey::Reading;
 use crate::tune::trial::{Plans, Trial};
+use crate::tune::turn::Turn;
 use crate::tune::{Rival, Tunable};
 use crate::{Config, Determinism, Tune};
 
@@ -35,18 +41,36 @@ impl Tuner {
             return launches();
         }
         let mut state = locked(&entry.state);
-        let rate = (state.usage.count(signature.work()) && !is_profiling()).then(|| state.usage.rate.clone());
-        drop(state);
-        match rate {
-            Some(rate) => rate.sample(&self.client, signature.work(), launches),
-            None => launches(),
+        let is_sampled = state.usage.count(signature.work()) && !is_profiling();
+        if state.usage.is_due() {
+            entry.is_due.store(true, Relaxed);
         }
+        let is_first = state.usage.calls() == 1;
+        if !is_sampled && !is_first {
+            drop(state);
+            return launches();
+        }
+        let (rate, is_winner) = (state.usage.rate.clone(), matches!(state.choice, Ok((_, Source::Tuned))));
+        drop(state);
+
+        let mut seconds = 0.0;
+        let watched = || {
+            let start = now();
+            launches().inspect(|_| seconds = now() - start)
+        };
+        let result = if is_sampled { rate.sample(&self.client, signature.work(), watched) } else { watched() }?;
+        locked(&entry.state).usage.watch(seconds, is_first);
+        if is_first && is_winner {
+            locked(&BUDGET).charge_adoption(now(), seconds);
+        }
+        Ok(result)
     }
 
     /// The same for a call that Burn is about to run, out of our sight.
     pub(super) fn meter_burn(&self, problem: &dyn Tunable, config: &Config, rival: Rival<'_>, entry: &Entry) {
         let (work, mut state) = (problem.signature().work(), locked(&entry.state));
         let is_sampled = self.can_measure() && state.usage.count(work) && state.usage.calls() >= FIRST_BURN_SAMPLE;
+        entry.is_due.fetch_or(state.usage.is_due(), Relaxed);
         let rate = state.usage.rate.clone();
         drop(state);
         if is_sampled && config.tune == Tune::Lazy && !is_profiling() {
@@ -56,54 +80,67 @@ impl Tuner {
         }
     }
 
-    /// Under `lazy` that is one step at most, and under `full` all of them.
+    /// Under `full` it takes all steps, and under `lazy` those that the budget grants.
     pub(super) fn tune_if_due(&self, problem: &dyn Tunable, config: &Config, rival: Option<Rival<'_>>, entry: &Entry) {
+        let is_due = match config.tune {
+            Tune::Lazy => (entry.is_due.load(Relaxed) || is_requested()) && !is_profiling(),
+            Tune::Full => true,
+            Tune::Off => false,
+        };
         let is_interim = entry.is_provisional && !self.may_block;
-        if config.tune == Tune::Off || config.determinism != Determinism::Off || is_interim {
-            return;
+        if is_due && config.determinism == Determinism::Off && !is_interim {
+            self.tune(problem, config, rival, entry);
         }
+    }
+
+    fn tune(&self, problem: &dyn Tunable, config: &Config, rival: Option<Rival<'_>>, entry: &Entry) {
         let Ok(mut search) = entry.search.try_lock() else { return };
-        let (bucket, work, mut state) = (entry.bucket, problem.signature().work(), locked(&entry.state));
-        let Some(plan) = state.plan() else { return };
+        entry.is_due.store(false, Relaxed);
+        let (bucket, signature, is_full) = (entry.bucket, problem.signature(), config.tune == Tune::Full);
+        let mut state = locked(&entry.state);
+        let is_measured = state.usage.rate.measured().is_some();
+        let Some(plan) = state.plan().filter(|_| is_measured || is_full || is_requested()) else { return };
+        let (reading, milestones) = (state.usage.read(signature), state.usage.take_milestones());
+        drop(state);
         if search.as_ref().is_none_or(|it| it.progress.champion != plan) {
             *search = Some(Search::new(bucket, Progress::new(plan), None));
         }
-        let Some(search) = search.as_mut().filter(|it| !it.progress.is_settled(rival.is_some())) else { return };
-        let (used, run) = (state.usage.seconds, state.usage.rate.best_guess() * work);
-        let milestones = state.usage.take_milestones();
-        drop(state);
-        milestones.inspect(|seconds| locked(&self.choices).add_used(&bucket, *seconds));
+        let Some(search) = search.as_mut() else { return };
 
-        if !IS_NATIVE && run < SHORTEST_IN_BROWSER {
+        // No cost model describes such a device, so a bucket starts on Burn's kernel, which has tuned itself by now.
+        let (burn, reading) = match self.hardware.class {
+            Class::Threads => (BurnsKernel::Tuned, Reading { estimate: None, ..reading }),
+            _ => (BurnsKernel::Untuned, reading),
+        };
+        let burn = if rival.is_some() { burn } else { BurnsKernel::Absent };
+        let is_open = search.expense(Depth::Thorough, burn).is_some();
+        if let Some(seconds) = milestones.filter(|_| is_open) {
+            locked(&self.choices).add_used(&bucket, seconds);
+        }
+        let is_too_short = !IS_NATIVE && reading.run < SHORTEST_IN_BROWSER;
+        if (is_full && !is_open) || is_too_short || signature.work() == 0.0 || !self.can_measure() {
             return;
         }
-        // Where a bucket starts on Burn's kernel, that has tuned itself already.
-        let has_tuned = self.hardware.class == Class::Threads;
-        let tuning = rival.map(|_| if has_tuned { 0.0 } else { burns_tuning(run) });
-        let is_full = config.tune == Tune::Full;
-        let is_due = |search: &Search| search.due_at(tuning).is_some_and(|due| is_full || used >= due);
-        if !is_due(search) || work == 0.0 || !self.can_measure() || (is_profiling() && !is_full) || search.is_pausing()
-        {
-            return;
-        }
+        let turn = match is_full {
+            true if search.is_resting() => return,
+            true => None,
+            false => match Turn::ask(&BUDGET, &now, std::ptr::from_ref(self).addr(), reading, search, burn) {
+                None => return,
+                granted => granted,
+            },
+        };
 
         let plans = Ranked { tuner: self, problem, config, entry };
         let mut questions = locked(&entry.questions);
-        let trial = Trial::new(self, problem, &plans, rival, &mut questions, run);
-        let mut trial = if is_full && self.may_block { trial.with_cold_caches() } else { trial };
+        let trial = Trial::new(self, problem, &plans, rival, &mut questions);
+        let runs_often = self.may_block && turn.as_ref().is_none_or(|it| it.depth == Depth::Thorough);
+        let mut trial = if runs_often { trial.with_cold_caches() } else { trial };
         let before = search.progress.clone();
-        loop {
-            if let Some(seconds) = tuning.filter(|_| search.starts_burn() && !is_full && !has_tuned) {
-                log::warn!("{bucket}: timing Burn's kernel. Its own tuning may take {seconds:.0} s or more");
-            }
-            if !(search.advance(&mut trial) && is_full && is_due(search)) {
-                break;
-            }
-        }
-        if let Some(due) = search.due_at(tuning).filter(|_| search.progress.is_over && !before.is_over && !is_full) {
-            log::info!(
-                "{bucket}: Burn's kernel will be timed once this bucket has used {due:.0} s; it has used {used:.0} s"
-            );
+        if let Some(turn) = turn {
+            turn.take(search, &mut trial);
+            locked(&entry.state).usage.hasten();
+        } else {
+            while search.advance(Depth::Thorough, &mut trial) && search.expense(Depth::Thorough, burn).is_some() {}
         }
         if search.progress.has_news_since(&before) {
             locked(&self.choices).keep(&bucket, &search.progress);
