@@ -4,6 +4,7 @@ mod accuracy;
 mod determinism;
 mod dispatch;
 mod gpt2;
+mod lazy;
 mod measure;
 mod operations;
 mod packing;
@@ -58,6 +59,8 @@ enum Benchmark {
     Quantized(quantized::Options),
     /// First calls, from empty caches and after a restart
     Startup(startup::Options),
+    /// The default tuning against none, from empty caches, and how soon it replaces a slow pick
+    Lazy(lazy::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
     /// The device's time for each of a list of plans
@@ -92,6 +95,7 @@ fn main() -> Result<()> {
         Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
+        Benchmark::Lazy(options) => lazy::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Timings(options) => timings::run(&options, table),
         Benchmark::Dispatch(options) => dispatch::run(&options, table),
