@@ -1,4 +1,5 @@
-//! Trains a small CNN on tile kernels. The model is stock Burn, and `install` the only change.
+//! Trains a small CNN on tile kernels. The model is stock Burn, and `install` the only change to its training.
+//! Its evaluation is replayed as a graph.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::optim::AdamWConfig;
 use burn::prelude::*;
+use burn_tile::Replay;
 use burn_tile_examples::cnn::Cnn;
 use burn_tile_examples::flags;
 use burn_tile_examples::footprint::Footprint;
@@ -74,11 +76,13 @@ fn run(arguments: &Arguments) -> Result<()> {
     let model = arguments.trainer.train(model, steps, (batch, "images"), &device, learn)?.valid();
 
     let device = device.without_autodiff();
-    let count_right = |chunk: &[&Picture]| {
-        let (images, labels) = pictures::batch(chunk, &device);
-        model.logits(images).argmax(1).squeeze_dim::<1>(1).equal(labels).float().sum().into_scalar::<f32>() as usize
-    };
-    let right: usize = held_out.chunks(batch).map(count_right).sum();
+    let mut count_right = Replay::new(|(images, labels): (Tensor<4>, Tensor<1, Int>)| {
+        model.logits(images).argmax(1).squeeze_dim::<1>(1).equal(labels).float().sum()
+    });
+    let mut right = 0;
+    for chunk in held_out.chunks(batch) {
+        right += count_right.call(pictures::batch(chunk, &device))?.into_scalar::<f32>() as usize;
+    }
     let accuracy = 100.0 * right as f64 / held_out.len() as f64;
     println!("held-out accuracy {accuracy:.1}% ({right} of {})\n\n{}", held_out.len(), burn_tile::report());
     Ok(())

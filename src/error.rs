@@ -76,6 +76,13 @@ pub enum Error {
     /// A plan was pinned or asked for, or a remote device attached, where no tile kernel can run.
     #[error("no tile kernel can run here: {0}")]
     NotServed(String),
+    /// A graph would not do what the closure of a [`Replay`](crate::Replay) does.
+    #[error("the closure cannot be replayed: it {cause}")]
+    #[non_exhaustive]
+    Replay {
+        /// What the closure did.
+        cause: String,
+    },
     /// The device cannot run a pinned plan.
     #[error("{device} cannot run the plan `{plan}`: {refusal}")]
     #[non_exhaustive]

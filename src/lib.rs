@@ -3,7 +3,7 @@
 //! [`install`] runs an unmodified model's products, reductions, convolutions and attention on tile
 //! kernels, fused with the element-wise operations around them. [`ops`] has these kernels and
 //! fused ones as differentiable functions, [`nn`] has modules on them, [`report()`] tells what ran where, and
-//! [`profile()`] how long each launch took.
+//! [`profile()`] how long each launch took. [`Replay`] runs a step of fixed shapes as a recorded graph.
 //!
 //! ```
 //! use burn::prelude::*;
@@ -38,6 +38,7 @@ pub mod nn;
 pub mod ops;
 pub mod optim;
 mod reason;
+pub mod replay;
 mod report;
 mod signature;
 #[cfg(test)]
@@ -53,6 +54,7 @@ mod warm_up;
 #[doc = include_str!("../docs/using.md")]
 #[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/language-models.md")]
+#[doc = include_str!("../docs/replay.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/tuning.md")]
 #[doc = include_str!("../docs/browser.md")]
@@ -66,6 +68,7 @@ pub use fusion::{install, install_with};
 #[cfg(not(target_family = "wasm"))]
 pub use kernel_cache::cache_kernels;
 pub use reason::Reason;
+pub use replay::Replay;
 pub use report::{NearMiss, Report, Row, Source, report};
 pub use tile::{Merge, ParsePlanError, Plan, Refusal};
 #[cfg(not(target_family = "wasm"))]

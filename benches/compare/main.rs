@@ -11,6 +11,7 @@ mod picks;
 mod plot;
 mod products;
 mod quantized;
+mod replay;
 mod scaling;
 mod startup;
 mod suites;
@@ -60,6 +61,8 @@ enum Benchmark {
     Picks(picks::Options),
     /// Host time of a warm call, and memory over 10,000 shapes
     Dispatch,
+    /// Unmodified models of small layers under `Replay`, against their own speed without
+    Replay(replay::Options),
     /// What each determinism mode costs
     Determinism,
     /// Errors against f64 for each type and merge, beside stock Burn's
@@ -90,6 +93,7 @@ fn main() -> Result<()> {
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Dispatch => dispatch::run(table),
+        Benchmark::Replay(options) => replay::run(&options, table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
         Benchmark::Scaling(options) => scaling::run(&options, table),

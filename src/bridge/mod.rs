@@ -132,7 +132,7 @@ pub fn dense_tensor(like: &CubeTensor, shape: impl Into<Shape>, buffer: Handle, 
 }
 
 /// A row-major tensor that nothing has written yet, on the device of `like`.
-fn new_like(like: &CubeTensor, shape: &[usize], dtype: DType) -> CubeTensor {
+pub fn new_like(like: &CubeTensor, shape: &[usize], dtype: DType) -> CubeTensor {
     let bytes = shape.iter().fold(dtype.size(), |all, it| all.saturating_mul(*it));
     dense_tensor(like, shape.to_vec(), like.client.empty(bytes.max(1).saturating_add(15) / 16 * 16), dtype)
 }

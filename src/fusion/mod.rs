@@ -13,6 +13,7 @@ mod rules;
 mod schedule;
 mod streams;
 mod trace;
+pub mod transcript;
 mod variances;
 mod watch;
 
@@ -24,6 +25,8 @@ use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
 pub use self::trace::sample::with_bias_and_exp;
 use crate::lock::locked;
 use crate::{Config, Error, Mode};
+
+static INSTALLED: Mutex<bool> = Mutex::new(false);
 
 /// Runs every model in this process on tile kernels, as the environment configures.
 ///
@@ -43,7 +46,6 @@ pub fn install() -> Result<(), Error> {
 /// [`Error::InstalledLate`] after the first tensor operation, and [`Error::Registration`] if another version of
 /// this crate is installed.
 pub fn install_with(config: Config) -> Result<(), Error> {
-    static INSTALLED: Mutex<bool> = Mutex::new(false);
     let mut installed = locked(&INSTALLED);
     if !*installed {
         // Removing nothing tells whether the registry is sealed, so that a late call fails in every mode.
@@ -70,6 +72,11 @@ pub fn install_with(config: Config) -> Result<(), Error> {
         log::warn!("burn-tile is already configured with {active:?}, so {config:?} is ignored");
     }
     Ok(())
+}
+
+/// Whether the drop-in runs Burn's queue.
+pub fn is_running() -> bool {
+    *locked(&INSTALLED) && Config::active().is_ok_and(|it| it.mode != Mode::Off)
 }
 
 fn refused(error: RegistryError) -> Error {

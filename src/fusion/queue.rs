@@ -14,7 +14,7 @@ use super::context::{Context, Fallback};
 use super::graph::{Graph, Set};
 use super::rules::RULES;
 use super::schedule::{Schedule, Setting};
-use super::{capture, streams, watch};
+use super::{capture, streams, transcript, watch};
 use crate::bridge;
 use crate::tune::Tuner;
 
@@ -110,6 +110,7 @@ impl FusedOperation for Block {
 
     fn run(&mut self, context: &mut Context, fallback: Fallback<'_>) {
         watch::claim();
+        transcript::before_block(&self.operations, context);
         let setting = Setting { graph: &self.graph, device: &self.device, tuner: &self.tuner };
         let mut run = |context: &mut Context| self.schedule.run(setting, context, fallback, Set::default());
         if self.tuner.client.is_capturing() { capture::capturing(&self.operations, context, run) } else { run(context) }

@@ -11,6 +11,7 @@ use super::dispatch::{Call, Check, Op, Outline};
 use crate::bridge::attention::heads;
 use crate::bridge::layout::{compact, dense};
 use crate::kernels::attention::append;
+use crate::replay::{Tensors, Visitor};
 use crate::tile::Space;
 use crate::tune::Tuner;
 use crate::{Error, Reason};
@@ -102,7 +103,7 @@ impl KvCache {
 
     /// Writes one new position of each sequence at `positions`, and attends with `query` over each sequence up to it.
     ///
-    /// It uploads nothing and changes nothing on the host, so `burn::tensor::capture` can record it once for all tokens.
+    /// It uploads nothing and changes nothing on the host, so a [`Replay`](crate::Replay) can record it once for all tokens.
     /// [`lengths`](Self::lengths) follows it only by [`advance`](Self::advance). A position that is negative or past the capacity writes nothing.
     ///
     /// # Errors
@@ -196,6 +197,14 @@ impl KvCache {
         }
         self.set_lengths(self.lengths.iter().zip(lengths).map(|(own, most)| *own.min(most)).collect());
         Ok(())
+    }
+}
+
+/// The lengths and their spans change only by an upload, which no recorded closure makes.
+impl Tensors for KvCache {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.constant(&(self.capacity, self.held.is_some()));
+        self.held.iter_mut().for_each(|it| it.tensors.visit(visitor));
     }
 }
 

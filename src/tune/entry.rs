@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::Family;
+use super::graphs::note_change;
 use super::search::{Progress, Search};
 use super::trial::Questions;
 use super::usage::Usage;
@@ -48,6 +49,7 @@ impl State {
         let before = self.plan();
         self.choice = choice;
         if self.plan() != before {
+            note_change();
             self.confirmed = false;
             self.usage.measure_anew();
         }
@@ -57,6 +59,9 @@ impl State {
     pub fn follow(&mut self, before: &Progress, progress: &Progress) {
         if (before.champion, before.is_over) != (progress.champion, progress.is_over) {
             self.choose(Ok((progress.champion, Source::Tuned)));
+        }
+        if self.burn_wins != progress.burn_wins {
+            note_change();
         }
         self.burn_wins = progress.burn_wins;
     }

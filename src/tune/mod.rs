@@ -11,6 +11,7 @@ mod device_tests;
 mod digest;
 mod duel;
 mod entry;
+pub mod graphs;
 mod pick;
 mod probe;
 mod rank;

@@ -30,7 +30,7 @@ impl Usage {
     /// Counts a call, and tells whether to sample it. The first compiles, and later ones are sampled ever more rarely.
     pub fn count(&mut self, work: f64) -> bool {
         self.calls += 1;
-        self.unpriced += work;
+        self.unpriced += work * super::graphs::calls_stood_for();
         self.price();
         work > 0.0 && (self.calls == 3 || (self.calls > 1 && self.calls.is_power_of_two()))
     }

@@ -42,6 +42,7 @@ mod random_programs;
 mod reductions;
 mod reference;
 mod remote;
+mod replay;
 mod scatters;
 mod self_checks;
 mod server_tokens;

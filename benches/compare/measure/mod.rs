@@ -14,6 +14,7 @@ pub mod linear;
 mod llama;
 mod memory;
 pub mod product;
+pub mod replay;
 mod resnet;
 pub mod roofline;
 pub mod workload;
@@ -50,6 +51,10 @@ pub enum Request {
     Accuracy(accuracy::Case, Option<Merge>),
     /// The prepared case's plans, in the model's order, each with whether it may run untimed.
     Plans,
+    /// Prepares a model, under `Replay` if so told. Answered by the values of a first round of requests.
+    LoadSmall(replay::Model, bool),
+    /// The seconds of one request to that model.
+    TimeSmall,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
     /// The seconds of host time for each of this many tiny products.
@@ -85,6 +90,7 @@ pub fn serve() -> Result<()> {
     let client = cube.client();
     let mut bench: Option<Bench> = None;
     let mut loaded: Option<(Call, usize)> = None;
+    let mut small: Option<replay::Round> = None;
     let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -121,6 +127,8 @@ pub fn serve() -> Result<()> {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| (it.plan, it.runs_untimed)).collect::<Vec<_>>())
             }
+            Request::LoadSmall(model, is_replayed) => json!(small.insert(model.prepare(is_replayed, &device))()?.1),
+            Request::TimeSmall => json!(small.as_mut().context("no small model is loaded")?()?.0),
             Request::FirstCalls(program) => json!(program.run(&device)?),
             Request::Dispatch(calls) => json!(host::time_tiny_products(calls, &device)?),
             Request::Shapes(range) => json!(host::heap_after_shapes(range, &device)?),

@@ -19,6 +19,7 @@ type Queued = FloatTensor<Fusion<CubeBackend>>;
 
 impl Extension for Fusion<CubeBackend> {
     fn run_job(job: Job, inputs: Inputs<Self>) -> Vec<Queued> {
+        crate::replay::note_options(&job.op);
         let inputs: Vec<Queued> = inputs
             .0
             .into_iter()

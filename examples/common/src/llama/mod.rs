@@ -1,6 +1,5 @@
 //! A model of the Llama family, with its chat templates and its GGUF files.
 
-mod captured;
 pub mod chat;
 pub mod config;
 mod fused;

@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 
-use super::captured::Captured;
 use super::fused::Fused;
 use super::matrix::Matrix;
 use super::model::Model;
@@ -41,7 +40,7 @@ impl Runner {
         let model: Box<dyn Model> = match form {
             Form::Plain => Box::new(Plain::load(pretrained, capacity, device)?),
             Form::Fused => Box::new(Fused::load(pretrained, capacity, device)?),
-            Form::Graph => Box::new(Captured::new(Fused::load(pretrained, capacity, device)?)),
+            Form::Graph => Box::new(Fused::load(pretrained, capacity, device)?.decoding_by_graph()),
         };
         Ok(Self {
             model,
