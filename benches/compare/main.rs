@@ -13,6 +13,7 @@ mod plot;
 mod pool;
 mod products;
 mod quantized;
+mod replay;
 mod scaling;
 mod startup;
 mod suites;
@@ -67,6 +68,8 @@ enum Benchmark {
     Timings(timings::Options),
     /// Host time of a warm launch, and memory over 10,000 shapes
     Dispatch(dispatch::Options),
+    /// Unmodified models of small layers under `Replay`, against their own speed without
+    Replay(replay::Options),
     /// What each determinism mode costs
     Determinism,
     /// Errors against f64 for each type and merge, beside stock Burn's
@@ -99,6 +102,7 @@ fn main() -> Result<()> {
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
         Benchmark::Timings(options) => timings::run(&options, table),
         Benchmark::Dispatch(options) => dispatch::run(&options, table),
+        Benchmark::Replay(options) => replay::run(&options, table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
         Benchmark::Scaling(options) => scaling::run(&options, table),

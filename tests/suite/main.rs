@@ -42,6 +42,7 @@ mod random_programs;
 mod reductions;
 mod reference;
 mod remote;
+mod replay;
 mod scatters;
 #[cfg(feature = "cuda")]
 mod self_checks;
