@@ -90,6 +90,7 @@ pub fn warm_up_for<T>(
         }
         was_idle = tuning().steps == steps;
     }
+    drop(request);
     warm_up(device, lengths, run)
 }
 

@@ -1,6 +1,7 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
+mod decoding;
 mod determinism;
 mod dispatch;
 mod gpt2;
@@ -54,6 +55,8 @@ enum Benchmark {
     Operations(operations::Options),
     /// GPT-2's first token, decoding and fine-tuning
     Gpt2(gpt2::Options),
+    /// Decoding in each form of the example's Llama, in SmolLM2-135M's shape with random weights
+    Decoding(decoding::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
     /// Quantized weights, beside floats and beside stock Burn's quantized product
@@ -97,6 +100,7 @@ fn main() -> Result<()> {
         Benchmark::Packing(options) => packing::run(&options, table),
         Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
+        Benchmark::Decoding(options) => decoding::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Lazy(options) => lazy::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),

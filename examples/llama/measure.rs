@@ -80,7 +80,7 @@ fn speed(
     prints: bool,
 ) -> Result<Value> {
     let (device, vocabulary) = (Device::default(), pretrained.config.vocabulary as u32);
-    let text: Vec<u32> = (1..=prompt.max(tokens + 3) as u32).map(|nth| nth.wrapping_mul(7919) % vocabulary).collect();
+    let text: Vec<u32> = (1..=prompt.max(tokens + 4) as u32).map(|nth| nth.wrapping_mul(7919) % vocabulary).collect();
     let rate = |count: usize, turn: &mut dyn FnMut() -> Result<f64>| {
         let mut seconds = (0..=rounds).map(|_| turn()).collect::<Result<Vec<_>>>()?.split_off(1);
         seconds.sort_by(f64::total_cmp);
@@ -92,13 +92,13 @@ fn speed(
     };
     let prompt = (prompt > 0).then(|| rate(prompt, &mut read)).transpose()?;
     let decoding = rate(tokens, &mut || {
-        // A graph is recorded at the second token.
-        (1..=2).try_for_each(|length| runner.logits(&text[..length], 1).map(drop))?;
+        // A graph is recorded at the third token.
+        (1..=3).try_for_each(|length| runner.logits(&text[..length], 1).map(drop))?;
         let start = Instant::now();
-        (3..tokens + 3).try_for_each(|length| runner.logits(&text[..length], 1).map(drop))?;
+        (4..tokens + 4).try_for_each(|length| runner.logits(&text[..length], 1).map(drop))?;
         Ok(start.elapsed().as_secs_f64())
     })?;
-    let (outcome, profile) = burn_tile::profile(&device, || runner.logits(&text[..tokens + 3], 1));
+    let (outcome, profile) = burn_tile::profile(&device, || runner.logits(&text[..tokens + 4], 1));
     outcome?;
     if prints {
         eprintln!("{profile}");

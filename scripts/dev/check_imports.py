@@ -17,7 +17,7 @@ PATH = re.compile(r"\b(crate|super)((?:::\w+)*)(?:::\{([^;]*)\};)?")
 def sources(folder: Path) -> Iterator[tuple[Module, str]]:
     for file in folder.rglob("*.rs"):
         parts = file.relative_to(folder).with_suffix("").parts
-        serves_tests = parts[:2] == ("ops", "table") or {"testing", "machine_code", "sample"}.intersection(parts)
+        serves_tests = parts[:2] == ("ops", "table") or {"testing", "machine_code", "sample", "simulated"}.intersection(parts)
         if not parts[-1].endswith("tests") and not serves_tests:
             code = re.sub(r"//.*", "", file.read_text().split("#[cfg(test)]\nmod tests {")[0])
             yield (parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts), code

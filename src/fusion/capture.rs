@@ -45,6 +45,11 @@ pub fn shares(tensor: &CubeTensor, context: &Context) -> bool {
     })
 }
 
+/// Whether it is certain that no graph has touched this memory.
+pub fn is_untouched(memory: &Handle) -> bool {
+    ALLOCATIONS.with_borrow(|it| number(memory) >= it.first_untouched)
+}
+
 /// Has `run` launch `operations` for a capture. An input whose memory was shared first moves to memory of its own. Nothing is
 /// shared during a capture, so this happens in the first run of the warm-up, and is not recorded.
 pub fn capturing(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {

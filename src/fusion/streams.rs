@@ -3,6 +3,9 @@
 //! Each thread has a stream, which owns the memory that it allocates. CubeCL makes a reader wait for the owner's
 //! stream alone, so it misses a write in place by any other stream, and a write in place waits for no reader.
 //! Here a stream is settled where one of those could happen. Threads that only read the same tensors never wait.
+//!
+//! Under CUDA that is a wait for the device. So a result is kept out of another stream's memory where it can be, and a
+//! model that was built on one thread comes to belong to the thread that trains it.
 
 use std::cell::RefCell;
 
@@ -14,6 +17,7 @@ use cubecl::RuntimeId;
 use cubecl::client::Client;
 use cubecl::future::block_on;
 
+use super::capture;
 use super::context::Context;
 use super::graph::as_append;
 
@@ -57,15 +61,20 @@ pub fn serve(device: &CubeDevice) {
 
 /// Has `run` launch `operations` after whatever other streams have queued on their inputs.
 pub fn in_order(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
-    let mut may_overwrite_another = false;
+    let (mut may_overwrite_another, mut held) = (false, Vec::new());
     with(|streams| {
         // A write into a cache may be in place though the cache is read again or dropped only afterwards.
         let appends = matches!(operations, [it] if as_append(it).is_some())
             || matches!(operations, [OperationIr::BaseFloat(SliceAssign(_)), _]);
         for input in inputs(operations) {
             let Some(handle) = context.handles.get_handle_ref(&context.tensors[&input.id].id) else { continue };
-            let (owner, overwrites) =
+            let (owner, mut overwrites) =
                 (handle.handle.stream, (appends || is_last_use(input)) && handle.handle.can_mut());
+            // Nothing overwrites memory that is held here. A graph's has to be overwritten, since replays read only that.
+            if overwrites && owner != StreamId::current() && capture::is_untouched(&handle.handle) {
+                held.push(handle.handle.clone());
+                overwrites = false;
+            }
             streams.begin(Access { stream: StreamId::current(), owner, overwrites });
             may_overwrite_another |= overwrites && owner != StreamId::current();
         }

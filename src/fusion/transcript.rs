@@ -92,7 +92,8 @@ impl Transcript {
     /// The first way in which the `later` operations differ, as the end of a sentence.
     pub fn difference(&self, later: &Self) -> Option<String> {
         // Unlike `==`, the debug form takes a NaN for equal to itself.
-        let differs = |(own, other): (&OperationIr, &OperationIr)| format!("{own:?}") != format!("{other:?}");
+        let differs =
+            |(own, other): (&OperationIr, &OperationIr)| own != other && format!("{own:?}") != format!("{other:?}");
         let Some(nth) = self.operations.iter().zip(&later.operations).position(differs) else {
             let counts = [self, later].map(|it| it.operations.len());
             return (counts[0] != counts[1]).then(|| format!("ran {} operations, and then {}", counts[0], counts[1]));

@@ -200,11 +200,15 @@ impl KvCache {
     }
 }
 
-/// The lengths and their spans change only by an upload, which no recorded closure makes.
+/// The lengths change only by an upload, which no recorded closure makes.
 impl Tensors for KvCache {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(&(self.capacity, self.held.is_some()));
-        self.held.iter_mut().for_each(|it| it.tensors.visit(visitor));
+        visitor.constant_unless_in_state(&self.lengths);
+        if let Some(Held { tensors, spans }) = &mut self.held {
+            tensors.visit(visitor);
+            spans.visit(visitor);
+        }
     }
 }
 

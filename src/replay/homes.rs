@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::stream::StreamId;
 
 use super::memory::{Place, allocation, copy, overwrite};
 use crate::lock::locked;
@@ -63,6 +64,8 @@ impl Homes {
     }
 }
 
+/// Each replay that wrote another stream's memory would have to wait for the device.
 fn writable(tensor: CubeTensor) -> CubeTensor {
-    if tensor.can_mut() && !tensor.meta.is_tiled() && tensor.is_nonoverlapping() { tensor } else { copy(tensor) }
+    let is_own = tensor.can_mut() && tensor.handle.stream == StreamId::current();
+    if is_own && !tensor.meta.is_tiled() && tensor.is_nonoverlapping() { tensor } else { copy(tensor) }
 }

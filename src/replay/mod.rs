@@ -26,6 +26,7 @@ pub use self::tensors::{Tensors, Visitor};
 use crate::Error;
 use crate::tile::IS_NATIVE;
 use crate::tune::graphs::stand_for;
+use crate::tune::is_requested;
 
 const DEFAULT_CAPACITY: usize = 8;
 
@@ -128,7 +129,7 @@ impl<'a, I: Tensors, O: Tensors, S: Tensors> Replay<'a, I, O, S> {
     ///
     /// Now and then the closure runs in place of its graph. If it differs only then, the state has taken that run.
     pub fn call(&mut self, mut inputs: I) -> Result<O, Error> {
-        let key = [Signature::of(&mut inputs), Signature::of(&mut self.state)];
+        let key = [Signature::of(&mut inputs), Signature::of_state(&mut self.state)];
         if !self.open_queue(&key) {
             return Ok((self.closure)(&mut self.state, inputs));
         }
@@ -166,7 +167,7 @@ impl<'a, I: Tensors, O: Tensors, S: Tensors> Replay<'a, I, O, S> {
         }
 
         let mut result = (runner.closure)(runner.state, inputs);
-        if Signature::of(&mut result).fits(&queue.device) && Signature::of(runner.state) == key[1] {
+        if Signature::of(&mut result).fits(&queue.device) && Signature::of_state(runner.state) == key[1] {
             // A result that shared the state's memory would drive the state from where the other graphs have it.
             if cache.len() > 0 && !key[1].tensors.is_empty() {
                 runner.settle(&mut result, None);
@@ -186,7 +187,8 @@ impl<'a, I: Tensors, O: Tensors, S: Tensors> Replay<'a, I, O, S> {
         let Some(device) = key.iter().find_map(Signature::device) else { return false };
         // Inside another closure that is being observed, these operations are a part of that one's.
         let may_record = IS_NATIVE && crate::fusion::is_running() && !options::is_noting();
-        if !may_record || cubecl::dry_run::dry_run() || !key.iter().all(|it| it.fits(device)) {
+        // A search that the program has asked for needs to see each call.
+        if !may_record || is_requested() || cubecl::dry_run::dry_run() || !key.iter().all(|it| it.fits(device)) {
             return false;
         }
         if !self.queue.as_ref().is_some_and(|it| it.serves(device)) {

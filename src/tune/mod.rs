@@ -35,7 +35,7 @@ use std::sync::Arc;
 
 pub use attempt::{Attempt, confirm};
 pub use budget::Tuning;
-pub use process::{Request, tuning};
+pub use process::{Request, is_requested, tuning};
 pub use rank::Candidate;
 #[cfg(test)]
 pub use rank::{check_merge, rank};

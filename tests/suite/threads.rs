@@ -1,5 +1,6 @@
 //! Tensors that pass between threads, with no sync by the program.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
@@ -7,14 +8,16 @@ use std::thread;
 
 use burn::prelude::*;
 use burn::tensor::distributed::{DistributedConfig, DistributedContext, ReduceOperation};
+use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::observer::{FusionObservation, FusionObserver};
+use burn_fusion::stream::StreamId;
 use burn_ir::OperationIr;
 use burn_tile::ops;
 use burn_tile_examples::custom_kernel::WeightedGram;
 
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
-use crate::support::calls_on_tiles;
+use crate::support::{calls_on_tiles, reinterpret};
 
 fn filled(value: f64) -> Host<2> {
     Host::from_fn([4, 4], |_| value)
@@ -62,6 +65,49 @@ fn a_write_in_place_waits_for_another_threads_read() {
             let copy = elsewhere(|| shared.flip([0]));
             filled(2.0).assert_is(write(x));
             filled(1.0).assert_is(copy);
+        }
+    });
+}
+
+/// Under CUDA, a write to another thread's memory ends in a wait for the device, and would do so at every step.
+#[test]
+fn what_one_thread_made_moves_to_the_thread_that_updates_it() {
+    installed(FORCED, || {
+        let place = |x: &Tensor<2>| {
+            let mut place = None;
+            let note = |it: &mut CubeTensor| place = Some((it.handle.stream, it.handle.memory.descriptor().id));
+            drop(reinterpret::<1>(x.clone().flatten(0, 1), note));
+            Device::default().sync().unwrap();
+            place.unwrap()
+        };
+        for write in WRITES {
+            let made = filled(1.0).upload();
+            elsewhere(|| {
+                let moved = write(made);
+                let (owner, memory) = place(&moved);
+                assert_eq!(owner, StreamId::current());
+                let halved = moved * 0.5;
+                assert_eq!(place(&halved), (owner, memory), "its own memory is written in place");
+                filled(1.0).assert_is(halved);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_graph_sees_a_write_to_an_input_that_another_thread_made() {
+    installed(FORCED, || {
+        let input = RefCell::new(elsewhere(|| filled(0.0).upload()));
+        let device = Device::default();
+        // The tensor now has this thread's name, and still the other's memory.
+        input.borrow_mut().inplace(Tensor::transpose);
+        input.borrow_mut().inplace(Tensor::transpose);
+        let mut graph = burn::tensor::capture(&device, || input.borrow().clone() + 1.0);
+        for value in [3.0, 5.0] {
+            input.borrow_mut().inplace(|it| it.slice_assign(s![.., ..], filled(value).upload()));
+            device.sync().unwrap();
+            // SAFETY: the input outlives the graph, and only this thread uses it.
+            filled(value + 1.0).assert_is(unsafe { graph.replay() }.clone());
         }
     });
 }

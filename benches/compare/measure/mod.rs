@@ -5,6 +5,7 @@ pub mod attention;
 pub mod call;
 mod callgrind;
 pub mod convolution;
+pub mod decoding;
 mod encoder;
 pub mod experts;
 pub mod first_calls;
@@ -66,6 +67,10 @@ pub enum Request {
     LoadSmall(replay::Model, bool),
     /// The seconds of one request to that model.
     TimeSmall,
+    /// Loads a Llama and decodes a text. Answered by the last logits.
+    LoadDecoder(decoding::Case),
+    /// The seconds of one token of that text.
+    Decode,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
     /// Generates tokens for this many seconds. Answered by `serving::Served`.
@@ -111,6 +116,7 @@ pub fn serve() -> Result<()> {
     let mut loaded: Option<(Call, usize)> = None;
     let mut warm: Option<host::Warm> = None;
     let mut small: Option<replay::Round> = None;
+    let mut decoder: Option<decoding::Decoder> = None;
     let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -164,6 +170,8 @@ pub fn serve() -> Result<()> {
             }
             Request::LoadSmall(model, is_replayed) => json!(small.insert(model.prepare(is_replayed, &device))()?.1),
             Request::TimeSmall => json!(small.as_mut().context("no small model is loaded")?()?.0),
+            Request::LoadDecoder(case) => json!(decoder.insert(decoding::Decoder::load(&case, &device)?).decode()?.1),
+            Request::Decode => json!(decoder.as_mut().context("no decoder is loaded")?.decode()?.0),
             Request::FirstCalls(program) => json!(program.run(&device)?),
             Request::Serve(model, seconds) => json!(model.serve(seconds, &device)?),
             Request::FindSlowPlan(extents) => json!(planted::Seed::find(extents, &device)?),

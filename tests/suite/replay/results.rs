@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_tile::Replay;
+use burn_tile::ops::KvCache;
 use burn_tile_examples::cnn::Cnn;
 
 use super::{ramp, ramp_on_host, values};
@@ -162,4 +163,24 @@ fn the_closure_just_runs_where_no_graph_is_recorded() {
     installed(&[("BURN_DEVICE", "flex")], just_runs);
     installed(&[("BURN_TILE", "off")], just_runs);
     isolated(&[], just_runs);
+}
+
+#[test]
+fn a_cache_that_is_an_input_brings_its_own_lengths() {
+    installed(FORCED, || {
+        let token = |value: usize| Tensor::<4>::full([1, 1, 1, 8], value as f32, &Device::default());
+        let caches = [1, 3].map(|length| {
+            let mut cache = KvCache::new(4);
+            (0..length).for_each(|nth| cache.append(token(0), token(2 * nth)).unwrap());
+            cache
+        });
+        let mut step = Replay::new(|cache: KvCache| {
+            cache.attend(token(0), Default::default()).unwrap() + 10.0 * cache.lengths()[0] as f32
+        });
+        for (nth, expected) in [[(0, 10.0); 4], [(1, 32.0); 4], [(0, 10.0); 4]].concat() {
+            let result = values(step.call(caches[nth].clone()).unwrap());
+            assert!(result.iter().all(|it| (it - expected).abs() < 2e-2), "{result:?}");
+        }
+        assert_eq!(step.replays(), 10);
+    });
 }

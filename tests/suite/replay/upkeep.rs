@@ -62,3 +62,18 @@ fn a_graph_is_recorded_again_once_a_plan_has_changed() {
         assert_eq!(calls(), 2);
     });
 }
+
+#[test]
+fn a_timed_warm_up_sees_each_call() {
+    installed(FORCED, || {
+        let (mut step, mut calls) = (Replay::new(|x: Tensor<1>| x * 2), 0);
+        let run = |_| {
+            calls += 1;
+            assert_eq!(step.replays(), 0);
+            step.call(ramp(0)).unwrap()
+        };
+        burn_tile::warm_up_for(&Device::default(), 1..=1, std::time::Duration::MAX, run, |_, _| {}).unwrap();
+        assert!(calls > 3);
+        assert_eq!((values(step.call(ramp(1)).unwrap()), step.replays()), (ramp_on_host(1, |it| 2.0 * it), 1));
+    });
+}
