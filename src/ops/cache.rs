@@ -202,12 +202,12 @@ impl KvCache {
 
 /// The lengths change only by an upload, which no recorded closure makes.
 impl Tensors for KvCache {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(&(self.capacity, self.held.is_some()));
         visitor.constant_unless_in_state(&self.lengths);
         if let Some(Held { tensors, spans }) = &mut self.held {
-            tensors.visit(visitor);
-            spans.visit(visitor);
+            tensors.visit_tensors(visitor);
+            spans.visit_tensors(visitor);
         }
     }
 }

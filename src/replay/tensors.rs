@@ -24,19 +24,19 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 /// }
 ///
 /// impl Tensors for Batch {
-///     fn visit(&mut self, visitor: &mut Visitor<'_>) {
-///         self.tokens.visit(visitor);
-///         self.padding.visit(visitor);
+///     fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
+///         self.tokens.visit_tensors(visitor);
+///         self.padding.visit_tensors(visitor);
 ///         visitor.constant(&self.language);
 ///     }
 /// }
 /// ```
 pub trait Tensors: Clone {
     /// Shows the visitor each tensor and each constant, in the same order every time.
-    fn visit(&mut self, visitor: &mut Visitor<'_>);
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>);
 }
 
-/// What [`Tensors::visit`] passes on to a value's fields.
+/// What [`Tensors::visit_tensors`] passes on to a value's fields.
 pub struct Visitor<'a>(Task<'a>);
 
 enum Task<'a> {
@@ -83,7 +83,7 @@ impl Signature {
     }
 
     fn describing(mut self, value: &mut impl Tensors) -> Self {
-        value.visit(&mut Visitor(Task::Describe(&mut self)));
+        value.visit_tensors(&mut Visitor(Task::Describe(&mut self)));
         self
     }
 
@@ -103,7 +103,7 @@ pub fn exchange(
     mut new: impl FnMut(DType) -> DispatchTensor,
     mut old: impl FnMut(DispatchTensor),
 ) {
-    value.visit(&mut Visitor(Task::Exchange(&mut new, &mut old)));
+    value.visit_tensors(&mut Visitor(Task::Exchange(&mut new, &mut old)));
 }
 
 /// Keeps what it is told to hash, so that no two constants collide.
@@ -121,7 +121,7 @@ impl Hasher for Bytes {
 }
 
 impl<const D: usize, K: Basic> Tensors for Tensor<D, K> {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         match &mut visitor.0 {
             Task::Describe(signature) => {
                 let (shape, dtype, device) = (self.shape(), self.dtype(), self.device());
@@ -138,42 +138,42 @@ impl<const D: usize, K: Basic> Tensors for Tensor<D, K> {
 }
 
 impl<T: Tensors, const N: usize> Tensors for [T; N] {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
-        self.iter_mut().for_each(|it| it.visit(visitor));
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
+        self.iter_mut().for_each(|it| it.visit_tensors(visitor));
     }
 }
 
 impl<T: Tensors> Tensors for Vec<T> {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(&self.len());
-        self.iter_mut().for_each(|it| it.visit(visitor));
+        self.iter_mut().for_each(|it| it.visit_tensors(visitor));
     }
 }
 
 impl<T: Tensors> Tensors for Option<T> {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(&self.is_some());
-        self.iter_mut().for_each(|it| it.visit(visitor));
+        self.iter_mut().for_each(|it| it.visit_tensors(visitor));
     }
 }
 
 /// An error must hold no tensor.
 impl<T: Tensors, E: Clone> Tensors for Result<T, E> {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(&self.is_ok());
-        self.iter_mut().for_each(|it| it.visit(visitor));
+        self.iter_mut().for_each(|it| it.visit_tensors(visitor));
     }
 }
 
 impl Tensors for () {
-    fn visit(&mut self, _: &mut Visitor<'_>) {}
+    fn visit_tensors(&mut self, _: &mut Visitor<'_>) {}
 }
 
 macro_rules! tuples {
     ($(($($field:tt $type:ident),+))+) => {$(
         impl<$($type: Tensors),+> Tensors for ($($type,)+) {
-            fn visit(&mut self, visitor: &mut Visitor<'_>) {
-                $(self.$field.visit(visitor);)+
+            fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
+                $(self.$field.visit_tensors(visitor);)+
             }
         }
     )+};
@@ -184,7 +184,7 @@ tuples!((0 A) (0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D) (0 A, 1 B, 2 C, 3 
 macro_rules! numbers {
     ($($type:ty)+) => {$(
         impl Tensors for $type {
-            fn visit(&mut self, visitor: &mut Visitor<'_>) {
+            fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
                 visitor.constant(&self.to_ne_bytes());
             }
         }
@@ -194,7 +194,7 @@ macro_rules! numbers {
 numbers!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize f32 f64);
 
 impl Tensors for bool {
-    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+    fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
         visitor.constant(self);
     }
 }

@@ -101,8 +101,8 @@ fn the_program_may_change_the_state() {
         factor: f32,
     }
     impl burn_tile::replay::Tensors for Scaled {
-        fn visit(&mut self, visitor: &mut burn_tile::replay::Visitor<'_>) {
-            self.total.visit(visitor);
+        fn visit_tensors(&mut self, visitor: &mut burn_tile::replay::Visitor<'_>) {
+            self.total.visit_tensors(visitor);
         }
     }
     installed(FORCED, || {
