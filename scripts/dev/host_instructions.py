@@ -35,11 +35,11 @@ OWNERS = [
 SHARED = re.compile(r"^<?(cubecl_zspace|burn_std|burn_ir::(operation|tensor))::")
 
 
-def build(profile: str, features: str) -> str:
+def build(profile: str) -> str:
     """The benchmark's executable."""
     manifest = Path(__file__).parents[2] / "Cargo.toml"
     command = ["cargo", "build", "--manifest-path", str(manifest), "--bench", "compare", "--profile", profile]
-    command += ["--features", features, "--message-format", "json-render-diagnostics"]
+    command += ["--features", os.environ.get("BURN_TILE_FEATURES", ""), "--message-format", "json-render-diagnostics"]
     messages = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
     return str([it["executable"] for it in messages if it.get("executable")][-1])
 
@@ -47,7 +47,7 @@ def build(profile: str, features: str) -> str:
 def record(executable: str, program: str, output: Path) -> tuple[Path, int]:
     """Callgrind's profile of the program's warm batches, and how many launches they made."""
     command = ["valgrind", "--quiet", "--tool=callgrind", "--instr-atstart=no", f"--separate-callers={CALLERS}"]
-    command += [f"--callgrind-out-file={output}", executable, "worker"]
+    command += ["--fair-sched=yes", f"--callgrind-out-file={output}", executable, "worker"]
     requests = f"{json.dumps({'Warm': program})}\n{json.dumps({'Dispatch': BATCHES[program]})}\n"
     variables = os.environ | {"BURN_TILE": "force"}
     answers = subprocess.run(command, input=requests, env=variables, check=True, stdout=subprocess.PIPE, text=True)
@@ -84,18 +84,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", choices=BATCHES, action="append", help="all, unless some are named")
     parser.add_argument("--profile", default="dev", help="Cargo's profile")
-    parser.add_argument("--features", default="", help="further features of the crate")
+    parser.add_argument("--executable", help="a build of the benchmark, in place of building one")
     parser.add_argument("--functions", type=int, default=0, help="also list this many of each owner's functions")
     parser.add_argument("--keep", type=Path, help="a folder for callgrind's profiles")
     arguments = parser.parse_args()
-    executable = build(arguments.profile, arguments.features)
+    executable = arguments.executable or build(arguments.profile)
     for program in arguments.program or BATCHES:
         with tempfile.TemporaryDirectory() as scratch:
             profile, launches = record(executable, program, (arguments.keep or Path(scratch)) / program)
             costs: Counter[tuple[str, str]] = Counter()
             for stack, instructions in stacks(profile):
                 costs[charge(stack)] += instructions
-        print(f"{program}: instructions for each of {launches} launches, in the {arguments.profile} profile")
+        print(f"{program}: instructions for each of {launches} launches")
         for owner in (BURN, CUBECL, GENERATED, OURS, LEFT_OUT):
             own = Counter({function: count for (whose, function), count in costs.items() if whose == owner})
             print(f"{own.total() // launches:9}  {owner}")

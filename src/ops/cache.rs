@@ -200,11 +200,9 @@ impl KvCache {
     }
 }
 
-/// The lengths change only by an upload, which no recorded closure makes.
 impl Tensors for KvCache {
     fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
-        visitor.constant(&(self.capacity, self.held.is_some()));
-        visitor.constant_unless_in_state(&self.lengths);
+        visitor.constant(&(self.capacity, &self.lengths, self.held.is_some()));
         if let Some(Held { tensors, spans }) = &mut self.held {
             tensors.visit_tensors(visitor);
             spans.visit_tensors(visitor);

@@ -17,6 +17,7 @@ pub struct Cache<K, G> {
     /// The runs of each key that has no graph.
     runs: VecDeque<(K, u64)>,
     /// The runs before a recording. It doubles for each graph that did not repay, so recording cannot take over the time.
+    /// It falls back to 1 only once a graph has far outlasted it, since graphs that evict each other last about as long.
     patience: u64,
 }
 
@@ -59,7 +60,7 @@ impl<K: PartialEq, G> Cache<K, G> {
     pub fn count_replay(&mut self) -> &G {
         let kept = &mut self.graphs.front_mut().expect("a graph was found or inserted").1;
         kept.replays += 1;
-        if kept.replays == REPAYING_REPLAYS {
+        if kept.replays / REPAYING_REPLAYS >= self.patience {
             self.patience = 1;
         }
         &kept.graph

@@ -129,7 +129,7 @@ impl<'a, I: Tensors, O: Tensors, S: Tensors> Replay<'a, I, O, S> {
     ///
     /// Now and then the closure runs in place of its graph. If it differs only then, the state has taken that run.
     pub fn call(&mut self, mut inputs: I) -> Result<O, Error> {
-        let key = [Signature::of(&mut inputs), Signature::of_state(&mut self.state)];
+        let key = [Signature::of(&mut inputs), Signature::of(&mut self.state)];
         if !self.open_queue(&key) {
             return Ok((self.closure)(&mut self.state, inputs));
         }
@@ -167,7 +167,7 @@ impl<'a, I: Tensors, O: Tensors, S: Tensors> Replay<'a, I, O, S> {
         }
 
         let mut result = (runner.closure)(runner.state, inputs);
-        if Signature::of(&mut result).fits(&queue.device) && Signature::of_state(runner.state) == key[1] {
+        if Signature::of(&mut result).fits(&queue.device) && Signature::of(runner.state) == key[1] {
             // A result that shared the state's memory would drive the state from where the other graphs have it.
             if cache.len() > 0 && !key[1].tensors.is_empty() {
                 runner.settle(&mut result, None);

@@ -67,7 +67,7 @@ impl<I: Tensors, O: Tensors, S: Tensors> Runner<'_, I, O, S> {
         inputs: &I,
         capture: Capture<'_>,
     ) -> Result<(cubecl::client::Graph, Run<O>, Settled), Failure> {
-        let signature = Signature::of_state(self.state);
+        let signature = Signature::of(self.state);
         let mut places = self.settle(&mut (), None).ok_or_else(holds_an_error)?.state;
         let (mut last, mut runs, mut steady) = (None::<Script>, 0, 0);
         while steady < STEADY_RUNS {

@@ -54,7 +54,7 @@ impl<I: Tensors, O: Tensors, S: Tensors> Runner<'_, I, O, S> {
 
         let (outcome, options) = noting(|| catch_unwind(AssertUnwindSafe(|| (self.closure)(self.state, inputs))));
         let mut result = outcome.inspect_err(|_| drop(self.queue.drained(|| transcript::end(&[]))))?;
-        let (of_result, of_state) = (Signature::of(&mut result), Signature::of_state(self.state));
+        let (of_result, of_state) = (Signature::of(&mut result), Signature::of(self.state));
         let (mut settled, mut alive) = (None, Vec::new());
         if of_result.fits(&self.queue.device) && of_state.fits(&self.queue.device) {
             settled = self.settle(&mut result, before);

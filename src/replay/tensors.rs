@@ -52,14 +52,6 @@ impl Visitor<'_> {
             value.hash(&mut signature.constants);
         }
     }
-
-    /// The same for a value that no recorded closure changes. In a state only the program can change it, and the closure
-    /// then runs again, so one graph serves for as long as the closure does the same.
-    pub(crate) fn constant_unless_in_state(&mut self, value: &impl Hash) {
-        if !matches!(&self.0, Task::Describe(signature) if signature.is_of_state) {
-            self.constant(value);
-        }
-    }
 }
 
 /// All that a graph fixes of a value.
@@ -70,21 +62,13 @@ pub struct Signature {
     device: Option<Device>,
     /// A graph cannot take or give one of the tensors: it has autodiff, is quantized or empty, or is on a second device.
     has_misfit: bool,
-    is_of_state: bool,
 }
 
 impl Signature {
     pub fn of(value: &mut impl Tensors) -> Self {
-        Self::default().describing(value)
-    }
-
-    pub fn of_state(state: &mut impl Tensors) -> Self {
-        Self { is_of_state: true, ..Self::default() }.describing(state)
-    }
-
-    fn describing(mut self, value: &mut impl Tensors) -> Self {
-        value.visit_tensors(&mut Visitor(Task::Describe(&mut self)));
-        self
+        let mut signature = Self::default();
+        value.visit_tensors(&mut Visitor(Task::Describe(&mut signature)));
+        signature
     }
 
     pub fn device(&self) -> Option<&Device> {

@@ -46,7 +46,7 @@ impl Machine {
 pub struct Simulated {
     pub machine: Machine,
     pub bucket: Signature,
-    ranked: Rc<[Candidate]>,
+    pub ranked: Rc<[Candidate]>,
     /// The true time of every kernel over the model's.
     pub scale: f64,
     /// Further factors on the pick's kernel under any merge, and on the pick alone.

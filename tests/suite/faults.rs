@@ -21,7 +21,7 @@ use crate::reference::Host;
 use crate::support::{calls_on_tiles, client, largest_buffer_bytes};
 
 /// A small tensor that was computed from one for which there was no memory.
-fn spoiled(shape: [usize; 2], device: &Device) -> Tensor<2> {
+pub fn spoiled(shape: [usize; 2], device: &Device) -> Tensor<2> {
     let huge = Tensor::<1>::empty([largest_buffer_bytes() / 2], device);
     let tensor = (huge.slice(s![..shape[0] * shape[1]]) + 1.0).reshape(shape);
     assert!(tensor.clone().try_into_data().is_err());

@@ -39,7 +39,7 @@ fn a_closure_that_differs_between_runs_is_refused() {
         assert_refused("other scalars or ranges to `mul-scalar`", |x, run| x * run as f32);
         assert_refused("other scalars or ranges to `slice`", |x, run| x.narrow(0, run % 2, 2));
         assert_refused(
-            "ran `exp` as its operation 2, and then `abs`",
+            "ran `exp` as its operation 3, and then `abs`",
             |x, run| if run == 1 { x.exp() } else { x.abs() },
         );
         // The recorded run is the only one that differs.

@@ -9,8 +9,8 @@ use burn_tile::ops::KvCache;
 use burn_tile_examples::cnn::Cnn;
 
 use super::{ramp, ramp_on_host, values};
+use crate::faults::spoiled;
 use crate::process::{FORCED, installed, isolated};
-use crate::support::largest_buffer_bytes;
 
 #[test]
 fn a_replay_takes_new_inputs_and_leaves_earlier_results() {
@@ -120,7 +120,7 @@ fn a_model_with_lazy_weights_gives_what_it_gives_without() {
 fn an_input_that_holds_an_error_is_never_read_as_numbers() {
     installed(FORCED, || {
         let device = Device::default();
-        let failed = || Tensor::<1>::zeros([largest_buffer_bytes() / 2], &device).sum() + ramp(0);
+        let failed = || spoiled([1, 4], &device).reshape([4]);
         let mut step = Replay::new(|x: Tensor<1>| x * 2);
         // The errors meet a recording, and later a replay.
         for n in 0..12 {

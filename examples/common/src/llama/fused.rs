@@ -63,7 +63,8 @@ impl Fused {
             let tables = captured.tables.clone().map(|it| it.select(0, position.clone()));
             layer(captured.normed(caches, token, tables, Some(&position))?, &captured.head)
         });
-        Ok(Self { weights, decode, decodes_by_graph: false, length: 0 })
+        // Each prompt changes the caches' lengths, so an earlier graph would not serve again.
+        Ok(Self { weights, decode: decode.with_capacity(1), decodes_by_graph: false, length: 0 })
     }
 
     /// It then runs a prompt as before, and single tokens by a recorded graph.
@@ -127,7 +128,7 @@ impl Model for Fused {
         Ok(logits)
     }
 
-    /// The caches keep their memory, so the graph serves the next text too.
+    /// The caches keep their memory, which the graph would hold anyway.
     fn forget(&mut self) {
         for cache in self.decode.state_mut() {
             cache.truncate(&vec![0; cache.lengths().len()]).expect("there is a length for each sequence");
