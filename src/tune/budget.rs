@@ -20,6 +20,8 @@ const FAR_OFF: f64 = 2.5;
 const FRUITLESS: usize = 5;
 const KEPT_FOR_FAR_OFF: usize = 2;
 const FRUITLESS_PERIOD: f64 = 5.0 * MINUTE;
+/// A bucket that no plan has mended may only be misjudged, so it has to lose this many times what Burn's tuning costs.
+const BURNS_ODDS: f64 = 3.0;
 /// A winner that repays its compile this soon does not wait for the allowance.
 const PROMPT_REPAYMENT: f64 = 20.0;
 /// On request, a bucket that does not look slow is taken to have this slack.
@@ -148,7 +150,7 @@ impl Budget {
         let may_pause = self.fruitless.len() < FRUITLESS - if is_far_off { 0 } else { KEPT_FOR_FAR_OFF };
         let lost = prospect.used * waste(prospect.slack) * prospect.exposure;
         let repays = match expense {
-            Expense::BurnsTuning => is_far_off && lost >= progress.debt + price(prospect, expense),
+            Expense::BurnsTuning => is_far_off && lost >= progress.debt + BURNS_ODDS * price(prospect, expense),
             // A challenger compiles once to be timed, and once more to serve.
             _ => lost * chance >= progress.debt + 2.0 * prospect.compile,
         };

@@ -158,7 +158,10 @@ impl Search {
                 return false;
             }
         }
-        self.setbacks = 0;
+        // A first witness that disagrees settles nothing, and the second may be a setback again.
+        if !matches!(self.step, SearchStep::Vouch(_)) {
+            self.setbacks = 0;
+        }
         true
     }
 

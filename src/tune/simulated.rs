@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 
@@ -11,6 +12,7 @@ use super::pick::share_kernels;
 use super::rank::{Candidate, rank};
 use crate::Determinism;
 use crate::kernels::matmul::ProductFamily;
+use crate::lock::locked;
 use crate::signature::Signature;
 use crate::testing::{CudaCompiler, signature};
 use crate::tile::{Class, Element, Hardware, Merge, Plan, Space};
@@ -33,7 +35,7 @@ pub struct Machine {
 impl Machine {
     pub fn h100() -> Self {
         let hardware = Hardware::h100(CudaCompiler::Cpp);
-        Self { hardware, element: Element::F16, compile: [1.0, 6.0], host: 20e-6, host_in_timings: 0.5, noise: 0.03 }
+        Self { hardware, element: Element::F16, compile: [1.0, 5.0], host: 20e-6, host_in_timings: 0.5, noise: 0.03 }
     }
 
     pub fn software() -> Self {
@@ -46,7 +48,7 @@ impl Machine {
 pub struct Simulated {
     pub machine: Machine,
     pub bucket: Signature,
-    pub ranked: Rc<[Candidate]>,
+    pub ranked: Arc<[Candidate]>,
     /// The true time of every kernel over the model's.
     pub scale: f64,
     /// Further factors on the pick's kernel under any merge, and on the pick alone.
@@ -70,15 +72,10 @@ pub struct Simulated {
 impl Simulated {
     pub fn new(machine: &Machine, extents: [usize; 3]) -> Self {
         let bucket = signature(extents, "NN", machine.element).bucket();
-        let ranked = rank(&ProductFamily::AnyLoad, &bucket, &machine.hardware, Determinism::Off);
-        // A search copies the ranking at each turn.
-        let is_kept = |(nth, it): &(usize, &Candidate)| {
-            *nth < 300 || nth.is_multiple_of(50) || share_kernels(&it.plan, &ranked[0].plan)
-        };
         Self {
             machine: machine.clone(),
             bucket,
-            ranked: ranked.iter().enumerate().filter(is_kept).map(|(_, it)| *it).collect(),
+            ranked: ranking(bucket, &machine.hardware),
             scale: 1.0,
             slow_kernel: 1.0,
             slow_split: 1.0,
@@ -145,6 +142,23 @@ impl Simulated {
         self.pass(seconds + self.machine.host);
         seconds
     }
+}
+
+/// The tests share these, since ranking takes longer than simulating. A search copies one at each turn, so it is thinned.
+fn ranking(bucket: Signature, hardware: &Hardware) -> Arc<[Candidate]> {
+    type Ranking = ((Signature, String), Arc<[Candidate]>);
+    static KNOWN: Mutex<Vec<Ranking>> = Mutex::new(Vec::new());
+    let (mut known, key) = (locked(&KNOWN), (bucket, hardware.name.clone()));
+    if let Some((_, ranked)) = known.iter().find(|it| it.0 == key) {
+        return ranked.clone();
+    }
+    let ranked = rank(&ProductFamily::AnyLoad, &bucket, hardware, Determinism::Off);
+    let is_kept = |(nth, it): &(usize, &Candidate)| {
+        *nth < 300 || nth.is_multiple_of(50) || share_kernels(&it.plan, &ranked[0].plan)
+    };
+    let kept: Arc<[Candidate]> = ranked.iter().enumerate().filter(is_kept).map(|(_, it)| *it).collect();
+    known.push((key, kept.clone()));
+    kept
 }
 
 impl Bench for Simulated {

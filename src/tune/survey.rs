@@ -136,7 +136,8 @@ impl Survey {
 }
 
 /// Two things tell what is within reach: the cost model, scaled by how the device's other buckets compare with it, and
-/// the best roofline that a like bucket has reached. Each errs, so where there are both, their geometric mean counts.
+/// the best roofline that a like bucket has reached. Each errs, so the model's time counts unless a like bucket shows that
+/// it is too hopeful, and then their geometric mean.
 fn slack<'a>(own: &Reading, others: impl Iterator<Item = &'a Reading>) -> f64 {
     let Some(estimate) = own.estimate else { return UNKNOWN_SLACK };
     let peers: Vec<&Reading> = others.filter(|it| it.run > 2.0 * it.hidden()).collect();
@@ -144,7 +145,7 @@ fn slack<'a>(own: &Reading, others: impl Iterator<Item = &'a Reading>) -> f64 {
     let scales = peers.iter().filter_map(|it| Some(it.run / it.estimate?)).chain([1.0]);
     let modelled = estimate * median(scales.collect()).unwrap_or(1.0);
     let shown = peers.iter().filter_map(|it| own.run_at_speed_of(it)).reduce(f64::min);
-    own.run / (shown.map_or(modelled, |it| (it * modelled).sqrt()) + own.hidden())
+    own.run / (shown.map_or(modelled, |it| (it.max(modelled) * modelled).sqrt()) + own.hidden())
 }
 
 pub fn fading(seconds: f64) -> f64 {

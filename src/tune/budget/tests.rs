@@ -219,7 +219,7 @@ fn large_model_on_an_h100() -> Model {
 fn each_of_the_first_five_minutes_is_within_a_tenth_and_at_most_five_pauses_gain_nothing() {
     for (model, scale) in [(small_model_on_a_cpu(), 2.0), (large_model_on_an_h100(), 1.2)] {
         assert!(model.buckets.len() >= 30);
-        let mut all_pauses = 0;
+        let (mut all_pauses, mut misses) = (0, Vec::new());
         for seed in 0..12 {
             let model = model.misjudged(scale, [2.0, 3.0][seed % 2], seed as u64);
             let (mut tuned, untuned) = (Program::new(&model, true), Program::new(&model, false).minutes(5));
@@ -228,9 +228,10 @@ fn each_of_the_first_five_minutes_is_within_a_tenth_and_at_most_five_pauses_gain
             let case =
                 format!("{}, seed {seed}: {ratios:.2?}, {pauses} pauses", model.buckets[0].machine.hardware.name);
             println!("{case}, {fruitless} fruitless");
-            assert!(ratios.iter().all(|it| *it >= 0.9) && fruitless <= 5, "{case}, {fruitless} fruitless");
+            misses.extend((ratios.iter().any(|it| *it < 0.9) || fruitless > 5).then_some(case));
             all_pauses += pauses;
         }
+        assert!(misses.is_empty(), "{misses:#?}");
         assert!(all_pauses >= 12, "too few buckets looked slow to try the budget");
     }
 }
@@ -240,7 +241,7 @@ fn a_program_whose_picks_are_good_never_pauses() {
     for (model, scale) in [(small_model_on_a_cpu(), 4.0), (large_model_on_an_h100(), 1.0)] {
         let mut program = Program::new(&model.misjudged(scale, 1.2, 0), true);
         program.minutes(10);
-        assert_eq!(program.pauses(), [0, 0]);
+        assert_eq!(program.pauses(), [0, 0], "{}", model.buckets[0].machine.hardware.name);
     }
 }
 
@@ -306,8 +307,9 @@ fn a_requested_search_takes_its_time_and_begins_where_the_most_is_to_be_gained()
 
         let deadline = program.clock.get() + MINUTE;
         locked(&program.budget).set_deadline(Some(deadline));
-        assert!(program.time_to_mend(nth, MINUTE).is_some());
         program.minutes(2);
+        let Operation { run, first_run, device, .. } = &program.operations[nth];
+        assert!(*run < first_run / 2.0, "{} compiled {:?}", device.bucket, program.pauses());
         let Tuning { time, waiting, .. } = locked(&program.budget).totals();
         assert!((30.0..MINUTE + 12.0).contains(&time.as_secs_f64()) && waiting > 0, "{time:?}");
         assert!(program.operations[least].device.compiled.is_empty());

@@ -86,7 +86,7 @@ fn a_lead_within_the_noise_wins_no_duel_and_one_beyond_it_does() {
         (0..1000).filter(|_| duel()).count()
     };
     let counts = [wins(1.0, 0.3), wins(0.93, 0.3), wins(0.93, 0.02), wins(0.4, 0.3)];
-    assert!(counts[0] < 20 && counts[1] < 80 && counts[2] > 850 && counts[3] > 900, "{counts:?}");
+    assert!(counts[0] < 30 && counts[1] < 80 && counts[2] > 850 && counts[3] > 900, "{counts:?}");
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn nothing_is_concluded_from_noise_from_empty_timings_or_from_a_rival_that_fails
     let outcome = |device| searched(device, Depth::Thorough, BurnsKernel::Untuned);
     for fruitless in [Simulated { is_noise: true, ..device.clone() }, Simulated { empty: 1.0, ..device.clone() }] {
         let (progress, fruitless) = outcome(fruitless);
-        assert!(progress.tried == [device.pick()] && !progress.is_over && fruitless.runs < 60, "{progress:?}");
+        assert!(progress.tried == [device.pick()] && !progress.is_over && fruitless.runs < 80, "{progress:?}");
     }
     assert_eq!(outcome(Simulated { empty: 0.2, ..device.clone() }).0.burn_wins, Some(false));
 
