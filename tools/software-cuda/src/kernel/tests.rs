@@ -66,6 +66,15 @@ fn a_global_access_stays_within_its_allocation() {
 }
 
 #[test]
+fn integers_compare_as_on_the_host() {
+    let orders = [("lt", [1, 0, 0]), ("le", [1, 1, 0]), ("eq", [0, 1, 0]), ("ne", [1, 0, 1]), ("ge", [0, 1, 1])];
+    for (relation, expected) in orders.into_iter().chain([("gt", [0, 0, 1])]) {
+        let body = format!("sub.s32 %r1, %t, 1; setp.{relation}.s32 %p, %r1, 0; selp.u32 %r0, 1, 0, %p;");
+        assert_eq!(run(3, &body), Ok(expected.into()), "{relation}");
+    }
+}
+
+#[test]
 fn what_is_not_known_is_an_error_even_if_it_never_runs() {
     assert_eq!(run(1, "ret; frobnicate.b32 %r0, %t;"), Err(Kind::Unsupported));
     assert_eq!(run(1, "ret; add.novel.u32 %r0, %t, %t;"), Err(Kind::Unsupported));
@@ -95,6 +104,14 @@ fn a_copy_lands_only_at_its_wait() {
         cp.async.commit_group; cp.async.wait_group 0; ld.shared.u32 %r0, [%own];";
     assert_eq!(run(32, body), Ok((0..32).collect()));
     assert_eq!(broken(32, body, "wait_group 0", "wait_group 1"), Some(Kind::MissingWait));
+}
+
+#[test]
+fn threads_may_copy_one_value_side_by_side_but_not_two() {
+    let body = "st.global.u32 [%out], 5; cp.async.ca.shared.global [tile], [%out], 4;
+        cp.async.wait_all; bar.sync 0; ld.shared.u32 %r0, [tile];";
+    assert_eq!(run(64, body), Ok(vec![5; 64]));
+    assert_eq!(broken(64, body, "5", "%t"), Some(Kind::MissingWait));
 }
 
 #[test]
