@@ -1,9 +1,11 @@
 //! Benchmarks beside stock Burn. One process cannot be both stock and plugin, so each side is a child.
 
 mod accuracy;
+mod decoding;
 mod determinism;
 mod dispatch;
 mod gpt2;
+mod lazy;
 mod measure;
 mod operations;
 mod packing;
@@ -12,6 +14,7 @@ mod plot;
 mod pool;
 mod products;
 mod quantized;
+mod replay;
 mod scaling;
 mod startup;
 mod suites;
@@ -52,18 +55,24 @@ enum Benchmark {
     Operations(operations::Options),
     /// GPT-2's first token, decoding and fine-tuning
     Gpt2(gpt2::Options),
+    /// Decoding in each form of the example's Llama, in SmolLM2-135M's shape with random weights
+    Decoding(decoding::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
     /// Quantized weights, beside floats and beside stock Burn's quantized product
     Quantized(quantized::Options),
     /// First calls, from empty caches and after a restart
     Startup(startup::Options),
+    /// The default tuning against none, from empty caches, and how soon it replaces a slow pick
+    Lazy(lazy::Options),
     /// The cost model's pick and the tuner's against a broad search
     Picks(picks::Options),
     /// The device's time for each of a list of plans
     Timings(timings::Options),
-    /// Host time of a warm call, and memory over 10,000 shapes
-    Dispatch,
+    /// Host time of a warm launch, and memory over 10,000 shapes
+    Dispatch(dispatch::Options),
+    /// Unmodified models of small layers under `Replay`, against their own speed without
+    Replay(replay::Options),
     /// What each determinism mode costs
     Determinism,
     /// Errors against f64 for each type and merge, beside stock Burn's
@@ -91,10 +100,13 @@ fn main() -> Result<()> {
         Benchmark::Packing(options) => packing::run(&options, table),
         Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
+        Benchmark::Decoding(options) => decoding::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
+        Benchmark::Lazy(options) => lazy::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),
-        Benchmark::Dispatch => dispatch::run(table),
         Benchmark::Timings(options) => timings::run(&options, table),
+        Benchmark::Dispatch(options) => dispatch::run(&options, table),
+        Benchmark::Replay(options) => replay::run(&options, table),
         Benchmark::Determinism => determinism::run(&problems, table),
         Benchmark::Accuracy(options) => accuracy::run(&options, table),
         Benchmark::Scaling(options) => scaling::run(&options, table),

@@ -1,8 +1,10 @@
 //! What a device remembers of one bucket.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use super::Family;
+use super::graphs::note_change;
 use super::search::{Progress, Search};
 use super::trial::Questions;
 use super::usage::Usage;
@@ -16,6 +18,8 @@ pub struct Entry {
     pub family: Arc<dyn Family>,
     /// A better plan was passed over, because its self-check could not run.
     pub is_provisional: bool,
+    /// Its next call reports to the budget, and may take a step. Other calls read only this.
+    pub is_due: AtomicBool,
     /// Nobody waits for the device while holding it.
     pub state: Mutex<State>,
     /// One thread at a time takes a step, and the others go on without. It starts at the state's plan.
@@ -48,6 +52,7 @@ impl State {
         let before = self.plan();
         self.choice = choice;
         if self.plan() != before {
+            note_change();
             self.confirmed = false;
             self.usage.measure_anew();
         }
@@ -57,6 +62,9 @@ impl State {
     pub fn follow(&mut self, before: &Progress, progress: &Progress) {
         if (before.champion, before.is_over) != (progress.champion, progress.is_over) {
             self.choose(Ok((progress.champion, Source::Tuned)));
+        }
+        if self.burn_wins != progress.burn_wins {
+            note_change();
         }
         self.burn_wins = progress.burn_wins;
     }

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod bench;
+mod budget;
 mod challengers;
 mod checks;
 pub mod cost;
@@ -11,22 +12,30 @@ mod device_tests;
 mod digest;
 mod duel;
 mod entry;
+pub mod graphs;
 mod pick;
 mod probe;
+mod process;
 mod rank;
 #[cfg(not(target_family = "wasm"))]
 mod recovery;
 mod search;
+#[cfg(test)]
+mod simulated;
 mod store;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod trial;
 mod tuner;
+mod turn;
 mod usage;
 
 use std::sync::Arc;
 
 pub use attempt::{Attempt, confirm};
+pub use budget::Tuning;
+pub use process::{Request, is_requested, tuning};
 pub use rank::Candidate;
 #[cfg(test)]
 pub use rank::{check_merge, rank};

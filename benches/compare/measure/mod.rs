@@ -3,19 +3,25 @@
 pub mod accuracy;
 pub mod attention;
 pub mod call;
+mod callgrind;
 pub mod convolution;
+pub mod decoding;
 mod encoder;
 pub mod experts;
 pub mod first_calls;
 pub mod gpt2;
-mod host;
+pub mod host;
 pub mod layers;
 pub mod linear;
 mod llama;
 mod memory;
+pub mod planted;
 pub mod product;
+pub mod replay;
 mod resnet;
 pub mod roofline;
+pub mod serving;
+mod translator;
 pub mod workload;
 
 use anyhow::{Context, Result, bail};
@@ -57,9 +63,25 @@ pub enum Request {
     Accuracy(accuracy::Case, Option<Merge>),
     /// The prepared case's plans, in the model's order, each with whether it may run untimed.
     Plans,
+    /// Prepares a model, under `Replay` if so told. Answered by the values of a first round of requests.
+    LoadSmall(replay::Model, bool),
+    /// The seconds of one request to that model.
+    TimeSmall,
+    /// Loads a Llama and decodes a text. Answered by the last logits.
+    LoadDecoder(decoding::Case),
+    /// The seconds of one token of that text.
+    Decode,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
-    /// The seconds of host time for each of this many tiny products.
+    /// Generates tokens for this many seconds. Answered by `serving::Served`.
+    Serve(serving::Model, f64),
+    /// Finds a slow plan for a product of these extents. Answered by `planted::Seed`.
+    FindSlowPlan([usize; 3]),
+    /// Runs on that plan until it is replaced, for at most this many seconds. Answered by `planted::Outcome`.
+    Plant(planted::Seed, f64),
+    /// Warms a program up for `Dispatch`.
+    Warm(host::Program),
+    /// Runs this many batches of the warm program on the host alone. Answered by `host::Timing`.
     Dispatch(usize),
     /// Runs the shapes of this range of a fixed random list. Answered by the bytes on the heap.
     Shapes(std::ops::Range<u64>),
@@ -92,6 +114,9 @@ pub fn serve() -> Result<()> {
     let client = cube.client();
     let mut bench: Option<Bench> = None;
     let mut loaded: Option<(Call, usize)> = None;
+    let mut warm: Option<host::Warm> = None;
+    let mut small: Option<replay::Round> = None;
+    let mut decoder: Option<decoding::Decoder> = None;
     let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -143,8 +168,19 @@ pub fn serve() -> Result<()> {
                 let (lhs, rhs) = &bench.as_ref().context("no case is prepared")?.operands[0];
                 json!(ops::matmul_plans(lhs, rhs)?.iter().map(|it| (it.plan, it.runs_untimed)).collect::<Vec<_>>())
             }
+            Request::LoadSmall(model, is_replayed) => json!(small.insert(model.prepare(is_replayed, &device))()?.1),
+            Request::TimeSmall => json!(small.as_mut().context("no small model is loaded")?()?.0),
+            Request::LoadDecoder(case) => json!(decoder.insert(decoding::Decoder::load(&case, &device)?).decode()?.1),
+            Request::Decode => json!(decoder.as_mut().context("no decoder is loaded")?.decode()?.0),
             Request::FirstCalls(program) => json!(program.run(&device)?),
-            Request::Dispatch(calls) => json!(host::time_tiny_products(calls, &device)?),
+            Request::Serve(model, seconds) => json!(model.serve(seconds, &device)?),
+            Request::FindSlowPlan(extents) => json!(planted::Seed::find(extents, &device)?),
+            Request::Plant(seed, seconds) => json!(seed.plant(seconds, &device)?),
+            Request::Warm(program) => {
+                warm = Some(host::Warm::new(program, &device)?);
+                json!(())
+            }
+            Request::Dispatch(batches) => json!(warm.as_mut().context("no program is warm")?.time(batches)?),
             Request::Shapes(range) => json!(host::heap_after_shapes(range, &device)?),
         };
         println!("{answer}");
