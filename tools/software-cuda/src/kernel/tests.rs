@@ -99,6 +99,15 @@ fn a_matrix_survives_a_store_and_a_load_by_a_whole_warp() {
 }
 
 #[test]
+fn the_first_thread_alone_may_store_its_share_of_a_fragment_but_two_may_not() {
+    let body = "setp.lt.u32 %p, %t, 1; mov.u32 %r1, 7;
+        @%p wmma.store.d.sync.aligned.row.m16n16k16.f16 [%out], {%r1, %r1, %r1, %r1}, 16; ret;";
+    let words = run(128, body).unwrap();
+    assert_eq!((0..128).filter(|&nth| words[nth] == 7).collect::<Vec<_>>(), [0, 4, 64, 68]);
+    assert_eq!(broken(128, body, "%t, 1", "%t, 2"), Some(Kind::PartialWarp));
+}
+
+#[test]
 fn a_copy_lands_only_at_its_wait() {
     let body = "st.global.u32 [%out], %t; cp.async.ca.shared.global [%own], [%out], 4;
         cp.async.commit_group; cp.async.wait_group 0; ld.shared.u32 %r0, [%own];";

@@ -7,7 +7,7 @@ use crate::isa::decoder::{operation, unknown};
 use crate::isa::memory::with_size;
 use crate::isa::operands::Address;
 use crate::isa::{Decoded, Decoder, Operation};
-use crate::machine::{CHUNK, Fallible, Fault, LANES, Manner, Register, WHOLE_WARP, Warp, from_bytes, per_lane};
+use crate::machine::{Block, CHUNK, Fallible, Fault, LANES, Manner, Register, WHOLE_WARP, Warp, from_bytes, per_lane};
 use crate::number::Format;
 use crate::ptx::{Space, Type};
 
@@ -145,8 +145,25 @@ fn load<const N: usize>(fragment: Fragment) -> Decoded<Operation> {
     })
 }
 
+/// CubeCL's probe of the tensor cores' rate stores a fragment from its first thread alone, and never reads it. PTX
+/// leaves that undefined, but Burn's tuning does it on every card. So that thread stores its own elements.
+fn store_first_lane(fragment: &Fragment, warp: &Warp, block: &mut Block<'_>, start: u64) -> Fallible<()> {
+    let (size, line_bytes) = (fragment.element_bytes, fragment.line_bytes);
+    let pitch = warp.registers.row(fragment.stride)[0] as usize * size;
+    for (register, offsets) in fragment.words() {
+        for (element, &at) in warp.registers.row(register)[0].to_le_bytes().chunks(size).zip(offsets) {
+            let offset = usize::from(at) / line_bytes * pitch + usize::from(at) % line_bytes;
+            block.global.bytes(block.card, start.wrapping_add(offset as u64), size)?.copy_from_slice(element);
+        }
+    }
+    Ok(())
+}
+
 fn store<const N: usize>(fragment: Fragment) -> Decoded<Operation> {
     operation(move |warp, block, active| {
+        if let (1, (Space::Global, start)) = (active, fragment.address.of(warp, 0)) {
+            return Ok(store_first_lane(&fragment, warp, block, start)?);
+        }
         warp.gather_all(active)?;
         let (mut matrix, size) = ([0; MOST_BYTES], fragment.element_bytes);
         for (register, offsets) in fragment.words() {
