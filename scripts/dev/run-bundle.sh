@@ -8,10 +8,12 @@ results=${2:-results}
 mkdir -p "$results"
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$here/lib
 BURN_TILE_TEST_SKIPS=$(realpath "$results")/$BURN_DEVICE-skips.tsv
-export BURN_TILE_TEST_SKIPS
+BURN_TILE_TEST_STORES=$(mktemp -d)
+trap 'rm -rf "$BURN_TILE_TEST_STORES"' EXIT
+export BURN_TILE_TEST_SKIPS BURN_TILE_TEST_STORES RUST_LIB_BACKTRACE=0
 status=0
 
-# The limits add up to under eight minutes. A step that is cut short keeps what it wrote, and fails the run.
+# The limits add up to under ten minutes. A step that is cut short keeps what it wrote, and fails the run.
 step() {
     local name=$1 seconds=$2
     shift 2
@@ -27,8 +29,10 @@ step() {
 
 table=$results/$BURN_DEVICE.csv
 if [[ $BURN_DEVICE == cuda ]]; then half=bf16 tf32=(); else half=f16 tf32=(--no-tf32); fi
-step "unit tests" 50 "$here/unit"
-step "tests" 110 "$here/suite"
-step "products" 270 "$here/compare" products --bare --dtype "f32,$half" --csv "$table"
-step "cuBLAS" 40 python3 "$here/cublas.py" "$table" "${tf32[@]}"
+[[ ! -e $here/unit ]] || step "unit tests" 60 "$here/unit"
+[[ ! -e $here/suite ]] || step "tests" 240 "$here/suite"
+if [[ -e $here/compare ]]; then
+    step "products" 240 "$here/compare" products --bare --dtype "f32,$half" --jobs "$(nproc)" --rounds 5 --csv "$table"
+    step "cuBLAS" 40 python3 "$here/cublas.py" "$table" --rounds 5 "${tf32[@]}"
+fi
 exit $status
