@@ -65,8 +65,8 @@ impl GlobalMemory {
         }
     }
 
-    /// The one allocation in which all `active` lanes have `N` aligned bytes, and each lane's offset in it. Nearly every
-    /// access of a warp has one, and is then checked for all lanes at once.
+    /// The one allocation in which all `active` lanes have `N` aligned bytes, and each lane's offset in it. Nearly
+    /// every access of a warp has one, and is then checked for all lanes at once.
     #[inline(always)]
     pub fn common_allocation<const N: usize>(
         &mut self,
