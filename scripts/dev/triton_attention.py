@@ -52,7 +52,7 @@ def main() -> None:
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
         signature |= dict.fromkeys(constants, "constexpr")
         source = triton.compiler.ASTSource(triton.jit(attention), signature, constants, aligned)
-        built = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": warps, "num_stages": 3})
+        built = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": warps, "num_stages": 3, "ptx_version": 90})
         with tempfile.TemporaryDirectory() as folder:
             listing = cuda.assemble(built.asm["ptx"], True, Path(folder, "attention")).listing
         found = counts.of_sass(listing, 1024, 32 * warps, built.metadata.shared)

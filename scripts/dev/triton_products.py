@@ -39,7 +39,7 @@ def main() -> None:
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
         signature |= dict.fromkeys(constants, "constexpr")
         source = triton.compiler.ASTSource(triton.jit(product), signature, constants, aligned)
-        built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8, "num_stages": 4})
+        built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8, "num_stages": 4, "ptx_version": 90})
         with tempfile.TemporaryDirectory() as folder:
             listing = cuda.assemble(built.asm["ptx"], True, Path(folder, "product")).listing
         print(f"{element}, 128x{columns}x{depth}: {counts.of_sass(listing, 1024, 256, built.metadata.shared).summary}")

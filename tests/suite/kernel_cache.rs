@@ -119,3 +119,25 @@ fn the_cache_does_not_take_a_sums_kernel_for_a_means() {
         assert_eq!(burn_tile::report().tile_launches(), 2);
     });
 }
+
+#[test]
+#[cfg(feature = "cuda-cpp")]
+fn kernels_of_another_toolkit_are_dropped() {
+    as_child(|role| {
+        burn_tile::cache_kernels();
+        let open =
+            |name: &str| Store::<String, String>::new(StoreOptions::new().storage(Namespace::from(name.to_string())));
+        match role {
+            "fill" => open("cuda/0.1/old").insert("kernel".into(), "PTX".into()).unwrap(),
+            "pose as another" => {
+                let mut toolkits = open("burn-tile/toolkit");
+                toolkits.purge();
+                toolkits.insert("nvrtc".into(), "99.0".into()).unwrap();
+            }
+            _ => {}
+        }
+        open("cuda/0.1/old").len().to_string()
+    });
+    let cache = Cache::new();
+    assert_eq!(["fill", "", "pose as another", ""].map(|role| cache.run(role, &[]).answer), ["1", "1", "1", "0"]);
+}

@@ -12,7 +12,7 @@ use crate::support::calls_on_tiles;
 use crate::training::{CONFIG, TEXT, assert_same_curve, small_gpt};
 
 const STEPS: usize = 4;
-pub const COURSE: Course<'static> = Course {
+const COURSE: Course<'static> = Course {
     text: TEXT,
     text_name: "the text",
     config: &CONFIG,
@@ -31,21 +31,11 @@ pub fn fit<M: Student>(
     (folder, epochs): (&str, usize),
     adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
 ) -> Vec<f32> {
-    follow(&Course { epochs, ..COURSE }, model, devices, folder, adjust)
-}
-
-fn follow<M: Student>(
-    course: &Course<'_>,
-    model: M,
-    devices: &[Device],
-    folder: &str,
-    adjust: impl FnOnce(SupervisedTraining<M>) -> SupervisedTraining<M>,
-) -> Vec<f32> {
-    course.fit(model, devices.to_vec(), Path::new(folder), adjust).unwrap();
+    Course { epochs, ..COURSE }.fit(model, devices.to_vec(), Path::new(folder), adjust).unwrap();
     let metrics = LearnerSummary::new(folder, &["Loss"]).unwrap().metrics;
     let losses: Vec<f32> =
         metrics.train.iter().chain(&metrics.valid).flat_map(|it| &it.entries).map(|it| it.value as f32).collect();
-    assert_eq!(losses.len(), 2 * course.epochs);
+    assert_eq!(losses.len(), 2 * epochs);
     losses
 }
 
@@ -95,13 +85,18 @@ fn two_cards_under_ddp_reach_the_loss_of_one_with_twice_the_batch() {
         let (cards, host) = (Vec::from_iter(cards.into_iter().map(Device::autodiff)), Device::flex().autodiff());
         let (config, weights) = small_gpt();
         let fused = FusedGpt::from(config.init(&cards[0])).load_record(weights.clone());
-        let shared = Course { batch: 4, epochs: 2, strategy: Strategy::Ddp, ..COURSE };
-        let actual = follow(&shared, fused, &cards, "cards", |it| it);
-        let alone = Course { batch: 8, epochs: 2, ..COURSE };
-        let expected = follow(&alone, config.init(&host).load_record(weights), &[host], "host", |it| it);
-        // Validation takes one device's batch, so only the losses in training are alike.
-        assert_same_curve(&actual[..2], &expected[..2]);
-        assert_eq!(calls_on_tiles("attention-key-gradients"), 2 * 2 * STEPS);
+        let (shared, alone) = (Course { batch: 4, strategy: Strategy::Ddp, ..COURSE }, Course { batch: 8, ..COURSE });
+        let fused = shared.fit(fused, cards, Path::new("cards"), |it| it).unwrap();
+        let stock = alone
+            .fit(config.init(&host).load_record(weights.clone()), vec![host.clone()], Path::new("host"), |it| it)
+            .unwrap();
+        // Burn may log a second card's last loss under the next epoch, so the weights are tried on the host instead.
+        let first_loss =
+            |weights| crate::training::losses(FusedGpt::from(config.init(&host)).load_record(weights), &host)[0];
+        let [actual, expected, untrained] = [fused.into_record(), stock.into_record(), weights].map(first_loss);
+        assert_same_curve(&[actual], &[expected]);
+        assert!(actual < untrained - 0.5, "{actual} after {untrained}");
+        assert_eq!(calls_on_tiles("attention-key-gradients"), 2 * STEPS);
     });
 }
 

@@ -118,6 +118,8 @@ fn a_captured_graph_replays_on_new_inputs() {
             let gram = network.input.clone().transpose().matmul(network.input.clone());
             (gram, network.loss(true))
         };
+        // No self-check runs inside a capture.
+        run().0.into_data();
         let mut graph = burn::tensor::capture(&device, run);
         assert!(graph.is_hardware());
         let captured = calls_on_tiles("matmul");

@@ -113,13 +113,16 @@ fn the_drop_in_reads_through_a_cast_and_rounds_as_it_would() {
 fn the_gpt_follows_its_f32_loss_curve() {
     installed(FORCED, || {
         let ((config, weights), device, host) = (small_gpt(), Device::default().autodiff(), Device::flex().autodiff());
-        let model = FusedGpt::from(config.init(&device).load_record(weights.clone()));
-        let actual = losses_in(Some(Mixed::F16), model.with_activations(mixed::activations(Some(Mixed::F16))), &device);
-        let expected = losses(config.init(&host).load_record(weights), &host);
-        assert!(
-            actual.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 0.01),
-            "{actual:?} against {expected:?}"
-        );
+        let expected = losses(config.init(&host).load_record(weights.clone()), &host);
+        for dtype in half_types() {
+            let mixed = Some(if dtype == DType::F16 { Mixed::F16 } else { Mixed::Bf16 });
+            let model = FusedGpt::from(config.init(&device).load_record(weights.clone()));
+            let actual = losses_in(mixed, model.with_activations(mixed::activations(mixed)), &device);
+            assert!(
+                actual.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 0.01),
+                "{actual:?} against {expected:?}"
+            );
+        }
         let report = burn_tile::report();
         assert!(
             report.rows().iter().filter(|it| it.problem.starts_with("matmul")).all(|it| it.problem.contains("f16")),

@@ -256,6 +256,10 @@ fn hard_cases_have_their_closed_forms() {
             let error = cut.matmul(Tensor::ones([to[1], 1], &device)).try_into_data().unwrap_err().to_string();
             assert!(error.contains("cuts across quantized blocks of 32"), "{error}");
         }
+        // Burn refuses to regroup codes whose rows are pitched, as they are on CUDA.
+        if !burn_tile::ops::table::device_has("dense rows of codes", crate::support::client().name() != "cuda") {
+            return;
+        }
         let whole = Weight::random([3, 64], scheme(QuantValue::Q8S, &[32]));
         let (regrouped, x) = (Host { shape: [6, 32], values: whole.values.values.clone() }, Host::integers([2, 6], 1));
         x.matmul(&regrouped).assert_is(x.upload().matmul(whole.upload().reshape([6, 32])));

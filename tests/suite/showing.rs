@@ -17,6 +17,8 @@ fn a_profile_lists_each_launch_with_its_time() {
         let (device, lhs, rhs) = (Device::default(), Host::integers([16, 2048], 1), Host::integers([2048, 16], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
         let work = || left.clone().matmul(right.clone()).flip([0]).flip([0]);
+        // The first call may also run a self-check.
+        work().into_data();
         let (_, kernels) = launches(work);
         let _earlier = left.clone() + 1.0;
         let (result, profile) = burn_tile::profile(&device, work);

@@ -8,9 +8,8 @@ from .exporter import ROOT, Job
 # The fewest instructions for each matrix one from `triton_attention.py`, by the size of a head.
 TRITON = {64: 4.55, 128: 3.72}
 # The same for its products of 4096x4096x4096 with `wgmma`, from `triton_products.py`.
-TRITON_WGMMA = 0.97
-TRITON_FP8 = 5.0
-SQUARE = Job("matmul", "f16", (4096, 4096, 4096), "NN")
+TRITON_WGMMA = 1.03
+TRITON_FP8 = 2.23
 
 
 def benchmark_jobs(compiler: str) -> list[Job]:
@@ -51,8 +50,10 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -
 
 
 def slow_compiles(seconds: dict[Job, float]) -> list[str]:
-    ratios = {job: own / seconds[SQUARE] for job, own in seconds.items()}
-    return [f"{job} takes NVRTC {it:.1f} times as long as {SQUARE}" for job, it in ratios.items() if it > 3]
+    """The 4096x4096x4096 product counts in its slowest type."""
+    square = max(own for job, own in seconds.items() if (job.op, job.extents) == ("matmul", (4096, 4096, 4096)))
+    slow = {job: own / square for job, own in seconds.items() if own > 3 * square}
+    return [f"{job} takes NVRTC {ratio:.1f} times as long as the square product" for job, ratio in slow.items()]
 
 
 def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:

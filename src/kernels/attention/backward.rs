@@ -126,7 +126,7 @@ fn differentiate<K: Sink, E: Engine>(
     let mut tile = Tile::<E>::new(&*context, span, job, blueprint);
     if first < end {
         let stretch = Stretch {
-            is_plain: false,
+            is_plain: true,
             batch: job.batch,
             lhs_free: 0usize,
             rhs_free: 0usize,

@@ -9,8 +9,10 @@ use crate::tune::cost::{
 
 /// A longer step takes a CPU's driver many seconds to compile.
 const MAX_CPU_INSTRUCTIONS: usize = 1100;
+/// The same for NVRTC, in a plane's matrix instructions.
+const MAX_MATRIX_INSTRUCTIONS: usize = 128;
 
-/// For each instruction, those that neither spill on a GPU nor compile for long on a CPU. If all do, those that come
+/// For each instruction, those that neither spill on a GPU nor compile for long. If all do, those that come
 /// nearest: matrix instructions that spill are still far ahead of plain arithmetic.
 pub fn affordable(family: &AttentionFamily, plans: Vec<Plan>, hardware: &Hardware) -> Vec<(Plan, Demand)> {
     let steps: Vec<StepCost<'_>> = plans.into_iter().map(|plan| StepCost::new(family, plan, hardware)).collect();
@@ -68,11 +70,21 @@ impl<'a> StepCost<'a> {
         40 + 2 * rows + held + self.summing * rows * features + scores + loads + 16 * (self.scoring - 1)
     }
 
+    /// A plane's, in one step.
+    fn matrix_instructions(&self) -> usize {
+        let p = &self.plan.partitioning;
+        (self.scoring + self.summing) * p.m.registers * p.k.tile() * Chain::padded(self.family.size)
+            / (p.n.units * p.k.units)
+    }
+
     /// Its registers or its length, as a share of what it may have.
     fn excess(&self) -> f64 {
         let [rows, columns, features] = self.cells();
         match (self.hardware.class, self.plan.instruction) {
-            (Class::Gpu, Instruction::Mma) => self.registers() as f64 / MAX_REGISTERS as f64,
+            (Class::Gpu, Instruction::Mma) => {
+                let length = self.matrix_instructions() as f64 / MAX_MATRIX_INSTRUCTIONS as f64;
+                length.max(self.registers() as f64 / MAX_REGISTERS as f64)
+            }
             (Class::Gpu, _) => self.registers() as f64 / self.hardware.registers as f64,
             _ => {
                 let loads = if self.is_uniform() { 1 } else { 4 };
@@ -134,7 +146,7 @@ impl<'a> StepCost<'a> {
             // Opaque fragments pass each score and each sum through shared memory, and back.
             let passed = rows * (self.scoring * columns + self.summing * (columns + features));
             let passed = if self.plan.instruction == Instruction::Matrix { 3 * passed } else { 0 };
-            let instructions = terms / (p.planes() * p.m.units * p.n.units * p.k.units) + turns / 4 + 3 * self.copies();
+            let instructions = self.matrix_instructions() + turns / 4 + 3 * self.copies();
             ((terms * bytes / 2) as f64 / hardware.matrix_rate as f64, turns + passed, instructions + passed)
         };
         // A register that has spilled is stored and loaded in each step.

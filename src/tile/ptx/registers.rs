@@ -214,6 +214,7 @@ pub(super) fn terms_and_types(element: Element, fp8: Option<Fp8>) -> (usize, Str
     }
 }
 
+/// No argument may be a mutable variable, whose address `gpu_asm!` would pass.
 #[cube]
 fn mma_inline(
     sums: Sums,
@@ -223,8 +224,6 @@ fn mma_inline(
 ) -> Sums {
     let (terms, types) =
         (comptime![terms_and_types(inputs.0, inputs.1).0], comptime![terms_and_types(inputs.0, inputs.1).1]);
-    // Given a mutable variable, `gpu_asm!` would pass its address. This reads it.
-    let sums = Sums::reinterpret(sums);
     let total: Sums;
     gpu_asm!(
         "mma.sync.aligned.m16n8k{terms}.row.col.f32.{types}.f32 {total}, {a}, {b}, {sums};",

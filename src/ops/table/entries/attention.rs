@@ -60,7 +60,9 @@ entries! { it, [b, m, k, n], x;
         }, (softmax(x.clone() / 64.0, 1) * x).sum_dim(1);
         bare "attention" ["f16 4096x64x4096 NN", "f16 4096x128x4096 NN"] =>
             it.train(Attend::default(), [m, k, k].map(|length| it.empty(&[4, 8, length, n])));
-        bare "attention-causal" ["f16 4096x128x4096 NN"] =>
+        bare "attention-prompt" ["f16 4096x128x4096 NN"] =>
+            it.infer(Attend { options: causal(), ..Attend::default() }, [m, k, k].map(|of| it.empty(&[4, 8, of, n])));
+        bare "attention-causal" [] =>
             it.train(Attend { options: causal(), ..Attend::default() }, [m, k, k].map(|of| it.empty(&[4, 8, of, n])));
         bare "attention-decoding" ["f16 1x128x32768 NN"] =>
             it.infer(Attend::default(), [[1, 32, m, n], [1, 8, k, n], [1, 8, k, n]].map(|shape| it.empty(&shape)));

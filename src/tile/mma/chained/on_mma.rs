@@ -16,6 +16,11 @@ pub struct OnMma {
     chain: Chain,
 }
 
+/// Where a unit's rows of `count` sums hold a `cell` of a fragment. Fragments are counted down, and `down` make a column.
+fn place_of_sum(fragment: usize, cell: usize, down: usize, count: usize) -> usize {
+    (2 * (fragment % down) + cell / 2) * count + 2 * (fragment / down) + cell % 2
+}
+
 #[cube]
 impl OnMma {
     /// Adds `left`, which is `depth` deep, times the stage to `count` sums of each row.
@@ -29,23 +34,34 @@ impl OnMma {
     ) {
         let p = comptime![self.chain.partitioning];
         let (count, slices) = (comptime![extents.0], comptime![extents.1 / p.k.units]);
+        let fragments = comptime![p.m.registers * count / 2];
+        // The sums are packed only once, since a compiler's time grows with each statement in this loop.
+        let mut packed = Array::<Sums>::new(fragments);
+        #[unroll]
+        for nth in 0..fragments {
+            let mut own = Sums::empty();
+            #[unroll]
+            for cell in 0..4usize {
+                own.insert(cell, sums[comptime![place_of_sum(nth, cell, p.m.registers, count)]]);
+            }
+            packed[nth] = own;
+        }
         #[unroll]
         for slice in 0..slices {
             let corner = (0usize.runtime(), comptime![slice * p.k.units].runtime());
             let right = read::<Streamed, StreamWidth, OfB>(stage, corner, comptime![count / 2], transposed);
             #[unroll]
-            for nth in 0..comptime![p.m.registers * count / 2] {
+            for nth in 0..fragments {
                 let (i, j) = (nth % p.m.registers, nth / p.m.registers);
-                let mut own = Sums::empty();
-                #[unroll]
-                for cell in 0..4usize {
-                    own.insert(cell, sums[(2 * i + cell / 2) * count + 2 * j + cell % 2]);
-                }
-                let added = mma_sync(own, left, i * slices + slice, &right, j, comptime![stage.shape]);
-                #[unroll]
-                for cell in 0..4usize {
-                    sums[(2 * i + cell / 2) * count + 2 * j + cell % 2] = added.extract(cell);
-                }
+                packed[nth] = mma_sync(packed[nth], left, i * slices + slice, &right, j, comptime![stage.shape]);
+            }
+        }
+        #[unroll]
+        for nth in 0..fragments {
+            let own = packed[nth];
+            #[unroll]
+            for cell in 0..4usize {
+                sums[comptime![place_of_sum(nth, cell, p.m.registers, count)]] = own.extract(cell);
             }
         }
     }
