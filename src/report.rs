@@ -1,10 +1,10 @@
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use burn::backend::DType;
+use cubecl_environment::collections::HashMap;
 use serde::Serialize;
 
 use crate::lock::locked;
@@ -179,7 +179,8 @@ fn by_bucket(rows: &[Row]) -> Vec<Row> {
 /// ```
 pub fn report() -> Report {
     let ledger = locked(&LEDGER);
-    let row = |((device, subject, route), tally): (&Key, &Tally)| {
+    let row = |((device, subject, route), tally): (&Key, &Arc<Mutex<Tally>>)| {
+        let tally = locked(tally);
         let (plan, source, reason) = match route {
             Route::Tile(choice) => (choice.map(|it| it.0), choice.map(|it| it.1), None),
             Route::Burn(reason) => (None, None, Some(reason.clone())),
@@ -198,7 +199,8 @@ pub fn report() -> Report {
     let mut near_misses: Vec<NearMiss> = ledger.near_misses.values().cloned().collect();
     near_misses.sort_by(|a, b| (b.bytes, &a.problem).cmp(&(a.bytes, &b.problem)));
     let sees_burns_kernels = SEES_BURNS_KERNELS.load(Ordering::Relaxed);
-    Report { tile_launches: ledger.tile_launches, rows, near_misses, sees_burns_kernels }
+    let tile_launches = rows.iter().filter(|it| it.reason.is_none()).map(|it| it.calls).sum();
+    Report { tile_launches, rows, near_misses, sees_burns_kernels }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -260,8 +262,7 @@ struct Tally {
 
 #[derive(Default)]
 struct Ledger {
-    tile_launches: u64,
-    tallies: HashMap<Key, Tally>,
+    tallies: HashMap<Key, Arc<Mutex<Tally>>>,
     /// Scores whose sizes round up to one power of two share an entry, which bounds their number.
     near_misses: HashMap<(Arc<str>, Reason, u64), NearMiss>,
 }
@@ -271,9 +272,8 @@ static SEES_BURNS_KERNELS: AtomicBool = AtomicBool::new(false);
 static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(Mutex::default);
 
 impl Ledger {
-    fn count(&mut self, mut key: Key, work: f64, mut rate: Option<Arc<Rate>>) {
+    fn count(&mut self, mut key: Key, work: f64, mut rate: Option<Arc<Rate>>) -> &Arc<Mutex<Tally>> {
         let on_tiles = matches!(key.2, Route::Tile(_));
-        self.tile_launches += u64::from(on_tiles);
         let has_room = |key: &Key, most: usize| self.tallies.len() < most || self.tallies.contains_key(key);
         let mut is_shared = false;
         if !has_room(&key, MAX_PROBLEMS) && key.1 != Subject::Described(SELF_CHECK) {
@@ -284,9 +284,30 @@ impl Ledger {
                 (key.1, key.2, is_shared, rate) = (Subject::Described("further problems"), route, false, None);
             }
         }
-        let tally = self.tallies.entry(key).or_default();
+        let shared: &Arc<Mutex<Tally>> = self.tallies.entry(key).or_default();
+        let mut tally = locked(shared);
         *tally =
             Tally { calls: tally.calls + 1, work: tally.work + work, rate, is_shared: is_shared || tally.is_shared };
+        shared
+    }
+}
+
+/// The row of one problem that ran one way, for further calls that need not look for it.
+pub(crate) struct Counter {
+    signature: Signature,
+    route: Route,
+    tally: Arc<Mutex<Tally>>,
+}
+
+impl Counter {
+    pub(crate) fn is_for(&self, signature: &Signature, route: &Route) -> bool {
+        self.signature == *signature && self.route == *route
+    }
+
+    pub(crate) fn count(&self) {
+        let mut tally = locked(&self.tally);
+        tally.calls += 1;
+        tally.work += self.signature.work();
     }
 }
 
@@ -311,6 +332,7 @@ pub(crate) fn record(device: &Arc<str>, subject: Subject, route: Route) {
     locked(&LEDGER).count((device.clone(), subject, route), 0.0, None);
 }
 
-pub(crate) fn record_timed(device: &Arc<str>, signature: Signature, route: Route, rate: Arc<Rate>) {
-    locked(&LEDGER).count((device.clone(), Subject::Planned(signature), route), signature.work(), Some(rate));
+pub(crate) fn record_timed(device: &Arc<str>, signature: Signature, route: Route, rate: Arc<Rate>) -> Counter {
+    let key = (device.clone(), Subject::Planned(signature), route.clone());
+    Counter { signature, route, tally: locked(&LEDGER).count(key, signature.work(), Some(rate)).clone() }
 }

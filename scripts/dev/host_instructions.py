@@ -49,7 +49,8 @@ def record(executable: str, program: str, output: Path) -> tuple[Path, int]:
     command = ["valgrind", "--quiet", "--tool=callgrind", "--instr-atstart=no", f"--separate-callers={CALLERS}"]
     command += ["--fair-sched=yes", f"--callgrind-out-file={output}", executable, "worker"]
     requests = f"{json.dumps({'Warm': program})}\n{json.dumps({'Dispatch': BATCHES[program]})}\n"
-    variables = os.environ | {"BURN_TILE": "force"}
+    # Callgrind counts `rep movsb` as an instruction for each byte, so glibc is told to copy by vectors.
+    variables = os.environ | {"BURN_TILE": "force", "GLIBC_TUNABLES": f"glibc.cpu.x86_rep_movsb_threshold={1 << 30}"}
     answers = subprocess.run(command, input=requests, env=variables, check=True, stdout=subprocess.PIPE, text=True)
     return Path(f"{output}.1"), json.loads(answers.stdout.splitlines()[-1])["launches"]
 

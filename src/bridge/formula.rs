@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use burn::backend::DType;
+use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
@@ -161,6 +162,10 @@ impl RowFormula {
 
     /// Its results, of which there is one at least, on the device of `like`.
     pub fn run(&self, tuner: &Tuner, name: &'static str, like: &CubeTensor) -> Result<Vec<CubeTensor>, Reason> {
+        self.run_on(tuner, name, &like.device)
+    }
+
+    pub fn run_on(&self, tuner: &Tuner, name: &'static str, device: &CubeDevice) -> Result<Vec<CubeTensor>, Reason> {
         let (program, layout, along_k) = (&self.program, self.layout.clone(), self.along_k);
         let combiner = program.reduced.as_ref().map_or(Combiner::Sums(0), |it| it.0);
         let mut reduction = RowReduction::new(combiner, program.element(), layout, along_k);
@@ -186,7 +191,7 @@ impl RowFormula {
             program.run(launch, &buffers).map(|()| buffers)
         })?;
         let tensor = |((metadata, dtype), buffer): (&(Metadata, DType), _)| {
-            CubeTensor::new(like.client.clone(), buffer, metadata.clone(), like.device.clone(), *dtype)
+            CubeTensor::new(tuner.client.clone(), buffer, metadata.clone(), device.clone(), *dtype)
         };
         Ok(self.results.iter().zip(buffers).map(tensor).collect())
     }

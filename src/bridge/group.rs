@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
+use cubecl::server::Handle;
 
-use super::matmul::layer_product;
+use super::matmul::{layer_product, vacant};
 use super::quantized::{Weight, is_quantized};
 use super::{bias_row, common_type, compute, element};
 use crate::kernels::activation::Bias;
@@ -19,7 +20,6 @@ use crate::{Config, Determinism, Reason};
 pub struct Layers<'a> {
     tuner: &'a Tuner,
     tokens: &'a CubeTensor,
-    weights: &'a [CubeTensor],
     /// The bias of each weight that has one.
     biases: Vec<Option<Rows>>,
     /// What joins two layers, with its last node.
@@ -27,12 +27,34 @@ pub struct Layers<'a> {
     group: Group,
 }
 
+/// [`Layers`] without their memory.
+pub struct UnboundLayers {
+    gate: Option<(Formula, usize)>,
+    group: Group,
+}
+
+impl UnboundLayers {
+    /// The tensors have the layouts, the sizes and the alignments of those that it was made from.
+    pub fn bound<'a>(
+        self,
+        tuner: &'a Tuner,
+        tokens: &'a CubeTensor,
+        weights: &[&Handle],
+        biases: &[Option<CubeTensor>],
+    ) -> Layers<'a> {
+        let Self { gate, mut group } = self;
+        group.lead.bind([&tokens.handle, weights[0]]);
+        group.members.iter_mut().zip(weights).for_each(|(it, weight)| it.bind([&tokens.handle, *weight]));
+        Layers { tuner, tokens, biases: biases.iter().map(|it| it.as_ref().map(bias_row)).collect(), gate, group }
+    }
+}
+
 impl<'a> Layers<'a> {
     /// If one launch serves them. A weight is a matrix, and a bias a row, each with any leading dimensions of 1.
     pub fn new(
         tuner: &'a Tuner,
         tokens: &'a CubeTensor,
-        weights: &'a [CubeTensor],
+        weights: &[CubeTensor],
         biases: &[Option<CubeTensor>],
         gate: Option<(Formula, usize)>,
     ) -> Option<Self> {
@@ -74,18 +96,20 @@ impl<'a> Layers<'a> {
             }
         };
         tuner.hardware.check_space(&group.lead.space, Element::F32).ok()?;
-        Some(Self { tuner, tokens, weights, biases, gate, group })
+        Some(Self { tuner, tokens, biases, gate, group })
+    }
+
+    /// No weight is quantized.
+    pub fn unbound(self) -> UnboundLayers {
+        let (vacant, Self { gate, mut group, .. }) = (vacant(self.tokens), self);
+        group.members.iter_mut().chain([&mut group.lead]).for_each(|it| it.bind([&vacant; 2]));
+        UnboundLayers { gate, group }
     }
 
     /// Each layer's result, or their joined one.
     pub fn compute(&self) -> Result<Vec<CubeTensor>, Reason> {
-        let inputs: Vec<_> = self
-            .weights
-            .iter()
-            .chain([self.tokens])
-            .map(|it| &it.handle)
-            .chain(self.biases.iter().flatten().map(|it| &it.buffer))
-            .collect();
+        let (weights, biases) = (self.group.members.iter().map(|it| &it.rhs.buffer), self.biases.iter().flatten());
+        let inputs: Vec<_> = weights.chain([&self.tokens.handle]).chain(biases.map(|it| &it.buffer)).collect();
         let buffer = compute(self.tuner, self, &inputs, None, |plan, result| self.run(self.tuner, plan, result))?;
         let (Space { batch, m, n: columns, .. }, bytes) = (self.group.lead.space, self.tokens.dtype.size());
         let result = |nth: usize| {

@@ -39,6 +39,28 @@ pub struct Matmul<'a> {
     shape: Shape,
 }
 
+/// A [`Matmul`] of two tensors of floats, without their memory.
+pub struct UnboundMatmul(Product, Shape);
+
+impl UnboundMatmul {
+    /// The operands have the layouts, the sizes and the alignments of those that it was made from.
+    pub fn bound<'a>(mut self, tuner: &'a Tuner, operands: [&'a CubeTensor; 2], summed: &'a [usize]) -> Matmul<'a> {
+        self.0.bind(operands.map(|it| &it.handle));
+        Matmul::of(tuner, self.0, operands, summed, self.1)
+    }
+}
+
+impl Product {
+    pub(super) fn bind(&mut self, [lhs, rhs]: [&Handle; 2]) {
+        (self.lhs.buffer, self.rhs.buffer) = (lhs.clone(), rhs.clone());
+    }
+}
+
+/// A handle that no memory stands behind.
+pub(super) fn vacant(like: &CubeTensor) -> Handle {
+    Handle::new(like.handle.service, like.handle.stream, 0)
+}
+
 impl<'a> Matmul<'a> {
     pub fn new(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Result<Self, Reason> {
         Self::summed(tuner, lhs, rhs, &[])
@@ -127,6 +149,11 @@ impl<'a> Matmul<'a> {
         shape: Shape,
     ) -> Self {
         Self { tuner, product, lhs, rhs, summed, shape }
+    }
+
+    pub fn unbound(mut self) -> UnboundMatmul {
+        self.product.bind([&vacant(self.lhs); 2]);
+        UnboundMatmul(self.product, self.shape)
     }
 
     /// Casts its operands to `dtype` as it reads them.

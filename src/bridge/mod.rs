@@ -30,7 +30,7 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, UIntKind};
 use cubecl::prelude::{BufferArg, Client};
 use cubecl::server::Handle;
-pub use matmul::{Choice, Matmul};
+pub use matmul::{Choice, Matmul, UnboundMatmul};
 pub use reduce::{Reduce, bias_gradient};
 
 use crate::kernels::CHECKED;

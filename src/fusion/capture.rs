@@ -4,11 +4,11 @@
 //! a write in place, which Burn makes only on memory that is not shared.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::OperationIr;
 use cubecl::server::Handle;
+use cubecl_environment::collections::HashSet;
 
 use super::context::{Context, held, peek_strided, replace};
 use crate::bridge::layout::compact;

@@ -24,6 +24,11 @@ pub fn peek(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     Some(CubeBackend::float_tensor(TensorHandle { handle, shape: tensor.shape.clone() }))
 }
 
+/// A tensor's memory and strides, at far less cost than the [tensor](peek).
+pub fn handle(context: &Context, relative: TensorId) -> Option<&CubeFusionHandle> {
+    context.handles.get_handle_ref(&context.tensors[&relative].id)
+}
+
 /// A tensor that is not storage-tiled, without taking it from the context.
 pub fn peek_strided(context: &Context, relative: &TensorIr) -> Option<CubeTensor> {
     peek(context, relative).filter(|it| !it.meta.is_tiled())
@@ -43,7 +48,7 @@ pub fn range(context: &Context, relative: &Slice) -> Slice {
 
 /// Whether no other tensor shares this one's memory.
 pub fn is_alone(context: &Context, relative: &TensorIr) -> bool {
-    context.handles.get_handle_ref(&context.tensors[&relative.id].id).is_some_and(|it| it.handle.can_mut())
+    handle(context, relative.id).is_some_and(|it| it.handle.can_mut())
 }
 
 /// The one way in for a kernel's results. Unless each has the shape and the type that Burn recorded, none is

@@ -1,6 +1,7 @@
 //! The drop-in. It reads Burn's queue into a `graph`, where `rules` claim the nodes that tile kernels run. The `schedule`
 //! orders those claims, and hands the rest to Burn through the `guards`.
 
+mod bound;
 mod capture;
 mod context;
 mod graph;

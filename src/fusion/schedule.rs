@@ -4,15 +4,19 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use burn::backend::DType;
 use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{OperationIr, ScalarIr};
+use cubecl::server::Handle;
 
 use super::context::{self, Context, Fallback};
 use super::graph::{Graph, Op, Set, Value};
 use super::guards::OnBurn;
 use super::matching::Match;
 use super::streams;
+use crate::tile::is_same_memory;
 use crate::tune::Tuner;
 
 /// Looks for its pattern at a node. If that is there, it gives the kernel for the nodes that it has made its own.
@@ -44,6 +48,8 @@ struct Turn {
     nodes: Set,
     operations: Vec<OperationIr>,
     work: Work,
+    /// What it reads, and the tensors that end in it. They are found at its first run, since most steps are only weighed.
+    uses: Option<(streams::Inputs, Vec<Value>)>,
 }
 
 pub struct Schedule {
@@ -88,7 +94,7 @@ impl Schedule {
             let is_own = |it: Value| graph.maker(it, m.own).is_some() && graph.is_private(it, m.own);
             let own = m.own | graph.those(free, |it| matches!(it.op, Op::Drop) && is_own(it.inputs[0]));
             let work = Work::Claimed { kernel, anchor, rules: &rules[nth + 1..], fallbacks: HashMap::new() };
-            claimed.push(Turn { nodes: own, operations: graph.operations(own), work });
+            claimed.push(Turn { nodes: own, operations: graph.operations(own), work, uses: None });
             claims.push(own);
             free = free - own;
         }
@@ -125,13 +131,15 @@ impl Schedule {
             self.unsettled |= if is_open && is_last { nodes } else { Set::default() };
             let operations = on_burn.positions.iter().map(|it| graph.nodes[*it].ir.clone()).collect();
             positions = &positions[on_burn.positions.len()..];
-            self.steps.push(Turn { nodes, operations, work: Work::Left(on_burn) });
+            self.steps.push(Turn { nodes, operations, work: Work::Left(on_burn), uses: None });
         }
     }
 
     /// A rule has already told the report why the `reported` nodes run on Burn.
     pub fn run(&mut self, setting: Setting<'_>, context: &mut Context, fallback: Fallback<'_>, reported: Set) {
-        for Turn { nodes, operations, work } in &mut self.steps {
+        for Turn { nodes, operations, work, uses } in &mut self.steps {
+            let (inputs, ended) =
+                uses.get_or_insert_with(|| (streams::Inputs::of(operations), setting.graph.ended_by(*nodes)));
             let launch = |context: &mut Context| match work {
                 Work::Left(it) => it.run(setting.tuner, operations, context, fallback, !nodes.meets(reported)),
                 Work::Claimed { kernel, anchor, rules, fallbacks } => {
@@ -144,11 +152,10 @@ impl Schedule {
                 }
             };
             if !context::passes_on_an_error(operations, context) {
-                streams::in_order(operations, context, launch);
+                streams::in_order(operations, inputs, context, launch);
             }
             // Burn itself would hold these until the whole block has run.
-            let inputs = setting.graph.each(*nodes).flat_map(|it| &it.inputs).map(|it| &setting.graph[*it]);
-            inputs.filter(|it| it.end.is_some_and(|end| nodes.has(end))).for_each(|it| context::free(context, &it.ir));
+            ended.iter().for_each(|it| context::free(context, &setting.graph[*it].ir));
         }
     }
 }
@@ -191,6 +198,17 @@ impl Running<'_> {
     /// The tensor, if its strides tell where each of its values lies.
     pub fn strided(&self, value: Value) -> Option<CubeTensor> {
         self.tensor(value).filter(|it| !it.meta.is_tiled() && it.qparams.is_none())
+    }
+
+    pub fn memory(&self, value: Value) -> Option<&Handle> {
+        context::handle(self.context, value).map(|it| &it.handle)
+    }
+
+    /// An input of the nodes that have not run, which has this memory and type.
+    pub fn holder(&self, memory: &Handle, dtype: DType) -> Option<Value> {
+        let holds = |it: &CubeFusionHandle| it.dtype == dtype && is_same_memory(&it.handle, memory);
+        let mut inputs = self.setting.graph.each(self.left).flat_map(|it| it.inputs.iter().copied());
+        inputs.find(|it| context::handle(self.context, *it).is_some_and(holds))
     }
 
     pub fn shape(&self, value: Value) -> &[usize] {

@@ -12,13 +12,13 @@ use std::cell::RefCell;
 use burn_cubecl::CubeDevice;
 use burn_fusion::stream::StreamId;
 use burn_ir::BaseOperationIr::SliceAssign;
-use burn_ir::{OperationIr, TensorIr, TensorStatus};
+use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use cubecl::RuntimeId;
 use cubecl::client::Client;
 use cubecl::future::block_on;
 
 use super::capture;
-use super::context::Context;
+use super::context::{Context, handle};
 use super::graph::as_append;
 
 /// Past this many, the oldest is settled, since its thread may have ended.
@@ -59,39 +59,57 @@ pub fn serve(device: &CubeDevice) {
     });
 }
 
-/// Has `run` launch `operations` after whatever other streams have queued on their inputs.
-pub fn in_order(operations: &[OperationIr], context: &mut Context, run: impl FnOnce(&mut Context)) {
-    let (mut may_overwrite_another, mut held) = (false, Vec::new());
-    with(|streams| {
+/// The tensors that some operations take from others, each with whether they may overwrite it.
+pub struct Inputs(Vec<(TensorId, bool)>);
+
+impl Inputs {
+    pub fn of(operations: &[OperationIr]) -> Self {
         // A write into a cache may be in place though the cache is read again or dropped only afterwards.
         let appends = matches!(operations, [it] if as_append(it).is_some())
             || matches!(operations, [OperationIr::BaseFloat(SliceAssign(_)), _]);
-        for input in inputs(operations) {
-            let Some(handle) = context.handles.get_handle_ref(&context.tensors[&input.id].id) else { continue };
-            let (owner, mut overwrites) =
-                (handle.handle.stream, (appends || is_last_use(input)) && handle.handle.can_mut());
+        let made: Vec<TensorId> = operations.iter().flat_map(OperationIr::outputs).map(|it| it.id).collect();
+        let taken = inputs(operations).filter(|it| !made.contains(&it.id));
+        let mut taken: Vec<_> = taken.map(|it| (it.id, appends || is_last_use(it))).collect();
+        taken.sort_unstable_by_key(|&(id, may_overwrite)| (id, !may_overwrite));
+        taken.dedup_by_key(|it| it.0);
+        Self(taken)
+    }
+}
+
+/// Has `run` launch `operations` after whatever other streams have queued on their `inputs`.
+pub fn in_order(operations: &[OperationIr], inputs: &Inputs, context: &mut Context, run: impl FnOnce(&mut Context)) {
+    let (stream, mut may_overwrite_another, mut held) = (StreamId::current(), false, Vec::new());
+    with(|streams| {
+        for &(input, may_overwrite) in &inputs.0 {
+            let Some(handle) = handle(context, input) else { continue };
+            let (owner, mut overwrites) = (handle.handle.stream, may_overwrite && handle.handle.can_mut());
             // Nothing overwrites memory that is held here. A graph's has to be overwritten, since replays read only that.
-            if overwrites && owner != StreamId::current() && capture::is_untouched(&handle.handle) {
+            if overwrites && owner != stream && capture::is_untouched(&handle.handle) {
                 held.push(handle.handle.clone());
                 overwrites = false;
             }
-            streams.begin(Access { stream: StreamId::current(), owner, overwrites });
-            may_overwrite_another |= overwrites && owner != StreamId::current();
+            streams.begin(Access { stream, owner, overwrites });
+            may_overwrite_another |= overwrites && owner != stream;
         }
     });
     run(context);
     // Reading a result back is no block, so nothing could settle this stream then.
-    let results = operations.iter().flat_map(OperationIr::outputs);
-    let mut results = results.filter_map(|it| context.handles.get_handle_ref(&context.tensors[&it.id].id));
-    if may_overwrite_another && results.any(|it| it.handle.stream != StreamId::current()) {
-        with(|streams| streams.settle(StreamId::current()));
+    let mut results = operations.iter().flat_map(OperationIr::outputs).filter_map(|it| handle(context, it.id));
+    if may_overwrite_another && results.any(|it| it.handle.stream != stream) {
+        with(|streams| streams.settle(stream));
     }
 }
 
 /// What can be done before any block, with no sight of its memory.
 pub fn before_block<'a>(operations: impl IntoIterator<Item = &'a OperationIr>) {
-    let (stream, overwrites) = (StreamId::current(), inputs(operations).any(is_last_use));
-    with(|streams| streams.begin(Access { stream, owner: stream, overwrites }));
+    let stream = StreamId::current();
+    let writing = Access { stream, owner: stream, overwrites: true };
+    with(|streams| {
+        // If another stream had touched this one's memory since that write, it would have settled this one.
+        if !streams.unsettled.contains(&writing) {
+            streams.begin(Access { overwrites: inputs(operations).any(is_last_use), ..writing });
+        }
+    });
 }
 
 /// Follows a block that did not run [in order](in_order), and so may have touched anything.

@@ -81,6 +81,8 @@ impl Duel {
         if from_top(outliers) * margin < self.winning_ratio && self.median() * noise < 1.0 {
             return Some(true);
         }
-        (self.ratios[pairs / 3] > self.winning_ratio * margin || pairs == MOST_PAIRS).then_some(false)
+        // Of a few pairs, most may have met another program's work.
+        let low = self.ratios[if pairs < 6 { 0 } else { pairs / 3 }];
+        (low > self.winning_ratio * margin || pairs == MOST_PAIRS).then_some(false)
     }
 }

@@ -9,7 +9,7 @@ use super::search::{Progress, Search};
 use super::trial::Questions;
 use super::usage::Usage;
 use crate::Reason;
-use crate::report::Source;
+use crate::report::{Counter, Source};
 use crate::signature::Signature;
 use crate::tile::Plan;
 
@@ -37,11 +37,13 @@ pub struct State {
     pub retry_at: u64,
     pub calls: u64,
     pub usage: Usage,
+    /// The report's row for the latest call.
+    pub counter: Option<Arc<Counter>>,
 }
 
 impl State {
     pub fn new(choice: Result<(Plan, Source), Reason>, burn_wins: Option<bool>, usage: Usage) -> Self {
-        Self { choice, burn_wins, confirmed: false, failed: Vec::new(), retry_at: 0, calls: 0, usage }
+        Self { choice, burn_wins, confirmed: false, failed: Vec::new(), retry_at: 0, calls: 0, usage, counter: None }
     }
 
     pub fn plan(&self) -> Option<Plan> {

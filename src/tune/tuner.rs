@@ -3,19 +3,19 @@
 mod picking;
 mod timing;
 
-use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cubecl::client::Client;
+use cubecl_environment::collections::HashMap;
 
 use super::checks::{Checks, Verdict};
 use super::deferred::Deferred;
-use super::entry::Entry;
+use super::entry::{Entry, State};
 use super::store::Choices;
 use super::{Attempt, Family, Rival, Tunable};
 use crate::lock::locked;
-use crate::report::{Route, Source, Subject, record, record_timed};
+use crate::report::{Counter, Route, Source, Subject, record, record_timed};
 use crate::signature::Signature;
 use crate::tile::{Class, Element, Executor, Hardware, Path, Plan, Refusal};
 use crate::timing::labelled;
@@ -118,54 +118,90 @@ impl Tuner {
         rival: Option<Rival<'_>>,
         mut execute: impl FnMut(&mut Attempt<'_>) -> Result<R, Refusal>,
     ) -> Result<R, Reason> {
-        let (signature, entry) = (problem.signature(), self.recall(problem, config));
-        locked(&entry.state).calls += 1;
-        if rival.is_none() {
-            self.forgive(&entry, config);
-        }
-        let rival = rival.filter(|_| config.admits_burn());
+        let signature = problem.signature();
+        let entry = self.recall(problem, signature.bucket(), config);
+        let (has_no_rival, rival) = (rival.is_none(), rival.filter(|_| config.admits_burn()));
         self.tune_if_due(problem, config, rival, &entry);
 
-        let outcome = loop {
-            let state = locked(&entry.state);
-            let (choice, burn_wins, confirms) = (state.choice.clone(), state.burn_wins, !state.confirmed);
+        let mut state = locked(&entry.state);
+        state.calls += 1;
+        // What failed may have been another caller's epilogue, and this one has no kernel of Burn's to turn to.
+        if has_no_rival && state.choice.is_err() && !state.failed.is_empty() && state.calls >= state.retry_at {
+            (state.failed, state.retry_at) = (Vec::new(), 2 * state.calls);
             drop(state);
-            let (plan, source) = match (choice, rival, burn_wins) {
-                (Err(reason), ..) => break Err(reason),
-                (_, Some(_), Some(true)) => break Err(Reason::TimedFaster),
-                (_, Some(_), None) if entry.is_provisional => break Err(Reason::Unchecked),
-                (_, Some(rival), None) if self.hardware.class == Class::Threads => {
-                    self.meter_burn(problem, config, rival, &entry);
-                    break Err(Reason::Untimed);
+            let pick = self.model_pick(&*entry.family, &entry.bucket, config, &[]).0;
+            state = locked(&entry.state);
+            state.choose(pick.map(|it| (it.plan, Source::Model)));
+        }
+        loop {
+            let choice = self.choice(&entry, &state, rival.is_some());
+            let route = self.route(&entry, &choice);
+            let counter = state.counter.as_ref().filter(|it| it.is_for(&signature, &route)).cloned();
+            let (plan, source) = match choice {
+                Ok(choice) => choice,
+                Err(reason) => {
+                    drop(state);
+                    if let (Reason::Untimed, Some(rival)) = (&reason, rival) {
+                        self.meter_burn(problem, config, rival, &entry);
+                    }
+                    self.report(&entry, signature, route, counter);
+                    return Err(reason);
                 }
-                (Ok(choice), ..) => choice,
             };
-            let mut attempt = Attempt { plan, client: &self.client, confirms };
-            match self.metered(&signature, &entry, || labelled(signature, plan, || execute(&mut attempt))) {
+            let mut attempt = Attempt { plan, client: &self.client, confirms: !state.confirmed };
+            let watch = self.count(&signature, &entry, &mut state);
+            drop(state);
+            match self.watched(watch, &signature, &entry, || labelled(signature, plan, || execute(&mut attempt))) {
                 Ok(result) => {
-                    let mut state = locked(&entry.state);
-                    state.confirmed |= attempt.confirms && state.plan() == Some(plan);
-                    break Ok((result, plan, source));
+                    if attempt.confirms {
+                        let state = &mut *locked(&entry.state);
+                        state.confirmed |= state.plan() == Some(plan);
+                    }
+                    self.report(&entry, signature, route, counter);
+                    return Ok(result);
                 }
                 // No fault of the plan's: the bucket's next call may be within reach, or find memory.
-                Err(refusal @ (Refusal::Limit { .. } | Refusal::Memory(_))) => break Err(refusal.into()),
+                Err(refusal @ (Refusal::Limit { .. } | Refusal::Memory(_))) => {
+                    let reason: Reason = refusal.into();
+                    self.report(&entry, signature, Route::Burn(reason.clone()), None);
+                    return Err(reason);
+                }
                 Err(refusal) => {
                     log::warn!("{signature}: `{plan}` did not run: {refusal}");
                     self.replace(&entry, config, (plan, source), refusal);
+                    state = locked(&entry.state);
                 }
             }
-        };
+        }
+    }
 
-        let route = match &outcome {
-            Ok((_, plan, Source::Model)) if entry.is_provisional && !self.may_block => {
+    /// The plan for a call, or why Burn's kernel serves it.
+    fn choice(&self, entry: &Entry, state: &State, has_rival: bool) -> Result<(Plan, Source), Reason> {
+        match (&state.choice, has_rival, state.burn_wins) {
+            (Ok(_), true, Some(true)) => Err(Reason::TimedFaster),
+            (Ok(_), true, None) if entry.is_provisional => Err(Reason::Unchecked),
+            (Ok(_), true, None) if self.hardware.class == Class::Threads => Err(Reason::Untimed),
+            (choice, ..) => choice.clone(),
+        }
+    }
+
+    fn route(&self, entry: &Entry, choice: &Result<(Plan, Source), Reason>) -> Route {
+        match choice {
+            Ok((plan, Source::Model)) if entry.is_provisional && !self.may_block => {
                 Route::Tile(Some((*plan, Source::Interim)))
             }
-            Ok((_, plan, source)) => Route::Tile(Some((*plan, *source))),
+            Ok(choice) => Route::Tile(Some(*choice)),
             Err(reason) => Route::Burn(reason.clone()),
-        };
-        let rate = locked(&entry.state).usage.rate.clone();
-        record_timed(&self.name, signature, route, rate);
-        outcome.map(|(result, ..)| result)
+        }
+    }
+
+    /// Counts a call in the report. It has a `counter` if the bucket's last call was like it.
+    fn report(&self, entry: &Entry, signature: Signature, route: Route, counter: Option<Arc<Counter>>) {
+        if let Some(counter) = counter {
+            return counter.count();
+        }
+        let mut state = locked(&entry.state);
+        state.counter = Some(Arc::new(record_timed(&self.name, signature, route, state.usage.rate.clone())));
     }
 
     /// Reports a run of a plan that the caller chose.
@@ -186,17 +222,6 @@ impl Tuner {
         (state.failed, state.burn_wins) = (failed, None);
     }
 
-    /// What failed may have been another caller's epilogue, and this one has no kernel of Burn's to turn to.
-    fn forgive(&self, entry: &Entry, config: &Config) {
-        let mut state = locked(&entry.state);
-        if state.choice.is_err() && !state.failed.is_empty() && state.calls >= state.retry_at {
-            (state.failed, state.retry_at) = (Vec::new(), 2 * state.calls);
-            drop(state);
-            let pick = self.model_pick(&*entry.family, &entry.bucket, config, &[]).0;
-            locked(&entry.state).choose(pick.map(|it| (it.plan, Source::Model)));
-        }
-    }
-
     fn first_unproven(&self, family: &dyn Family, plan: &Plan, element: Element) -> Option<(Path, Verdict)> {
         let mut verdicts = plan
             .paths(family.checked_as(), element)
@@ -210,8 +235,7 @@ impl Tuner {
         !self.may_block && (locked(&self.checks).is_waiting() || is_probing())
     }
 
-    fn recall(&self, problem: &dyn Tunable, config: &Config) -> Arc<Entry> {
-        let bucket = problem.signature().bucket();
+    fn recall(&self, problem: &dyn Tunable, bucket: Signature, config: &Config) -> Arc<Entry> {
         let mut memory = locked(&self.memory);
         memory.clock += 1;
         let now = memory.clock;

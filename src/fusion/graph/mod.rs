@@ -6,7 +6,6 @@
 mod decode;
 mod set;
 
-use std::collections::HashMap;
 use std::ops::Index;
 
 use burn::backend::DType;
@@ -77,7 +76,14 @@ impl Node {
 #[derive(Clone, Default)]
 pub struct Graph {
     pub nodes: Vec<Node>,
-    tensors: HashMap<Value, Facts>,
+    /// By id, which Burn counts up from the head of its queue.
+    tensors: Vec<Option<Facts>>,
+}
+
+fn place(tensors: &mut Vec<Option<Facts>>, value: Value) -> &mut Option<Facts> {
+    let nth = value.value() as usize;
+    tensors.resize(tensors.len().max(nth + 1), None);
+    &mut tensors[nth]
 }
 
 impl Graph {
@@ -86,7 +92,7 @@ impl Graph {
         let (op, mut sources, mut ancestors) = (Op::of(&ir), Set::default(), Set::default());
         let new = |it: &TensorIr, maker| Facts { ir: it.clone(), maker, readers: Set::default(), end: None };
         for input in ir.inputs() {
-            let facts = self.tensors.entry(input.id).or_insert_with(|| new(input, None));
+            let facts = place(&mut self.tensors, input.id).get_or_insert_with(|| new(input, None));
             let mut earlier = Set::from_iter(facts.maker);
             sources |= facts.maker.map_or(sources, |it| earlier | self.nodes[it].sources);
             if input.status == TensorStatus::ReadWrite || matches!(op, Op::Drop) {
@@ -95,7 +101,7 @@ impl Graph {
             ancestors = earlier.positions().fold(ancestors | earlier, |all, it| all | self.nodes[it].ancestors);
             facts.readers |= Set::from_iter((!matches!(op, Op::Drop)).then_some(position));
         }
-        self.tensors.extend(ir.outputs().map(|it| (it.id, new(it, Some(position)))));
+        ir.outputs().for_each(|it| *place(&mut self.tensors, it.id) = Some(new(it, Some(position))));
         let effort = match (&op, &ir) {
             (Op::Reshape | Op::Permute(_) | Op::Expand | Op::Slice(_) | Op::Drop, _) | (_, OperationIr::Init(_)) => 0,
             (Op::ElementWise(Function::Same, _), _) if ir.inputs().any(|it| it.shape.rank() == 1) => 0,
@@ -143,6 +149,24 @@ impl Graph {
         self.each(nodes).flat_map(|it| it.outputs.iter().copied()).filter(move |it| !self.is_private(*it, nodes))
     }
 
+    /// The tensors that these nodes read or drop for the last time.
+    pub fn ended_by(&self, nodes: Set) -> Vec<Value> {
+        self.inputs_where(nodes, |it| self[it].end.is_some_and(|end| nodes.has(end)))
+    }
+
+    /// The tensors that these nodes read, and that others have made.
+    pub fn leaves(&self, nodes: Set) -> Vec<Value> {
+        self.inputs_where(self.those(nodes, |it| !matches!(it.op, Op::Drop)), |it| self.maker(it, nodes).is_none())
+    }
+
+    fn inputs_where(&self, nodes: Set, is_wanted: impl Fn(Value) -> bool) -> Vec<Value> {
+        let all = self.each(nodes).flat_map(|it| it.inputs.iter().copied());
+        let mut inputs: Vec<Value> = all.filter(|it| is_wanted(*it)).collect();
+        inputs.sort_unstable();
+        inputs.dedup();
+        inputs
+    }
+
     pub fn shape(&self, value: Value) -> &[usize] {
         &self[value].ir.shape
     }
@@ -160,6 +184,6 @@ impl Graph {
 impl Index<Value> for Graph {
     type Output = Facts;
     fn index(&self, value: Value) -> &Facts {
-        &self.tensors[&value]
+        self.tensors[value.value() as usize].as_ref().expect("the graph names this tensor")
     }
 }

@@ -3,6 +3,7 @@
 use super::layers::{self, Layer};
 use crate::bridge::cells::Cells;
 use crate::bridge::layout::reshaped;
+use crate::fusion::bound::Bound;
 use crate::fusion::graph::Value;
 use crate::fusion::lowering::Lowering;
 use crate::fusion::matching::Match;
@@ -31,8 +32,9 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     m.wait(0);
     let result;
     (m.own, result) = joined?;
+    let mut bound = Bound::new();
     kernel(move |run| {
-        let joined = layers::compute(run, &layers, || gate(run, &layers, result).map(Some))?.remove(0);
+        let joined = layers::compute(run, &layers, &mut bound, || gate(run, &layers, result).map(Some))?.remove(0);
         run.give([(result, reshaped(joined, run.shape(result))?)])
     })
 }

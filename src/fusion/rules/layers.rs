@@ -4,8 +4,9 @@
 
 use burn_cubecl::tensor::CubeTensor;
 
-use crate::bridge::group::Layers;
+use crate::bridge::group::{Layers, UnboundLayers};
 use crate::bridge::{element, is_same_tensor};
+use crate::fusion::bound::Bound;
 use crate::fusion::graph::{Function, Node, Op, Set, Value};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::Running;
@@ -45,15 +46,31 @@ impl Layer {
 pub fn compute(
     run: &Running<'_>,
     layers: &[Layer],
+    bound: &mut Bound<UnboundLayers>,
     gate: impl FnOnce() -> Option<Option<(Formula, usize)>>,
 ) -> Option<Vec<CubeTensor>> {
     // With more rows, each layer is worth its own choice of kernel, Burn's among them.
     let (_, rows) = run.shape(layers[0].tokens).split_last()?;
     (rows.iter().product::<usize>() <= Group::MAX_ROWS).then_some(())?;
-    let tokens = run.tensor(layers[0].tokens)?;
-    layers[1..].iter().all(|it| run.tensor(it.tokens).is_some_and(|it| is_same_tensor(&it, &tokens))).then_some(())?;
-    let weights: Vec<_> = layers.iter().map(|it| run.tensor(it.weight)).collect::<Option<_>>()?;
+    let (tuner, tokens) = (run.setting.tuner, run.tensor(layers[0].tokens)?);
     let bias = |layer: &Layer| layer.bias.map_or(Some(None), |it| run.tensor(it).map(Some));
     let biases: Vec<_> = layers.iter().map(bias).collect::<Option<_>>()?;
-    Layers::new(run.setting.tuner, &tokens, &weights, &biases, gate()?)?.compute().ok()
+    let mut place = bound.place(run, run.left);
+    let ready = match place.as_deref_mut().and_then(Option::take) {
+        Some(known) => {
+            let weights: Vec<_> = layers.iter().map(|it| run.memory(it.weight)).collect::<Option<_>>()?;
+            known.bound(tuner, &tokens, &weights, &biases)
+        }
+        None => {
+            let is_same = |it: &Layer| run.tensor(it.tokens).is_some_and(|it| is_same_tensor(&it, &tokens));
+            layers[1..].iter().all(is_same).then_some(())?;
+            let weights: Vec<_> = layers.iter().map(|it| run.tensor(it.weight)).collect::<Option<_>>()?;
+            Layers::new(tuner, &tokens, &weights, &biases, gate()?)?
+        }
+    };
+    let results = ready.compute().ok();
+    if let Some(place) = place {
+        *place = Some(ready.unbound());
+    }
+    results
 }

@@ -9,7 +9,8 @@ use burn_std::Metadata;
 
 use crate::Reason;
 use crate::bridge::quantized::{dequantized, is_quantized};
-use crate::bridge::{Choice, Matmul, record_unplanned};
+use crate::bridge::{Choice, Matmul, UnboundMatmul, record_unplanned};
+use crate::fusion::bound::Bound;
 use crate::fusion::context::guarded;
 use crate::fusion::graph::{Function, ONE, Op, Set, Value, is_alias};
 use crate::fusion::guards::densify_indices;
@@ -61,7 +62,8 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
         if hardware.loads_pairs(Element::F16, 2) { 4 } else { 2 } + if hardware.device_scope { 2 } else { 0 };
     let (epilogue, following) = Tracer::new(m.device, graph[result].ir.clone(), bindings).follow(m);
     let product = Product { factors, summed, result, choice, epilogue, following };
-    kernel(move |run| product.run(run))
+    let mut bound = Bound::new();
+    kernel(move |run| product.run(run, &mut bound))
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +129,7 @@ struct Product {
 }
 
 impl Product {
-    fn run(&self, run: &mut Running<'_>) -> Option<()> {
+    fn run(&self, run: &mut Running<'_>, bound: &mut Bound<UnboundMatmul>) -> Option<()> {
         let (graph, tuner, [lhs, rhs]) = (run.setting.graph, run.setting.tuner, self.factors.map(|it| it.tensor(run)));
         let (lhs, rhs, dtype, types) =
             (lhs?, rhs?, graph.dtype(self.result), self.factors.map(|it| graph.dtype(it.value)));
@@ -139,22 +141,33 @@ impl Product {
             return None;
         }
         let fp8 = (is_quantized(&lhs) && is_quantized(&rhs)).then(|| Matmul::of_fp8(tuner, &lhs, &rhs)).flatten();
-        if fp8.and_then(|matmul| self.multiply(run, matmul, false)).is_some() {
+        if fp8.and_then(|matmul| self.multiply(run, &matmul.giving(dtype).ok()?, false)).is_some() {
             return Some(());
         }
         // Kernels read codes on the right. If both sides have some, the left ones are the activations.
         let is_mirrored = is_quantized(&lhs) && !is_quantized(&rhs);
         let [lhs, rhs] =
             if is_mirrored { [rhs, lhs].map(CubeBackend::float_transpose) } else { [dequantized(lhs, dtype), rhs] };
-        let mut matmul = Matmul::summed(tuner, &lhs, &rhs, &self.summed).ok()?;
-        if self.factors.iter().any(|it| it.is_cast(run)) {
-            matmul = matmul.in_type(types[0]).ok()?;
+        let mut place = bound.place(run, run.left - self.following);
+        let matmul = match place.as_deref_mut().and_then(Option::take) {
+            Some(known) => known.bound(tuner, [&lhs, &rhs], &self.summed),
+            None => {
+                let mut matmul = Matmul::summed(tuner, &lhs, &rhs, &self.summed).ok()?;
+                if self.factors.iter().any(|it| it.is_cast(run)) {
+                    matmul = matmul.in_type(types[0]).ok()?;
+                }
+                matmul.giving(dtype).ok()?
+            }
+        };
+        let outcome = self.multiply(run, &matmul, is_mirrored);
+        if let Some(place) = place {
+            *place = Some(matmul.unbound());
         }
-        self.multiply(run, matmul, is_mirrored)
+        outcome
     }
 
-    fn multiply(&self, run: &mut Running<'_>, matmul: Matmul<'_>, is_mirrored: bool) -> Option<()> {
-        let (tuner, matmul) = (run.setting.tuner, matmul.giving(run.setting.graph.dtype(self.result)).ok()?);
+    fn multiply(&self, run: &mut Running<'_>, matmul: &Matmul<'_>, is_mirrored: bool) -> Option<()> {
+        let tuner = run.setting.tuner;
         // An empty product launches nothing, yet its epilogue may have results that are not empty.
         let space = matmul.product.space;
         let takes_an_epilogue =

@@ -1,6 +1,7 @@
 //! `x @ w₁ + b₁`, `x @ w₂ + b₂` and perhaps a third, as the projections of an attention are.
 
 use super::layers::{self, Layer};
+use crate::fusion::bound::Bound;
 use crate::fusion::capture;
 use crate::fusion::graph::{Op, Set};
 use crate::fusion::matching::Match;
@@ -41,8 +42,9 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     }
     m.own = layers.iter().fold(Set::of(m.anchor.position), |all, it| all | it.nodes);
     (layers.len() > 1).then_some(())?;
+    let mut bound = Bound::new();
     kernel(move |run| {
-        let results = layers::compute(run, &layers, || Some(None))?;
+        let results = layers::compute(run, &layers, &mut bound, || Some(None))?;
         // The results lie in one buffer, which a captured graph that reads one of them has to know.
         capture::shares(&results[0], run.context);
         run.give(layers.iter().map(|it| it.result).zip(results))

@@ -8,7 +8,7 @@ use super::sequences::{Sequences, Window};
 use super::{Attention, Roots};
 use crate::kernels::dropout::DropoutMask;
 use crate::kernels::formula::{Evaluator, Flag};
-use crate::tile::{Arena, Axis, AxisMap, Optional, Single, WordInput, scaled_exp};
+use crate::tile::{Arena, Axis, AxisMap, Many, Optional, Single, WordInput, scaled_exp};
 
 define_scalar!(pub OtherFloat);
 
@@ -53,7 +53,7 @@ impl Term {
 pub struct Scoring {
     pub scale: f32,
     formula: Optional<Evaluator>,
-    terms: Sequence<Term>,
+    terms: Many<Term>,
     spans: Optional<WordInput>,
     sequences: Sequences,
     dropout: Optional<DropoutMask>,

@@ -33,13 +33,29 @@ pub enum Node {
 #[derive(Clone, Debug, Default)]
 pub struct Formula {
     nodes: Vec<Node>,
+    /// For each node, the [bits](read_bit) of the reads that it comes of.
+    sources: Vec<u128>,
     scalars: Vec<f32>,
+}
+
+/// All reads past the bits share the last, so a kernel may then bind a tensor that it does not load.
+fn read_bit(read: usize) -> u128 {
+    1 << read.min(u128::BITS as usize - 1)
 }
 
 impl Formula {
     /// The node's position.
     pub fn push(&mut self, node: Node) -> usize {
         self.nodes.iter().position(|it| *it == node).unwrap_or_else(|| {
+            let sources = &self.sources;
+            let own = match node {
+                Node::Read(nth) => read_bit(nth),
+                Node::Total(_) | Node::Scalar(_) => 0,
+                Node::Unary(_, of) => sources[of],
+                Node::Binary(_, lhs, rhs) => sources[lhs] | sources[rhs],
+                Node::Select(condition, a, b) => sources[condition] | sources[a] | sources[b],
+            };
+            self.sources.push(own);
             self.nodes.push(node);
             self.nodes.len() - 1
         })
@@ -74,17 +90,7 @@ impl Formula {
 
     /// Whether any of `roots` comes of this read.
     pub fn needs(&self, roots: impl IntoIterator<Item = usize>, read: usize) -> bool {
-        let mut comes_of_it = Vec::with_capacity(self.nodes.len());
-        for node in &self.nodes {
-            comes_of_it.push(match *node {
-                Node::Read(nth) => nth == read,
-                Node::Total(_) | Node::Scalar(_) => false,
-                Node::Unary(_, of) => comes_of_it[of],
-                Node::Binary(_, lhs, rhs) => comes_of_it[lhs] || comes_of_it[rhs],
-                Node::Select(condition, a, b) => comes_of_it[condition] || comes_of_it[a] || comes_of_it[b],
-            });
-        }
-        roots.into_iter().any(|it| comes_of_it[it])
+        roots.into_iter().any(|it| self.sources[it] & read_bit(read) != 0)
     }
 
     /// The nodes up to `last`.

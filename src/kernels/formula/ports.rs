@@ -3,9 +3,7 @@
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use crate::tile::{
-    Axis, AxisMap, Element, Format, Held, Lanes, Operand, Optional, Projection, Single, Spot, Terms, whole,
-};
+use crate::tile::{Axis, AxisMap, Element, Format, Held, Lanes, Optional, Single, Spot, Terms, whole, whole_lines};
 
 define_scalar!(pub Flag);
 
@@ -49,22 +47,19 @@ impl Port {
     /// The widest line, up to `most`, that suits it from the element `start` on.
     pub fn width(&self, along_k: bool, start: usize, most: usize) -> usize {
         if self.has_lines(along_k) {
-            return self.projection().whole_lines(along_k, 1 << (start | most).trailing_zeros());
+            let (inner, outer) = (self.across_lanes(along_k), self.across_lanes(!along_k));
+            return whole_lines([inner, outer], 1 << (start | most).trailing_zeros());
         }
         let shared_by = self.across_lanes(along_k).carriers().next_back().map_or(1, |it| it.extent);
         1 << (shared_by | most).trailing_zeros()
     }
 
-    fn projection(&self) -> Projection {
-        Projection::new(Axis::default(), self.free.clone(), self.k.clone())
-    }
-
     pub(super) fn argument(&self, buffer: &Handle, along_k: bool) -> MemoryLaunch {
         let own = self.flag.is_none().then(|| (self.element == Element::F32, self.has_lines(along_k)));
         let flags = self.flag.map(|it| FlagsLaunch::new((it, 1), whole(buffer, it), self.has_lines(along_k)));
-        let as_ = |kind| (own == Some(kind)).then(|| Operand::new(buffer.clone(), self.element, Projection::default()));
+        let as_ = |kind| (own == Some(kind)).then(|| whole(buffer, self.element.stored()));
         let [lines, f32_lines, cells, f32_cells] =
-            [(false, true), (true, true), (false, false), (true, false)].map(|it| Some(as_(it)?.buffer_argument()));
+            [(false, true), (true, true), (false, false), (true, false)].map(as_);
         MemoryLaunch::new(
             lines.into(),
             f32_lines.into(),

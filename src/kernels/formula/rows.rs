@@ -8,8 +8,8 @@ use super::{Access, Evaluator, Formula, Port};
 use crate::kernels::dropout::{Dropout, DropoutMask};
 use crate::kernels::reduce::add_terms;
 use crate::tile::{
-    Arena, Combiner, Element, Finish, Lanes, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal, Spot,
-    Terms, are_finite, are_nan,
+    Arena, Combiner, Element, Finish, Lanes, Many, Optional, PartialState, Pass, ReadOnly, ReductionLaunch, Refusal,
+    Spot, Terms, are_finite, are_nan,
 };
 
 /// What a [`Node::Read`](super::Node::Read) is.
@@ -190,7 +190,7 @@ struct Cell {
 /// Some nodes of the formula. As a pass, it reduces them.
 #[derive(CubeType, CubeLaunch)]
 struct Values {
-    ports: ReadOnly<Sequence<Memory>>,
+    ports: ReadOnly<Many<Memory>>,
     dropout: Optional<DropoutMask>,
     reads: Sequence<Cell>,
     formula: Evaluator,
@@ -259,7 +259,7 @@ impl Pass for Values {
 #[derive(CubeType, CubeLaunch)]
 struct Results {
     values: Values,
-    ports: Sequence<Memory>,
+    ports: Many<Memory>,
     cells: Sequence<Cell>,
     #[cube(comptime)]
     along_k: bool,

@@ -12,7 +12,7 @@ use super::restricted::{Restricted, Restriction};
 use super::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
-    Arithmetic, Factors, Launcher, Load, Members, MembersLaunch, MultiplyAdd, Output, OutputLaunch, Producer,
+    Arithmetic, Factors, Launcher, Load, Many, Members, MembersLaunch, MultiplyAdd, Output, OutputLaunch, Producer,
     ProductTile, QuantizedFactors, Refusal, RegisterTile, Schedule, Sink, Space, direct_mainloop, launch,
 };
 use crate::tune::{Family, Tunable};
@@ -89,7 +89,6 @@ impl Producer for GroupLaunch<'_> {
         unsafe {
             match members.iter().map(|it| self.lead.quantized_factors(it)).collect::<Option<Vec<_>>>() {
                 Some(factors) => {
-                    let factors = factors.into_iter().collect();
                     launch!(
                         on,
                         tile_quantized_product_group::<K>(address, left, output, factors, turns, schedule, types[0])
@@ -143,7 +142,7 @@ fn tile_product_group<K: Sink, A: Numeric, B: Numeric, S: Numeric, L: Size, R: S
 #[cube(launch, launch_unchecked, address_type = "dynamic")]
 fn tile_quantized_product_group<K: Sink, A: Numeric, L: Size>(
     output: &mut Output<K>,
-    members: &Sequence<QuantizedFactors<A, A, L>>,
+    members: &Many<QuantizedFactors<A, A, L>>,
     turns: &Turns,
     schedule: &Schedule,
     #[define(A)] _type: ElemType,

@@ -34,10 +34,7 @@ impl Projection {
 
     /// The widest line, up to `most`, that tiles `k` or the free axis with nothing hanging over.
     pub fn whole_lines(&self, along_k: bool, most: usize) -> usize {
-        let (inner, outer) = if along_k { (&self.k, &self.free) } else { (&self.free, &self.k) };
-        widest(most, |width| {
-            inner.holds_lines(width) && inner.extent().is_multiple_of(width) && outer.is_aligned(width)
-        })
+        whole_lines(if along_k { [&self.k, &self.free] } else { [&self.free, &self.k] }, most)
     }
 
     /// The largest offset that a kernel adds up for a non-empty operand, before [`Self::start`] brings it back.
@@ -74,6 +71,11 @@ impl Projection {
                 && (inner.extent().is_multiple_of(width) || end.next_multiple_of(width) <= len)
         })
     }
+}
+
+/// The widest line, up to `most`, that tiles `inner` with nothing hanging over, at every coordinate of `outer`.
+pub fn whole_lines([inner, outer]: [&Axis; 2], most: usize) -> usize {
+    widest(most, |width| inner.holds_lines(width) && inner.extent().is_multiple_of(width) && outer.is_aligned(width))
 }
 
 fn widest(most: usize, fits: impl Fn(usize) -> bool) -> usize {

@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::Mma;
+use crate::tile::layout::Many;
 use crate::tile::pipeline::{
     AsyncLoader, DequantizingLoader, Input, Loader, Quantized, Ring, Stage, StagedLoader, Start, Step, TmaLoader,
 };
@@ -77,7 +78,7 @@ pub struct QuantizedFactors<A: Numeric, S: Numeric, L: Size> {
 /// Products of which each cube takes one, by its batch. Their stages are alike.
 #[derive(CubeType, CubeLaunch)]
 pub struct Members<F: LaunchArg> {
-    pub each: Sequence<F>,
+    pub each: Many<F>,
 }
 
 /// Two operands, whose stages have lines of `L` and `R`.

@@ -86,11 +86,12 @@ fn neither_a_wrong_pick_nor_a_wrong_challenger_wins() {
 
 #[test]
 fn a_planted_slow_plan_is_replaced_a_step_at_a_time_across_runs() {
-    let (right, expected) = integer_product(&client(), [32, 32, 1 << 16], "NN", 1);
+    let (right, expected) = integer_product(&client(), [8, 8, 1 << 16], "NN", 1);
     let (problem, config, mut tuner) = (Watched::new(&right, None), Config::default(), fresh_tuner(own()));
     let slow: Plan = "m1x1x1 n1x1x1 k1x1x1 v1 fma direct whole".parse().unwrap();
-    let plant = |tuner: &Tuner| locked(&tuner.recall(&problem, &config).state).choose(Ok((slow, Source::Model)));
-    let used = |tuner: &Tuner| locked(&tuner.recall(&problem, &config).state).usage.seconds;
+    let entry = |tuner: &Tuner| tuner.recall(&problem, right.signature().bucket(), &config);
+    let plant = |tuner: &Tuner| locked(&entry(tuner).state).choose(Ok((slow, Source::Model)));
+    let used = |tuner: &Tuner| locked(&entry(tuner).state).usage.seconds;
 
     plant(&tuner);
     while problem.record(&tuner).used == 0.0 {
@@ -189,7 +190,7 @@ fn a_pick_is_interim_until_the_probe_and_its_self_check_have_answered() {
     };
     let pick = || tuner.run(&product, &config, None, |it| Ok(it.plan)).unwrap();
     assert_eq!((pick().load, sources()), (Load::Direct, vec![Source::Interim]));
-    while tuner.recall(&product, &config).is_provisional {
+    while tuner.recall(&product, product.signature().bucket(), &config).is_provisional {
         std::thread::sleep(std::time::Duration::from_millis(10));
     }
     assert!(pick().load != Load::Direct && sources().contains(&Source::Model));

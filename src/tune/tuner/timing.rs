@@ -1,5 +1,6 @@
 //! Measures what a bucket uses, and gives its search the steps that the budget grants.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Tuner;
@@ -7,9 +8,9 @@ use crate::lock::locked;
 use crate::report::Source;
 use crate::signature::Signature;
 use crate::tile::{Class, IS_NATIVE, Plan, Refusal};
-use crate::timing::is_profiling;
+use crate::timing::{Rate, is_profiling};
 use crate::tune::checks::Verdict;
-use crate::tune::entry::Entry;
+use crate::tune::entry::{Entry, State};
 use crate::tune::process::{BUDGET, is_requested, now};
 use crate::tune::rank::Candidate;
 use crate::tune::search::{BurnsKernel, Depth, Progress, Search};
@@ -24,35 +25,42 @@ const FIRST_BURN_SAMPLE: u64 = 16;
 /// Browsers round their timers to about a tenth of this many seconds, so they cannot rank the plans of a shorter run.
 const SHORTEST_IN_BROWSER: f64 = 1e-3;
 
+/// What is measured of one call.
+pub(super) struct Watch {
+    rate: Arc<Rate>,
+    /// The device's time is taken too.
+    is_sampled: bool,
+    /// It is the first call of its kernel, and so compiles.
+    is_first: bool,
+    is_winner: bool,
+}
+
 impl Tuner {
     /// A captured launch does not run, and neither does one in a dry run.
     pub(super) fn can_measure(&self) -> bool {
         !self.client.is_capturing() && !cubecl::dry_run::dry_run()
     }
 
-    /// Counts the call that `launches` makes towards the bucket's use.
-    pub(super) fn metered<R>(
-        &self,
-        signature: &Signature,
-        entry: &Entry,
-        launches: impl FnOnce() -> Result<R, Refusal>,
-    ) -> Result<R, Refusal> {
-        if !self.can_measure() {
-            return launches();
-        }
-        let mut state = locked(&entry.state);
+    /// Counts a call towards the bucket's use, and tells whether it is one of the few that are watched.
+    pub(super) fn count(&self, signature: &Signature, entry: &Entry, state: &mut State) -> Option<Watch> {
+        self.can_measure().then_some(())?;
         let is_sampled = state.usage.count(signature.work()) && !is_profiling();
         if state.usage.is_due() {
             entry.is_due.store(true, Relaxed);
         }
-        let is_first = state.usage.calls() == 1;
-        if !is_sampled && !is_first {
-            drop(state);
-            return launches();
-        }
-        let (rate, is_winner) = (state.usage.rate.clone(), matches!(state.choice, Ok((_, Source::Tuned))));
-        drop(state);
+        let (is_first, is_winner) = (state.usage.calls() == 1, matches!(state.choice, Ok((_, Source::Tuned))));
+        (is_sampled || is_first).then(|| Watch { rate: state.usage.rate.clone(), is_sampled, is_first, is_winner })
+    }
 
+    /// Makes the call's `launches`, and times them as the `watch` says.
+    pub(super) fn watched<R>(
+        &self,
+        watch: Option<Watch>,
+        signature: &Signature,
+        entry: &Entry,
+        launches: impl FnOnce() -> Result<R, Refusal>,
+    ) -> Result<R, Refusal> {
+        let Some(Watch { rate, is_sampled, is_first, is_winner }) = watch else { return launches() };
         let mut seconds = 0.0;
         let watched = || {
             let start = now();
@@ -66,7 +74,7 @@ impl Tuner {
         Ok(result)
     }
 
-    /// The same for a call that Burn is about to run, out of our sight.
+    /// Counts and samples a call that Burn is about to run, out of our sight.
     pub(super) fn meter_burn(&self, problem: &dyn Tunable, config: &Config, rival: Rival<'_>, entry: &Entry) {
         let (work, mut state) = (problem.signature().work(), locked(&entry.state));
         let is_sampled = self.can_measure() && state.usage.count(work) && state.usage.calls() >= FIRST_BURN_SAMPLE;

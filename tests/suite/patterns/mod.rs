@@ -2,6 +2,7 @@
 
 mod caches;
 mod layers;
+mod reuse;
 mod rotary;
 mod rows;
 

@@ -10,8 +10,8 @@ use crate::bridge::cells::{Cells, split};
 use crate::fusion::graph::{Function, Node, Op, Operand, Set, Value};
 use crate::fusion::lowering::Lowering;
 use crate::fusion::rules::heads::unrepeated;
-use crate::fusion::schedule::Running;
-use crate::kernels::attention::{Roots, ScoreFormula, Scores};
+use crate::fusion::schedule::{Running, Setting};
+use crate::kernels::attention::{Extents, Roots, ScoreFormula, Scores};
 use crate::kernels::formula::{self, Binary, Formula};
 use crate::tile::Axis;
 
@@ -37,9 +37,30 @@ struct Lowered {
     roots: Roots,
 }
 
+/// The same, where each tensor is named by the value that holds its memory.
+pub struct Program {
+    operands: [(Value, Metadata); 3],
+    extents: Extents,
+    scale: f32,
+    formula: Formula,
+    reads: Vec<(Value, Cells)>,
+    roots: Roots,
+}
+
 impl Chain {
     /// It gives `Ok(None)` if the tuner has declined, which the report then already says.
-    pub fn run(&self, run: &mut Running<'_>) -> Result<Option<()>, Reason> {
+    pub fn run(&self, run: &mut Running<'_>, mut place: Option<&mut Option<Program>>) -> Result<Option<()>, Reason> {
+        let (all, known) = (run.left, place.as_deref_mut().and_then(Option::take));
+        let program = known.map_or_else(|| self.program(run), Ok)?;
+        let outcome = self.launch(run, &program);
+        // A program that had some views run first reads their results.
+        if let Some(place) = place.filter(|_| run.left == all) {
+            *place = Some(program);
+        }
+        outcome
+    }
+
+    fn program(&self, run: &mut Running<'_>) -> Result<Program, Reason> {
         let Lowered { operands, formula, reads, roots } = self.lower(run).ok_or(Reason::OtherAttention)?;
         let (graph, scale) =
             (run.setting.graph, self.scale(run).filter(|it| it.is_finite()).ok_or(Reason::OtherAttention)?);
@@ -51,16 +72,31 @@ impl Chain {
         let tensors = unrepeated(run, &operands).ok_or(Reason::OtherAttention)?;
         let extents =
             extents(tensors.each_ref().map(|it| it.meta.shape().dims())).map_err(|_| Reason::OtherAttention)?;
-        let input = |(tensor, Cells { axes, start }): &(CubeTensor, Cells)| {
+        let holder = |it: &CubeTensor| run.holder(&it.handle, it.dtype).ok_or(Reason::OtherAttention);
+        let [query, key, value] = tensors.map(|it| holder(&it).map(|held| (held, *it.meta)));
+        let reads = reads.into_iter().map(|(it, cells)| holder(&it).map(|held| (held, cells)));
+        let reads = reads.collect::<Result<_, _>>()?;
+        Ok(Program { operands: [query?, key?, value?], extents, scale, formula, reads, roots })
+    }
+
+    fn launch(&self, run: &mut Running<'_>, program: &Program) -> Result<Option<()>, Reason> {
+        let &Program { ref operands, extents, scale, ref formula, ref reads, roots } = program;
+        let Setting { graph, device, tuner } = run.setting;
+        let [query, key, value] = operands.each_ref().map(|(held, layout)| {
+            let memory = run.memory(*held).cloned().ok_or(Reason::OtherAttention);
+            memory
+                .map(|it| CubeTensor::new(tuner.client.clone(), it, layout.clone(), device.clone(), graph.dtype(*held)))
+        });
+        let input = |(held, Cells { axes, start }): &(Value, Cells)| {
             let [key_heads, group] = split(&axes[1], extents.group)?;
-            score_input(tensor, [&axes[0], &key_heads, &axes[2], &group, &axes[3]], *start)
+            score_input(&run.tensor(*held)?, [&axes[0], &key_heads, &axes[2], &group, &axes[3]], *start)
         };
         let inputs = reads.iter().map(input).collect::<Option<_>>().ok_or(Reason::OtherAttention)?;
-        let formula = (roots != Roots::default()).then_some(ScoreFormula { formula, inputs, roots });
+        let formula = (roots != Roots::default()).then(|| ScoreFormula { formula: formula.clone(), inputs, roots });
         let scores =
             Scores { scale, formula, is_quiet: roots.sink.is_some(), empty_row: f32::NAN, ..Scores::default() };
-        let Ok([output, _]) = Attending::new(run.setting.tuner, extents, tensors.each_ref(), scores)?.forward(None)
-        else {
+        let tensors = [query?, key?, value?];
+        let Ok([output, _]) = Attending::new(tuner, extents, tensors.each_ref(), scores)?.forward(None) else {
             return Ok(None);
         };
         let result = graph.nodes[self.second].result();

@@ -11,6 +11,7 @@ use burn::backend::DType;
 
 use self::chain::Chain;
 use super::heads::take_views;
+use crate::fusion::bound::Bound;
 use crate::fusion::graph::{Function, HEAVY, Node, ONE, Op, Operand, Set, Value};
 use crate::fusion::matching::Match;
 use crate::fusion::pattern::{Found, Pattern, variables};
@@ -57,9 +58,11 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
         Chain { first: first.position, scaling, scores, dim, weighing, second: second.position, side }
     });
     let (chain, product) = (if kept.is_empty() { chain } else { Err(Reason::ScoresKept) }, first.result());
+    let mut bound = Bound::new();
     kernel(move |run| {
-        (!run.meets_an_empty_tensor()).then_some(())?;
-        chain.as_ref().map_err(Reason::clone).and_then(|it| it.run(run)).unwrap_or_else(|reason| {
+        let place = chain.is_ok().then(|| bound.place(run, run.left)).flatten();
+        (place.as_deref().is_some_and(Option::is_some) || !run.meets_an_empty_tensor()).then_some(())?;
+        chain.as_ref().map_err(Reason::clone).and_then(|it| it.run(run, place)).unwrap_or_else(|reason| {
             let setting = run.setting;
             report::record_near_miss(&setting.tuner.name, setting.graph.dtype(product), run.shape(product), reason);
             None

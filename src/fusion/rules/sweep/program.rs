@@ -1,7 +1,6 @@
 //! A rule's nodes as a formula over rows, which is lowered once for each set of sizes, strides and scalars.
 
 use burn::backend::DType;
-use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
@@ -10,8 +9,8 @@ use crate::bridge::cells::{Cells, broadcast};
 use crate::bridge::dtype;
 use crate::bridge::formula::RowFormula;
 use crate::bridge::layout::like_image;
-use crate::fusion::context::range;
-use crate::fusion::graph::{Function, Op, Operand, Set, Value};
+use crate::fusion::bound::Bound;
+use crate::fusion::graph::{Function, Op, Set, Value};
 use crate::fusion::lowering::Lowering;
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running, kernel};
@@ -39,36 +38,27 @@ pub struct Sweep {
 struct Program {
     rows: RowFormula,
     /// The leaf that each of its inputs reads.
-    leaves: Vec<usize>,
+    leaves: Vec<Value>,
     /// The result that is a variance in f16. Its f32 values then follow the last result.
     narrow_variance: Option<usize>,
 }
 
 impl Sweep {
     pub fn kernel(self, m: &Match<'_>) -> Option<Kernel> {
-        let (graph, results) = (m.graph, Vec::from_iter(m.graph.results(m.own)));
-        let mut leaves = Vec::from_iter(
-            graph.each(m.own).flat_map(|it| it.inputs.clone()).filter(|it| graph.maker(*it, m.own).is_none()),
-        );
-        leaves.sort_unstable();
-        leaves.dedup();
+        let (results, leaves) = (Vec::from_iter(m.graph.results(m.own)), m.graph.leaves(m.own));
         (!leaves.is_empty() && !results.is_empty()).then_some(())?;
-        let mut latest: Option<(Vec<u64>, Option<Program>)> = None;
+        let mut bound = Bound::new();
         kernel(move |run| {
-            let tensors: Vec<CubeTensor> = leaves.iter().map(|it| run.strided(*it)).collect::<Option<_>>()?;
-            let signature = signature(run, &tensors);
-            if latest.as_ref().is_none_or(|it| it.0 != signature) {
-                latest = Some((signature, self.lower(run, &results, &tensors)));
-            }
-            let Program { rows, leaves, narrow_variance } = latest.as_mut()?.1.as_mut()?;
+            let program = bound.place(run, run.left)?.get_or_insert_with(|| self.lower(run, &results, &leaves));
+            let Program { rows, leaves, narrow_variance } = program.as_mut()?;
             let name = match self.combiner.filter(|_| !rows.program.sweeps()) {
                 None => self.name,
                 Some(Combiner::Exponentials { .. }) => "logsumexp",
                 Some(Combiner::Moments) => "moments",
                 Some(_) => "sums",
             };
-            rows.program.buffers = leaves.iter().map(|it| tensors[*it].handle.clone()).collect();
-            let outcome = rows.run(run.setting.tuner, name, &tensors[0]);
+            rows.program.buffers = leaves.iter().map(|it| run.memory(*it).cloned()).collect::<Option<_>>()?;
+            let outcome = rows.run_on(run.setting.tuner, name, run.setting.device);
             rows.program.buffers.clear();
             let tensors = outcome.ok()?;
             narrow_variance.iter().for_each(|it| variances::keep(&tensors[*it], &tensors[results.len()]));
@@ -76,7 +66,7 @@ impl Sweep {
         })
     }
 
-    fn lower(&self, run: &Running<'_>, results: &[Value], leaves: &[CubeTensor]) -> Option<Program> {
+    fn lower(&self, run: &Running<'_>, results: &[Value], leaves: &[Value]) -> Option<Program> {
         let (graph, seed) = (run.setting.graph, (!run.meets_an_empty_tensor()).then(|| (self.cells)(run))??);
         let (mut lowering, [rows, terms]) = (Lowering::new(run), [0, 1].map(|nth| seed[0].axes[nth].extent()));
         let reductions = graph.those(run.left, |it| matches!(it.op, Op::Reduce(..)) && self.combiner.is_some());
@@ -106,10 +96,10 @@ impl Sweep {
             let (shape, place) = (run.shape(result), &places.iter().find(|it| it.0 == result)?.1);
             let is_by_row = place[0].axes[1].stride() == Some(0) && terms > 1;
             let count = if is_by_row { rows } else { place.len() * place[0].count() };
-            let image = leaves
-                .iter()
-                .find(|it| self.is_image && !is_by_row && shape.len() > 1 && it.meta.shape()[..] == *shape);
-            let layout = image.map_or_else(|| Metadata::new(shape.to_vec(), contiguous_strides(shape)), like_image);
+            let is_image = self.is_image && !is_by_row && shape.len() > 1;
+            let image = leaves.iter().find(|it| is_image && run.shape(**it) == shape).and_then(|it| run.strided(*it));
+            let layout =
+                image.as_ref().map_or_else(|| Metadata::new(shape.to_vec(), contiguous_strides(shape)), like_image);
             let (mut parts, mut axes) = (Vec::new(), None);
             for cells in place.iter().filter(|_| count == shape.iter().product::<usize>()) {
                 let (node, written) = (lowering.at(result, cells.clone())?, cells.under(shape, layout.strides())?);
@@ -143,10 +133,9 @@ impl Sweep {
             .try_for_each(|it| formula.write_rows(&[*it], &[rows], DType::F32))
             .ok()?;
         let buffers = std::mem::take(&mut formula.program.buffers);
-        let leaves = buffers
-            .iter()
-            .map(|it| leaves.iter().position(|leaf| is_same_memory(&leaf.handle, it)))
-            .collect::<Option<_>>()?;
+        let holder =
+            |buffer| leaves.iter().copied().find(|leaf| run.memory(*leaf).is_some_and(|it| is_same_memory(it, buffer)));
+        let leaves = buffers.iter().map(holder).collect::<Option<_>>()?;
         formula.fits(run.setting.tuner).then_some(Program { rows: formula, leaves, narrow_variance })
     }
 }
@@ -182,30 +171,6 @@ fn spread(run: &Running<'_>, places: &mut Vec<(Value, Place)>, reductions: Set) 
         };
         places.extend(place.filter(|_| of(&result).is_none()).map(|it| (result, it)));
     }
-}
-
-/// All that a program depends on besides the addresses of its tensors.
-fn signature(run: &Running<'_>, leaves: &[CubeTensor]) -> Vec<u64> {
-    let mut words = Vec::with_capacity(128);
-    for leaf in leaves {
-        let twin = leaves.iter().position(|it| is_same_memory(&it.handle, &leaf.handle));
-        words.extend(leaf.meta.shape().iter().chain(leaf.meta.strides().iter()).chain(&twin).map(|it| *it as u64));
-    }
-    for node in run.setting.graph.each(run.left) {
-        words.extend(node.outputs.iter().flat_map(|it| run.shape(*it)).map(|it| *it as u64));
-        match &node.op {
-            Op::Slice(ranges) => words.extend(
-                ranges.iter().map(|it| range(run.context, it)).flat_map(|it| [it.start as u64, it.step as u64]),
-            ),
-            Op::ElementWise(_, operands) => {
-                let scalars =
-                    operands.iter().filter_map(|it| if let Operand::Scalar(it) = it { run.scalar(*it) } else { None });
-                words.extend(scalars.map(f64::to_bits));
-            }
-            _ => {}
-        }
-    }
-    words
 }
 
 /// The reductions so far, as one partial state.
