@@ -21,7 +21,7 @@ const CACHED: usize = 96;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Program {
-    /// A 4x4x4 product
+    /// Products of 4x4x4 with one input, of which the plugin takes three in a launch
     Product,
     /// A decoding step of a small Llama
     Llama,

@@ -57,14 +57,12 @@ impl Port {
     pub(super) fn argument(&self, buffer: &Handle, along_k: bool) -> MemoryLaunch {
         let own = self.flag.is_none().then(|| (self.element == Element::F32, self.has_lines(along_k)));
         let flags = self.flag.map(|it| FlagsLaunch::new((it, 1), whole(buffer, it), self.has_lines(along_k)));
-        let as_ = |kind| (own == Some(kind)).then(|| whole(buffer, self.element.stored()));
-        let [lines, f32_lines, cells, f32_cells] =
-            [(false, true), (true, true), (false, false), (true, false)].map(as_);
+        let as_ = |is_f32, has_lines| (own == Some((is_f32, has_lines))).then(|| whole(buffer, self.element.stored()));
         MemoryLaunch::new(
-            lines.into(),
-            f32_lines.into(),
-            cells.into(),
-            f32_cells.into(),
+            as_(false, true).into(),
+            as_(true, true).into(),
+            as_(false, false).into(),
+            as_(true, false).into(),
             flags.into(),
             self.free.argument(),
             self.k.argument(),

@@ -3,6 +3,8 @@
 use cubecl::prelude::*;
 use cubecl::std::FastDivmod;
 
+use super::Many;
+
 /// One physical dimension that carries a digit of a logical axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Carrier {
@@ -160,7 +162,7 @@ pub struct AxisMap {
     digits: Sequence<Digit>,
     /// The extents of all digits but the outermost.
     radices: Sequence<FastDivmod<usize>>,
-    slides: Sequence<Slide>,
+    slides: Many<Slide>,
 }
 
 #[cube]

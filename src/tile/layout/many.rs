@@ -2,7 +2,8 @@ use std::ops::{Deref, DerefMut};
 
 use cubecl::prelude::*;
 
-/// A [`Sequence`] of large kernel arguments. CubeCL's own has room for five in place, which a launch copies at every move.
+/// A [`Sequence`] of kernel arguments that are large or rare. CubeCL's own has room for five in place, which a launch copies
+/// at every move.
 pub struct Many<T: CubeType>(Sequence<T>);
 
 impl<T: CubeType> CubeType for Many<T> {

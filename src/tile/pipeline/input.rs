@@ -2,7 +2,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use crate::tile::epilogue::rounded;
-use crate::tile::layout::{Axis, AxisMap, Cursor, Displacement, Operand, Optional, checks_bounds, words};
+use crate::tile::layout::{AxisMap, Cursor, Displacement, Many, Operand, Optional, checks_bounds, words};
 use crate::tile::plan::{Cut, Hardware, Load, Plan, StageShape};
 use crate::tile::ptx::{BoxMap, first_elements, skip};
 
@@ -64,7 +64,6 @@ impl Operand {
         let start = self.projection.start / width as isize;
         let shift = (start != 0 || !self.projection.borders.is_empty())
             .then(|| ShiftLaunch::new(start.max(0).unsigned_abs(), start.min(0).unsigned_abs()));
-        let [batch, free, k] = [&self.projection.batch, &self.projection.free, &self.projection.k].map(Axis::argument);
         let borders = self.projection.borders.iter().map(|it| EndsLaunch::new(it.before, it.extent)).collect();
         let gather = |along_k| self.indirection.as_ref().filter(|it| it.along_k == along_k)?.gather.as_ref().map(words);
         let stepping = match &self.projection.k {
@@ -80,9 +79,9 @@ impl Operand {
         InputLaunch::new(
             self.buffer_argument(),
             pairs.into(),
-            batch,
-            free,
-            k,
+            self.projection.batch.argument(),
+            self.projection.free.argument(),
+            self.projection.k.argument(),
             gather(false).into(),
             gather(true).into(),
             shift.into(),
@@ -144,7 +143,7 @@ pub struct Input<E: Numeric, S: Numeric, V: Size> {
     gathered_free: Optional<Box<[u32]>>,
     gathered_k: Optional<Box<[u32]>>,
     shift: Optional<Shift>,
-    borders: Sequence<Ends>,
+    borders: Many<Ends>,
     map: Optional<BoxMap<S>>,
     #[cube(comptime)]
     pub shape: StageShape,
