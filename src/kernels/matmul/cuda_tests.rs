@@ -10,7 +10,7 @@ use crate::signature::Signature;
 use crate::testing::CudaCompiler::{Cpp, Llvm};
 use crate::testing::*;
 use crate::tile::{Destination, Element, Executor, Hardware, Merge, Plan, Producer, Refusal, Rows, Space};
-use crate::tune::{Tunable, rank};
+use crate::tune::{Tunable, confirm, rank};
 
 /// The f32 sums of `plan`, on operands whose cells `values` gives by their side and their place in memory.
 fn sums(executor: &Executor, problem: &Signature, plan: Plan, values: impl Fn(usize, usize) -> f32) -> Vec<f32> {
@@ -209,5 +209,23 @@ fn tma_adds_boxes_of_every_width_within_the_edges() {
         if is_accepted(plan.check_tiles(Element::F16, &executor.hardware)) {
             assert_exact(&executor, &signature([plan.partitioning.m.tile() + 3, n, 400], "NT", Element::F16), plan);
         }
+    }
+}
+
+#[test]
+fn a_failure_passes_through_tma_and_spoils_no_operand() {
+    let (executor, problem) = (cuda(), signature([64, 64, 64], "NN", Element::F16));
+    let boastful = Executor { hardware: Hardware { shared_bytes: 1 << 20, ..executor.hardware.clone() }, ..cuda() };
+    let is_sound = |buffer| confirm(&executor.client, [buffer]).is_ok();
+    let mut product = product(&problem, |len| upload(&executor.client, &vec![1.0; len], Element::F16));
+    let [too_large, fitting] =
+        ["m8x16x2 n1x8x16 k1x16x8 v8 wgmma tma:8 whole", "m4x16x1 n1x8x8 k1x16x4 v8 wgmma tma:3 whole"]
+            .map(|it| it.parse::<Plan>().unwrap());
+    let [failed, next] = [(); 2].map(|()| executor.rows(64, 64, Element::F16));
+    if is_accepted(fitting.check_tiles(Element::F16, &executor.hardware)) {
+        product.run(&boastful, too_large, &failed).unwrap();
+        let lhs = std::mem::replace(&mut product.lhs.buffer, failed.buffer.clone());
+        product.run(&executor, fitting, &next).unwrap();
+        assert_eq!([&failed.buffer, &next.buffer, &lhs, &product.rhs.buffer].map(is_sound), [false, false, true, true]);
     }
 }

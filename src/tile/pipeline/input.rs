@@ -4,7 +4,7 @@ use half::f16;
 use crate::tile::epilogue::rounded;
 use crate::tile::layout::{AxisMap, Cursor, Displacement, Many, Operand, Optional, checks_bounds, words};
 use crate::tile::plan::{Cut, Hardware, Load, Plan, StageShape};
-use crate::tile::ptx::{BoxMap, first_elements, skip};
+use crate::tile::ptx::{BoxMap, count_as_read, first_elements, skip};
 
 impl Operand {
     /// Elements in each load, when `free` is the cut of this operand's kept axis.
@@ -291,6 +291,7 @@ impl<E: Numeric, S: Numeric, V: Size> Input<E, S, V> {
 
     /// Only under a plan that loads by TMA.
     pub fn box_map(&self) -> &BoxMap<S> {
+        count_as_read::<Vector<E, V>>(&self.lines);
         self.map.value.as_ref().unwrap()
     }
 

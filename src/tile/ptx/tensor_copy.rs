@@ -2,6 +2,7 @@
 //! other way, it has a box added to a tensor, but for what lies past those edges.
 
 use cubecl::prelude::*;
+use cubecl::server::Handle;
 
 use super::cpp::tensor_map_address;
 use crate::tile::layout::{Axis, Operand, Projection, Rows};
@@ -20,10 +21,18 @@ impl Operand {
     pub fn box_map<S: Numeric>(&self, stage: &StageShape) -> Option<BoxMapLaunch<S>> {
         // A map of tf32 rounds what it copies.
         let element = if stage.is_rounded { self.element.in_fragments() } else { self.element.stored() };
-        self.tiled([stage.rows, stage.panel], element)
+        // CubeCL takes the buffer of a map for written, so a launch that failed would spoil a weight for all its later
+        // readers. Only the address counts, so the map binds none of the bytes.
+        let start = self.buffer.clone().offset_end(self.buffer.size_in_used());
+        self.tiled(start, [stage.rows, stage.panel], element)
     }
 
-    fn tiled<S: Numeric>(&self, [rows, columns]: [usize; 2], element: ElemType) -> Option<BoxMapLaunch<S>> {
+    fn tiled<S: Numeric>(
+        &self,
+        buffer: Handle,
+        [rows, columns]: [usize; 2],
+        element: ElemType,
+    ) -> Option<BoxMapLaunch<S>> {
         let (shape, strides) = self.tensor_map_layout()?;
         let swizzle = match columns * self.element.bytes() {
             128 => TensorMapSwizzle::B128,
@@ -32,7 +41,7 @@ impl Operand {
             _ => TensorMapSwizzle::None,
         };
         // SAFETY: the layout is the projection's, which stays within the buffer.
-        let tensor = unsafe { TensorArg::from_raw_parts(self.buffer.clone(), strides.into(), shape.into()) };
+        let tensor = unsafe { TensorArg::from_raw_parts(buffer, strides.into(), shape.into()) };
         let map = TensorMapArg::new(TiledArgs::new([1, rows, columns].into()), tensor, element);
         Some(BoxMapLaunch::new(map.with_swizzle(swizzle).with_prefetch(TensorMapPrefetch::B128), shape[0]))
     }
@@ -45,7 +54,7 @@ impl Rows {
         let [batch, rows, columns] = axes.map(|dimension| Axis::new([dimension]));
         let sums = Operand::new(self.buffer.clone(), self.element, Projection::new(batch, rows, columns));
         let has_whole_chunks = (space.n * self.element.bytes()).is_multiple_of(LINE_BYTES);
-        sums.tiled([patch.rows, patch.columns], self.element.stored()).filter(|_| has_whole_chunks)
+        sums.tiled(self.buffer.clone(), [patch.rows, patch.columns], self.element.stored()).filter(|_| has_whole_chunks)
     }
 }
 
@@ -94,6 +103,14 @@ impl<S: Numeric> BoxMap<S> {
             options(explicit_mem, reads_address_space shared)
         );
     }
+}
+
+/// Has CubeCL count `buffer` as read, so that an error which it carries reaches the kernel's results.
+#[cube]
+pub fn count_as_read<T: CubePrimitive>(buffer: &[T]) {
+    // SAFETY: nothing is read through it.
+    let pointer = unsafe { buffer.as_ptr_unchecked() };
+    gpu_asm!("/* TMA reads {pointer} */", pointer = mem_in(_) pointer, options(explicit_mem));
 }
 
 /// Returns once TMA has read all the boxes that this unit had it add, but for the latest `pending`.
