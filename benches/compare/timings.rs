@@ -1,4 +1,4 @@
-//! The device's time for each of a list of plans, which the GPU's cost model is fitted to.
+//! The device's time for each of a list of plans, which a cost model can be fitted to.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -22,7 +22,7 @@ const BATCH_SECONDS: f64 = 0.002;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A table with the columns problem, dtype and plan, such as benches/h100.csv
+    /// A table with the columns problem, dtype and plan. A problem is written as in the report, such as `64x64x4096 TN`
     list: PathBuf,
     /// Processes that compile at the same time. Only one is timed at once
     #[arg(long, default_value = "1")]

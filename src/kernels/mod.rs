@@ -11,6 +11,7 @@ pub mod element_wise;
 pub mod formula;
 pub mod indexed;
 pub mod loss;
+#[cfg(not(target_family = "wasm"))]
 pub mod math_library;
 pub mod matmul;
 pub mod max_pool;

@@ -93,6 +93,7 @@ impl Tuner {
     }
 
     /// Runs a path's self-check whatever is stored.
+    #[cfg(not(target_family = "wasm"))]
     pub fn check_anew(&self, family: &dyn Family, path: Path) -> Result<(), Refusal> {
         match locked(&self.checks).run_anew(self, family, path) {
             Verdict::Passed => Ok(()),

@@ -104,7 +104,7 @@ fn the_doctor_fails_on_a_wrong_value() {
         let page = String::from_utf8(page).unwrap();
         assert_eq!(error.to_string(), "2 of these results are wrong", "{page}");
         assert_eq!(["WRONG", "out of time", "FAILED"].map(|it| page.matches(it).count()), [2, 12, 0], "{page}");
-        assert!(page.contains("fma staged f32       passed") && !page.contains("Burn's kernel"), "{page}");
+        assert!(page.contains(&format!("{:24} passed", "fma staged f32")) && !page.contains("Burn's kernel"), "{page}");
         assert!(matches!(burn_tile::diagnose(&Device::flex()), Err(burn_tile::Error::NotServed(_))));
     });
 }

@@ -50,13 +50,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def describe(
     compiler: str, job: Job, exported: Path, out: Path, assembled: dict[str, cuda.Assembled] | None
-) -> tuple[str, int, float]:
-    """The job's part of the report, its faults, and NVRTC's seconds for its slowest kernel. With `assembled`, a kernel
-    that came before is not compiled again."""
+) -> tuple[str, int, list[cuda.Assembled]]:
+    """The job's part of the report, its faults, and its kernels for CUDA. With `assembled`, a kernel that came before
+    is not compiled again."""
     answer = json.loads((exported / "launches.json").read_text())
     lines = [str(job), *(f"  {row['problem']}: {row['plan']}" for row in answer["rows"])]
     main = next((nth for nth, it in enumerate(answer["launches"]) if it["kernel"].startswith("tile_")), 0)
-    known, faults, slowest = {} if assembled is None else assembled, 0, 0.0
+    known, faults, kernels = {} if assembled is None else assembled, 0, []
     out.mkdir(parents=True, exist_ok=True)
     for nth, launch in enumerate(answer["launches"]):
         name = re.sub(r"(?<=[a-z]{3})_[a-z]{1,2}_.*|_[0-9a-f]{8}.*", "", launch["kernel"])
@@ -72,12 +72,13 @@ def describe(
             kernel = known[source]
             found = counts.of_sass(kernel.listing, launch["cubes"], launch["threads"], launch["shared"])
             own = ["`ptxas` serialised its wgmma"] if kernel.is_serialised else []
-            slowest, timing = max(slowest, kernel.seconds), f"; NVRTC {kernel.seconds:.1f} s" if compiler == "cpp" else ""
+            kernels.append(kernel)
+            timing = f"; NVRTC {kernel.seconds:.1f} s" if compiler == "cpp" else ""
         lines.append(f"    {name}, {launch['cubes']} cubes of {launch['threads']}: {found.summary}{timing}")
         own += budgets.faults(compiler, job, found, nth == main, launch["cubes"])
         lines += [f"    OVER BUDGET: {fault}" for fault in own]
         faults += len(own)
-    return "\n".join(lines), faults, slowest
+    return "\n".join(lines), faults, kernels
 
 
 def main() -> None:
@@ -96,17 +97,18 @@ def main() -> None:
         exporter.export(jobs)
         assembled: dict[str, cuda.Assembled] | None = None if arguments.out else {}
 
-        def report(folder: Path) -> tuple[str, int, float]:
+        def report(folder: Path) -> tuple[str, int, list[cuda.Assembled]]:
             own = str(jobs[folder]).replace(" ", "-") if arguments.check else ""
             return describe(compiler, jobs[folder], folder, arguments.out / own if arguments.out else folder, assembled)
 
-        faults, seconds = 0, dict[Job, float]()
+        faults, kernels = 0, dict[Job, list[cuda.Assembled]]()
         with ThreadPoolExecutor(cpu_count()) as pool:
-            for job, (text, own, seconds[job]) in zip(jobs.values(), pool.map(report, jobs)):
+            for job, (text, own, kernels[job]) in zip(jobs.values(), pool.map(report, jobs)):
                 print(text, flush=True)
                 faults += own
     if arguments.check and compiler == "cpp":
-        for fault in budgets.slow_compiles(seconds):
+        slowest = {job: max(listed, key=lambda it: it.seconds) for job, listed in kernels.items()}
+        for fault in budgets.slow_compiles(slowest):
             print(f"OVER BUDGET: {fault}")
             faults += 1
     if arguments.check and faults:

@@ -1,7 +1,9 @@
 """The benchmark's products, and what the code of each launch that `--check` compiles must keep to."""
 
 import csv
+from statistics import median
 
+from . import cuda
 from .counts import PROCESSORS, Counts
 from .exporter import ROOT, Job
 
@@ -22,7 +24,9 @@ def benchmark_jobs(compiler: str) -> list[Job]:
 
 def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -> list[str]:
     # Outside the loop, NVIDIA's assembler may park a value or two to fit one more cube.
-    rules = {"a spill in the loop": not counts.spills_in_loop}
+    # The keys' gradients with heads of 128 keep 192 registers of sums and operands, and reload one other in each step.
+    is_crowded = not is_main and (job.op, job.extents[1]) == ("attention", 128)
+    rules = {"a spill in the loop": counts.spills_in_loop <= is_crowded}
     side, is_half = min(job.extents[:2]), job.dtype != "f32"
     if is_main and job.op == "matmul":
         if side > 1 and (is_half or (side >= 128 and compiler != "radv")):
@@ -49,11 +53,16 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -
     return [fault for fault, holds in rules.items() if not holds]
 
 
-def slow_compiles(seconds: dict[Job, float]) -> list[str]:
-    """The 4096x4096x4096 product counts in its slowest type."""
-    square = max(own for job, own in seconds.items() if (job.op, job.extents) == ("matmul", (4096, 4096, 4096)))
-    slow = {job: own / square for job, own in seconds.items() if own > 3 * square}
-    return [f"{job} takes NVRTC {ratio:.1f} times as long as the square product" for job, ratio in slow.items()]
+def slow_compiles(slowest: dict[Job, cuda.Assembled]) -> list[str]:
+    """The 4096x4096x4096 product counts in its slowest type. A kernel that looks slow is timed again, in turns with that."""
+    squares = [kernel for job, kernel in slowest.items() if (job.op, job.extents) == ("matmul", (4096, 4096, 4096))]
+    square = max(squares, key=lambda it: it.seconds)
+
+    def ratio(kernel: cuda.Assembled) -> float:
+        return median(cuda.timed(kernel.source)[1] / cuda.timed(square.source)[1] for _ in range(3))
+
+    ratios = {job: ratio(kernel) for job, kernel in slowest.items() if kernel.seconds > 3 * square.seconds}
+    return [f"{job} takes NVRTC {it:.1f} times as long as the square product" for job, it in ratios.items() if it > 3]
 
 
 def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:
@@ -72,5 +81,6 @@ def h100_rules(side: int, is_half: bool, counts: Counts) -> dict[str, bool]:
         "over 0.5 integer instructions": counts.integers <= 0.5,
         "loads overlap under a quarter of the step": counts.overlap >= 0.25,
         "a spill": counts.spilled == 0,
-        "under 8 warps": counts.warps >= 8,
+        # A `wgmma` runs beside its warps, and so needs no others to hide its waits.
+        "under 8 warps": counts.warps >= 8 or counts.has_wgmma,
     }

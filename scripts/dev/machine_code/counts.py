@@ -38,7 +38,7 @@ class Instruction:
 @dataclass(frozen=True)
 class Counts:
     spilled: int
-    spills_in_loop: bool
+    spills_in_loop: int
     has_matrix_instructions: bool
     summary: str
     warps: int = 0
@@ -121,7 +121,7 @@ def of_sass(listing: str, cubes: int, threads: int, shared: int) -> Counts:
         )
     return Counts(
         stack,
-        any(it.is_a("LDL", "STL") for it in loop),
+        sum(it.is_a("LDL", "STL") for it in loop),
         matrix > 0,
         summary,
         resident * planes,
@@ -140,7 +140,7 @@ def of_rdna(listing: str) -> Counts:
     matrix = listing.count("v_wmma")
     return Counts(
         spilled,
-        spilled > 0,
+        spilled,
         matrix > 0,
         f"{statistics['VGPRs']} registers, {spilled} spilled, {matrix} matrix instructions",
     )

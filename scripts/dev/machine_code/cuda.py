@@ -12,6 +12,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Assembled:
+    source: str
     listing: str
     # Whether `ptxas` warned that it runs each `wgmma` only when the last has ended.
     is_serialised: bool
@@ -56,15 +57,20 @@ def ptx_of(source: str) -> str:
     return text("nvrtcGetPTX")
 
 
+def timed(source: str) -> tuple[str, float]:
+    """The PTX, and the processor time that NVRTC took over it."""
+    start = time.thread_time()
+    return ptx_of(source), time.thread_time() - start
+
+
 def assemble(source: str, is_ptx: bool, stem: Path) -> Assembled:
     """Writes `stem` with the suffixes of each form."""
     ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
     if not is_ptx:
         stem.with_suffix(".cu").write_text(source)
-    start = time.thread_time()
-    ptx.write_text(source if is_ptx else ptx_of(source))
-    seconds = time.thread_time() - start
+    text, seconds = (source, 0.0) if is_ptx else timed(source)
+    ptx.write_text(text)
     warnings = run("ptxas", "--gpu-name=sm_90a", ptx, "-o", cubin)
     listing = run("cuobjdump", "--dump-resource-usage", "--dump-sass", cubin)
     stem.with_suffix(".sass").write_text(listing)
-    return Assembled(listing, "serialized" in warnings, seconds)
+    return Assembled(source, listing, "serialized" in warnings, seconds)

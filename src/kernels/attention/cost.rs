@@ -146,7 +146,8 @@ impl<'a> StepCost<'a> {
             // Opaque fragments pass each score and each sum through shared memory, and back.
             let passed = rows * (self.scoring * columns + self.summing * (columns + features));
             let passed = if self.plan.instruction == Instruction::Matrix { 3 * passed } else { 0 };
-            let instructions = self.matrix_instructions() + turns / 4 + 3 * self.copies();
+            let for_each_copy = if self.plan.load.is_asynchronous() { 2 } else { 3 };
+            let instructions = self.matrix_instructions() + turns / 4 + for_each_copy * self.copies();
             ((terms * bytes / 2) as f64 / hardware.matrix_rate as f64, turns + passed, instructions + passed)
         };
         // A register that has spilled is stored and loaded in each step.

@@ -4,17 +4,18 @@ use cubecl::zspace::metadata::Metadata;
 
 use super::{Product, ProductLaunch, Strided};
 use crate::tile::{
-    Cut, Destination, Element, Executor, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback, Refusal,
+    Cut, Destination, Element, Executor, Instruction, LINE_BYTES, Merge, Partitioning, Path, Plan, Producer, Readback,
+    Refusal,
 };
 
-/// Ragged on every axis, with more than one tile a side, and with enough steps to go round a ring twice in each split.
-pub(super) const EXTENTS: [usize; 3] = [139, 44, 451];
+/// Ragged on every axis, with more than one tile down, and with enough steps to go round a ring twice in each split.
+pub(super) const EXTENTS: [usize; 3] = [139, 76, 451];
 /// Sums are integers, so a wrong, missing or shortened term moves one by 1 or more. The matrix instructions of RDNA3 are
 /// off by a few last places even on integers.
 const TOLERANCE: f32 = 0.49;
 
-/// Runs two small products, one with both operands along K and one with neither. Between them they take each of TMA's
-/// three swizzles, a store and an atomic add. A third merges by TMA where a plan can.
+/// Runs two small products, one with both operands along K and one with neither. Between them they take a store, an atomic
+/// add, and under `mma` each of TMA's three swizzles. A third merges by TMA where a plan can.
 pub fn self_check(executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
     let ([m, n, k], Path { instruction, element, .. }) = (EXTENTS, path);
     // The widest integers that the type's matrix instruction takes exactly, times small ones.
@@ -72,6 +73,8 @@ pub(super) fn check_sums(
 fn tiles(executor: &Executor, Path { instruction, element, .. }: Path) -> Partitioning {
     let width = executor.hardware.line(element);
     let [m, n, k] = match executor.hardware.fragment(instruction, element) {
+        // As in large products, a row of a panel has 128 bytes, and one instruction reads across two panels.
+        Some([m, n, k]) if instruction == Instruction::Wgmma => [(8, m, 1), (1, n, 16), (1, k, 4)],
         Some([m, n, k]) if instruction.is_ptx() => [(4, m, 2), (1, n, 2), (1, k, 2)],
         Some([m, n, k]) => [(2, m, 1), (1, n, 2), (1, k, 2)],
         None => [(2, 4, 2), (1, 2, 4), (1, 1, 8)],

@@ -1,5 +1,6 @@
 //! How a problem is cut into tiles, and whether a device can run that.
 
+mod banks;
 mod grid;
 mod hardware;
 mod instruction;
@@ -11,6 +12,7 @@ mod refusal;
 mod stage_shape;
 mod vendor;
 
+pub use banks::*;
 pub use grid::*;
 pub use hardware::*;
 pub use instruction::*;

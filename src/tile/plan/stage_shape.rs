@@ -1,10 +1,5 @@
-use super::{Cut, Instruction, LINE_BYTES, Load, Plan};
+use super::{BANK_ROW_BYTES, Cut, Instruction, LINE_BYTES, Load, Plan, SWIZZLE_PERIOD_BYTES};
 use crate::tile::layout::Element;
-
-/// Shared memory serves this many bytes at once, one word from each bank.
-pub const BANK_ROW_BYTES: usize = 128;
-/// TMA and `wgmma` swizzle by address, in a pattern that repeats after eight such rows.
-pub const SWIZZLE_PERIOD_BYTES: usize = 8 * BANK_ROW_BYTES;
 
 /// One step of one operand in shared memory. It keeps the operand's own order, so that lines are
 /// stored as they were loaded.

@@ -64,7 +64,7 @@ impl Family for Fp8Family {
     /// One operand of each type, with a scale of 1 or 2 for each block.
     fn self_check(&self, executor: &Executor, path: Path) -> Result<Readback<()>, Refusal> {
         let [m, n, k] = EXTENTS;
-        let sides = [(0, m, QuantValue::E4M3, [1, 64]), (m, n, QuantValue::E5M2, [16, 128])];
+        let sides = [(0, m, QuantValue::E4M3, [1, 128]), (m, n, QuantValue::E5M2, [16, 128])];
         let scale = |down: usize, across: usize| (1 + (down + across) % 2) as f32;
         let product = |_| {
             let codes = sides.map(|(first, free, value, block)| {

@@ -1,9 +1,9 @@
-//! The calls to NVRTC that CubeCL makes, which pass through a cache on their way to the real library.
+//! The calls to NVRTC that CubeCL and burn-tile make, which pass through a cache on their way to the real library.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 
-use crate::compiler::{Compilation, compile};
+use crate::compiler::{Compilation, compile, version};
 
 const SUCCESS: c_int = 0;
 const INVALID_INPUT: c_int = 3;
@@ -11,6 +11,11 @@ const INVALID_INPUT: c_int = 3;
 struct Program {
     source: CString,
     compilation: Compilation,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvrtcVersion(major: &mut c_int, minor: &mut c_int) -> c_int {
+    version(major, minor)
 }
 
 /// CubeCL gives its programs neither a name nor headers.

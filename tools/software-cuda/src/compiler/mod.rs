@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io, process, thread};
 
+pub use self::nvrtc::version;
 use crate::settings::SETTINGS;
 
 #[derive(Default)]

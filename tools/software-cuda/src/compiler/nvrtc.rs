@@ -26,6 +26,7 @@ struct Getter {
 }
 
 struct Nvrtc {
+    version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int,
     create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
@@ -50,6 +51,7 @@ unsafe fn function<F>(name: &CStr) -> F {
 // SAFETY: the types are those of `nvrtc.h`.
 static NVRTC: LazyLock<Nvrtc> = LazyLock::new(|| unsafe {
     Nvrtc {
+        version: function(c"nvrtcVersion"),
         create: function(c"nvrtcCreateProgram"),
         compile: function(c"nvrtcCompileProgram"),
         destroy: function(c"nvrtcDestroyProgram"),
@@ -71,6 +73,12 @@ impl Getter {
         };
         CStr::from_bytes_until_nul(&bytes).unwrap_or_default().into()
     }
+}
+
+/// Gives an `nvrtcResult`.
+pub fn version(major: &mut c_int, minor: &mut c_int) -> c_int {
+    // SAFETY: it writes those two numbers and nothing else.
+    unsafe { (NVRTC.version)(major, minor) }
 }
 
 pub fn compile(source: &CStr, options: &[&CStr]) -> Compilation {
