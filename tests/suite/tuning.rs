@@ -40,7 +40,7 @@ pub fn our_namespace() -> String {
     cubecl::environment::namespaces()
         .into_iter()
         .map(|it| it.namespace)
-        .find(|it| it.starts_with("burn-tile/"))
+        .find(|it| it.starts_with("burn-tile/r1/"))
         .unwrap()
 }
 
@@ -79,7 +79,6 @@ fn run_after_importing(bundle: &[u8], entries: &[(&str, &str)]) {
     let x = Host::integers([3, 3], 1);
     x.matmul(&x).assert_is(x.upload().matmul(x.upload()));
     let own = our_namespace();
-    assert!(own.starts_with("burn-tile/r1/"), "{own}");
 
     fs::write("released.bundle", bundle).unwrap();
     cubecl::bundle::import(&*cubecl::bundle::open("released.bundle").unwrap());
@@ -241,7 +240,7 @@ fn lazy_replaces_a_planted_slow_pick_with_one_challenger() {
         let (lhs, rhs) = (Host::integers([16, 1 << 16], 1), Host::integers([1 << 16, 16], 2));
         let (left, right) = (lhs.upload(), rhs.upload());
         // The store names its namespace only once it holds something, such as the time that another bucket has used.
-        while !cubecl::environment::namespaces().iter().any(|it| it.namespace.starts_with("burn-tile/")) {
+        while !cubecl::environment::namespaces().iter().any(|it| it.namespace.starts_with("burn-tile/r1/")) {
             left.clone().narrow(0, 0, 8).matmul(right.clone()).into_data();
         }
         open(&our_namespace()).insert("matmul f32 16x16x65536 NN search".into(), format!("r2 0; {SLOW}")).unwrap();

@@ -67,7 +67,7 @@ impl Seed {
             ensure!(start.elapsed().as_secs() < 60, "the store holds no time for {bucket}");
             time_calls(device, || Ok(lhs.clone().matmul(rhs.clone())))?;
             let mut namespaces = cubecl::environment::namespaces().into_iter().map(|it| it.namespace);
-            let Some(namespace) = namespaces.find(|it| it.starts_with("burn-tile/")) else { continue };
+            let Some(namespace) = namespaces.find(|it| it.starts_with("burn-tile/r1/")) else { continue };
             if let Some(used) = open(&namespace).get(&format!("{bucket} used")) {
                 let value = format!("{} 0; {plan}", used.split(' ').next().unwrap_or_default());
                 return Ok(Self { extents, key: format!("{bucket} search"), value, slowness, namespace });
