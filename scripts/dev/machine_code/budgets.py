@@ -24,9 +24,9 @@ def benchmark_jobs(compiler: str) -> list[Job]:
 
 def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -> list[str]:
     # Outside the loop, NVIDIA's assembler may park a value or two to fit one more cube.
-    # The keys' gradients with heads of 128 keep 192 registers of sums and operands, and reload one other in each step.
+    # The keys' gradients with heads of 128 keep 192 registers of sums and operands, and reload two others in each step.
     is_crowded = not is_main and (job.op, job.extents[1]) == ("attention", 128)
-    rules = {"a spill in the loop": counts.spills_in_loop <= is_crowded}
+    rules = {"a spill in the loop": counts.spills_in_loop <= (2 if is_crowded else 0)}
     side, is_half = min(job.extents[:2]), job.dtype != "f32"
     if is_main and job.op == "matmul":
         if side > 1 and (is_half or (side >= 128 and compiler != "radv")):

@@ -34,8 +34,9 @@ impl<'a> ProductLaunch<'a> {
         if !product.suits_loader(&plan) {
             kernel.load = Load::FALLBACK;
         }
-        // Narrow lines take more registers than the plan was sized for.
+        // Narrow lines take more registers than the plan was sized for. A producer loads no lines, and walks the grid's steps.
         while kernel.instruction.is_ptx()
+            && !kernel.has_producer()
             && kernel.partitioning.k.registers > 1
             && product.quantization.is_none()
             && !cost::fits_registers(&kernel, product.element(), product.accesses(&kernel), product.fp8())
