@@ -8,6 +8,7 @@
 //! model that was built on one thread comes to belong to the thread that trains it.
 
 use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn_cubecl::CubeDevice;
 use burn_fusion::stream::StreamId;
@@ -44,6 +45,15 @@ struct Streams {
 thread_local! {
     /// Each device runs its blocks on a thread of its own.
     static STREAMS: RefCell<Option<Streams>> = const { RefCell::new(None) };
+}
+
+static IS_SERVER: AtomicBool = AtomicBool::new(false);
+
+/// A server reads results back on streams that run no block, so nothing could settle a write in place for them. From
+/// now on, results get new memory wherever streams have queues of their own.
+#[cfg(feature = "remote")]
+pub fn expect_unseen_readers() {
+    IS_SERVER.store(true, Ordering::Relaxed);
 }
 
 /// Notes that this thread runs the blocks of `device`.
@@ -84,7 +94,8 @@ pub fn in_order(operations: &[OperationIr], inputs: &Inputs, context: &mut Conte
             let Some(handle) = handle(context, input) else { continue };
             let (owner, mut overwrites) = (handle.handle.stream, may_overwrite && handle.handle.can_mut());
             // Nothing overwrites memory that is held here. A graph's has to be overwritten, since replays read only that.
-            if overwrites && owner != stream && capture::is_untouched(&handle.handle) {
+            if overwrites && (owner != stream || streams.has_unseen_readers()) && capture::is_untouched(&handle.handle)
+            {
                 held.push(handle.handle.clone());
                 overwrites = false;
             }
@@ -115,7 +126,7 @@ pub fn before_block<'a>(operations: impl IntoIterator<Item = &'a OperationIr>) {
 /// Follows a block that did not run [in order](in_order), and so may have touched anything.
 pub fn after_unseen_block() {
     with(|streams| {
-        if streams.are_several {
+        if streams.are_several || streams.has_unseen_readers() {
             streams.settle(StreamId::current());
         }
     });
@@ -134,6 +145,10 @@ fn is_last_use(input: &TensorIr) -> bool {
 }
 
 impl Streams {
+    fn has_unseen_readers(&self) -> bool {
+        !self.share_a_queue && IS_SERVER.load(Ordering::Relaxed)
+    }
+
     fn begin(&mut self, access: Access) {
         let first = *self.first.get_or_insert(access.stream);
         self.are_several |= access.stream != first || access.owner != first;
