@@ -17,6 +17,6 @@ export RUSTC_WRAPPER=$root/scripts/dev/rustc-wrapper.sh RUSTDOCFLAGS="${RUSTDOCF
 # Only running needs the toolkit. If Cargo saw the variable, each change to it would rebuild `cudarc` and all of Burn.
 if [[ -n ${CUDA_PATH:-} ]]; then
     host=$(rustc --print host-tuple | tr a-z- A-Z_)
-    export "CARGO_TARGET_${host}_RUNNER=env CUDA_PATH=$CUDA_PATH"
+    export BURN_TILE_CUDA_PATH=$CUDA_PATH "CARGO_TARGET_${host}_RUNNER=$root/scripts/dev/cuda-runner.sh"
     unset CUDA_PATH
 fi
