@@ -6,9 +6,11 @@
 //!
 //! Under CUDA that is a wait for the device. So a result is kept out of another stream's memory where it can be, and a
 //! model that was built on one thread comes to belong to the thread that trains it.
+//!
+//! Reading a tensor back is no block. It runs on the stream of whichever thread polls it, as on a server, and CubeCL has that
+//! wait only for memory that is new to it. So between steps, a tensor's client is tied to the stream that owns its memory.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn_cubecl::CubeDevice;
 use burn_fusion::stream::StreamId;
@@ -47,15 +49,6 @@ thread_local! {
     static STREAMS: RefCell<Option<Streams>> = const { RefCell::new(None) };
 }
 
-static IS_SERVER: AtomicBool = AtomicBool::new(false);
-
-/// A server reads results back on streams that run no block, so nothing could settle a write in place for them. From
-/// now on, results get new memory wherever streams have queues of their own.
-#[cfg(feature = "remote")]
-pub fn expect_unseen_readers() {
-    IS_SERVER.store(true, Ordering::Relaxed);
-}
-
 /// Notes that this thread runs the blocks of `device`.
 pub fn serve(device: &CubeDevice) {
     STREAMS.with_borrow_mut(|streams| {
@@ -89,26 +82,41 @@ impl Inputs {
 /// Has `run` launch `operations` after whatever other streams have queued on their `inputs`.
 pub fn in_order(operations: &[OperationIr], inputs: &Inputs, context: &mut Context, run: impl FnOnce(&mut Context)) {
     let (stream, mut may_overwrite_another, mut held) = (StreamId::current(), false, Vec::new());
+    let (mut has_own_queue, mut borrowed) = (false, Vec::new());
     with(|streams| {
+        has_own_queue = !streams.share_a_queue;
         for &(input, may_overwrite) in &inputs.0 {
             let Some(handle) = handle(context, input) else { continue };
             let (owner, mut overwrites) = (handle.handle.stream, may_overwrite && handle.handle.can_mut());
             // Nothing overwrites memory that is held here. A graph's has to be overwritten, since replays read only that.
-            if overwrites && (owner != stream || streams.has_unseen_readers()) && capture::is_untouched(&handle.handle)
-            {
+            if overwrites && owner != stream && capture::is_untouched(&handle.handle) {
                 held.push(handle.handle.clone());
                 overwrites = false;
             }
             streams.begin(Access { stream, owner, overwrites });
             may_overwrite_another |= overwrites && owner != stream;
+            borrowed.extend((has_own_queue && owner != stream).then_some(input));
         }
     });
+    // Burn launches through its operands' clients.
+    borrowed.iter().for_each(|it| tie(context, *it, Some(stream)));
     run(context);
-    // Reading a result back is no block, so nothing could settle this stream then.
-    let mut results = operations.iter().flat_map(OperationIr::outputs).filter_map(|it| handle(context, it.id));
-    if may_overwrite_another && results.any(|it| it.handle.stream != stream) {
+    let results = || operations.iter().flat_map(OperationIr::outputs).map(|it| it.id);
+    if has_own_queue {
+        results().chain(borrowed).for_each(|it| tie(context, it, None));
+    }
+    // The owner's stream knows nothing of this write, and a read back could not settle it.
+    if may_overwrite_another && results().filter_map(|it| handle(context, it)).any(|it| it.handle.stream != stream) {
         with(|streams| streams.settle(stream));
     }
+}
+
+/// Has all work through this tensor's client go to `stream`, or with none to the stream that owns its memory.
+fn tie(context: &mut Context, tensor: TensorId, stream: Option<StreamId>) {
+    let Some(mut tied) = handle(context, tensor).cloned() else { return };
+    // SAFETY: CubeCL still orders that stream after the owner of each buffer that the work names.
+    unsafe { tied.client.set_stream(stream.unwrap_or(tied.handle.stream)) };
+    context.handles.register_handle(context.tensors[&tensor].id, tied);
 }
 
 /// What can be done before any block, with no sight of its memory.
@@ -123,10 +131,10 @@ pub fn before_block<'a>(operations: impl IntoIterator<Item = &'a OperationIr>) {
     });
 }
 
-/// Follows a block that did not run [in order](in_order), and so may have touched anything.
+/// Follows a block that did not run [in order](in_order). It may have touched anything, and its results are not tied.
 pub fn after_unseen_block() {
     with(|streams| {
-        if streams.are_several || streams.has_unseen_readers() {
+        if streams.are_several || !streams.share_a_queue {
             streams.settle(StreamId::current());
         }
     });
@@ -145,10 +153,6 @@ fn is_last_use(input: &TensorIr) -> bool {
 }
 
 impl Streams {
-    fn has_unseen_readers(&self) -> bool {
-        !self.share_a_queue && IS_SERVER.load(Ordering::Relaxed)
-    }
-
     fn begin(&mut self, access: Access) {
         let first = *self.first.get_or_insert(access.stream);
         self.are_several |= access.stream != first || access.owner != first;

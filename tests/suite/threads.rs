@@ -56,6 +56,21 @@ fn a_write_in_place_on_one_thread_is_seen_on_any_other() {
     });
 }
 
+/// A server's reads are polled like these. CubeCL takes a stream that has once waited for some memory to be up to date with it.
+#[test]
+fn a_thread_that_only_reads_back_sees_each_later_write_in_place() {
+    installed(&[], || {
+        let ((to_reader, tensors), (to_writer, values)) = (channel::<Tensor<2>>(), channel());
+        thread::spawn(move || tensors.into_iter().for_each(|x| to_writer.send(Host::read(x).values).unwrap()));
+        let read_elsewhere = |x| to_reader.send(x).map(|()| values.recv().unwrap()).unwrap();
+        for write in WRITES {
+            let x = filled(1.0).upload();
+            assert_eq!(read_elsewhere(filled(3.0).upload()), filled(3.0).values);
+            assert_eq!(read_elsewhere(write(x)), filled(2.0).values);
+        }
+    });
+}
+
 #[test]
 fn a_write_in_place_waits_for_another_threads_read() {
     installed(&[], || {

@@ -22,7 +22,6 @@ use crate::{Config, Mode};
 
 /// Handlers for the ops that `Known` can hold. A bad request gives an error to whoever reads one of its outputs.
 pub fn handlers<Known: DeserializeOwned + Into<Arc<dyn Op>>>() -> CustomOpRegistry<Cube> {
-    crate::fusion::expect_unseen_readers();
     let mut registry = CustomOpRegistry::<Cube>::new();
     registry.register(GREETING, |handles, greeting, device| {
         let version = if Config::active().is_ok_and(|config| config.mode != Mode::Off) { VERSION } else { 0 };
