@@ -35,6 +35,8 @@ pub mod llama;
 #[cfg(feature = "native")]
 pub mod mixed;
 #[cfg(feature = "native")]
+pub mod onnx;
+#[cfg(feature = "native")]
 pub mod pace;
 #[cfg(feature = "native")]
 pub mod pictures;
