@@ -7,11 +7,12 @@ use burn_cubecl::ops::{permute_nchw_to_nhwc_shape, permute_nhwc_to_nchw};
 use burn_cubecl::tensor::CubeTensor;
 pub use on_burn::options;
 
+use super::formula::RowFormula;
 use super::{bias_row, checked_element, compute, dense_tensor, element, mixed_element, record_unplanned};
-use crate::Reason;
 use crate::kernels::convolution::{Convolution, Geometry, Image, Part, SIDES};
 use crate::tile::{Refusal, Rows};
 use crate::tune::{self, Tuner};
+use crate::{Config, Reason};
 
 /// An input's gradient takes a launch for each remainder of the strides, and no more than this many.
 const MAX_PHASES: usize = 16;
@@ -35,15 +36,9 @@ impl Convolving<'_> {
 
     /// With `rivalled`, the tuner may prefer Burn's kernel.
     pub fn on_tiles(&self, tuner: &Tuner, rivalled: bool) -> Result<CubeTensor, Reason> {
-        let Self { part, input, weight, .. } = *self;
-        let problem = self.problem(tuner).inspect_err(|reason| {
-            record_unplanned(&tuner.name, part.name(), input.dtype, &[&input.shape(), &weight.shape()], reason.clone());
-        })?;
+        let (&Self { part, input, .. }, problem) = (self, self.reported_problem(tuner)?);
         let bias = self.third.filter(|_| matches!(part, Part::Output | Part::Transposed(_))).map(bias_row);
-        let on_burn = |_: &Rows| {
-            self.on_burn();
-            Ok(())
-        };
+        let on_burn = |_: &Rows| self.as_rival();
         let inputs: Vec<_> = self.tensors().map(|it| &it.handle).collect();
         let buffer = compute(tuner, &problem, &inputs, tune::rival(&on_burn).filter(|_| rivalled), |plan, result| {
             problem.run_biased(tuner, plan, result, bias.as_ref())
@@ -57,6 +52,34 @@ impl Convolving<'_> {
                 self.dtype(),
             )),
             false => dense_tensor(input, shape, buffer, self.dtype()),
+        })
+    }
+
+    /// The results of a formula whose total is this output without its bias. Its rows are the pixels, and its terms the
+    /// channels. The tuner may prefer Burn's kernel.
+    pub fn followed_by(&self, tuner: &Tuner, formula: &RowFormula) -> Result<Vec<CubeTensor>, Reason> {
+        let (problem, program, on_burn) = (self.reported_problem(tuner)?, &formula.program, |_: &Rows| self.as_rival());
+        let [pixels, channels] = problem.extents();
+        let buffers = tuner.run(&problem, Config::active()?, tune::rival(&on_burn), |attempt| {
+            attempt.reads(self.tensors().map(|it| &it.handle).chain(&program.buffers));
+            let results = Vec::from_iter(program.outputs.iter().map(|it| tuner.rows(pixels, channels, it.element)));
+            let buffers = Vec::from_iter(results.iter().map(|it| it.buffer.clone()));
+            let sink = |most| program.sink(&buffers, [channels, most], &tuner.hardware);
+            problem.run_into(tuner, attempt.plan, &results[0], sink)?;
+            attempt.wrote(&buffers).map(|()| buffers)
+        })?;
+        Ok(formula.tensors(tuner, &self.input.device, buffers))
+    }
+
+    fn as_rival(&self) -> Result<(), Refusal> {
+        self.on_burn();
+        Ok(())
+    }
+
+    fn reported_problem(&self, tuner: &Tuner) -> Result<Convolution, Reason> {
+        let Self { part, input, weight, .. } = *self;
+        self.problem(tuner).inspect_err(|reason| {
+            record_unplanned(&tuner.name, part.name(), input.dtype, &[&input.shape(), &weight.shape()], reason.clone());
         })
     }
 

@@ -7,6 +7,7 @@ use burn_cubecl::CubeDevice;
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
+use cubecl::server::Handle;
 
 use super::layout::broadcast_strides;
 use super::rows::{Axes, Task};
@@ -14,7 +15,7 @@ use super::{checked_element, flag_type};
 use crate::Reason;
 use crate::kernels::dropout::Dropout;
 use crate::kernels::formula::{Access, Formula, Node, Port, Read, RowProgram};
-use crate::tile::{Axis, Combiner, Element, Projection, RowReduction, is_same_memory};
+use crate::tile::{Axis, Combiner, Element, Projection, ReductionLaunch, RowReduction, Rows, is_same_memory};
 use crate::tune::Tuner;
 
 /// Which elements of a tensor's last dimension are a row's terms.
@@ -166,13 +167,25 @@ impl RowFormula {
     }
 
     pub fn run_on(&self, tuner: &Tuner, name: &'static str, device: &CubeDevice) -> Result<Vec<CubeTensor>, Reason> {
+        self.run_into(tuner, name, device, None)
+    }
+
+    /// A `target` is the memory of the last result, of which the formula writes a part. There is another result before it.
+    pub fn run_into(
+        &self,
+        tuner: &Tuner,
+        name: &'static str,
+        device: &CubeDevice,
+        target: Option<&Handle>,
+    ) -> Result<Vec<CubeTensor>, Reason> {
         let (program, layout, along_k) = (&self.program, self.layout.clone(), self.along_k);
         let combiner = program.reduced.as_ref().map_or(Combiner::Sums(0), |it| it.0);
         let mut reduction = RowReduction::new(combiner, program.element(), layout, along_k);
-        let cells: Vec<usize> = self.results.iter().map(|it| it.0.num_elements()).collect();
-        let read =
-            program.inputs.iter().zip(&program.buffers).map(|(port, it)| it.size_in_used() as usize / port.bytes());
-        reduction.index_range = read.chain(cells.iter().copied()).fold(reduction.index_range, usize::max);
+        let mut cells: Vec<usize> = self.results.iter().map(|it| it.0.num_elements()).collect();
+        let new = cells.len() - target.iter().len();
+        target.iter().for_each(|it| cells[new] = it.size_in_used() as usize / program.outputs[new].bytes());
+        reduction.index_range =
+            cells.iter().copied().fold(reduction.index_range.max(program.index_range(&[])), usize::max);
         reduction.width = program.width(along_k, reduction.width);
 
         let task = match program.sweeps() {
@@ -180,20 +193,32 @@ impl RowFormula {
             false => Task::reducing(tuner, name, reduction, &[]).merged_in_order(),
         };
         // The tuner compares plans by one result.
-        let main = program.outputs.iter().rposition(Port::varies_along_k).unwrap_or(0);
-        let inputs = program.buffers.iter().chain(program.dropout.iter().map(|it| &it.seed));
+        let main = program.outputs[..new].iter().rposition(Port::varies_along_k).unwrap_or(0);
+        let inputs = program.buffers.iter().chain(program.dropout.iter().map(|it| &it.seed)).chain(target);
         let task = task.with_result([1, cells[main]], program.outputs[main].element).with_inputs(inputs);
-        let (_, buffers) = task.run(&|launch, result| {
-            let allocate = |(nth, port): (usize, &Port)| {
-                if nth == main { result.buffer.clone() } else { tuner.rows(1, cells[nth], port.element).buffer }
+        let fill = |launch: &ReductionLaunch<'_>, result: &Rows, target: Option<&Handle>| {
+            let allocate = |(nth, port): (usize, &Port)| match target {
+                Some(target) if nth == new => target.clone(),
+                _ if nth == main => result.buffer.clone(),
+                _ => tuner.rows(1, cells[nth], port.element).buffer,
             };
             let buffers: Vec<_> = program.outputs.iter().enumerate().map(allocate).collect();
             program.run(launch, &buffers).map(|()| buffers)
+        };
+        // A plan that is only being timed leaves the target alone.
+        let buffers = task.run_as(&|launch, result| fill(launch, result, None).map(drop), None, |attempt| {
+            let buffers = fill(&task.launch(attempt.plan)?, &task.new_result(), target)?;
+            attempt.wrote([&buffers[main]]).map(|()| buffers)
         })?;
+        Ok(self.tensors(tuner, device, buffers))
+    }
+
+    /// Its results, over these buffers.
+    pub fn tensors(&self, tuner: &Tuner, device: &CubeDevice, buffers: Vec<Handle>) -> Vec<CubeTensor> {
         let tensor = |((metadata, dtype), buffer): (&(Metadata, DType), _)| {
             CubeTensor::new(tuner.client.clone(), buffer, metadata.clone(), device.clone(), *dtype)
         };
-        Ok(self.results.iter().zip(buffers).map(tensor).collect())
+        self.results.iter().zip(buffers).map(tensor).collect()
     }
 }
 

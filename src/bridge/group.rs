@@ -99,6 +99,13 @@ impl<'a> Layers<'a> {
         Some(Self { tuner, tokens, biases, gate, group })
     }
 
+    /// The tokens begin at this element of their buffer.
+    pub fn starting_at(mut self, start: usize) -> Self {
+        let Group { members, lead, .. } = &mut self.group;
+        members.iter_mut().chain([lead]).for_each(|it| it.lhs.projection.start = start as isize);
+        self
+    }
+
     /// No weight is quantized.
     pub fn unbound(self) -> UnboundLayers {
         let (vacant, Self { gate, mut group, .. }) = (vacant(self.tokens), self);

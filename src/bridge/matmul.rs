@@ -12,7 +12,7 @@ use super::layout::for_burns_product;
 use super::quantized::{Weight, is_quantized};
 use super::{checked_element, dtype, element, record_unplanned, strided};
 use crate::kernels::matmul::{Product, ProductLaunch, Strided, result_shape};
-use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows};
+use crate::tile::{Axis, Destination, Plan, Producer, Refusal, Rows, Scaled, ScaledLaunch, StoreLaunch};
 use crate::tune::{self, Attempt, Tunable, Tuner};
 use crate::{Config, Determinism, Reason};
 
@@ -216,6 +216,18 @@ impl<'a> Matmul<'a> {
             launch.store_rows(&result, Destination::Replace)?;
             attempt.wrote([&result.buffer])?;
             Ok(self.pitched_tensor(result.buffer, result.pitch))
+        })
+    }
+
+    /// The product times `factor`, as a dense tensor.
+    pub fn scaled(&self, factor: f32) -> Result<CubeTensor, Reason> {
+        self.run(Choice::Tile, |launch, attempt| {
+            let (space, hardware) = (self.product.space, &self.tuner.hardware);
+            let result = self.tuner.rows(space.batch * space.m, space.n, self.product.result);
+            let sink = |_| ScaledLaunch::new(StoreLaunch::new(result.argument(), false), factor);
+            launch.store(result.sink::<Scaled>(launch.width(), 1, hardware, sink)?)?;
+            attempt.wrote([&result.buffer])?;
+            Ok(self.tensor(result.buffer))
         })
     }
 

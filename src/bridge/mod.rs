@@ -18,6 +18,7 @@ pub mod norm;
 pub mod packing;
 pub mod quantized;
 mod reduce;
+pub mod resizing;
 pub mod rows;
 pub mod scatter;
 pub mod top_k;

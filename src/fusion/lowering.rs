@@ -7,11 +7,12 @@ use super::context::range;
 use super::graph::{Function, Node, Op, Operand, Set, Value};
 use super::schedule::Running;
 use crate::bridge::cells::{Cells, broadcast};
-use crate::bridge::element;
+use crate::bridge::formula::RowFormula;
 use crate::bridge::layout::broadcast_strides;
+use crate::bridge::{dtype, element};
 use crate::kernels::formula::{self, Binary, Formula, Unary, rounded};
 use crate::kernels::reduce::Reducer;
-use crate::tile::{Element, is_same_memory};
+use crate::tile::{Axis, Element, is_same_memory};
 
 impl Running<'_> {
     /// The input that a view, a slice or a `cat` takes these cells of its result from, and which cells of it they are.
@@ -80,6 +81,29 @@ impl Running<'_> {
     }
 }
 
+/// A formula over rows that holds no memory between its runs.
+pub struct Unbound {
+    pub rows: RowFormula,
+    /// The leaf that each of its inputs reads.
+    leaves: Vec<Value>,
+}
+
+impl Unbound {
+    pub fn new(run: &Running<'_>, mut rows: RowFormula) -> Option<Self> {
+        let (buffers, all) = (std::mem::take(&mut rows.program.buffers), run.setting.graph.leaves(run.left));
+        let holder =
+            |buffer| all.iter().copied().find(|leaf| run.memory(*leaf).is_some_and(|it| is_same_memory(it, buffer)));
+        Some(Self { leaves: buffers.iter().map(holder).collect::<Option<_>>()?, rows })
+    }
+
+    pub fn with_memory<T>(&mut self, run: &Running<'_>, launch: impl FnOnce(&RowFormula) -> Option<T>) -> Option<T> {
+        self.rows.program.buffers = self.leaves.iter().map(|it| run.memory(*it).cloned()).collect::<Option<_>>()?;
+        let outcome = launch(&self.rows);
+        self.rows.program.buffers.clear();
+        outcome
+    }
+}
+
 pub struct Lowering<'a> {
     run: &'a Running<'a>,
     pub formula: Formula,
@@ -143,6 +167,28 @@ impl<'a> Lowering<'a> {
             Some(half) => self.formula.unary(Unary::Round(half), node),
             None => node,
         }
+    }
+
+    /// The same as [`at`](Self::at), for a value that is stored, which rounds it anyway.
+    pub fn stored(&mut self, value: Value, cells: Cells) -> Option<usize> {
+        let node = self.at(value, cells)?;
+        Some(match self.formula.node(node) {
+            formula::Node::Unary(Unary::Round(element), of)
+                if dtype(element) == self.run.setting.graph.dtype(value) =>
+            {
+                of
+            }
+            _ => node,
+        })
+    }
+
+    /// The formula with its reads, for a kernel that walks through memory along these two axes.
+    pub fn over_rows(self, walked: [Axis; 2]) -> Option<RowFormula> {
+        let mut rows = RowFormula::along(self.formula, walked);
+        for (tensor, Cells { axes, start }) in self.reads {
+            rows.read_along(&tensor, axes.try_into().ok()?, start);
+        }
+        Some(rows)
     }
 
     fn element(&self, value: Value) -> Option<Element> {

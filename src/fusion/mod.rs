@@ -19,8 +19,6 @@ mod variances;
 mod watch;
 
 use std::sync::Mutex;
-#[cfg(feature = "remote")]
-pub use streams::expect_unseen_readers;
 
 use burn_cubecl::fusion::{BUILTIN_NAMES, RegistryError, register, remove};
 

@@ -15,7 +15,9 @@ pub mod loss;
 pub mod math_library;
 pub mod matmul;
 pub mod max_pool;
+pub mod positions;
 pub mod reduce;
+pub mod resizing;
 pub mod top_k;
 
 use crate::tune::Family;

@@ -33,8 +33,8 @@ use serde::Deserialize;
 pub use super::dispatch::remote::attach;
 use super::dispatch::{Op, server};
 use super::{
-    attention, cache, convolution, experts, gated, grouped, linear, loss, matmul, norm, packed, pooling, projections,
-    rotary, softmax,
+    attention, cache, convolution, experts, gated, grouped, linear, lora, loss, matmul, norm, packed, pooling,
+    projections, rotary, softmax,
 };
 
 /// The server's side of the custom ops, for `RemoteServer::with_custom_ops`. Register any of your own in it.
@@ -73,6 +73,7 @@ known![
     gated::Multiply,
     grouped::GroupedMatmul,
     linear::Linear,
+    lora::Lora,
     loss::CrossEntropy,
     loss::LinearCrossEntropy,
     matmul::Accumulate,

@@ -43,6 +43,7 @@ mod reductions;
 mod reference;
 mod remote;
 mod replay;
+mod resizing;
 mod scatters;
 #[cfg(feature = "cuda")]
 mod self_checks;

@@ -4,17 +4,19 @@ use burn::backend::DType;
 use burn::backend::ops::FloatTensorOps;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::untile;
-use burn_ir::{BaseOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr};
+use burn_ir::{BaseOperationIr, InterpolateModeIr, ModuleOperationIr, NumericOperationIr, OperationIr};
 
-use crate::bridge::element_wise;
 use crate::bridge::max_pool::max_pool;
 use crate::bridge::quantized::flipped;
+use crate::bridge::resizing::resizing_gradient;
 use crate::bridge::top_k::top_k;
+use crate::bridge::{element, element_wise};
 use crate::fusion::context::{Context, Outcome, peek, scalar, shape};
 use crate::fusion::graph::{self, Op, Operand};
 use crate::kernels::element_wise::Function;
 use crate::kernels::formula::Binary;
 use crate::kernels::max_pool::Windows;
+use crate::kernels::resizing::Filter;
 use crate::tune::Tuner;
 
 /// Whether it is computed here, or in f32.
@@ -59,6 +61,8 @@ enum Mend<'a> {
     ElementWise(Function, Operand),
     /// Burn cannot flip a quantized tensor.
     FlipCodes(&'a [usize]),
+    /// Burn has the gradient of only nearest-neighbour resizing. This holds whether the corners are aligned.
+    ResizingGradient(Filter, bool),
 }
 
 impl<'a> Mend<'a> {
@@ -90,6 +94,11 @@ impl<'a> Mend<'a> {
             Ir::Module(MaxPool1dWithIndices(it)) => Self::MaxPool([Windows::SINGLE, side!(it)]),
             Ir::Module(MaxPool2d(it)) => Self::MaxPool([side!(it[0]), side!(it[1])]),
             Ir::Module(MaxPool2dWithIndices(it)) => Self::MaxPool([side!(it[0]), side!(it[1])]),
+            Ir::Module(InterpolateBackward(it)) => match it.options.mode {
+                InterpolateModeIr::Bilinear => Self::ResizingGradient(Filter::Linear, it.options.align_corners),
+                InterpolateModeIr::Bicubic => Self::ResizingGradient(Filter::Cubic, it.options.align_corners),
+                _ => return None,
+            },
             Ir::BaseFloat(BaseOperationIr::Flip(it)) if matches!(it.input.dtype, DType::QFloat(_)) => {
                 Self::FlipCodes(&it.axes)
             }
@@ -121,6 +130,10 @@ pub fn compute(operation: &OperationIr, context: &Context) -> Option<Outcome> {
             };
             (second.dtype == input.dtype).then_some(())?;
             element_wise::apply(&tuner, function, [&input, &second], extents).map(|it| vec![it])
+        }
+        Mend::ResizingGradient(filter, aligns_corners) => {
+            let upstream = operand(1).filter(|it| element(it.dtype, input.dtype).is_ok())?;
+            resizing_gradient(&tuner, &upstream, extents, (filter, aligns_corners)).map(|it| vec![it])
         }
         Mend::FlipCodes(axes) => Ok(vec![flipped(input, axes)]),
     };

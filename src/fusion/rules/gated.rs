@@ -9,6 +9,7 @@ use crate::fusion::lowering::Lowering;
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running, kernel};
 use crate::kernels::formula::{Formula, Node};
+use crate::kernels::matmul::Group;
 use crate::tile::Axis;
 
 pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
@@ -34,6 +35,7 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     (m.own, result) = joined?;
     let mut bound = Bound::new();
     kernel(move |run| {
+        (layers::rows(run, &layers[0]) <= Group::MAX_ROWS).then_some(())?;
         let joined = layers::compute(run, &layers, &mut bound, || gate(run, &layers, result).map(Some))?.remove(0);
         run.give([(result, reshaped(joined, run.shape(result))?)])
     })

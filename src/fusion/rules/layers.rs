@@ -1,9 +1,11 @@
 //! Linear layers that take one input, for the rules that run several in one launch.
 //!
-//! The queue shows only that their inputs have one shape. Whether those are one tensor, of few rows, shows when they run.
+//! The queue shows only that their inputs have one shape. Whether those are one tensor shows when they run.
 
 use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
 
+use crate::bridge::cells::Cells;
 use crate::bridge::group::{Layers, UnboundLayers};
 use crate::bridge::{element, is_same_tensor};
 use crate::fusion::bound::Bound;
@@ -11,12 +13,11 @@ use crate::fusion::graph::{Function, Node, Op, Set, Value};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::Running;
 use crate::kernels::formula::{Binary, Formula};
-use crate::kernels::matmul::Group;
 
 pub struct Layer {
     pub nodes: Set,
     pub tokens: Value,
-    weight: Value,
+    pub weight: Value,
     bias: Option<Value>,
     pub result: Value,
 }
@@ -49,13 +50,8 @@ pub fn compute(
     bound: &mut Bound<UnboundLayers>,
     gate: impl FnOnce() -> Option<Option<(Formula, usize)>>,
 ) -> Option<Vec<CubeTensor>> {
-    // With more rows, each layer is worth its own choice of kernel, Burn's among them.
-    let (_, rows) = run.shape(layers[0].tokens).split_last()?;
-    (rows.iter().product::<usize>() <= Group::MAX_ROWS).then_some(())?;
     let (tuner, tokens) = (run.setting.tuner, run.tensor(layers[0].tokens)?);
-    let bias = |layer: &Layer| layer.bias.map_or(Some(None), |it| run.tensor(it).map(Some));
-    let biases: Vec<_> = layers.iter().map(bias).collect::<Option<_>>()?;
-    let mut place = bound.place(run, run.left);
+    let (biases, mut place) = (biases(run, layers)?, bound.place(run, run.left));
     let ready = match place.as_deref_mut().and_then(Option::take) {
         Some(known) => {
             let weights: Vec<_> = layers.iter().map(|it| run.memory(it.weight)).collect::<Option<_>>()?;
@@ -73,4 +69,28 @@ pub fn compute(
         *place = Some(ready.unbound());
     }
     results
+}
+
+/// Each layer's result, for tokens that are a view which has not run, such as one step of a sequence.
+pub fn compute_in_view(run: &Running<'_>, layers: &[Layer]) -> Option<Vec<CubeTensor>> {
+    let shape = run.shape(layers[0].tokens);
+    let dimensions = Vec::from_iter(0..shape.len());
+    let (mut tokens, cells) =
+        run.in_memory(layers[0].tokens, Cells::of(shape, &Vec::from_iter(dimensions.chunks(1))))?;
+    let strides: Vec<usize> = cells.axes.iter().map(|it| it.stride()).collect::<Option<_>>()?;
+    *tokens.meta = Metadata::new(shape.to_vec(), strides);
+    let weights: Vec<_> = layers.iter().map(|it| run.tensor(it.weight)).collect::<Option<_>>()?;
+    Layers::new(run.setting.tuner, &tokens, &weights, &biases(run, layers)?, None)?
+        .starting_at(cells.start)
+        .compute()
+        .ok()
+}
+
+fn biases(run: &Running<'_>, layers: &[Layer]) -> Option<Vec<Option<CubeTensor>>> {
+    layers.iter().map(|layer| layer.bias.map_or(Some(None), |it| run.tensor(it).map(Some))).collect()
+}
+
+/// The rows of the tokens.
+pub fn rows(run: &Running<'_>, layer: &Layer) -> usize {
+    run.shape(layer.tokens).iter().rev().skip(1).product()
 }

@@ -10,8 +10,11 @@ mod gelu_gradient;
 mod heads;
 mod inverse_deviation;
 mod layers;
+mod low_rank;
+mod positions;
 mod product;
 mod projections;
+mod recurrent;
 mod reduction;
 mod rotary;
 mod rotary_encoding;
@@ -25,8 +28,11 @@ use super::schedule::Rule;
 pub const RULES: &[Rule] = &[
     attention::rule,
     attention_op::rule,
+    low_rank::rule,
+    recurrent::rule,
     gated::rule,
     projections::rule,
+    positions::rule,
     gelu_gradient::rule,
     inverse_deviation::rule,
     rotary::partial,

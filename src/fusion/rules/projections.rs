@@ -6,9 +6,13 @@ use crate::fusion::capture;
 use crate::fusion::graph::{Op, Set};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, kernel};
+use crate::kernels::matmul::Group;
 
-/// Each layer is a copy of the mainloop in the kernel.
+/// An attention has three projections, and waiting for a fourth would hold up every one.
 const MOST_LAYERS: usize = 3;
+/// A layer of more multiplications than this for each processor takes longer than a launch does. It is then worth its own
+/// choice of kernel, Burn's among them.
+const MOST_WORK: usize = 1 << 22;
 /// This is room for a norm and a rotary embedding of one projection before the next.
 const PATIENCE: usize = 16;
 
@@ -44,6 +48,9 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     (layers.len() > 1).then_some(())?;
     let mut bound = Bound::new();
     kernel(move |run| {
+        let (rows, weights) = (layers::rows(run, &layers[0]), run.shape(layers[0].weight).iter().product());
+        (rows <= Group::MAX_ROWS || rows.saturating_mul(weights) <= MOST_WORK * run.setting.tuner.hardware.processors)
+            .then_some(())?;
         let results = layers::compute(run, &layers, &mut bound, || Some(None))?;
         // The results lie in one buffer, which a captured graph that reads one of them has to know.
         capture::shares(&results[0], run.context);

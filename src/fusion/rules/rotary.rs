@@ -50,7 +50,7 @@ fn rotary(m: &mut Match<'_>, is_partial: bool) -> Option<Kernel> {
     };
     m.own |= graph.those(last.sources & m.free, |it| it.sources.has(turning.position)) | Set::of(last.position);
     let (half, joined) = (turning.inputs[0], last.result());
-    Region::grow(m, joined);
+    Region::grow(m, joined, |_| true);
     m.take_feeders(feeds);
 
     // A term is a pair of turned features, with one cell from each further run of as many features.

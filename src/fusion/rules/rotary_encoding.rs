@@ -23,7 +23,7 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     let sum =
         next(m, scaled).filter(|it| matches!(&it.op, Op::Reduce(Sum, dims) if *dims == [rank - 1]) && has_pairs(it))?;
     let turned = sum.result();
-    Region::grow(m, turned);
+    Region::grow(m, turned, |_| true);
     m.take_feeders(is_layout);
 
     // A term is a pair of neighbouring features.

@@ -4,7 +4,6 @@ use std::array::from_fn;
 use std::sync::Arc;
 
 use super::geometry::Motion;
-use super::padding::leave_out_padding;
 use super::window::{Dimensions, Frame};
 use super::{Geometry, Image, SIDES};
 use crate::kernels::activation::{Activate, ActivateLaunch, Activation, Bias};
@@ -12,7 +11,7 @@ use crate::kernels::matmul::{Product, ProductLaunch};
 use crate::signature::Signature;
 use crate::tile::{
     Axis, Carrier, Destination, Element, Executor, Operand, Plan, Producer, Projection, Refusal, Rows, Scatter,
-    ScatterLaunch,
+    ScatterLaunch, Sink, SinkArg,
 };
 use crate::tune::{Family, Tunable};
 
@@ -130,31 +129,46 @@ impl Convolution {
         result: &Rows,
         bias: Option<&Rows>,
     ) -> Result<(), Refusal> {
+        if let [Piece { product, placed: None }] = &self.pieces[..] {
+            let launch = ProductLaunch::new(executor, product, plan)?;
+            if !product.reads_padding() {
+                return launch.store_rows(result, Destination::Replace);
+            }
+            let sink = result.store(false, launch.width(), &executor.hardware)?;
+            return launch.store(product.without_padding(sink, &executor.hardware)?);
+        }
+        self.run_into(executor, plan, result, |most| {
+            let most = bias.map_or(most, |bias| bias.width(most));
+            result.sink::<Activate>(most, 1 + bias.iter().len(), &executor.hardware, |width| {
+                let (bias, lines) = (Bias::argument(bias), result.columns / width);
+                ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity)
+            })
+        })
+    }
+
+    /// For a result that is an image. `sink` takes its pixels as rows, in lines no wider than it is told, and writes `result`.
+    pub fn run_into<K: Sink>(
+        &self,
+        executor: &Executor,
+        plan: Plan,
+        result: &Rows,
+        sink: impl Fn(usize) -> Result<SinkArg<K>, Refusal>,
+    ) -> Result<(), Refusal> {
         for (nth, Piece { product, placed }) in self.pieces.iter().enumerate() {
             // A launch that fails leaves its error on the whole result, and one that succeeds would clear it.
             if nth > 0 && executor.client.check([&result.buffer]).is_err() {
                 break;
             }
-            let launch = ProductLaunch::new(executor, product, plan)?;
-            let Some((cells, start)) = placed else {
-                launch.store_rows(result, Destination::Replace)?;
-                let in_order = Axis::new([(product.space.cells(), 1)]);
-                leave_out_padding(executor, product, result, (&in_order, 0), None)?;
-                continue;
-            };
-            let group = Rows { columns: product.space.n, pitch: product.space.n, ..result.clone() };
-            let most = bias.map_or(launch.width(), |bias| bias.width(launch.width()));
-            launch.store(group.sink::<Scatter<Activate>>(
-                most,
-                1 + bias.iter().len(),
-                &executor.hardware,
-                |width| {
-                    let (bias, lines) = (Bias::argument(bias), result.columns / width);
-                    let biased = ActivateLaunch::new(result.argument(), None.into(), bias, lines, Activation::Identity);
-                    ScatterLaunch::new(biased, cells.argument(), *start)
-                },
-            )?)?;
-            leave_out_padding(executor, product, result, (cells, *start), bias)?;
+            let (launch, pitch) = (ProductLaunch::new(executor, product, plan)?, product.space.n);
+            let (cells, start) = placed.as_ref().expect("an image's pieces are placed");
+            let SinkArg { sink, stored, width, address, bindings, .. } =
+                sink(1 << (launch.width() | pitch).trailing_zeros())?;
+            let sink = ScatterLaunch::new(sink, cells.argument(), *start);
+            let scattered = SinkArg::<Scatter<K>> { sink, stored, width, pitch, address, bindings };
+            match product.reads_padding() {
+                true => launch.store(product.without_padding(scattered, &executor.hardware)?)?,
+                false => launch.store(scattered)?,
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod functions;
 mod outcomes;
 mod ports;
 mod rows;
+mod sink;
 
 use std::sync::Arc;
 

@@ -72,10 +72,7 @@ impl RowProgram {
         let (along_k, all) = (launch.reduction.along_k, Vec::from_iter(0..outputs.len()));
         let results = |among: &[usize], sweeping: bool| {
             let own: Vec<usize> = among.iter().copied().filter(|it| self.is_swept(*it) == sweeping).collect();
-            let ports = own.iter().map(|&nth| self.outputs[nth].argument(&outputs[nth], along_k)).collect();
-            let cells = self.writes_to(&own).map(|(access, _)| access.among(&own)).collect();
-            let nodes = self.writes_to(&own).map(|it| it.1).collect();
-            ResultsLaunch::new(self.values(nodes, along_k), ports, cells, along_k)
+            self.results(&own, outputs, along_k)
         };
         let terms = || self.values(self.terms().to_vec(), along_k);
         let (most, to_write) = (launch.max_bindings(), self.bindings_to_write(&all));
@@ -95,6 +92,20 @@ impl RowProgram {
             true => launch.finish_states::<Results, Results>(&states, results(it, false), results(it, true)),
             false => launch.finish_states::<Results, ()>(&states, results(it, false), ()),
         })
+    }
+
+    /// What writes the outputs `own`.
+    pub(super) fn results(&self, own: &[usize], outputs: &[Handle], along_k: bool) -> ResultsLaunch {
+        let ports = own.iter().map(|&nth| self.outputs[nth].argument(&outputs[nth], along_k)).collect();
+        let cells = self.writes_to(own).map(|(access, _)| access.among(own)).collect();
+        let nodes = self.writes_to(own).map(|it| it.1).collect();
+        ResultsLaunch::new(self.values(nodes, along_k), ports, cells, along_k)
+    }
+
+    /// The most cells in any of its inputs and these `outputs`.
+    pub fn index_range(&self, outputs: &[Handle]) -> usize {
+        let ports = self.inputs.iter().zip(&self.buffers).chain(self.outputs.iter().zip(outputs));
+        ports.map(|(port, it)| it.size_in_used() as usize / port.bytes()).fold(0, usize::max)
     }
 
     /// The outputs in runs that one launch can write.
@@ -257,7 +268,7 @@ impl Pass for Values {
 }
 
 #[derive(CubeType, CubeLaunch)]
-struct Results {
+pub(super) struct Results {
     values: Values,
     ports: Many<Memory>,
     cells: Sequence<Cell>,
@@ -268,8 +279,8 @@ struct Results {
 #[cube]
 impl Results {
     /// All loads come before any store, which a compiler would otherwise have to keep them behind.
-    fn write(&mut self, spots: &Sequence<Spot>, state: &PartialState) {
-        let values = self.values.at_each(spots, &totals(state));
+    pub(super) fn write(&mut self, spots: &Sequence<Spot>, totals: &Sequence<Terms>) {
+        let values = self.values.at_each(spots, totals);
         #[unroll]
         for position in 0..self.cells.len() {
             let cell = self.cells.index(position);
@@ -285,7 +296,7 @@ impl Results {
 #[cube]
 impl Pass for Results {
     fn visit(pass: &mut Self, spots: &Sequence<Spot>, state: &mut PartialState) {
-        pass.write(spots, &*state);
+        pass.write(spots, &totals(&*state));
     }
 }
 
@@ -294,7 +305,7 @@ impl Finish for Results {
     fn finish(results: &mut Self, row: usize, _part: usize, state: PartialState, #[comptime] _cells: usize) {
         let mut spots = Sequence::new();
         spots.push(Spot { row, k: 0usize, line: 0usize, along_k: comptime![results.along_k] });
-        results.write(&spots, &state);
+        results.write(&spots, &totals(&state));
     }
 }
 

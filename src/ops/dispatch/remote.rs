@@ -18,7 +18,7 @@ pub const GREETING: &str = "burn_tile::greeting";
 /// Its scalars are an op and a [`Pass`].
 pub const REQUEST: &str = "burn_tile::request";
 /// Raise it when a request or an op changes its meaning.
-pub const VERSION: u16 = 5;
+pub const VERSION: u16 = 6;
 
 static ATTACHED: RwLock<Vec<RemoteDevice>> = RwLock::new(Vec::new());
 

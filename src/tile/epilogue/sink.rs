@@ -71,6 +71,20 @@ impl Sink for Store {
     }
 }
 
+/// Multiplies each sum on its way to a tensor.
+#[derive(CubeType, CubeLaunch)]
+pub struct Scaled {
+    store: Store,
+    factor: f32,
+}
+
+#[cube]
+impl Sink for Scaled {
+    fn write(sink: &mut Self, index: usize, line: Line) {
+        Store::write(&mut sink.store, index, line * Line::new(sink.factor));
+    }
+}
+
 /// Sends each line to where an axis over the result's row-major cells puts it, in another sink.
 #[derive(CubeType, CubeLaunch)]
 pub struct Scatter<K: Sink> {

@@ -31,13 +31,14 @@ fn projections(it: &[Tensor<3>], has_biases: bool) -> Vec<Tensor<1>> {
 }
 
 #[test]
-fn three_projections_of_few_tokens_are_one_launch() {
+fn three_small_projections_are_one_launch() {
     installed(FORCED, || {
         let cases = [
             ([1, 1], 64, [96, 32, 32], false),
             ([1, 1], 37, [5, 19, 7], true),
             ([1, 3], 64, [32; 3], true),
             ([2, 1], 16, [8; 3], true),
+            ([2, 9], 16, [16; 3], true),
         ];
         for (dtype, (tokens, features, outputs, has_biases)) in
             dtypes().into_iter().flat_map(|it| cases.map(|case| (it, case)))
@@ -137,12 +138,12 @@ fn near_misses_keep_their_own_meaning() {
             let (size, gate) = (product.clone().abs(), product + it[4].clone());
             one(layer(&it[0], &it[2], Some(&it[5])) * gate * size)
         });
-        // The gate is read again, and the tokens are many.
+        // The gate is read again, and many tokens meet layers of several widths.
         kernels_of("kept", &few, DType::F32, &|it| {
             let gate = layer(&it[0], &it[1], None);
             vec![flat(silu(gate.clone()) * layer(&it[0], &it[2], None)), flat(gate)]
         });
-        let kernels = kernels_of("many", &shapes([1, 5], 16, [16; 3]), DType::F32, &|it| projections(it, true));
+        let kernels = kernels_of("many", &shapes([1, 5], 16, [16, 8, 8]), DType::F32, &|it| projections(it, true));
         assert_eq!(kernels.iter().filter(|it| it.contains("tile_product")).count(), 3);
         assert_eq!(["matmul-group", "gated-matmul"].map(calls_on_tiles), [0, 0], "{}", burn_tile::report());
     });

@@ -1,7 +1,11 @@
 //! The patterns of today's models, as the drop-in finds them and as ops.
 
 mod caches;
+mod convolution;
 mod layers;
+mod low_rank;
+mod positions;
+mod recurrent;
 mod reuse;
 mod rotary;
 mod rows;

@@ -148,7 +148,7 @@ impl Machine<'_> {
             | Op::Assign
             | Op::Scatter
             | Op::AddSwapped => self.each_element(op, first, second, dim),
-            Op::Centre | Op::RotateHalf | Op::Append | Op::Gated | Op::Projections => {
+            Op::Centre | Op::RotateHalf | Op::Append | Op::Gated | Op::Projections | Op::Cell | Op::Triangle => {
                 self.pattern(op, first.clamped(), second, dim)
             }
             Op::Attention(recipe) => self.attention(recipe, first, second, dim),
@@ -188,8 +188,20 @@ impl Machine<'_> {
                 let new = self.pick(second, shape, |other| other == shape);
                 Value(Tensor::cat(vec![x, new.0], dim), bound.max(new.1))
             }
+            Op::Triangle => Value(if dim == 1 { x.triu(1) } else { x.tril(dim as i64 - 1) }, bound),
             // The square of a longer sum is not exact.
             _ if columns > 8 => Value(x, bound),
+            Op::Cell => {
+                let (step, slab) = (shape[1] - 1, [shape[0], 1, 3]);
+                let (input, state) =
+                    (x.slice_dim(1, step..), self.pick(second, slab, |other| other == slab).clamped().0);
+                let [first, other] = [(); 2].map(|()| {
+                    input.clone().matmul(self.leaf([1, columns, 3]).0) + state.clone().matmul(self.leaf([1, 3, 3]).0)
+                });
+                let (next, bound) = (first.abs() * other, (27 * (columns + 3)).pow(2));
+                self.live.push(Value(next.clone(), bound));
+                Value(self.constant([shape[0], 3, 3]).slice_assign(s![.., dim, ..], next), bound)
+            }
             _ => {
                 let [gate, up] = [(); 2].map(|()| x.clone().matmul(self.leaf([1, columns, 2 + dim]).0));
                 let bound = 3 * bound * columns;

@@ -1,9 +1,11 @@
 //! What the rules share whose kernel is a formula over rows: which nodes it can hold, and how they become that formula.
 
+mod assignment;
 mod program;
 
 use std::iter::successors;
 
+pub use assignment::Assignment;
 pub use program::Sweep;
 
 use super::feeders::PATIENCE;
@@ -28,10 +30,10 @@ impl Region {
         region
     }
 
-    /// Has the rule take the element-wise operations that follow `terms`.
-    pub fn grow(m: &mut Match<'_>, terms: Value) {
+    /// Has the rule take the element-wise operations that follow `terms`, among those that it `admits`.
+    pub fn grow(m: &mut Match<'_>, terms: Value, admits: impl Fn(&Node) -> bool) {
         let mut region = Self::around(m.graph, terms);
-        m.later().for_each(|it| _ = region.follow(m, it));
+        m.later().filter(|it| admits(it)).for_each(|it| _ = region.follow(m, it));
         m.wait(PATIENCE);
         region.trim(m);
     }

@@ -5,19 +5,18 @@ use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
 use super::Region;
+use super::assignment::Assignment;
 use crate::bridge::cells::{Cells, broadcast};
-use crate::bridge::dtype;
-use crate::bridge::formula::RowFormula;
 use crate::bridge::layout::like_image;
 use crate::fusion::bound::Bound;
 use crate::fusion::graph::{Function, Op, Set, Value};
-use crate::fusion::lowering::Lowering;
+use crate::fusion::lowering::{Lowering, Unbound};
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running, kernel};
 use crate::fusion::variances;
 use crate::kernels::formula::{Binary, Formula, Node, Unary};
 use crate::kernels::reduce::Reducer;
-use crate::tile::{Axis, Combiner, is_same_memory};
+use crate::tile::{Axis, Combiner};
 
 /// Where the rows and the terms lie in a value. If a term is a pair of its cells, there are two.
 type Place = Vec<Cells>;
@@ -36,37 +35,47 @@ pub struct Sweep {
 }
 
 struct Program {
-    rows: RowFormula,
-    /// The leaf that each of its inputs reads.
-    leaves: Vec<Value>,
+    formula: Unbound,
     /// The result that is a variance in f16. Its f32 values then follow the last result.
     narrow_variance: Option<usize>,
 }
 
 impl Sweep {
     pub fn kernel(self, m: &Match<'_>) -> Option<Kernel> {
-        let (results, leaves) = (Vec::from_iter(m.graph.results(m.own)), m.graph.leaves(m.own));
+        let (assignment, leaves) = (Assignment::among(m.graph, m.own), m.graph.leaves(m.own));
+        let assigned = assignment.as_ref().map(|it| it.result);
+        let results = Vec::from_iter(m.graph.results(m.own).filter(|it| Some(*it) != assigned));
         (!leaves.is_empty() && !results.is_empty()).then_some(())?;
         let mut bound = Bound::new();
         kernel(move |run| {
-            let program = bound.place(run, run.left)?.get_or_insert_with(|| self.lower(run, &results, &leaves));
-            let Program { rows, leaves, narrow_variance } = program.as_mut()?;
-            let name = match self.combiner.filter(|_| !rows.program.sweeps()) {
+            let target = assignment.as_ref().map_or(Some(None), |it| it.target(run).map(Some))?;
+            let lower = || self.lower(run, &results, &leaves, assignment.as_ref());
+            let Program { formula, narrow_variance } =
+                bound.place(run, run.left)?.get_or_insert_with(lower).as_mut()?;
+            let name = match self.combiner.filter(|_| !formula.rows.program.sweeps()) {
                 None => self.name,
                 Some(Combiner::Exponentials { .. }) => "logsumexp",
                 Some(Combiner::Moments) => "moments",
                 Some(_) => "sums",
             };
-            rows.program.buffers = leaves.iter().map(|it| run.memory(*it).cloned()).collect::<Option<_>>()?;
-            let outcome = rows.run_on(run.setting.tuner, name, run.setting.device);
-            rows.program.buffers.clear();
-            let tensors = outcome.ok()?;
+            if let Some((_, start)) = &target {
+                formula.rows.program.writes.last_mut()?.0.start = *start;
+            }
+            let (setting, memory) = (run.setting, target.as_ref().map(|it| &it.0));
+            let tensors =
+                formula.with_memory(run, |it| it.run_into(setting.tuner, name, setting.device, memory).ok())?;
             narrow_variance.iter().for_each(|it| variances::keep(&tensors[*it], &tensors[results.len()]));
-            run.give(results.iter().copied().zip(tensors))
+            run.give(results.iter().copied().chain(assigned).zip(tensors))
         })
     }
 
-    fn lower(&self, run: &Running<'_>, results: &[Value], leaves: &[Value]) -> Option<Program> {
+    fn lower(
+        &self,
+        run: &Running<'_>,
+        results: &[Value],
+        leaves: &[Value],
+        assignment: Option<&Assignment>,
+    ) -> Option<Program> {
         let (graph, seed) = (run.setting.graph, (!run.meets_an_empty_tensor()).then(|| (self.cells)(run))??);
         let (mut lowering, [rows, terms]) = (Lowering::new(run), [0, 1].map(|nth| seed[0].axes[nth].extent()));
         let reductions = graph.those(run.left, |it| matches!(it.op, Op::Reduce(..)) && self.combiner.is_some());
@@ -102,15 +111,20 @@ impl Sweep {
                 image.as_ref().map_or_else(|| Metadata::new(shape.to_vec(), contiguous_strides(shape)), like_image);
             let (mut parts, mut axes) = (Vec::new(), None);
             for cells in place.iter().filter(|_| count == shape.iter().product::<usize>()) {
-                let (node, written) = (lowering.at(result, cells.clone())?, cells.under(shape, layout.strides())?);
-                let unrounded = match lowering.formula.node(node) {
-                    Node::Unary(Unary::Round(element), of) if dtype(element) == graph.dtype(result) => of,
-                    _ => node,
-                };
-                parts.push((written.start, unrounded));
+                let (node, written) = (lowering.stored(result, cells.clone())?, cells.under(shape, layout.strides())?);
+                parts.push((written.start, node));
                 axes = <[Axis; 2]>::try_from(written.axes).ok();
             }
             outputs.push(((layout, graph.dtype(result)), axes?, parts, is_by_row));
+        }
+        if let Some(Assignment { old, value, .. }) = assignment {
+            let (target, [cells]) = (run.strided(*old)?, &places.iter().find(|it| it.0 == *value)?.1[..]) else {
+                return None;
+            };
+            let written = cells.under(run.shape(*value), target.meta.strides()).filter(|it| it.start == 0)?;
+            (cells.count() == run.shape(*value).iter().product::<usize>()).then_some(())?;
+            let parts = vec![(0, lowering.stored(*value, cells.clone())?)];
+            outputs.push(((*target.meta, target.dtype), written.axes.try_into().ok()?, parts, false));
         }
         let walked = match (outputs.iter().find(|it| !it.3), &seed[..]) {
             (Some(output), [_]) => output.1.clone(),
@@ -120,23 +134,16 @@ impl Sweep {
         let is_narrow_variance = |it: &((_, DType), _, Vec<(_, usize)>, _)| {
             self.is_image && it.0.1 == DType::F16 && Some(it.2[0].1) == state.variance
         };
-        let (mut formula, narrow_variance) =
-            (RowFormula::along(lowering.formula, walked), outputs.iter().position(is_narrow_variance));
+        let (mut formula, narrow_variance) = (lowering.over_rows(walked)?, outputs.iter().position(is_narrow_variance));
         formula.program.reduced = state.reduced;
-        for (tensor, Cells { axes, start }) in lowering.reads {
-            formula.read_along(&tensor, axes.try_into().ok()?, start);
-        }
         outputs.into_iter().try_for_each(|(result, axes, parts, _)| formula.add_result(result, axes, parts)).ok()?;
         narrow_variance
             .and(state.variance)
             .iter()
             .try_for_each(|it| formula.write_rows(&[*it], &[rows], DType::F32))
             .ok()?;
-        let buffers = std::mem::take(&mut formula.program.buffers);
-        let holder =
-            |buffer| leaves.iter().copied().find(|leaf| run.memory(*leaf).is_some_and(|it| is_same_memory(it, buffer)));
-        let leaves = buffers.iter().map(holder).collect::<Option<_>>()?;
-        formula.fits(run.setting.tuner).then_some(Program { rows: formula, leaves, narrow_variance })
+        formula.fits(run.setting.tuner).then_some(())?;
+        Some(Program { formula: Unbound::new(run, formula)?, narrow_variance })
     }
 }
 

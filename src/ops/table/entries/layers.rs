@@ -2,12 +2,12 @@
 
 use burn::prelude::*;
 use burn::tensor::activation::gelu;
-use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, MaxPoolOptions};
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, InterpolateMode, InterpolateOptions, MaxPoolOptions};
 use burn::tensor::{DType, IndexingUpdateOp, module};
 #[cfg(test)]
 use {
-    crate::bridge::{element_wise, max_pool::max_pool, scatter::scatter_add},
-    crate::kernels::{convolution::Geometry, element_wise::Function, max_pool::Windows},
+    crate::bridge::{element_wise, max_pool::max_pool, resizing::resizing_gradient, scatter::scatter_add},
+    crate::kernels::{convolution::Geometry, element_wise::Function, max_pool::Windows, resizing::Filter},
     crate::ops::convolution::Convolve,
 };
 
@@ -25,6 +25,10 @@ entries! { it, [b, m, k, n], x;
         large "a convolution" => {
             let options = ConvOptions::new([2, 1], [1, 1], [1, 1], 1);
             module::conv2d(it.learnt([2, 4, 21, 18]), it.learnt([8, 4, 3, 3]), Some(it.learnt([8])), options)
+        };
+        small DropIn "b" large "a convolution with an epilogue" at [2, 9, 8, 7] => {
+            let output = module::conv2d(it.fixed([b, 4, m, n]), it.fixed([k, 2, 2, 2]), Some(it.fixed([k])), grouped());
+            (output * it.fixed([1, k, 1, 1])).abs() + it.fixed([b, k, m + 1, n - 1])
         };
         rows Sum(BIAS) => {
             let (filters, bias) = (weights(&x).transpose().unsqueeze_dim(2), like(&x, [3]));
@@ -71,6 +75,19 @@ entries! { it, [b, m, k, n], x;
         };
         bare "remainder" ["f32 4096x1x1024 NN"] =>
             element_wise::apply(it.tuner, Function::Remainder, [&it.lhs([m, k]); 2], &[m, k]).unwrap();
+    }
+    "interpolate" on "" {
+        small DropIn "" large "a bilinear resizing" at [2, 9, 3, 7] => {
+            let options = InterpolateOptions::new(InterpolateMode::Bilinear).with_output_size([2 * m - 1, 4 * n - 3]);
+            module::interpolate(it.learnt([b, k, m, n]), options)
+        };
+        bare "resizing-gradient" ["f16 32768x1x64 NN"] => {
+            let count = m.div_ceil(32 * 32);
+            resizing_gradient(it.tuner, &it.images(count, k, 32), &[count, k, 16, 16], (Filter::Cubic, false)).unwrap()
+        };
+    }
+    "tril" on "" {
+        small DropIn "" large "a causal mask" at [2, 33, 1, 40] => it.fixed([b, m, n]).tril(1);
     }
     "gelu" on "" {
         small DropIn "bmn" => gelu(it.learnt([b, m, n]));

@@ -58,13 +58,17 @@ entries! { it, [b, m, k, n], x;
         small Custom "bmkn" => ops::linear_with(it.learnt([b, m, k]), it.learnt([k, n]), Some(it.learnt([n])), Silu)?;
         small DropIn "k" => module::linear(it.learnt([b, m, k]), it.learnt([k, n]), Some(it.learnt([n])));
         large "a linear op" => ops::linear_with(it.learnt([33, 70]), it.learnt([70, 20]), Some(it.learnt([20])), Gelu)?;
-        large "a layer with an adapter" =>
-            ops::lora_linear(it.fixed([24, 24]), it.fixed([24, 24]), None, [(); 2].map(|()| it.fixed([24, 24])), 0.5)?;
         rows Sum(BIAS) => ops::linear_with(x.clone(), weights(&x), Some(like(&x, [3])), Relu).unwrap(), layer(x);
         bare "linear" ["f16 4096x3072x768 NN"] =>
             it.train(Linear { activation: Gelu }, [it.empty(&[m, k]), it.empty(&[k, n]), it.empty(&[n])]);
         bare "mixed-linear" ["f16 4096x3072x768 NN"] =>
             it.train(Linear { activation: Gelu }, [it.empty(&[m, k]), it.typed(&[k, n], F32), it.typed(&[n], F32)]);
+    }
+    "lora_linear" on "matmul" {
+        small Custom "bmkn" large "a layer with an adapter" at [2, 12, 24, 20] => {
+            let adapter = [it.learnt([k, 2]), it.learnt([2, n])];
+            ops::lora_linear(it.learnt([b, m, k]), it.fixed([k, n]), Some(it.learnt([n])), adapter, 0.5)?
+        };
     }
     "linear of quantized weights" on "quantized-matmul" {
         large "a weight of 4 bits with scales in f16" =>
@@ -122,6 +126,13 @@ entries! { it, [b, m, k, n], x;
         };
         bare "gated-linear" ["f16 1x14336x4096 NN"] =>
             it.infer(Gated { activation: Silu, has_biases: false }, [[m, k], [k, n], [k, n]].map(|of| it.empty(&of)));
+    }
+    "a recurrent cell" on "gates" {
+        small DropIn "" => {
+            let [input, state] = [[m, k], [m, n]].map(|shape| it.fixed(shape));
+            let mut gate = || input.clone().matmul(it.fixed([k, n])) + state.clone().matmul(it.fixed([n, n]));
+            gate().abs() * gate()
+        };
     }
     "grouped_matmul" on "grouped-matmul" {
         small Custom "mkn" => ops::grouped_matmul(it.learnt([m, k]), it.learnt([b, k, n]), it.indices(b, 3));

@@ -1,11 +1,15 @@
 //! Burn's convolutions and their gradients.
 
+mod epilogue;
+
 use burn_cubecl::kernel::untile;
 use burn_ir::{ModuleOperationIr, OperationIr, TensorIr};
 
+use self::epilogue::Epilogue;
 use crate::bridge::bias_gradient;
 use crate::bridge::convolution::Convolving;
 use crate::fusion::context::conclude;
+use crate::fusion::graph::Set;
 use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, kernel};
 use crate::kernels::convolution::{Geometry, Part, SIDES};
@@ -16,14 +20,15 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
         ($part:expr, $it:ident, $third:expr) => {{
             let (options, padding) = (&$it.options, $it.options.padding.map(Padding::both_ends));
             let geometry = Geometry::new(options.stride, padding, options.dilation, options.groups);
-            convolution($part, geometry, [&$it.x, &$it.weight], $third)
+            convolution(m, $part, geometry, [&$it.x, &$it.weight], $third)
         }};
     }
-    let OperationIr::Module(operation) = &m.anchor.ir else { return None };
+    let anchor = m.anchor;
+    let OperationIr::Module(operation) = &anchor.ir else { return None };
     let result = *m.anchor.outputs.first()?;
     m.anchor.inputs.iter().all(|it| m.graph.dtype(*it) == m.graph.dtype(result)).then_some(())?;
     let sum = |gradient: &TensorIr| {
-        let (gradient, dtype) = m.anchor.is_served.then_some((gradient.id, gradient.dtype))?;
+        let (gradient, dtype) = anchor.is_served.then_some((gradient.id, gradient.dtype))?;
         kernel(move |run| {
             run.give([(result, bias_gradient(run.setting.tuner, &untile(run.tensor(gradient)?), 1, dtype).ok()?)])
         })
@@ -49,8 +54,17 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
 }
 
 /// The `third` tensor is the bias, or the gradient of the output.
-fn convolution(part: Part, geometry: Geometry, operands: [&TensorIr; 2], third: Option<&TensorIr>) -> Option<Kernel> {
-    let tensors: Vec<_> = operands.into_iter().chain(third).map(|it| it.id).collect();
+fn convolution(
+    m: &mut Match<'_>,
+    part: Part,
+    geometry: Geometry,
+    operands: [&TensorIr; 2],
+    third: Option<&TensorIr>,
+) -> Option<Kernel> {
+    let (tensors, operation) = (Vec::from_iter(operands.into_iter().chain(third).map(|it| it.id)), m.anchor.ir.clone());
+    let is_forward = matches!(part, Part::Output | Part::Transposed(_)) && m.anchor.is_served;
+    let mut epilogue = is_forward.then(|| Epilogue::take(m, third.map(|it| it.id))).flatten();
+    let anchor = m.anchor.position;
     kernel(move |run| {
         run.anchor_is_reported();
         let tensors: Vec<_> = tensors.iter().map(|it| run.tensor(*it)).collect::<Option<_>>()?;
@@ -58,9 +72,14 @@ fn convolution(part: Part, geometry: Geometry, operands: [&TensorIr; 2], third: 
         // Burn would meet these errors with an empty or an enormous result.
         let outcome = match convolving.check() {
             Err(cause) => Err(format!("{}: {cause}", part.name())),
-            Ok(_) => Ok(vec![convolving.on_tiles(run.setting.tuner, true).ok()?]),
+            Ok(()) => match epilogue.as_mut().and_then(|it| it.run(run, &convolving)) {
+                Some(outcome) => return outcome,
+                None => Ok(vec![convolving.on_tiles(run.setting.tuner, true).ok()?]),
+            },
         };
-        conclude(run.context, &run.operations[0], outcome)
+        conclude(run.context, &operation, outcome)?;
+        run.apart(run.left - Set::of(anchor));
+        Some(())
     })
 }
 
