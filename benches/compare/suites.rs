@@ -3,10 +3,12 @@
 use burn_tile_examples::bert::model::Form;
 use burn_tile_examples::mixed::Mixed;
 
+use crate::measure::adapters::Stack;
 use crate::measure::attention::Problem;
 use crate::measure::convolution::{Layer, Pass};
 use crate::measure::experts;
 use crate::measure::layers::{ChannelNorm, EmbeddingGradient, OtherConvolution};
+use crate::measure::recurrent::Cell;
 use crate::measure::workload::{Reduction, RowOp, Workload};
 
 pub struct Suite {
@@ -70,6 +72,10 @@ pub fn suites(scale: usize) -> Vec<Suite> {
     let all_passes = |layer| {
         [Pass::Forward, Pass::InputGradient, Pass::WeightGradient].map(|it| Workload::OtherConvolution(layer, it))
     };
+    let cells =
+        [Cell::Lstm, Cell::Gru].into_iter().flat_map(|it| [1, 16].map(|batch| Workload::Recurrent(it, [batch, 256])));
+    let adapted =
+        [1, 8].map(|layers| Workload::Adapted(Stack { layers, tokens: scale * 512, width: 768, is_op: false }));
     vec![
         suite("tall", false, tall),
         suite("short", false, other),
@@ -94,6 +100,9 @@ pub fn suites(scale: usize) -> Vec<Suite> {
         suite("conv-3d-transposed", false, OtherConvolution::all(scale).into_iter().flat_map(all_passes).collect()),
         suite("step-cnn", false, vec![Workload::CnnStep]),
         suite("step-resnet", false, vec![Workload::ResNetStep(if scale > 1 { [64, 224] } else { [8, 64] })]),
+        suite("mobilenet", false, vec![Workload::MobileNet([scale, 224])]),
+        suite("recurrent", false, cells.collect()),
+        beside("lora", adapted.into()),
         suite("embedding", false, tables.into()),
         suite("channel-norms", true, ChannelNorm::all(scale).into_iter().map(Workload::ChannelNorm).collect()),
         suite("experts", true, mixtures.into()),
@@ -105,13 +114,14 @@ pub fn suites(scale: usize) -> Vec<Suite> {
     ]
 }
 
-/// The same arithmetic with no groups, with padding, with no ignored targets, or in f32.
+/// The same arithmetic with no groups, with padding, with no ignored targets, in f32, or by the custom op.
 fn plainer(workload: Workload) -> Workload {
     match workload {
         Workload::Experts(layer) => Workload::Experts(layer.dense()),
         Workload::MiniLm(_, scale) => Workload::MiniLm(Form::Padded, scale),
         Workload::SparseHead(shape, _) => Workload::SparseHead(shape, true),
         Workload::GptGradients(_) => Workload::GptGradients(None),
+        Workload::Adapted(stack) => Workload::Adapted(Stack { is_op: true, ..stack }),
         other => other,
     }
 }

@@ -1,6 +1,7 @@
 //! The worker's side: it holds the device, and answers one request a line.
 
 pub mod accuracy;
+pub mod adapters;
 pub mod attention;
 pub mod call;
 mod callgrind;
@@ -15,8 +16,10 @@ pub mod layers;
 pub mod linear;
 mod llama;
 mod memory;
+mod mobilenet;
 pub mod planted;
 pub mod product;
+pub mod recurrent;
 pub mod replay;
 mod resnet;
 pub mod roofline;

@@ -28,20 +28,25 @@ struct Block {
 }
 
 #[derive(Module, Debug)]
-struct Layer {
+pub struct Layer {
     convolution: Conv2d,
     norm: BatchNorm,
 }
 
 impl Layer {
-    fn new(channels: [usize; 2], kernel: usize, stride: usize, device: &Device) -> Self {
+    pub fn new(channels: [usize; 2], kernel: usize, stride: usize, device: &Device) -> Self {
+        Self::grouped(channels, kernel, stride, 1, device)
+    }
+
+    pub fn grouped(channels: [usize; 2], kernel: usize, stride: usize, groups: usize, device: &Device) -> Self {
         let (half, config) =
             (kernel / 2, Conv2dConfig::new(channels, [kernel; 2]).with_stride([stride; 2]).with_bias(false));
-        let convolution = config.with_padding(PaddingConfig2d::Explicit(half, half, half, half)).init(device);
+        let convolution =
+            config.with_groups(groups).with_padding(PaddingConfig2d::Explicit(half, half, half, half)).init(device);
         Self { convolution, norm: BatchNormConfig::new(channels[1]).init(device) }
     }
 
-    fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+    pub fn forward(&self, x: Tensor<4>) -> Tensor<4> {
         self.norm.forward(self.convolution.forward(x))
     }
 }

@@ -18,7 +18,7 @@ use burn_tile_examples::mixed::{Mixed, Optimizer, activations};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Held, noise};
-use super::{attention, convolution, encoder, experts, layers, linear, resnet};
+use super::{adapters, attention, convolution, encoder, experts, layers, linear, mobilenet, recurrent, resnet};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Reduction {
@@ -66,6 +66,11 @@ pub enum Workload {
     OtherConvolution(layers::OtherConvolution, convolution::Pass),
     /// The images in a batch, and their side.
     ResNetStep([usize; 2]),
+    /// Inference, with the same two.
+    MobileNet([usize; 2]),
+    /// The sequences in a batch, and the cell's width.
+    Recurrent(recurrent::Cell, [usize; 2]),
+    Adapted(adapters::Stack),
     Convolve(convolution::Layer, convolution::Pass),
     /// One step of the vision example's model, at its default batch and size.
     CnnStep,
@@ -122,6 +127,9 @@ impl Workload {
             Self::ChannelNorm(it) => it.prepare(fused, &tracked),
             Self::OtherConvolution(layer, pass) => layer.prepare(pass, device),
             Self::ResNetStep(size) => resnet::steps(size, tracked),
+            Self::MobileNet(size) => mobilenet::classify(size, device),
+            Self::Recurrent(cell, size) => cell.prepare(size, device),
+            Self::Adapted(stack) => stack.prepare(&tracked),
             Self::Convolve(layer, pass) => layer.prepare(pass, device),
             Self::CnnStep => cnn_steps(tracked),
             Self::Linear(layer) => layer.prepare(fused, device),
@@ -165,6 +173,9 @@ impl fmt::Display for Workload {
             Self::ChannelNorm(it) => it.fmt(f),
             Self::OtherConvolution(layer, pass) => write!(f, "{pass:?} {layer}"),
             Self::ResNetStep([batch, side]) => write!(f, "ResNet-18 step, {batch}x{side}x{side}"),
+            Self::MobileNet([batch, side]) => write!(f, "MobileNetV2, {batch}x{side}x{side}"),
+            Self::Recurrent(cell, [batch, width]) => write!(f, "{cell:?} {batch}x{}x{width}", recurrent::STEPS),
+            Self::Adapted(it) => write!(f, "{} layers of {} on {} tokens", it.layers, it.width, it.tokens),
             Self::CnnStep => write!(f, "CNN step"),
             Self::Linear(layer) => write!(f, "{layer:?}"),
             Self::Attend(problem) => problem.fmt(f),
