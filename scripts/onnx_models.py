@@ -27,6 +27,12 @@ def tokens(vocabulary: int, length: int, batch: int = 1, types: bool = False) ->
     return {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": torch.zeros_like(ids)} if types else {})
 
 
+def with_added_mask(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """burn-onnx generates code that does not compile for the indexing with which `transformers` 5 would build this mask."""
+    hidden = 1.0 - inputs["attention_mask"][:, None, None, :].float()
+    return inputs | {"attention_mask": hidden * torch.finfo(torch.float32).min}
+
+
 def pixels(side: int) -> dict[str, torch.Tensor]:
     return {"pixel_values": torch.randn(1, 3, side, side)}
 
@@ -46,7 +52,9 @@ PUBLISHED: dict[str, Callable[[], Model]] = {
     "whisper": lambda: Model(hf.AutoModel.from_pretrained("openai/whisper-tiny").get_encoder(), spectrum(80, 3000)),
     # The default exporter fails on a view of the result of T5's attention.
     "t5": lambda: Model(
-        hf.AutoModelForTextEncoding.from_pretrained("google-t5/t5-small"), tokens(32100, 128), dynamo=False
+        hf.AutoModelForTextEncoding.from_pretrained("google-t5/t5-small"),
+        with_added_mask(tokens(32100, 128)),
+        dynamo=False,
     ),
 }
 
@@ -66,7 +74,7 @@ LAYERS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY: dict[str, Callable[[], Model]] = {
     "bert": lambda: Model(
         tiny("bert", hf.AutoModel, **LAYERS, intermediate_size=64, vocab_size=50, max_position_embeddings=16),
-        tokens(50, 16, batch=2, types=True),
+        with_added_mask(tokens(50, 16, batch=2, types=True)),
         dynamo=False,
     ),
     "dinov2": lambda: Model(tiny("dinov2", hf.AutoModel, **LAYERS, mlp_ratio=2, image_size=16, patch_size=4), pixels(16)),
@@ -90,7 +98,7 @@ TINY: dict[str, Callable[[], Model]] = {
     ),
     "t5": lambda: Model(
         tiny("t5", hf.AutoModelForTextEncoding, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2, vocab_size=50),
-        tokens(50, 16, batch=2),
+        with_added_mask(tokens(50, 16, batch=2)),
         dynamo=False,
     ),
     "lstm": lambda: Model(torch.nn.LSTM(16, 32), {"input": torch.randn(4, 2, 16)}, ("output", "hidden", "cell"), False),

@@ -112,7 +112,9 @@ fn every_custom_op_runs_on_the_servers_tile_kernels() {
 
 #[test]
 fn a_local_and_a_remote_device_train_one_model() {
-    let ran_here = || assert!(calls_on_tiles("matmul") >= 4 * 9 * 3, "{}", burn_tile::report());
+    let ran_here = || {
+        assert!(calls_on_tiles("matmul") + 3 * calls_on_tiles("matmul-group") >= 4 * 9 * 3, "{}", burn_tile::report())
+    };
     let client = |name| {
         let (config, weights) = small_gpt();
         let fit = |devices: [Device; 2], folder| {
