@@ -43,7 +43,7 @@ def values(arguments: argparse.Namespace) -> bool:
     greedy = model.generate(tokens, max_new_tokens=32, do_sample=False, pad_token_id=0)[0, tokens.shape[1] :].tolist()
     logits = model(tokens).logits[0]
     passed = True
-    for form in ["plain", "fused", "graph"]:
+    for form in arguments.forms:
         found = ours(arguments, "inspect", f"--model={arguments.model}", f"--form={form}", f"--text={TEXT}")
         same = found["tokens"] == tokens[0].tolist() and found["greedy"] == greedy
         error, largest = (torch.tensor(found["logits"]) - logits).abs().max().item(), logits.abs().max().item()
@@ -53,7 +53,7 @@ def values(arguments: argparse.Namespace) -> bool:
 
 
 def gguf_file(arguments: argparse.Namespace, kind: str) -> Path:
-    """The model in F16, Q8_0 or Q4_0. It is made once."""
+    """The model in F16, or as `llama-quantize` makes that kind. It is made once."""
     from llama_gguf import convert
 
     path: Path = arguments.files / f"{Path(arguments.model).name}-{kind}.gguf"
@@ -70,7 +70,7 @@ def gguf_file(arguments: argparse.Namespace, kind: str) -> Path:
 
 def perplexity(arguments: argparse.Namespace) -> bool:
     passed = True
-    for kind in ["F16", "Q8_0", "Q4_0"]:
+    for kind in arguments.kinds or ["F16", "Q8_0", "Q4_0", "Q4_K_M"]:
         path = gguf_file(arguments, kind)
         flags = ["-m", str(path), "-f", str(BOOK), "-c", "128", "--chunks", "4", "-b", "128", "-dev", "none"]
         log = output(["llama-perplexity", *flags], with_log=True)
@@ -83,7 +83,7 @@ def perplexity(arguments: argparse.Namespace) -> bool:
 
 def speed(arguments: argparse.Namespace) -> bool:
     print(f"{'weights':8}{'side':28}{'prompt':>9}{'decoding':>10}{'launches a layer':>18}{'MiB':>7}  (tokens a second)")
-    for kind in arguments.kinds:
+    for kind in arguments.kinds or ["F16", "Q4_K_M"]:
         path = gguf_file(arguments, kind)
         for side, placement in [("llama.cpp, device", ["-ngl", "99"]), ("llama.cpp, CPU backend", ["-dev", "none"])]:
             flags = [
@@ -106,7 +106,7 @@ def speed(arguments: argparse.Namespace) -> bool:
                 f"{kind:8}{side:28}{prompt:9.1f}{decoding:10.2f}  {rows[0]['gpu_info'] if '99' in placement else ''}",
                 flush=True,
             )
-        sides = [("graph", "auto"), ("fused", "auto"), ("plain", "auto")] + [("plain", "off")] * (
+        sides = [(form, "auto") for form in arguments.forms] + [("plain", "off")] * (
             arguments.stock and kind == "F16"
         )
         for form, mode in sides:
@@ -131,7 +131,8 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--files", type=Path, default=Path.home() / ".cache/burn-tile/gguf", help="where GGUF files go")
     parser.add_argument("--program", default=str(HERE / "llama.sh"), help="what runs the example")
-    parser.add_argument("--kinds", nargs="+", default=["F16", "Q4_0"], choices=["F16", "Q8_0", "Q4_0"])
+    parser.add_argument("--kinds", nargs="+", help="F16, or types that `llama-quantize` takes")
+    parser.add_argument("--forms", nargs="+", default=["graph", "fused", "plain"])
     parser.add_argument("--tokens", type=int, default=32, help="tokens to decode")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--software", action="store_true", help="the device is a CPU's Vulkan driver")

@@ -4,6 +4,7 @@ mod accuracy;
 mod decoding;
 mod determinism;
 mod dispatch;
+mod finetuning;
 mod gpt2;
 mod lazy;
 mod measure;
@@ -57,6 +58,8 @@ enum Benchmark {
     Gpt2(gpt2::Options),
     /// Decoding in each form of the example's Llama, in SmolLM2-135M's shape with random weights
     Decoding(decoding::Options),
+    /// A step of the fine-tuning example on that model, beside the same in plain Burn
+    Finetuning(finetuning::Options),
     /// Packed against unpacked weights, for 1 to 16 rows
     Packing(packing::Options),
     /// Quantized weights, beside floats and beside stock Burn's quantized product
@@ -101,6 +104,7 @@ fn main() -> Result<()> {
         Benchmark::Quantized(options) => quantized::run(&options, table),
         Benchmark::Gpt2(options) => gpt2::run(&options, table),
         Benchmark::Decoding(options) => decoding::run(&options, table),
+        Benchmark::Finetuning(options) => finetuning::run(&options, table),
         Benchmark::Startup(options) => startup::run(&options, table),
         Benchmark::Lazy(options) => lazy::run(&options, table),
         Benchmark::Picks(options) => picks::run(&options, &problems, table),

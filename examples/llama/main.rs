@@ -9,7 +9,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::exit_code;
-use burn_tile_examples::llama::pretrained::PretrainedLlama;
+use burn_tile_examples::llama::adapter::Adapter;
+use burn_tile_examples::llama::pretrained::{DEFAULT_MODEL, PretrainedLlama};
 use burn_tile_examples::llama::runner::{Form, Runner};
 use burn_tile_examples::llama::storage::Storage;
 use clap::Parser;
@@ -21,9 +22,13 @@ struct Arguments {
     measure: Option<measure::Measure>,
     #[command(flatten)]
     talk: talk::Options,
-    /// A name on the Hugging Face hub, a folder as `transformers` saves it, or a GGUF file
-    #[arg(long, global = true, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    model: String,
+    /// A name on the Hugging Face hub, a folder as `transformers` saves it, or a GGUF file [default: the adapter's own, or
+    /// HuggingFaceTB/SmolLM2-135M-Instruct]
+    #[arg(long, global = true)]
+    model: Option<String>,
+    /// A LoRA adapter in PEFT's format: a folder, or a name on the hub
+    #[arg(long, global = true, value_name = "DIR")]
+    adapter: Option<String>,
     /// Take the tokenizer and the chat template from this name or folder
     #[arg(long, global = true, value_name = "MODEL")]
     tokenizer: Option<String>,
@@ -49,8 +54,15 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::cache_kernels();
     burn_tile::install()?;
-    let pretrained = PretrainedLlama::find(&arguments.model, arguments.tokenizer.as_deref(), arguments.weights)?;
-    let load = || Runner::load(&pretrained, arguments.form, arguments.context.get(), &Device::default());
+    let base = || arguments.adapter.as_deref().map_or(Ok(None), Adapter::base_model);
+    let model = arguments.model.clone().map_or_else(base, |it| Ok(Some(it)))?.unwrap_or(DEFAULT_MODEL.into());
+    let (pretrained, device) =
+        (PretrainedLlama::find(&model, arguments.tokenizer.as_deref(), arguments.weights)?, Device::default());
+    let load = || {
+        let adapter =
+            arguments.adapter.as_deref().map(|it| Adapter::load(it, &pretrained.config, &device)).transpose()?;
+        Runner::load_adapted(&pretrained, adapter.as_ref(), arguments.form, arguments.context.get(), &device)
+    };
     match &arguments.measure {
         Some(measure) => measure.run(&pretrained, &mut load()?)?,
         None => talk::run(&arguments.talk, &pretrained, load)?,

@@ -132,6 +132,13 @@ impl<'a> Matmul<'a> {
         Self::of(tuner, product, [tokens, weight], &[], shape)
     }
 
+    /// Each token times a weight in blocks, of whose planes `codes` is the first.
+    pub fn block_layer(tuner: &'a Tuner, tokens: &'a CubeTensor, weight: Weight<'_>, codes: &'a CubeTensor) -> Self {
+        let (product, mut shape) = (weight.product(&token_rows(tokens), checked_element(tokens)), tokens.shape());
+        shape[tokens.rank() - 1] = product.space.n;
+        Self::of(tuner, product, [tokens, codes], &[], shape)
+    }
+
     /// The sum over all tokens of each one's features in `lhs` times those in `rhs`: a layer's weight gradient.
     pub fn over_tokens(tuner: &'a Tuner, lhs: &'a CubeTensor, rhs: &'a CubeTensor) -> Self {
         let mut features = token_rows(lhs);

@@ -1,4 +1,4 @@
-//! Burn's quantized tensors as the right operand of a product, or as both.
+//! Burn's quantized tensors and GGUF's blocks as the right operand of a product, or as both.
 
 use burn::backend::ops::{FloatTensorOps, QTensorOps};
 use burn::backend::quantization::QuantizationParametersPrimitive;
@@ -6,11 +6,12 @@ use burn::backend::{DType, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::quant::scheme::{QuantMode, QuantStore};
+use cubecl::server::Handle;
 
 use super::record_unplanned;
 use crate::Reason;
 use crate::kernels::matmul::{Codes, Product, Strided};
-use crate::tile::{Axis, Element, Fp8, Hardware, Projection, Quantization, Scheme, checks_bounds};
+use crate::tile::{Axis, BlockFormat, Element, Fp8, Hardware, Projection, Quantization, Scheme, checks_bounds};
 use crate::tune::Tuner;
 
 const NAME: &str = "quantized-matmul";
@@ -19,8 +20,9 @@ const NAME: &str = "quantized-matmul";
 pub struct Weight<'a> {
     /// Its strides count codes.
     codes: Strided<'a>,
-    scales: CubeTensor,
-    global: Option<CubeTensor>,
+    scales: Handle,
+    global: Option<Handle>,
+    high: Option<Handle>,
     /// For each dimension, the stride of its blocks' scales.
     scale_strides: Vec<usize>,
     scheme: Scheme,
@@ -55,6 +57,7 @@ impl<'a> Weight<'a> {
             value: scheme.value,
             block: block.as_ref().map(|it| [it[rank - 1], it[rank - 2]]),
             scale: scheme.scale_dtype(),
+            format: None,
         };
         let (packed, per_word) = (rank - 1 - from_the_last, ours.per_word());
         let stride = |dim: usize| {
@@ -86,7 +89,21 @@ impl<'a> Weight<'a> {
             buffer: &tensor.handle,
             axes: (0..rank).map(|dim| Axis::new([(shape[dim], stride(dim))])).collect(),
         };
-        Ok(Self { codes, scales, global: tensor.global(), scale_strides, scheme: ours })
+        let global = tensor.global().map(|it| it.handle);
+        Ok(Self { codes, scales: scales.handle, global, high: None, scale_strides, scheme: ours })
+    }
+
+    /// From [planes](BlockFormat::planes) that hold a row of `inputs` for each of the `outputs`.
+    pub fn of_blocks(format: BlockFormat, [inputs, outputs]: [usize; 2], planes: [&'a Handle; 4]) -> Self {
+        let [low, high, scales, factors] = planes;
+        Self {
+            codes: Strided { buffer: low, axes: vec![Axis::new([(inputs, 1)]), Axis::new([(outputs, inputs)])] },
+            scales: scales.clone(),
+            global: format.is_k_quant().then(|| factors.clone()),
+            high: (format.high_bits() > 0).then(|| high.clone()),
+            scale_strides: vec![1, inputs / format.sharing()],
+            scheme: format.scheme(),
+        }
     }
 
     /// With leading dimensions of 1 up to `rank`.
@@ -123,10 +140,11 @@ impl<'a> Weight<'a> {
         let rank = self.scale_strides.len();
         Quantization {
             scheme: self.scheme,
-            scales: self.scales.handle,
+            scales: self.scales,
             scales_batch: Axis::new(batch.zip(self.scale_strides.iter().copied())),
             scale_strides: [self.scale_strides[rank - 1], self.scale_strides[rank - 2]],
-            global: self.global.map(|it| it.handle),
+            global: self.global,
+            high: self.high,
         }
     }
 

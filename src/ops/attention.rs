@@ -69,6 +69,33 @@ pub fn try_attention(
     Attend::call([query, key, value], options, Extras { bias, masks, ..Extras::default() })
 }
 
+/// Causal [`attention`] in which each query sees only `window` keys, the last of which is its own. The tiles of all other
+/// keys are skipped, in the backward pass too.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn::tensor::ops::AttentionModuleOptions;
+///
+/// let device = Device::default();
+/// let (zeros, value) = (Tensor::zeros([1, 1, 3, 1], &device), Tensor::from_data([[[[2.0], [4.0], [8.0]]]], &device));
+/// let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
+/// let output = burn_tile::ops::sliding_attention(zeros.clone(), zeros, value, 2, causal)?;
+/// assert_eq!(output.into_data().iter().collect::<Vec<f32>>(), [2.0, 3.0, 6.0]);
+/// # Ok::<(), burn_tile::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Option`] if the window is empty or the options are not causal, and otherwise as [`try_attention`].
+pub fn sliding_attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    window: usize,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<4>, Error> {
+    Attend::call([query, key, value], options, Extras { window: Some(window), ..Extras::default() })
+}
+
 /// [`attention`] of sequences that lie end to end, with no work for padding. Each attends to itself alone.
 ///
 /// The operands and the result are `[tokens, heads, size]`, and sequence `i` is the tokens `offsets[i]..offsets[i + 1]`.
@@ -93,13 +120,38 @@ pub fn varlen_attention(
     offsets: &[usize],
     options: AttentionModuleOptions,
 ) -> Result<Tensor<3>, Error> {
+    end_to_end([query, key, value], offsets, None, options)
+}
+
+/// [`sliding_attention`] of sequences that lie end to end, as [`varlen_attention`] takes them.
+///
+/// # Errors
+/// Those of both.
+pub fn varlen_sliding_attention(
+    query: Tensor<3>,
+    key: Tensor<3>,
+    value: Tensor<3>,
+    offsets: &[usize],
+    window: usize,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<3>, Error> {
+    end_to_end([query, key, value], offsets, Some(window), options)
+}
+
+fn end_to_end(
+    operands: [Tensor<3>; 3],
+    offsets: &[usize],
+    window: Option<usize>,
+    options: AttentionModuleOptions,
+) -> Result<Tensor<3>, Error> {
     // `unsqueeze` would take an extent of 0 for "unchanged".
     let batch_of_one = |it: Tensor<3>| {
         let [tokens, heads, size] = it.dims();
         Tensor::<4>::from_dispatch(Dispatch::float_reshape(it.into_dispatch(), [1, tokens, heads, size].into()))
     };
-    let operands = [query, key, value].map(|it| batch_of_one(it).swap_dims(1, 2));
-    let output = Attend::call(operands, options, Extras { offsets: Some(offsets.to_vec()), ..Extras::default() })?;
+    let operands = operands.map(|it| batch_of_one(it).swap_dims(1, 2));
+    let output =
+        Attend::call(operands, options, Extras { offsets: Some(offsets.to_vec()), window, ..Extras::default() })?;
     Ok(output.swap_dims(1, 2).squeeze_dim(0))
 }
 
@@ -113,6 +165,8 @@ pub(crate) struct Extras {
     pub spans: Option<Tensor<1, Int>>,
     /// Those of sequences that lie end to end in one batch entry.
     pub offsets: Option<Vec<usize>>,
+    /// See [`Scores::window`].
+    pub window: Option<usize>,
     pub dropout: Option<f64>,
     pub is_quiet: bool,
     /// Whether a row of -inf gives NaN, as under Burn's `softmax`.
@@ -129,6 +183,7 @@ pub(crate) struct Attend {
     pub(super) fills: Vec<u32>,
     pub(super) has_spans: bool,
     pub(super) offsets: Option<Vec<usize>>,
+    pub(super) window: Option<usize>,
     pub(super) dropout: Option<f64>,
     pub(super) is_quiet: bool,
     pub(super) keeps_nan: bool,
@@ -136,7 +191,7 @@ pub(crate) struct Attend {
 
 impl Attend {
     pub fn call(operands: [Tensor<4>; 3], options: AttentionModuleOptions, extras: Extras) -> Result<Tensor<4>, Error> {
-        let ([query, key, value], Extras { bias, masks, spans, offsets, dropout, is_quiet, keeps_nan }) =
+        let ([query, key, value], Extras { bias, masks, spans, offsets, window, dropout, is_quiet, keeps_nan }) =
             (operands, extras);
         let (device, [batch, ..]) = (query.device(), query.dims());
         let fills = masks.iter().map(|(_, fill)| rounded_fill(*fill, query.dtype()).to_bits()).collect();
@@ -146,6 +201,7 @@ impl Attend {
             fills,
             has_spans: spans.is_some(),
             offsets,
+            window,
             dropout,
             is_quiet,
             keeps_nan,
@@ -194,6 +250,7 @@ impl Attend {
             scale: self.scale(extents.key_size) as f32,
             formula: ScoreFormula::usual(&extents, self.options.softcap.map(|it| it as f32), bias, masks),
             is_causal: self.options.is_causal,
+            window: self.window,
             spans: self.has_spans.then(|| rest.next()).flatten().map(|it| dense(it.clone()).handle),
             offsets: None,
             is_quiet: self.is_quiet,
@@ -243,6 +300,8 @@ impl Op for Attend {
             inputs.shape(spans.shape == [count], || format!("spans is {:?}, not [{count}]", spans.shape))?;
         }
         dropout::check(inputs, self.dropout)?;
+        inputs.option(self.window != Some(0), || "the window is empty".into())?;
+        inputs.option(self.window.is_none() || self.options.is_causal, || "a window needs `is_causal`".into())?;
         if let Some(offsets) = &self.offsets {
             let is_plain = extents.batch == 1 && bias.is_none() && masks.is_empty() && !self.has_spans;
             inputs.option(is_plain, || "sequences that lie end to end take no batch, bias or mask".into())?;

@@ -37,6 +37,7 @@ use crate::{Error, Reason};
 #[derive(Clone, Debug)]
 pub struct KvCache {
     capacity: usize,
+    window: Option<usize>,
     lengths: Vec<usize>,
     held: Option<Held>,
 }
@@ -52,7 +53,14 @@ impl KvCache {
     /// Room for `capacity` positions of each sequence. The first `append` sets the batch, the heads, the sizes, the type
     /// and the device.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, lengths: Vec::new(), held: None }
+        Self { capacity, window: None, lengths: Vec::new(), held: None }
+    }
+
+    /// Has each query see only `window` positions, as in [`sliding_attention`](super::sliding_attention). Earlier ones
+    /// still take their room.
+    #[must_use]
+    pub fn with_window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
     }
 
     /// The positions that each sequence has room for.
@@ -125,7 +133,11 @@ impl KvCache {
         let (tensors, own) = (held.tensors.clone(), held.spans.clone());
         let tensors = self.write(tensors, [key, value].map(Tensor::without_autodiff), &spans)?;
         let [keys, values] = self.held.insert(Held { tensors, spans: own }).tensors.clone();
-        Attend::call([query, keys, values], options, Extras { spans: Some(spans), ..Extras::default() })
+        Attend::call(
+            [query, keys, values],
+            options,
+            Extras { spans: Some(spans), window: self.window, ..Extras::default() },
+        )
     }
 
     /// Counts `steps` more positions of each sequence as filled, after [`attend_at`](Self::attend_at) has written them.
@@ -183,7 +195,7 @@ impl KvCache {
     ) -> Result<Tensor<4>, Error> {
         let Held { tensors: [keys, values], spans } =
             self.held.clone().ok_or_else(|| refused("nothing has been appended".into()))?;
-        Attend::call([query, keys, values], options, Extras { spans: Some(spans), ..extras })
+        Attend::call([query, keys, values], options, Extras { spans: Some(spans), window: self.window, ..extras })
     }
 
     /// Shortens each sequence to at most its entry of `lengths`, as after a rejected draft. A length of 0 frees a
@@ -202,7 +214,7 @@ impl KvCache {
 
 impl Tensors for KvCache {
     fn visit_tensors(&mut self, visitor: &mut Visitor<'_>) {
-        visitor.constant(&(self.capacity, &self.lengths, self.held.is_some()));
+        visitor.constant(&(self.capacity, self.window, &self.lengths, self.held.is_some()));
         if let Some(Held { tensors, spans }) = &mut self.held {
             tensors.visit_tensors(visitor);
             spans.visit_tensors(visitor);

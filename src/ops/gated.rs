@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Call, Check, Gradients, Op, Outline, Saved, Slot, swept};
 use super::linear::{Linear, check_layer};
-use super::{Activation, linear_with};
+use super::{Activation, activate, linear_with};
 use crate::bridge::formula::{Columns, RowFormula};
 use crate::bridge::group::Layers;
 use crate::kernels::formula::{Binary, Formula, Node, Unary};
@@ -19,7 +19,7 @@ type Layer = (Tensor<2>, Option<Tensor<1>>);
 /// `activation(input @ gate) * (input @ up)`, each product with any bias: the first half of a gated MLP. The weights may
 /// be quantized.
 ///
-/// Up to four tokens take one launch when no gradient is needed. Otherwise it is two [`linear_with`] and their product.
+/// Up to four tokens take one launch when no gradient is needed. Otherwise it is two [`linear_with`] and [`gated`].
 ///
 /// ```
 /// use burn::prelude::*;
@@ -59,11 +59,26 @@ pub fn gated_linear<const D: usize>(
             return Ok(call.result());
         }
     }
-    let (gate, up) = (
-        linear_with(input.clone(), gate.0, gate.1, activation)?,
-        linear_with(input, up.0, up.1, Activation::Identity)?,
-    );
-    Ok(Call::new(Multiply {}, [gate, up].map(Tensor::into_dispatch))?.result())
+    let [gate, up] = [gate, up].map(|(weight, bias)| linear_with(input.clone(), weight, bias, Activation::Identity));
+    gated(gate?, up?, activation)
+}
+
+/// `activation(gate) * up` in one kernel, and in one more backward, which needs only these two.
+///
+/// ```
+/// use burn::prelude::*;
+/// use burn_tile::ops::{Activation, gated};
+///
+/// let row = |values: [f32; 2]| Tensor::<1>::from_data(values, &Device::default());
+/// let y = gated(row([-1.0, 2.0]), row([5.0, 3.0]), Activation::Relu)?;
+/// assert_eq!(y.into_data().iter().collect::<Vec<f32>>(), [0.0, 6.0]);
+/// # Ok::<(), burn_tile::Error>(())
+/// ```
+///
+/// # Errors
+/// [`Error::Operands`] if the two differ in shape, and otherwise as [`try_matmul`](super::try_matmul).
+pub fn gated<const D: usize>(gate: Tensor<D>, up: Tensor<D>, activation: Activation) -> Result<Tensor<D>, Error> {
+    Ok(Call::new(Gate { activation }, [gate, up].map(Tensor::into_dispatch))?.result())
 }
 
 /// Takes the input, and then each layer's weight with any bias. It has no backward pass.
@@ -112,7 +127,7 @@ impl Op for Gated {
             return Ok(joined);
         }
         let [gate, up] = layers.map(|(layer, inputs)| layer.forward(tuner, inputs, false));
-        times_each(tuner, &gate?.remove(0), &[&up?.remove(0)])
+        Gate { activation: Activation::Identity }.on_rows(tuner, [&gate?.remove(0), &up?.remove(0)], None)
     }
 
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -127,29 +142,45 @@ impl Op for Gated {
     }
 }
 
-/// The product of two tensors of one shape. Unlike Burn's, its backward pass reads a gradient of any layout, once.
+/// Takes the gate and what it multiplies.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op")]
-pub(super) struct Multiply {}
-
-/// `common` times each of `others`.
-fn times_each(tuner: &Tuner, common: &CubeTensor, others: &[&CubeTensor]) -> Result<Vec<CubeTensor>, Reason> {
-    let (&length, rows) = common.meta.shape().split_last().ok_or(Reason::EmptyAxis)?;
-    if common.meta.num_elements() == 0 {
-        return Ok(vec![common.clone(); others.len()]);
-    }
-    let mut products = RowFormula::new(rows, length);
-    for other in others {
-        let [lhs, rhs] = [common, other].map(|it| products.read(it, Columns::ALL));
-        let product = products.program.formula.binary(Binary::Mul, lhs, rhs);
-        products.write(length, common.dtype, &[(product, Columns::ALL)])?;
-    }
-    products.run(tuner, "gate", common)
+pub(super) struct Gate {
+    pub activation: Activation,
 }
 
-impl Op for Multiply {
+impl Gate {
+    /// Its result, or from that one's `gradient` those of both inputs.
+    fn on_rows(
+        &self,
+        tuner: &Tuner,
+        inputs: [&CubeTensor; 2],
+        gradient: Option<&CubeTensor>,
+    ) -> Result<Vec<CubeTensor>, Reason> {
+        let (&length, leading) = inputs[0].meta.shape().split_last().ok_or(Reason::EmptyAxis)?;
+        if inputs[0].meta.num_elements() == 0 {
+            return Ok(vec![inputs[0].clone(); 1 + gradient.iter().len()]);
+        }
+        let mut rows = RowFormula::new(leading, length);
+        let ([gate, up], gradient) =
+            (inputs.map(|it| rows.read(it, Columns::ALL)), gradient.map(|it| rows.read(it, Columns::ALL)));
+        let formula = &mut rows.program.formula;
+        let activated = formula.unary(Unary::Activate(self.activation), gate);
+        let results = match gradient {
+            None => vec![formula.binary(Binary::Mul, activated, up)],
+            Some(gradient) => {
+                let [for_activated, for_up] = [up, activated].map(|it| formula.binary(Binary::Mul, gradient, it));
+                vec![formula.binary(Binary::ActivationBackward(self.activation), gate, for_activated), for_up]
+            }
+        };
+        results.into_iter().try_for_each(|it| rows.write(length, inputs[0].dtype, &[(it, Columns::ALL)]))?;
+        rows.run(tuner, "gate", inputs[0])
+    }
+}
+
+impl Op for Gate {
     fn name(&self) -> &'static str {
-        "gated_linear"
+        "gated"
     }
 
     fn check(&self, inputs: &mut Check<'_>) -> Result<Outline, Error> {
@@ -159,16 +190,16 @@ impl Op for Multiply {
     }
 
     fn forward(&self, tuner: &Tuner, inputs: Vec<CubeTensor>, _: bool) -> Result<Vec<CubeTensor>, Reason> {
-        times_each(tuner, &inputs[0], &[&inputs[1]])
+        self.on_rows(tuner, [&inputs[0], &inputs[1]], None)
     }
 
     fn compose<const D: usize>(&self, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         let [gate, up] = [0, 1].map(|nth| Tensor::<D>::from_dispatch(inputs[nth].clone()));
-        vec![(gate * up).into_dispatch()]
+        vec![(activate(gate, self.activation) * up).into_dispatch()]
     }
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
-        let others = [saved.get(Slot::Input(1))?, saved.get(Slot::Input(0))?];
-        Ok(times_each(tuner, saved.gradient()?, &others)?.into_iter().map(Some).collect())
+        let inputs = [saved.get(Slot::Input(0))?, saved.get(Slot::Input(1))?];
+        Ok(self.on_rows(tuner, inputs, Some(saved.gradient()?))?.into_iter().map(Some).collect())
     }
 }

@@ -78,13 +78,35 @@ impl Linear {
         outputs: usize,
         training: bool,
     ) -> Result<Vec<CubeTensor>, Reason> {
-        let keeps = training && self.activated() == Some(Slot::Intermediate(0));
-        linear::forward(
-            &Matmul::layer(tuner, &inputs[0], &inputs[1], false, outputs),
-            inputs.get(2),
-            self.activation,
-            keeps,
-        )
+        self.after(&Matmul::layer(tuner, &inputs[0], &inputs[1], false, outputs), inputs.get(2), training)
+    }
+
+    /// The forward pass of a layer whose product is `matmul`.
+    pub fn after(
+        &self,
+        matmul: &Matmul<'_>,
+        bias: Option<&CubeTensor>,
+        training: bool,
+    ) -> Result<Vec<CubeTensor>, Reason> {
+        linear::forward(matmul, bias, self.activation, training && self.activated() == Some(Slot::Intermediate(0)))
+    }
+
+    /// The gradient of the bias, which is the op's input `bias`, and that of the product.
+    pub fn product_gradient(
+        &self,
+        tuner: &Tuner,
+        saved: &Saved<CubeTensor>,
+        bias: usize,
+    ) -> Result<(Option<CubeTensor>, CubeTensor), Reason> {
+        let upstream = saved.gradient()?;
+        let of_bias = saved.specs.get(bias).map_or(upstream.dtype, |it| it.dtype);
+        let Some(slot) = self.activated() else {
+            let sums = saved.if_wanted(bias, || bias_gradient(tuner, upstream, upstream.meta.rank() - 1, of_bias))?;
+            return Ok((sums, upstream.clone()));
+        };
+        let (sums, gradient) =
+            linear::bias_and_activation_gradients(tuner, [saved.get(slot)?, upstream], self.activation, of_bias)?;
+        Ok((Some(sums), gradient))
     }
 }
 
@@ -120,23 +142,7 @@ impl Op for Linear {
     }
 
     fn gradients(&self, tuner: &Tuner, saved: Saved<CubeTensor>) -> Result<Gradients<CubeTensor>, Reason> {
-        let upstream = saved.gradient()?;
-        let of_bias = saved.specs.get(2).map_or(upstream.dtype, |it| it.dtype);
-        let (for_bias, gradient) = match self.activated() {
-            Some(slot) => {
-                let (sums, gradient) = linear::bias_and_activation_gradients(
-                    tuner,
-                    [saved.get(slot)?, upstream],
-                    self.activation,
-                    of_bias,
-                )?;
-                (Some(sums), gradient)
-            }
-            None => (
-                saved.if_wanted(2, || bias_gradient(tuner, upstream, upstream.meta.rank() - 1, of_bias))?,
-                upstream.clone(),
-            ),
-        };
+        let (for_bias, gradient) = self.product_gradient(tuner, &saved, 2)?;
         let for_weight = saved.if_wanted(1, || {
             Matmul::over_tokens(tuner, saved.get(Slot::Input(0))?, &gradient)
                 .giving(saved.specs[1].dtype)?

@@ -5,6 +5,7 @@
 //! [`report`](crate::report()) says why.
 
 mod attention;
+mod blocks;
 mod cache;
 mod convolution;
 mod custom;
@@ -33,13 +34,14 @@ pub mod table;
 mod tests;
 
 pub(crate) use attention::{Attend, Extras};
-pub use attention::{attention, try_attention, varlen_attention};
+pub use attention::{attention, sliding_attention, try_attention, varlen_attention, varlen_sliding_attention};
+pub use blocks::{BlockWeight, block_linear};
 pub use cache::KvCache;
 pub use convolution::{conv1d, conv2d};
 pub use custom::{Custom, custom};
 pub(crate) use dispatch::{leave_to_burn, or_panic};
 pub use experts::gated_experts;
-pub use gated::gated_linear;
+pub use gated::{gated, gated_linear};
 pub use grouped::{grouped_matmul, try_grouped_matmul};
 pub(crate) use linear::activate;
 pub use linear::{linear, linear_with};
@@ -60,4 +62,5 @@ pub use rotary::{Pairing, rotary};
 pub use softmax::{log_softmax, softmax, try_log_softmax, try_softmax};
 
 pub use crate::kernels::activation::Activation;
+pub use crate::tile::BlockFormat;
 pub use crate::tune::Candidate;

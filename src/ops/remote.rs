@@ -33,7 +33,7 @@ use serde::Deserialize;
 pub use super::dispatch::remote::attach;
 use super::dispatch::{Op, server};
 use super::{
-    attention, cache, convolution, experts, gated, grouped, linear, lora, loss, matmul, norm, packed, pooling,
+    attention, blocks, cache, convolution, experts, gated, grouped, linear, lora, loss, matmul, norm, packed, pooling,
     projections, rotary, softmax,
 };
 
@@ -66,11 +66,12 @@ macro_rules! known {
 
 known![
     attention::Attend,
+    blocks::BlockLinear,
     cache::Append,
     convolution::Convolve,
     experts::GatedExperts,
     gated::Gated,
-    gated::Multiply,
+    gated::Gate,
     grouped::GroupedMatmul,
     linear::Linear,
     lora::Lora,

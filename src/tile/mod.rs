@@ -16,6 +16,8 @@ mod split_k;
 
 /// The version of CubeCL that kernels are written in. Its macros need it in scope under this name.
 pub use cubecl;
+#[doc(hidden)]
+pub use layout::BlockFormat;
 pub use mma::{Kernel, Operands, RegisterTile as Tile, Role};
 pub use plan::{Merge, ParsePlanError, Plan, Refusal};
 pub(crate) use {

@@ -31,7 +31,7 @@ pub fn publish(folder: &Path, layers: usize) -> Result<()> {
 
     let config @ LlamaConfig { vocabulary, width, inner, key_heads, head_size, .. } = &LlamaConfig::parse(settings)?;
     let (mut header, mut bytes, mut random) = (Map::new(), Vec::new(), fastrand::Rng::with_seed(1));
-    for name in config.weight_names(layers).filter(|it| it != "lm_head.weight") {
+    for name in config.weight_names(layers).into_iter().filter(|it| it != "lm_head.weight") {
         let shape = match name.rsplit('.').nth(1).context("a weight belongs to a module")? {
             "embed_tokens" => vec![*vocabulary, *width],
             "q_proj" | "o_proj" => vec![*width, *width],

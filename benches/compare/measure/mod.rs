@@ -9,6 +9,7 @@ pub mod convolution;
 pub mod decoding;
 mod encoder;
 pub mod experts;
+pub mod finetuning;
 pub mod first_calls;
 pub mod gpt2;
 pub mod host;
@@ -74,6 +75,10 @@ pub enum Request {
     LoadDecoder(decoding::Case),
     /// The seconds of one token of that text.
     Decode,
+    /// Loads a Llama and takes a fine-tuning step. Answered by its loss, and the bytes that it added.
+    LoadStep(finetuning::Case),
+    /// The seconds of another such step.
+    TimeStep,
     /// Answered by `first_calls::Calls`.
     FirstCalls(first_calls::Program),
     /// Generates tokens for this many seconds. Answered by `serving::Served`.
@@ -120,6 +125,7 @@ pub fn serve() -> Result<()> {
     let mut warm: Option<host::Warm> = None;
     let mut small: Option<replay::Round> = None;
     let mut decoder: Option<decoding::Decoder> = None;
+    let mut step: Option<finetuning::Step> = None;
     let mut gpt2 = gpt2::Session::default();
     for line in std::io::stdin().lines() {
         let answer = match serde_json::from_str(&line?)? {
@@ -175,6 +181,11 @@ pub fn serve() -> Result<()> {
             Request::TimeSmall => json!(small.as_mut().context("no small model is loaded")?()?.0),
             Request::LoadDecoder(case) => json!(decoder.insert(decoding::Decoder::load(&case, &device)?).decode()?.1),
             Request::Decode => json!(decoder.as_mut().context("no decoder is loaded")?.decode()?.0),
+            Request::LoadStep(case) => {
+                drop(step.take());
+                json!(step.insert(finetuning::Step::load(&case, &device)?).weigh(&client, &device)?)
+            }
+            Request::TimeStep => json!(step.as_mut().context("no step is loaded")?.seconds(&device)?),
             Request::FirstCalls(program) => json!(program.run(&device)?),
             Request::Serve(model, seconds) => json!(model.serve(seconds, &device)?),
             Request::FindSlowPlan(extents) => json!(planted::Seed::find(extents, &device)?),

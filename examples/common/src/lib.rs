@@ -20,6 +20,8 @@ pub mod doctor;
 #[cfg(feature = "native")]
 mod exit;
 #[cfg(feature = "native")]
+pub mod finetune;
+#[cfg(feature = "native")]
 pub mod flags;
 #[cfg(feature = "native")]
 pub mod footprint;

@@ -47,6 +47,9 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -
     if is_main and compiler != "radv" and job.op == "q4-matmul":
         rules["over 4 instructions a weight"] = counts.instructions <= 4.0
         rules["a spill"] = counts.spilled == 0
+    if is_main and compiler != "radv" and job.op == "q4k-matmul" and side == 1:
+        rules["over 5 instructions a weight"] = counts.instructions <= 5.0
+        rules["a spill"] = counts.spilled == 0
     if is_main and compiler == "cpp" and job.op == "attention":
         rules["over 1.25 times Triton's instructions"] = counts.instructions <= 1.25 * TRITON[job.extents[1]]
         rules["a spill"] = counts.spilled == 0

@@ -117,7 +117,9 @@ fn differentiate<K: Sink, E: Engine>(
     let (chain, scoring) = (comptime![blueprint.chain], &context.scoring.inner);
     let (span, scale) = (scoring.span(job.batch), scoring.scale);
     let (first, end) = if comptime![context.holds_keys] {
-        share(scoring.first_row_seeing(&span, job.m), span.rows, job.part, context.parts, chain.ring.depth)
+        let first = scoring.first_row_seeing(&span, job.m);
+        let end = scoring.first_row_past(&span, job.m + comptime![chain.partitioning.m.tile() - 1]);
+        share(first, max(first, end), job.part, context.parts, chain.ring.depth)
     } else {
         let keys = keys_of_job(scoring, &span, job, context.parts, blueprint);
         // A hidden score has no gradient, whatever its weight.

@@ -112,7 +112,8 @@ pub fn keys_of_job(
 ) -> Stretch {
     let end = scoring.keys_seen(span, job.m + comptime![blueprint.chain.partitioning.m.tile() - 1]);
     let end = select(job.m < span.rows, end, 0usize);
-    let (first, end) = share(0usize, end, job.part, parts, comptime![blueprint.chain.ring.depth]);
+    let first = min(scoring.first_key_seen(span, job.m), end);
+    let (first, end) = share(first, end, job.part, parts, comptime![blueprint.chain.ring.depth]);
     Stretch {
         is_plain: false,
         batch: job.batch,
@@ -189,6 +190,9 @@ impl<E: Engine> Tile<E> {
         for i in 0..comptime![chain.rows()] {
             self.totals[i] = self.cells.sum_of_row(self.totals[i]);
             factors[i] = select(self.totals[i] == 0.0f32, context.empty_row, 1.0f32 / self.totals[i]);
+            if comptime![context.scoring.inner.roots.voids_rows] {
+                factors[i] = select(self.greatest[i] == f32::MAX, 0.0f32, factors[i]);
+            }
         }
         self.cells.store::<K>(output, job, &self.sums, &factors, comptime![(0, size)]);
         #[unroll]
@@ -209,7 +213,7 @@ impl<E: Engine> Mma<Context, E::Stream, E::Stream> for Tile<E> {
         let (chain, scoring) = (comptime![tile.blueprint.chain], &context.scoring.inner);
         let (key_size, value_size) = (comptime![tile.blueprint.key_size], comptime![tile.blueprint.value_size]);
         let (columns, features) = (comptime![chain.columns(step.edge)], comptime![chain.features(value_size)]);
-        let may_be_hidden = comptime![step.edge || (chain.is_direct() && scoring.is_causal)];
+        let may_be_hidden = comptime![step.edge || scoring.slides || (chain.is_direct() && scoring.is_causal)];
         let mut weights = E::scores(&mut tile.engine, &tile.held, keys, key_size);
         tile.cells.converge();
         #[unroll]

@@ -14,6 +14,8 @@ pub struct Scores {
     pub formula: Option<ScoreFormula>,
     /// The last query sees every key, and each one before it one fewer.
     pub is_causal: bool,
+    /// Under a causal mask, each query sees only this many keys, the last of which is its own.
+    pub window: Option<usize>,
     /// Two i32 for each sequence: how many of the keys it has, and how many its last query would see under a causal
     /// mask. Keys past the first are never read.
     pub spans: Option<Handle>,
@@ -68,7 +70,11 @@ impl Attention {
             Pass::QueryGradient => "attention-query-gradient",
             Pass::KeyGradients => "attention-key-gradients",
         };
-        let notation = Notation::Heads(if self.scores.is_causal { " causal" } else { "" });
+        let notation = Notation::Heads(match (self.scores.is_causal, self.scores.window) {
+            (_, Some(_)) => " sliding",
+            (true, None) => " causal",
+            (false, None) => "",
+        });
         let space = Space { n: self.extents.key_size.max(self.extents.value_size), ..self.extents.space(pass) };
         Signature { operation, notation, element: self.element, space, along_k: [false; 2], overlap: [1; 2] }
     }

@@ -27,6 +27,8 @@ pub struct Roots {
     pub slope: Option<usize>,
     /// For a backward pass, whether a mask has replaced the score.
     pub is_filled: Option<usize>,
+    /// Whether a row gets no weights if one of its scores is `f32::MAX`, which then stands for NaN and infinity.
+    pub voids_rows: bool,
 }
 
 /// A mask that hides the same keys from all rows of a key head, as one for padding does.

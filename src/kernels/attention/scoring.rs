@@ -65,8 +65,11 @@ pub struct Scoring {
     queries: usize,
     keys: usize,
     key_heads: usize,
+    window: usize,
     #[cube(comptime)]
     pub is_causal: bool,
+    #[cube(comptime)]
+    pub slides: bool,
     #[cube(comptime)]
     pub padding_mask: Option<Padding>,
     #[cube(comptime)]
@@ -103,7 +106,9 @@ impl Attention {
             extents.queries,
             extents.keys,
             extents.key_heads,
+            scores.window.map_or(0, |it| it.min(extents.keys + extents.queries)),
             scores.is_causal,
+            scores.window.is_some(),
             padding.map(|it| it.0),
             formula.map(|it| it.roots).unwrap_or_default(),
             scores.scales_late(),
@@ -135,6 +140,8 @@ impl Span {
 /// What the scores of one row have in common.
 #[derive(CubeType)]
 pub struct Query {
+    /// It sees no key before this one.
+    first: usize,
     /// It sees no key from here on.
     pub end: usize,
     /// Where the row starts in each of the formula's inputs.
@@ -186,11 +193,30 @@ impl Scoring {
 
     /// How many keys a row sees. One past the last row repeats it.
     pub fn keys_seen(&self, span: &Span, row: usize) -> usize {
-        if comptime![self.is_causal] {
-            let later = self.queries - 1 - self.positions.offset(min(row, self.rows() - 1));
-            min(max(span.diagonal, later) - later, span.keys)
+        if comptime![self.is_causal] { min(self.diagonal_of(span, row), span.keys) } else { span.keys }
+    }
+
+    /// The keys up to a row's own.
+    fn diagonal_of(&self, span: &Span, row: usize) -> usize {
+        let later = self.queries - 1 - self.positions.offset(min(row, self.rows() - 1));
+        max(span.diagonal, later) - later
+    }
+
+    pub fn first_key_seen(&self, span: &Span, row: usize) -> usize {
+        if comptime![self.slides] {
+            max(self.diagonal_of(span, row), self.window) - self.window
         } else {
-            span.keys
+            0usize.runtime()
+        }
+    }
+
+    /// No row from this one on sees `key`.
+    pub fn first_row_past(&self, span: &Span, key: usize) -> usize {
+        if comptime![self.slides] {
+            let position = max(key + self.window + self.queries, span.diagonal) - span.diagonal;
+            min(min(position, self.queries) * self.group, span.rows)
+        } else {
+            span.rows
         }
     }
 
@@ -215,7 +241,8 @@ impl Scoring {
         if let ComptimeOption::Some(dropout) = &self.dropout.value {
             salt = dropout.salt(span.batch * self.rows() + row);
         }
-        Query { end: select(row < span.rows, self.keys_seen(span, row), 0usize), starts, salt }
+        let end = select(row < span.rows, self.keys_seen(span, row), 0usize);
+        Query { first: self.first_key_seen(span, row), end, starts, salt }
     }
 
     /// The value of every node of the formula, which there has to be.
@@ -258,9 +285,10 @@ impl Scoring {
             }
         }
         if may_be_hidden {
+            let is_seen = if comptime![self.slides] { key >= query.first && key < query.end } else { key < query.end };
             // WGSL has no literal for infinity.
-            value = select(key < query.end, value, f32::reinterpret(comptime![f32::NEG_INFINITY.to_bits()].runtime()));
-            is_live &= key < query.end;
+            value = select(is_seen, value, f32::reinterpret(comptime![f32::NEG_INFINITY.to_bits()].runtime()));
+            is_live &= is_seen;
         }
         #[comptime]
         if let ComptimeOption::Some(dropout) = &self.dropout.value {

@@ -102,10 +102,12 @@ impl Sample {
         });
         let (scale, softcap) = (random.choice([0.5, 1.0, -0.5]).unwrap(), (random.usize(..4) == 0).then_some(1.5));
         let bias_cells = bias.as_ref().map(|it| it.heads.clone());
+        let is_causal = random.bool();
         let scores = Scores {
             scale,
             formula: ScoreFormula::usual(&extents, softcap, bias_cells, mask.into_iter().collect()),
-            is_causal: random.bool(),
+            is_causal,
+            window: (is_causal && random.bool()).then(|| random.usize(1..=keys)),
             spans: (!lengths.is_empty()).then(|| words(lengths.iter().flat_map(|it| [*it as u32; 2]).collect())),
             is_quiet: random.usize(..4) == 0,
             ..Scores::default()
@@ -141,6 +143,7 @@ impl Sample {
                     cap.map_or((scaled, 1.0), |cap| (cap * (scaled / cap).tanh(), (scaled / cap).cosh().powi(-2)));
                 let bias = self.bias.as_ref().map_or(0.0, |it| it.doubles(own)[nth]);
                 let is_seen = nth < length && (!scores.is_causal || nth + queries <= position + length);
+                let is_seen = is_seen && scores.window.is_none_or(|it| nth + queries + it > position + length);
                 (
                     if is_seen && self.hidden.get(position * keys + nth) != Some(&true) {
                         (capped + bias).exp()

@@ -97,7 +97,7 @@ impl Product {
     /// The buffers that a kernel reads it from, at most.
     pub fn bindings(&self, hardware: &Hardware) -> usize {
         let quantized = self.quantization.iter().chain(self.fp8_scales.iter().flat_map(|it| it.iter()));
-        let scales: usize = quantized.map(|it| 1 + it.global.iter().len()).sum();
+        let scales: usize = quantized.map(|it| 1 + it.global.iter().chain(&it.high).count()).sum();
         self.lhs.bindings(hardware) + self.rhs.bindings(hardware) + scales + self.grouping.iter().len()
     }
 

@@ -6,8 +6,11 @@ use cubecl::{e2m1, e4m3, e5m2};
 use fastrand::Rng;
 
 use super::{Product, ProductLaunch, Strided};
+use crate::bridge::quantized::Weight;
 use crate::testing::{for_each_sample, guards, random_element, random_matrices, random_plan, read_rows};
-use crate::tile::{Axis, Destination, Element, Executor, Producer, Quantization, Scheme, scale_value};
+use crate::tile::{
+    Axis, BlockFormat, Destination, Element, Executor, Instruction, Producer, Quantization, Scheme, scale_value,
+};
 use crate::tune::Tunable;
 
 const VALUES: [QuantValue; 6] =
@@ -34,7 +37,7 @@ fn assert_random_plan_is_right(
     let scale = random
         .choice([ScaleDtype::F32, ScaleDtype::F16, ScaleDtype::BF16, ScaleDtype::UE8M0, ScaleDtype::UE4M3])
         .unwrap();
-    let (scheme, along_k) = (Scheme { value, block, scale }, random.bool());
+    let (scheme, along_k) = (Scheme { value, block, scale, format: None }, random.bool());
     let [batch, m, mut n, mut k] = [2, random.choice([2, 40]).unwrap(), 90, 300].map(|most| random.usize(1..=most));
     let packed = if along_k { &mut k } else { &mut n };
     *packed = packed.next_multiple_of(random.choice([scheme.per_word(), 32]).unwrap());
@@ -63,6 +66,7 @@ fn assert_random_plan_is_right(
         scales: guards::guarded(client, &[&stored[..], &[0; 3][..stored.len().wrapping_neg() % 4]].concat()),
         scales_batch: Axis::new([(batch, each)]),
         scale_strides: [1, blocks[0]],
+        high: None,
         global: global.map(|it| guards::guarded(client, &it.to_ne_bytes())),
     };
 
@@ -89,6 +93,47 @@ fn assert_random_plan_is_right(
 #[test]
 fn sampled_plans_read_codes_into_poisoned_memory() {
     for_each_sample(15, assert_random_plan_is_right);
+}
+
+/// Every byte of a block is random, but that its halves are small powers of two. So every sum is exact.
+fn assert_random_plan_reads_blocks(
+    executor @ Executor { client, hardware, .. }: &Executor,
+    sample: usize,
+    random: &mut Rng,
+) {
+    use BlockFormat::*;
+    let (format, halves): (_, &[usize]) =
+        [(Q4K, &[0, 2][..]), (Q6K, &[208]), (Q5_0, &[0]), (Q5K, &[0, 2]), (Q4_1, &[0, 2]), (Q5_1, &[0, 2])][sample % 6];
+    let dims = [format.values() * random.usize(1..=768 / format.values()), random.usize(1..90)];
+    let mut blocks: Vec<u8> =
+        (0..dims[0] * dims[1] / format.values() * format.bytes()).map(|_| random.u8(..)).collect();
+    for (block, at) in (0..blocks.len()).step_by(format.bytes()).flat_map(|it| halves.iter().map(move |at| (it, at))) {
+        let half = half::f16::from_f32(random.choice([0.5, -0.5]).unwrap());
+        blocks[block + at..][..2].copy_from_slice(&half.to_le_bytes());
+    }
+    let (values, planes) = (format.dequantize(&blocks), format.planes(&blocks).map(|it| guards::guarded(client, &it)));
+    let (weight, is_transposed) = (Weight::of_blocks(format, dims, planes.each_ref()), random.usize(..3) == 0);
+    let (weight, [k, n]) = if is_transposed { (weight.transposed(), [dims[1], dims[0]]) } else { (weight, dims) };
+    let m = random.usize(1..=random.clone().choice([2, 40]).unwrap());
+    let lhs = random_matrices(client, [1, m, k], Element::F32, random);
+    let product = weight.of_rank(3).product(&Strided::new(&lhs.buffer, &lhs.metadata), Element::F32);
+    let plan = random_plan(&*product.family(), &product.signature(), hardware, random);
+    let result = executor.rows(m, n, Element::F32);
+    ProductLaunch::new(executor, &product, plan).unwrap().store_rows(&result, Destination::Replace).unwrap();
+
+    // A matrix instruction rounds a weight to tf32.
+    let rounding = if plan.instruction == Instruction::Fma { 0.0 } else { 0.5f32.powi(10) };
+    for (at, actual) in read_rows(client, &result, m * n).into_iter().enumerate() {
+        let weight = |term: usize| values[if is_transposed { term * n + at % n } else { at % n * k + term }];
+        let terms = || (0..k).map(|term| lhs.values[at / n * k + term] * weight(term));
+        let (expected, size) = (terms().sum::<f32>(), terms().map(f32::abs).sum::<f32>());
+        assert!((actual - expected).abs() <= rounding * size, "{format} under {plan}: {actual} for {expected} at {at}");
+    }
+}
+
+#[test]
+fn sampled_plans_read_blocks_into_poisoned_memory() {
+    for_each_sample(12, assert_random_plan_reads_blocks);
 }
 
 #[cube(launch)]

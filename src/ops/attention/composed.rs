@@ -50,7 +50,9 @@ impl Attend {
             (count(queries).neg() + (queries as i64 - 1)).reshape([1, 1, queries, 1]),
         );
         let unused = self.has_spans.then(|| positions.clone().greater_equal(lengths));
-        let future = self.options.is_causal.then(|| positions.greater_equal(diagonals - later));
+        let ahead = positions - (diagonals - later);
+        let past = self.window.map(|it| ahead.clone().lower_scalar(-(it.min(keys + queries) as i64)));
+        let future = self.options.is_causal.then(|| ahead.greater_equal_scalar(0));
         let [key, value] = [key, value].map(|it| {
             let it = unused.iter().fold(it, |it, unused| it.mask_fill(unused.clone().transpose(), 0.0));
             match heads / key_heads {
@@ -62,7 +64,7 @@ impl Attend {
         let scores = query.matmul(key.transpose()) * self.scale(size);
         let scores = self.options.softcap.iter().fold(scores, |scores, cap| (scores / *cap).tanh() * *cap);
         let scores = bias.into_iter().fold(scores, Tensor::add);
-        let hidden = unused.into_iter().chain(future).map(|it| (it, f32::NEG_INFINITY));
+        let hidden = unused.into_iter().chain(future).chain(past).map(|it| (it, f32::NEG_INFINITY));
         let scores = masks.into_iter().chain(hidden).fold(scores, |scores, (mask, fill)| scores.mask_fill(mask, fill));
         let weights = if self.is_quiet {
             quiet_softmax(scores, 3)

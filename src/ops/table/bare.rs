@@ -8,7 +8,10 @@ use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_std::Metadata;
 
 use crate::bridge::{Choice, Matmul};
+use crate::ops::blocks::BlockLinear;
 use crate::ops::dispatch::{Op, Saved, Spec};
+use crate::ops::linear::Linear;
+use crate::ops::{Activation, BlockFormat};
 use crate::tune::Tuner;
 
 /// Launches whose machine code `scripts/dev/machine-code.sh` can show.
@@ -93,6 +96,12 @@ impl Bare<'_> {
         if self.tuner.hardware.fp8 {
             Matmul::of_fp8(self.tuner, &lhs, &rhs).unwrap().giving(self.dtype).unwrap().compute(self.choice).unwrap();
         }
+    }
+
+    pub(super) fn multiply_blocks(&self, [m, k, n]: [usize; 3], format: BlockFormat) {
+        let planes = format.plane_words(k * n).map(|words| self.typed(&[words], DType::I32));
+        let op = BlockLinear { layer: Linear { activation: Activation::Identity }, format, dims: [k, n] };
+        self.infer(op, Vec::from_iter([self.lhs([m, k])].into_iter().chain(planes)));
     }
 
     pub(super) fn multiply(&self, lhs: CubeTensor, rhs: CubeTensor) {

@@ -1,6 +1,7 @@
 //! Where elements lie in memory.
 
 mod axis;
+mod blocks;
 mod bounds;
 mod element;
 mod format;
@@ -14,6 +15,7 @@ mod read_only;
 mod rows;
 
 pub use axis::*;
+pub use blocks::*;
 pub use bounds::*;
 pub use element::*;
 pub use format::*;

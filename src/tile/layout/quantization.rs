@@ -6,7 +6,7 @@ use cubecl::ir::{ElemType, UIntKind};
 use cubecl::quant::scheme::{QuantValue, ScaleDtype};
 use cubecl::server::Handle;
 
-use super::{Axis, Element, Operand};
+use super::{Axis, BlockFormat, Element, Operand};
 
 /// The most codes in one load, which are 16 bytes of 4-bit ones.
 pub const MAX_CODES: usize = 32;
@@ -17,9 +17,28 @@ pub struct Scheme {
     /// What shares a scale, on the free axis and on `k`. Without it there is one scale.
     pub block: Option<[usize; 2]>,
     pub scale: ScaleDtype,
+    /// A format of GGUF's that has more than codes and scales. `value` then tells of the codes' low bits.
+    pub format: Option<BlockFormat>,
 }
 
 impl Scheme {
+    pub fn high_bits(&self) -> usize {
+        self.format.map_or(0, BlockFormat::high_bits)
+    }
+
+    pub fn has_minima(&self) -> bool {
+        self.format.is_some_and(BlockFormat::has_minima)
+    }
+
+    pub fn is_k_quant(&self) -> bool {
+        self.format.is_some_and(BlockFormat::is_k_quant)
+    }
+
+    /// The numbers that make a block's scale and its offset.
+    pub fn scale_loads(&self) -> usize {
+        (1 + usize::from(self.has_minima())) * (1 + usize::from(self.is_k_quant()))
+    }
+
     pub fn bits(&self) -> usize {
         self.value.size_bits()
     }
@@ -51,6 +70,9 @@ impl Scheme {
 
 impl fmt::Display for Scheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(format) = self.format {
+            return format.fmt(f);
+        }
         match self.block {
             Some([free, k]) => write!(f, "{:?} in blocks of {k}x{free}", self.value),
             None => write!(f, "{:?} with one scale", self.value),
@@ -92,8 +114,10 @@ pub struct Quantization {
     pub scales_batch: Axis,
     /// From one block's scale to the next, on the free axis and on `k`.
     pub scale_strides: [usize; 2],
-    /// One f32 that multiplies every scale.
+    /// One f32 that multiplies every scale, or the factors of a K-quant's blocks.
     pub global: Option<Handle>,
+    /// The [plane](BlockFormat::planes) of the codes' high bits.
+    pub high: Option<Handle>,
 }
 
 impl Quantization {

@@ -17,6 +17,27 @@ pub fn code_value(word: u32, ones: u32, #[comptime] nth: usize, #[comptime] valu
     }
 }
 
+/// The same for a code that has further bits. `high` has those of the word's codes from bit `field` of each byte on.
+#[cube]
+pub fn wide_code_value(
+    word: u32,
+    high: u32,
+    ones: u32,
+    #[comptime] nth: usize,
+    #[comptime] field: usize,
+    #[comptime] high_bits: usize,
+) -> f32 {
+    let field = comptime![(field + nth % 2 * high_bits) as u32];
+    let beside = (high << comptime![4u32.saturating_sub(field)]) >> comptime![field.saturating_sub(4)];
+    let bytes = ((word >> comptime![nth as u32 % 2 * 4]) & 0x0F0F_0F0Fu32) | (beside & 0xF0F0_F0F0u32);
+    integer(
+        bytes >> comptime![nth as u32 / 4 * 16],
+        ones,
+        comptime![nth as u32 / 2 % 2 * 8],
+        comptime![4 + high_bits as u32],
+    )
+}
+
 /// A conversion is slow, so the field stays where it is, in the fraction of a float whose exponent makes its lowest bit
 /// count 1. Flipping its sign bit adds half its range, and one exact subtraction takes all that off again.
 #[cube]

@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::{CodeLine, Loader, Quantized, Ring, Scale, Stage, Start, Step, moved, place};
+use super::{CodeLine, HighBits, Loader, Quantized, Ring, Scale, Stage, Start, Step, moved, place};
 use crate::tile::ptx::{Address, TF32_ROUNDING};
 
 /// A line's scales are prefetched with it if it has no more than this many.
@@ -15,6 +15,7 @@ pub struct DequantizingLoader {
     corners: Sequence<(usize, usize)>,
     origins: Sequence<usize>,
     in_flight: Array<CodeLine>,
+    high_bits: Array<HighBits>,
     scales: Array<Scale>,
     #[cube(comptime)]
     sharing: usize,
@@ -27,10 +28,22 @@ impl DequantizingLoader {
         comptime![if input.shape.along_k { (0, nth * self.sharing) } else { (nth * self.sharing, 0) }]
     }
 
-    fn stored_scale(&self, input: &Quantized, step: &Step, #[comptime] copy: usize, #[comptime] nth: usize) -> Scale {
+    /// Where that scale's row of scales starts, and its term.
+    fn scale_of(
+        &self,
+        input: &Quantized,
+        step: &Step,
+        #[comptime] copy: usize,
+        #[comptime] nth: usize,
+    ) -> (usize, usize) {
         let (corner, offsets) = (self.corners.index(copy), self.offsets(input, nth));
         let origin = input.scales.origin(self.batch, self.free + corner.0 + comptime![offsets.0]);
-        input.scales.stored(origin, step.k + corner.1 + comptime![offsets.1], step.edge)
+        (origin, step.k + corner.1 + comptime![offsets.1])
+    }
+
+    fn stored_scale(&self, input: &Quantized, step: &Step, #[comptime] copy: usize, #[comptime] nth: usize) -> Scale {
+        let (origin, k) = self.scale_of(input, step, copy, nth);
+        input.scales.stored(origin, k, step.edge)
     }
 }
 
@@ -52,7 +65,17 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
         }
         let sharing = comptime![input.scheme.sharing(shape.along_k, codes)];
         let (in_flight, scales) = (Array::new(copies), Array::new(comptime![copies * PREFETCHED_SCALES]));
-        DequantizingLoader { batch: start.batch, free: start.free, corners, origins, in_flight, scales, sharing }
+        let high_bits = Array::new(copies);
+        DequantizingLoader {
+            batch: start.batch,
+            free: start.free,
+            corners,
+            origins,
+            in_flight,
+            high_bits,
+            scales,
+            sharing,
+        }
     }
 
     fn issue(loader: &mut Self, input: &Quantized, _stage: &mut Stage<S, V>, step: &Step) {
@@ -60,7 +83,9 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
         let scales = comptime![codes / loader.sharing];
         #[unroll]
         for copy in 0..loader.origins.len() {
-            loader.in_flight[copy] = input.line(loader.origins[copy], step.k + loader.corners.index(copy).1, step.edge);
+            let k = step.k + loader.corners.index(copy).1;
+            loader.in_flight[copy] = input.line(loader.origins[copy], k, step.edge);
+            loader.high_bits[copy] = input.high_bits(loader.origins[copy], k, step.edge);
             #[unroll]
             for nth in 0..comptime![if scales <= PREFETCHED_SCALES { scales } else { 0 }] {
                 loader.scales[comptime![copy * PREFETCHED_SCALES + nth]] = loader.stored_scale(input, step, copy, nth);
@@ -73,6 +98,7 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
         #[unroll]
         for copy in 0..loader.origins.len() {
             let (corner, mut scales) = (loader.corners.index(copy), Sequence::<f32>::new());
+            let mut offsets = Sequence::<f32>::new();
             #[unroll]
             for nth in 0..comptime![codes / loader.sharing] {
                 let stored = if comptime![codes / loader.sharing <= PREFETCHED_SCALES] {
@@ -80,9 +106,12 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
                 } else {
                     loader.stored_scale(input, step, copy, nth)
                 };
+                let (origin, k) = loader.scale_of(input, step, copy, nth);
+                let place = input.scales.place(origin, k, step.edge);
                 // A line lies wholly before the end of `k`, or wholly past it.
-                let scale = input.scales.value(stored, step.k + corner.1, step.edge);
+                let (scale, offset) = input.scales.affine(stored, place, step.k + corner.1, step.edge);
                 scales.push(if comptime![shape.is_rounded] { scale * TF32_ROUNDING } else { scale });
+                offsets.push(if comptime![shape.is_rounded] { offset * TF32_ROUNDING } else { offset });
             }
             #[unroll]
             for first in range_stepped(0usize, codes, shape.width) {
@@ -90,9 +119,12 @@ impl<S: Numeric, V: Size> Loader<Quantized, S, V> for DequantizingLoader {
                 #[unroll]
                 for lane in 0..shape.width {
                     let nth = comptime![first + lane];
+                    let code = input.value(loader.in_flight[copy], loader.high_bits[copy], nth);
+                    let (scale, offset) =
+                        (scales[comptime![nth / loader.sharing]], offsets[comptime![nth / loader.sharing]]);
                     values.insert(
                         lane,
-                        input.value(loader.in_flight[copy], nth) * scales[comptime![nth / loader.sharing]],
+                        if comptime![input.scheme.has_minima()] { fma(code, scale, offset) } else { code * scale },
                     );
                 }
                 let ahead = comptime![if shape.along_k { (0, first) } else { (first, 0) }];

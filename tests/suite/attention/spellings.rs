@@ -86,6 +86,47 @@ fn any_element_wise_function_of_the_scores_is_compiled_in() {
     });
 }
 
+/// As `torch.onnx.export` writes `scaled_dot_product_attention`.
+fn exported(it: Inputs, nan_weight: f32) -> Tensor<4> {
+    let root = it.by_head;
+    let scores = (it.q * root.clone()).matmul(it.k.transpose() * root) + it.additive;
+    let weights = softmax(scores, 3);
+    weights.clone().mask_fill(weights.is_nan(), nan_weight).matmul(it.v)
+}
+
+#[test]
+fn an_exporters_factors_and_its_guard_against_nan_are_compiled_in() {
+    /// One row sees no key, one has an infinite score, and one a NaN.
+    fn spoiled(it: Inputs) -> Inputs {
+        let mut cells = vec![0.5; 2 * 5 * 11];
+        cells[..11].fill(NEVER);
+        (cells[14], cells[30]) = (f32::INFINITY, f32::NAN);
+        let additive = Tensor::from_data(TensorData::new(cells, [2, 1, 5, 11]), &it.q.device());
+        Inputs { by_head: Tensor::from_data([[[[0.6]]]], &it.q.device()), additive, ..it }
+    }
+    installed(FORCED, || {
+        assert_one_launch("exported", spoiled, |it| exported(it, 0.0));
+        assert_one_launch(
+            "scalars",
+            |it| it,
+            |it| softmax((it.q * -0.5).matmul((it.k * 0.7).transpose()), 3).matmul(it.v),
+        );
+
+        assert_as_on_host(|device| exported(spoiled(Inputs::on(device)), 0.25));
+        assert_as_on_host(|device| exported(Inputs::on(device), 0.0));
+        assert_as_on_host(|device| {
+            let it = spoiled(Inputs::on(device));
+            let v = it.v.clone().slice_fill([0..1, 0..1, 3..4, 0..1], f32::NAN);
+            exported(Inputs { v, ..it }, 0.0)
+        });
+        assert_as_on_host(|device| {
+            let it = Inputs::on(device);
+            let query = it.q * 0.5;
+            softmax(query.clone().matmul(it.k.transpose()), 3).matmul(it.v) + query.narrow(3, 0, 4)
+        });
+    });
+}
+
 #[test]
 fn neither_views_nor_the_rank_matter() {
     let two_key_heads = |it: Inputs| Inputs {

@@ -172,7 +172,7 @@ fn a_setting_that_is_not_built_is_named() {
         ((TOKENIZER, json!({"word_tokenizer_type": "mecab"})), "its word_tokenizer_type"),
         (("config.json", json!({"is_causal": true})), "its is_causal is true"),
         (("config.json", json!({"hidden_act": "silu"})), "its hidden_act"),
-        (("adapter_config.json", json!({})), "applies no adapter"),
+        (("adapter_config.json", json!({})), "it is an adapter"),
     ] {
         let message = format!("{:#}", find(&[file]).err().expect(cause));
         assert!(message.contains(cause), "{message}");

@@ -9,7 +9,7 @@ use burn_tile_examples::llama::config::LlamaConfig;
 use burn_tile_examples::llama::matrix::Matrix;
 use burn_tile_examples::llama::storage::Storage;
 use burn_tile_examples::pretrained::Architecture;
-use burn_tile_examples::quantization::{BLOCK, Bits};
+use burn_tile_examples::quantization::Bits;
 use gguf_rs_lib::format::metadata::MetadataArray;
 use gguf_rs_lib::prelude::{GGUFBuilder, GGUFTensorType, MetadataValue};
 use serde_json::{Value, json};
@@ -83,11 +83,16 @@ pub fn publish() {
     publish_in(".".as_ref());
 }
 
-pub fn publish_in(folder: &Path) {
+pub fn publish_texts(folder: &Path) {
     let texts = json!({"chat_template": TEMPLATE, "bos_token": {"content": "<s>"}, "eos_token": "</s>"});
-    for (name, content) in [("config", config()), ("tokenizer", tokenizer(tokens())), ("tokenizer_config", texts)] {
+    for (name, content) in [("tokenizer", tokenizer(tokens())), ("tokenizer_config", texts)] {
         fs::write(folder.join(format!("{name}.json")), content.to_string()).unwrap();
     }
+}
+
+pub fn publish_in(folder: &Path) {
+    publish_texts(folder);
+    fs::write(folder.join("config.json"), config().to_string()).unwrap();
     let tensors: BTreeMap<_, _> =
         weights().into_iter().map(|([name, _], shape, values)| (name, TensorData::new(values, shape))).collect();
     write_weights(&folder.join("model.safetensors"), &tensors);
@@ -159,24 +164,14 @@ pub fn write_gguf(path: &str, storage: Storage, change: impl FnOnce(&mut Content
     file.build_to_file(path).unwrap();
 }
 
-/// A block is its scale and then its codes. In Q4_0, byte `i` has codes `i` and `i + 16`, each plus 8.
 fn encode(values: &[f32], storage: Storage) -> (GGUFTensorType, Vec<u8>) {
-    let Matrix { cells, scales, .. } = Matrix::from_values([1, values.len()], values, storage).unwrap();
-    let code = |at: usize| (cells[at / 2] >> (at % 2 * 4)).wrapping_add(8) & 15;
-    let blocks = |codes: &dyn Fn(usize) -> Vec<u8>| {
-        scales
-            .iter()
-            .enumerate()
-            .flat_map(|(nth, scale)| [scale.to_le_bytes().into(), codes(nth * BLOCK)].concat())
-            .collect()
+    let stored = match storage {
+        Storage::F32 => GGUFTensorType::F32,
+        Storage::F16 => GGUFTensorType::F16,
+        Storage::Bf16 => GGUFTensorType::BF16,
+        Storage::Quantized(Bits::Q8) => GGUFTensorType::Q8_0,
+        Storage::Quantized(Bits::Q4) => GGUFTensorType::Q4_0,
+        Storage::Blocks(format) => panic!("only llama.cpp quantizes to {format}"),
     };
-    match storage {
-        Storage::F32 => (GGUFTensorType::F32, cells.clone()),
-        Storage::F16 => (GGUFTensorType::F16, cells.clone()),
-        Storage::Quantized(Bits::Q8) => (GGUFTensorType::Q8_0, blocks(&|first| cells[first..][..BLOCK].to_vec())),
-        Storage::Quantized(Bits::Q4) => (
-            GGUFTensorType::Q4_0,
-            blocks(&|first| (first..first + 16).map(|at| code(at) | code(at + 16) << 4).collect()),
-        ),
-    }
+    (stored, Matrix::from_values([1, values.len()], values.to_vec(), storage).unwrap().bytes)
 }

@@ -1,9 +1,13 @@
 //! The Llama example on a tiny model, as `transformers` and as llama.cpp would save it.
 
+mod answers;
+mod architectures;
 mod chats;
 mod files;
+mod finetuning;
 mod folder;
 mod generation;
+mod quants;
 mod settings;
 
 use std::fs;
@@ -133,7 +137,7 @@ fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
             assert!(message.contains(cause), "{message}");
         };
         for (key, value, cause) in [
-            ("model_type", json!("qwen2"), r#"its model_type is "qwen2""#),
+            ("model_type", json!("gemma"), r#"its model_type is "gemma""#),
             ("rope_scaling", json!({"type": "yarn"}), "its rotary scaling is yarn"),
             ("num_key_value_heads", json!(3), "4 heads are no multiple of its 3"),
             ("intermediate_size", json!(32), "mlp.gate_proj.weight is [96, 64], and the config says [32, 64]"),
@@ -153,9 +157,9 @@ fn a_file_that_cannot_be_run_is_refused_with_the_cause() {
         write_gguf("missing.gguf", Storage::F16, |it| it.tensors.retain(|it| it.0 != "blk.1.ffn_up.weight"));
         assert_refused("missing.gguf", "it has no blk.1.ffn_up.weight");
         write_gguf("k.gguf", Storage::F16, |it| {
-            it.tensors.push(("odd.weight".into(), vec![256], gguf_rs_lib::prelude::GGUFTensorType::Q4_K, vec![0; 144]))
+            it.tensors.push(("odd.weight".into(), vec![256], gguf_rs_lib::prelude::GGUFTensorType::Q2_K, vec![0; 84]))
         });
-        assert_refused("k.gguf", "its odd.weight is in Q4_K");
+        assert_refused("k.gguf", "its odd.weight is in Q2_K");
         write_gguf("whole.gguf", Storage::Quantized(Bits::Q4), |_| {});
         let whole = fs::read("whole.gguf").unwrap();
         for (length, cause) in

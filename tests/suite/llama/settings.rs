@@ -47,7 +47,7 @@ fn rotary_scaling_counts_in_each_spelling() {
 }
 
 #[test]
-fn the_context_ends_where_a_window_would_slide() {
+fn a_llamas_context_ends_where_a_window_would_slide() {
     let folder = Folder::new().with("config", json!({"sliding_window": 9}));
     let found = [folder.find(), folder.gguf(&[("llama.attention.sliding_window", U32(7))]), folder.gguf(&[])];
     assert_eq!(found.map(|it| it.unwrap().config.positions), [9, 7, 64]);
@@ -63,7 +63,7 @@ fn a_folders_setting_that_is_not_built_is_named() {
         ("config", json!({"is_causal": false}), "its is_causal is false"),
         ("config", json!({"quantization_config": {"quant_method": "fp8"}}), "it sets quantization_config"),
         ("config", json!({"num_hidden_layers": 1}), "its model.layers.1.input_layernorm.weight has no place"),
-        ("adapter_config", json!({"r": 8}), "adapter_config.json: this example applies no adapter"),
+        ("adapter_config", json!({"r": 8}), "adapter_config.json: it is an adapter"),
         ("generation_config", json!({"eos_token_id": "</s>"}), "generation_config.json: its eos_token_id"),
         ("tokenizer_config", json!({"fix_mistral_regex": true}), "its fix_mistral_regex is true"),
         ("tokenizer_config", json!({"added_tokens_decoder": {"5": {"content": "<x>"}}}), "its token 5 is <x>"),
@@ -90,7 +90,7 @@ fn a_gguf_files_setting_that_is_not_built_is_named() {
     }
     assert_refused(folder.gguf(&[("llama.rope.scaling.type", text("yarn"))]), "its rotary scaling is yarn");
     let later_part = folder.changed_gguf(|it| it.metadata = [("split.count".into(), U16(3))].into());
-    assert_refused(later_part, "one of 3 parts of a split model");
+    assert_refused(later_part, "one of 3 parts, so its name must end in -00001-of-00003.gguf");
     assert!(folder.gguf(&[("split.count", U16(0)), ("llama.vocab_size", U32(32))]).is_ok());
     let norm = ("blk.0.attn_q_norm.weight".into(), vec![16], GGUFTensorType::F32, vec![0; 64]);
     assert_refused(folder.changed_gguf(|it| it.tensors.push(norm)), "its blk.0.attn_q_norm.weight has no place");
@@ -102,8 +102,7 @@ fn no_tensor_of_a_folder_is_passed_over() {
     let add = |name: &str, data: TensorData| rewrite_weights(folder.path(), |it| drop(it.insert(name.into(), data)));
     add("model.layers.0.self_attn.rotary_emb.inv_freq", [1f32; 8].into());
     add("lm_head.weight", [[0.5f32; 64]; 32].into());
-    let (_, head) = folder.find().unwrap().head(&Device::flex()).unwrap();
-    assert_eq!(head.into_data().iter().collect::<Vec<f32>>(), [0.5; 64 * 32]);
+    assert_eq!(folder.find().unwrap().weights().head(false).unwrap().values(), [0.5; 64 * 32]);
     add("model.layers.0.self_attn.q_proj.bias", [1f32; 64].into());
     assert_refused(folder.find(), "its model.layers.0.self_attn.q_proj.bias has no place");
 }

@@ -51,7 +51,9 @@ fn near_misses_keep_their_own_meaning() {
             [both_sides(large.clone(), it), vec![flat(large)]].concat()
         });
         kernels_of("shifted", &SHAPES, DType::F32, &|it| both_sides(gradient(it) + 0.25, it));
-        kernels_of("not thin", &[[64, 48], [64, 40], [48, 72], [72, 40]], DType::F32, &|it| both_sides(gradient(it), it));
+        kernels_of("not thin", &[[64, 48], [64, 40], [48, 72], [72, 40]], DType::F32, &|it| {
+            both_sides(gradient(it), it)
+        });
         assert_eq!([9, 64].map(large_products), [4, 2]);
     });
 }

@@ -1,11 +1,10 @@
-//! A checkpoint is a folder `step-N` with `model.bpk` and `optimizer.bpk`, which are Burn's records, and
-//! `about.json`. It gets that name only once it is whole.
+//! A checkpoint has `model.bpk` and `optimizer.bpk`, which are Burn's records, and `about.json`.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::ops::Deref;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use burn::optim::OptimizerRecord;
 use burn::prelude::*;
 use burn::store::ModuleRecord;
 use burn_tile::optim::Scaling;
@@ -14,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::finetuning::Finetuning;
 use super::model::Gpt2;
 use super::pretrained::PretrainedGpt2;
-use crate::mixed::{Mixed, Optimizer};
+use crate::mixed::Mixed;
 use crate::quantization::Bits;
-use crate::runs::{Origin, RunFolder, ensure_finite};
+use crate::runs::{Origin, RunFolder, SavedStep, ensure_finite};
 
 const FORMAT: u32 = 3;
 const ABOUT: &str = "about.json";
@@ -35,56 +34,33 @@ struct About {
     scaling: Option<Scaling>,
 }
 
-pub struct Checkpoint {
-    pub path: PathBuf,
-    pub step: usize,
+pub struct Checkpoint(SavedStep);
+
+impl Deref for Checkpoint {
+    type Target = SavedStep;
+
+    fn deref(&self) -> &SavedStep {
+        &self.0
+    }
 }
 
 impl Checkpoint {
     /// Adds one to `folder`, and then removes those before it.
     pub fn save(training: &Finetuning, folder: &RunFolder, pretrained: &PretrainedGpt2, origin: &Origin) -> Result<()> {
         let (fingerprint, origin) = (pretrained.fingerprint(), Some(origin.clone()));
-        let (moments, scaling) = match &training.optimizer {
-            Optimizer::Plain(it) => (it.to_record(), None),
-            Optimizer::Scaled(it) => (it.to_record(), Some(it.scaling())),
-        };
-        let about = About { format: FORMAT, fingerprint, origin, bits: training.bits, scaling };
-        folder.add(name(training.step), |path| {
-            fs::create_dir(path)?;
+        SavedStep::add(folder, training.step, |path| {
             training.model.clone().into_record().save(path.join(MODEL))?;
-            moments.save(path.join(OPTIMIZER))?;
+            let scaling = training.optimizer.save(&path.join(OPTIMIZER))?;
             for record in [MODEL, OPTIMIZER] {
                 ensure_finite(&path.join(record)).context("training diverged; try a lower --learning-rate")?;
             }
+            let about = About { format: FORMAT, fingerprint, origin, bits: training.bits, scaling };
             Ok(fs::write(path.join(ABOUT), serde_json::to_vec(&about)?)?)
-        })?;
-        let mut earlier = Self::named_in(folder.path())?.into_iter().filter(|it| it.step < training.step);
-        earlier.try_for_each(|it| folder.remove(name(it.step)))
+        })
     }
 
-    /// Ctrl-C saves at any step, so each of `steps` needs its name.
-    pub fn ensure_room(folder: &RunFolder, steps: std::ops::RangeInclusive<usize>) -> Result<()> {
-        let mut taken = Self::named_in(folder.path())?.into_iter().filter(|it| steps.contains(&it.step));
-        taken.try_for_each(|it| folder.ensure_vacant(name(it.step)))
-    }
-
-    /// A folder with only a user's files is none.
     pub fn latest(folder: &Path) -> Result<Option<Self>> {
-        let has_a_part = |it: &Self| [ABOUT, MODEL, OPTIMIZER].iter().any(|file| it.path.join(file).exists());
-        Ok(Self::named_in(folder)?.into_iter().filter(has_a_part).max_by_key(|it| it.step))
-    }
-
-    fn named_in(folder: &Path) -> Result<Vec<Self>> {
-        let entries = fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let named = |entry: fs::DirEntry| {
-            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
-            (entry.file_name() == *name(step)).then(|| Self { step, path: entry.path() })
-        };
-        Ok(entries
-            .with_context(|| format!("cannot read {}", folder.display()))?
-            .into_iter()
-            .filter_map(named)
-            .collect())
+        Ok(SavedStep::latest(folder, &[ABOUT, MODEL, OPTIMIZER])?.map(Self))
     }
 
     /// Its weights, in the model that they were trained from.
@@ -114,19 +90,8 @@ impl Checkpoint {
     ) -> Result<Finetuning> {
         let about = self.about(pretrained)?;
         origin.ensure_same(about.origin.as_ref(), &self.path)?;
-        let keeps_scaling = about.scaling.is_none() || mixed == Some(Mixed::F16);
-        ensure!(keeps_scaling, "{} was trained with --mixed f16, and goes on only with it", self.path.display());
         let Finetuning { model, optimizer, .. } = Finetuning::new(self.load(pretrained, device)?, mixed);
-        let optimizer = self.read(OPTIMIZER, |path| {
-            ensure_finite(path)?;
-            let moments = OptimizerRecord::load(path)?;
-            Ok(match optimizer {
-                Optimizer::Plain(it) => Optimizer::Plain(it.load_record(moments)),
-                Optimizer::Scaled(it) => {
-                    Optimizer::Scaled(Box::new(it.load_record(moments, about.scaling.unwrap_or_default())))
-                }
-            })
-        })?;
+        let optimizer = self.read(OPTIMIZER, |path| optimizer.load(path, about.scaling))?;
         Ok(Finetuning { model, optimizer, step: self.step, bits: about.bits })
     }
 
@@ -139,13 +104,4 @@ impl Checkpoint {
             Ok(about)
         })
     }
-
-    fn read<T>(&self, file: &str, read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-        let path = self.path.join(file);
-        read(&path).with_context(|| format!("cannot use {}", path.display()))
-    }
-}
-
-fn name(step: usize) -> String {
-    format!("step-{step}")
 }

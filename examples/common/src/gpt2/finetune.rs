@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +14,7 @@ use super::pretrained::PretrainedGpt2;
 use crate::footprint::transformer::Transformer;
 use crate::mixed::{self, Mixed};
 use crate::quantization::Bits;
-use crate::runs::RunFolder;
+use crate::runs::{Interrupt, RunFolder, SavedStep};
 use crate::{flags, text};
 
 #[derive(clap::Args)]
@@ -53,8 +52,6 @@ pub struct Options {
     mixed: Option<Mixed>,
 }
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
 pub fn run(model: &str, options: &Options) -> Result<()> {
     let (steps, batch, context) = (options.steps.get(), options.batch.get(), options.context.get());
     let (name, text) = (options.data.display().to_string(), text::read(&options.data)?);
@@ -69,7 +66,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
     ensure!(length > context, "{name} has {length} tokens, and --context {context} needs more than {context}");
 
     let (origin, latest) = (pretrained.origin(&name, &tokens)?, Checkpoint::latest(folder.path())?);
-    Checkpoint::ensure_room(&folder, latest.as_ref().map_or(0, |it| it.step).saturating_add(1)..=steps)?;
+    SavedStep::ensure_room(&folder, latest.as_ref().map_or(0, |it| it.step).saturating_add(1)..=steps)?;
     let mut training = match (latest, options.quantize) {
         (Some(found), bits) => {
             let (path, began) = (found.path.display(), found.bits(&pretrained)?);
@@ -90,10 +87,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
         }
         (None, None) => Finetuning::new(pretrained.load(&device)?, options.mixed),
     };
-    ctrlc::set_handler(|| match INTERRUPTED.swap(true, Ordering::Relaxed) {
-        false => eprintln!("saving after this step; Ctrl-C again stops at once"),
-        true => std::process::exit(130),
-    })?;
+    let interrupt = Interrupt::catch()?;
 
     loop {
         let (start, chosen) = (Instant::now(), windows(&tokens, [batch, context], options.seed, training.step));
@@ -102,7 +96,7 @@ pub fn run(model: &str, options: &Options) -> Result<()> {
         device.sync()?;
         let (step, speed) = (training.step, (batch * context) as f64 / start.elapsed().as_secs_f64());
         println!("step {step:>4}  loss {loss:.4}  {speed:.0} tokens/s");
-        let is_last = step == steps || INTERRUPTED.load(Ordering::Relaxed);
+        let is_last = step == steps || interrupt.has_come();
         if is_last || step.is_multiple_of(options.save_every.get()) {
             training.ensure_sound(&chosen, &device)?;
             Checkpoint::save(&training, &folder, &pretrained, &origin)

@@ -33,22 +33,15 @@ impl Finetuning {
         self.model = self.optimizer.descend(rate, self.model, loss.clone());
         self.step += 1;
         let loss = loss.try_into_scalar::<f32>()?;
-        ensure!(loss.is_finite(), "the loss is {loss} at step {}; {}", self.step, self.advice());
+        ensure!(loss.is_finite(), "the loss is {loss} at step {}; {}", self.step, self.optimizer.advice());
         Ok((self, loss))
     }
 
     /// A step can leave weights that are finite and yet so large that no loss is.
     pub fn ensure_sound(&self, windows: &[&[u32]], device: &Device) -> Result<()> {
         let loss = self.model.loss(windows, device)?.try_into_scalar::<f32>()?;
-        ensure!(loss.is_finite(), "the loss is {loss} after step {}; {}", self.step, self.advice());
+        ensure!(loss.is_finite(), "the loss is {loss} after step {}; {}", self.step, self.optimizer.advice());
         Ok(())
-    }
-
-    fn advice(&self) -> &'static str {
-        match self.optimizer {
-            Optimizer::Plain(_) => "try a lower --learning-rate",
-            Optimizer::Scaled(_) => "try a lower --learning-rate, or without --mixed f16, whose range may be too small",
-        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! A conversation as tokens, of which only the template's are special.
 
 use std::collections::BTreeSet;
+use std::iter::repeat_n;
 
 use anyhow::Result;
 
+use super::answers;
 use super::pretrained::PretrainedLlama;
 use super::template::{Message, Template};
 use super::verbatim::Verbatim;
@@ -45,19 +47,51 @@ impl<'a> Chat<'a> {
 
     /// Up to where the assistant answers.
     pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let (tokenizer, [first, _]) = (&self.pretrained.tokenizer, self.pretrained.usage.around);
-        let whole = self.template.render(messages, true)?;
-        let mut verbatim = Verbatim::new(tokenizer, &whole);
+        let (verbatim, hidden) = self.hide(messages, true)?;
+        self.begun(verbatim.encode(&self.template.render(&hidden, true)?)?.get_ids())
+    }
+
+    /// A whole chat's tokens, and for each whether it is part of an answer or the token that ends one. Answers
+    /// before the message `first` do not count.
+    pub fn encode_for_training(&self, messages: &[Message], first: usize) -> Result<(Vec<u32>, Vec<bool>)> {
+        let (mut verbatim, hidden) = self.hide(messages, false)?;
+        let (whole, mark) = (self.template.render(&hidden, false)?, verbatim.unused()?);
+        let (encoding, mut ranges) = (verbatim.encode(&whole)?, answers::marked(self.template, &hidden, mark)?);
+        let spans = || encoding.get_offsets().iter().zip(encoding.get_ids());
+        if !ranges.is_empty() {
+            ranges.drain(..hidden[..first].iter().filter(|it| it.role == "assistant").count().min(ranges.len()));
+        } else {
+            for nth in (first..hidden.len()).filter(|it| hidden[*it].role == "assistant") {
+                let range = answers::found(self.template, &hidden, nth, &whole, mark)?;
+                let is_blank =
+                    |&(start, end): &(usize, usize)| whole.get(start..end).is_some_and(|it| it.trim().is_empty());
+                let next = spans().find(|(span, _)| span.0 >= range.end && !is_blank(span));
+                let ends = |token: &u32| {
+                    self.end_of_turn == Some(*token) || self.pretrained.usage.generation.end_tokens.contains(token)
+                };
+                ranges.push(range.start..next.filter(|it| ends(it.1)).map_or(range.end, |(span, _)| span.1));
+            }
+        }
+        let tokens = self.begun(encoding.get_ids())?;
+        let are_answers = spans().map(|(&(start, end), _)| ranges.iter().any(|it| start < it.end && it.start < end));
+        let are_answers = repeat_n(false, tokens.len() - encoding.len()).chain(are_answers).collect();
+        Ok((tokens, are_answers))
+    }
+
+    fn hide(&self, messages: &[Message], prompts: bool) -> Result<(Verbatim<'a>, Vec<Message>)> {
+        let mut verbatim = Verbatim::new(&self.pretrained.tokenizer, self.template.render(messages, prompts)?);
         let hide = |&Message { role, ref content }| {
             let reserved = if role == "assistant" { &self.special } else { &self.structural };
             Ok(Message { role, content: verbatim.hide(content, reserved)? })
         };
-        let hidden = messages.iter().map(hide).collect::<Result<Vec<_>>>()?;
-        let mut tokens = verbatim.encode(&self.template.render(&hidden, true)?)?;
-        // llama.cpp begins a chat with this token too, unless the template has done so.
-        if let Some(first) = first.filter(|it| tokens.first() != Some(it)) {
-            tokens.insert(0, first);
-        }
+        let hidden = messages.iter().map(hide).collect::<Result<_>>()?;
+        Ok((verbatim, hidden))
+    }
+
+    /// llama.cpp begins a chat with the first token of any text too, unless the template has done so.
+    fn begun(&self, tokens: &[u32]) -> Result<Vec<u32>> {
+        let first = self.pretrained.usage.around[0].filter(|it| tokens.first() != Some(it));
+        let tokens = [first.as_slice(), tokens].concat();
         self.pretrained.ensure_embedded(&tokens)?;
         Ok(tokens)
     }

@@ -3,10 +3,12 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Result, bail, ensure};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_tile::ops::Pairing;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::variant::{ARCHITECTURES, Variant, slides};
 use crate::hub::settings::Settings;
 use crate::pretrained::{Architecture, Outline};
 
@@ -26,6 +28,7 @@ pub struct LlamaConfig {
     pub slowdowns: Option<Vec<f32>>,
     pub pairing: Pairing,
     pub is_tied: bool,
+    pub variant: Variant,
 }
 
 #[derive(Deserialize)]
@@ -52,11 +55,17 @@ struct Llama3Scaling {
 }
 
 impl Architecture for LlamaConfig {
+    /// Later versions of `transformers` have other names for Granite's experts.
+    const RENAMES: &[(&str, &str)] = &[
+        (r"moe\.experts\.gate_up_proj$", "moe.input_linear.weight"),
+        (r"moe\.experts\.down_proj$", "moe.output_linear.weight"),
+        (r"moe\.router\.weight$", "moe.router.layer.weight"),
+    ];
+
     fn supported() -> Vec<(&'static str, Value)> {
         vec![
-            ("model_type", json!("llama")),
+            ("model_type", json!(ARCHITECTURES)),
             ("hidden_act", json!("silu")),
-            ("attention_bias", json!(false)),
             ("mlp_bias", json!(false)),
             ("is_causal", json!(true)),
         ]
@@ -64,8 +73,10 @@ impl Architecture for LlamaConfig {
 
     fn read(settings: &Settings) -> Result<Self> {
         let (it, rope): (Published, _) = (settings.fields()?, rotary_settings(settings)?);
-        // A text that fits in a window is attended to whole.
-        let windows = [settings.get("sliding_window")?, settings.get("attention_chunk_size")?];
+        let architecture: String = settings.get("model_type")?.unwrap_or("llama".into());
+        // Where an architecture has no such window, a text that fits in one is still attended to rightly.
+        let windows =
+            [settings.get("sliding_window")?.filter(|_| !slides(&architecture)), settings.get("attention_chunk_size")?];
         // The sizes are checked before the rotary scaling allocates by them.
         let config = Self {
             vocabulary: it.vocab_size,
@@ -74,13 +85,17 @@ impl Architecture for LlamaConfig {
             layers: it.num_hidden_layers,
             heads: it.num_attention_heads,
             key_heads: it.num_key_value_heads.unwrap_or(it.num_attention_heads),
-            head_size: it.head_dim.unwrap_or(it.hidden_size / it.num_attention_heads.max(1)),
+            head_size: it
+                .head_dim
+                .or((architecture == "qwen3").then_some(128))
+                .unwrap_or(it.hidden_size / it.num_attention_heads.max(1)),
             positions: windows.into_iter().flatten().fold(it.max_position_embeddings, usize::min),
             epsilon: it.rms_norm_eps,
             theta: rope.get("rope_theta")?.unwrap_or(10_000.0),
             slowdowns: None,
             pairing: Pairing::Halves,
             is_tied: it.tie_word_embeddings,
+            variant: Variant::read(&architecture, settings, it.num_hidden_layers)?,
         }
         .checked()?;
         let slowdowns = match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref() {
@@ -113,20 +128,41 @@ impl Architecture for LlamaConfig {
         ensure!(epsilon > 0.0 && theta > 0.0, "its epsilon {epsilon} or its rotary base {theta} is not positive");
         let mut slowdowns = self.slowdowns.iter().flatten();
         ensure!(slowdowns.all(|it| it.is_finite() && *it > 0.0), "a factor of its rotary scaling is not positive");
-        Ok(())
+        self.variant.check()
     }
 }
 
 impl LlamaConfig {
-    /// The name in `transformers` of each weight, but for those of layers past the first `layers`.
-    pub fn weight_names(&self, layers: usize) -> impl Iterator<Item = String> {
-        let projections =
-            ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
-        let layers = (0..self.layers.min(layers)).flat_map(move |nth| {
-            let norms = ["input", "post_attention"].map(|it| format!("model.layers.{nth}.{it}_layernorm.weight"));
-            projections.map(|it| format!("model.layers.{nth}.{it}_proj.weight")).into_iter().chain(norms)
-        });
-        ["model.embed_tokens", "model.norm", "lm_head"].map(|it| format!("{it}.weight")).into_iter().chain(layers)
+    /// The residual stream is kept divided by the branches' multiplier, so that a branch is only added. A norm of it is the
+    /// same but for its epsilon.
+    pub fn stream_epsilon(&self) -> f64 {
+        self.epsilon / self.variant.multipliers.residual.powi(2)
+    }
+
+    /// What an embedding is multiplied by to start that stream.
+    pub fn embedding_scale(&self) -> f32 {
+        (self.variant.multipliers.embedding / self.variant.multipliers.residual) as f32
+    }
+
+    pub fn attention_scale(&self) -> f64 {
+        self.variant.multipliers.attention.unwrap_or((self.head_size as f64).sqrt().recip())
+    }
+
+    /// The cosines and the sines of these positions' angles, shaped `[positions, pairs]`.
+    pub fn rotary_tables(
+        &self,
+        positions: impl Iterator<Item = usize> + Clone,
+        dtype: DType,
+        device: &Device,
+    ) -> [Tensor<2>; 2] {
+        let frequencies = self.frequencies();
+        [f64::cos, f64::sin].map(|function| {
+            let values =
+                positions.clone().flat_map(|at| frequencies.iter().map(move |it| function(at as f64 * it) as f32));
+            let values = Vec::from_iter(values);
+            let shape = [values.len() / frequencies.len(), frequencies.len()];
+            Tensor::from_data(TensorData::new(values, shape), (device, dtype))
+        })
     }
 
     /// The angle by which each pair of features turns at each position.

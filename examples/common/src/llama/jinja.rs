@@ -22,7 +22,8 @@ const MONTHS: [&str; 12] = [
     "December",
 ];
 
-pub fn environment() -> Result<Environment<'static>, Error> {
+/// It puts `mark` before and after the text of each `generation` block.
+pub fn environment(mark: String) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -30,19 +31,20 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     jinja.add_function("strftime_now", |format: String| {
         strftime(&format, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
     });
+    jinja.add_filter("generation", move |text: String| format!("{mark}{text}{mark}"));
     jinja.add_filter("tojson", tojson);
     // Python cannot iterate over `None`, which is what a template is given for its tools.
     jinja.add_test("iterable", |value: &Value| !value.is_none() && tests::is_iterable(value));
     Ok(jinja)
 }
 
-/// Python's Jinja reads every line ending as a line feed. A `generation` block only marks its text for training.
+/// Python's Jinja reads every line ending as a line feed. A `generation` block becomes a filter.
 pub fn adapted(source: &str) -> String {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let tags = source.split("{%").map(|rest| {
         match rest.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim()) {
-            Some("generation") => rest.replacen("generation", "if true", 1),
-            Some("endgeneration") => rest.replacen("endgeneration", "endif", 1),
+            Some("generation") => rest.replacen("generation", "filter generation", 1),
+            Some("endgeneration") => rest.replacen("endgeneration", "endfilter", 1),
             _ => rest.into(),
         }
     });

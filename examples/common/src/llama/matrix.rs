@@ -1,6 +1,8 @@
 //! A weight on the host, with a row for each output.
 
-use anyhow::{Result, ensure};
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, f16};
 
@@ -11,80 +13,109 @@ use crate::quantization::{BLOCK, Bits};
 pub struct Matrix {
     pub shape: [usize; 2],
     pub storage: Storage,
-    /// Values, or signed codes with the first in a byte's low bits.
-    pub cells: Vec<u8>,
-    /// One for each block of codes.
-    pub scales: Vec<f16>,
+    /// As a GGUF file has them.
+    pub bytes: Vec<u8>,
 }
 
 impl Matrix {
-    pub fn from_values(shape: [usize; 2], values: &[f32], storage: Storage) -> Result<Self> {
-        let (mut cells, mut scales) = (Vec::with_capacity(values.len() * storage.bits() / 8), Vec::new());
-        let is_in_blocks = !storage.is_quantized() || shape[1].is_multiple_of(BLOCK);
-        ensure!(is_in_blocks, "rows of {} cannot be quantized in blocks of {BLOCK}", shape[1]);
-        for block in values.chunks(BLOCK) {
-            let extreme = || block.iter().fold(0f32, |most, it| if it.abs() > most.abs() { *it } else { most });
-            let codes = |scale: f32, most: f32| {
-                block.iter().map(move |it| (it / scale + 0.5).floor().clamp(-most - 1.0, most) as i8 as u8)
-            };
-            match storage {
-                Storage::F32 => cells.extend(block.iter().flat_map(|it| it.to_le_bytes())),
-                Storage::F16 => cells.extend(block.iter().flat_map(|it| f16::from_f32(*it).to_le_bytes())),
-                Storage::Quantized(Bits::Q8) => {
-                    scales.push(f16::from_f32(extreme().abs() / 127.0));
-                    cells.extend(codes(extreme().abs() / 127.0, 127.0));
-                }
-                // The extreme takes the one code that has no opposite.
-                Storage::Quantized(Bits::Q4) => {
-                    scales.push(f16::from_f32(extreme() / -8.0));
-                    cells.extend(
-                        codes(extreme() / -8.0, 7.0).collect::<Vec<_>>().chunks(2).map(|it| it[0] & 15 | it[1] << 4),
-                    );
-                }
+    pub fn from_values(shape: [usize; 2], values: Vec<f32>, storage: Storage) -> Result<Self> {
+        let bytes = match storage {
+            Storage::Quantized(bits) => {
+                ensure!(
+                    shape[1].is_multiple_of(BLOCK),
+                    "rows of {} cannot be quantized in blocks of {BLOCK}",
+                    shape[1]
+                );
+                let mut bytes = Vec::with_capacity(storage.bytes(values.len()));
+                values.as_chunks().0.iter().for_each(|block| quantize(block, bits, &mut bytes));
+                bytes
             }
-        }
-        Ok(Self { shape, storage, cells, scales })
+            Storage::Blocks(format) => bail!("this example does not quantize to {format}"),
+            float => TensorData::new(values, shape).convert_dtype(float.activations()).as_bytes().to_vec(),
+        };
+        Ok(Self { shape, storage, bytes })
     }
 
-    pub fn row(&self, row: usize) -> impl Iterator<Item = f32> {
-        (row * self.shape[1]..(row + 1) * self.shape[1]).map(|at| match self.storage {
-            Storage::F32 => f32::from_le_bytes(self.cells.as_chunks().0[at]),
-            Storage::F16 => f16::from_le_bytes(self.cells.as_chunks().0[at]).to_f32(),
-            Storage::Quantized(Bits::Q8) => f32::from(self.cells[at] as i8) * self.scales[at / BLOCK].to_f32(),
-            Storage::Quantized(Bits::Q4) => {
-                f32::from((self.cells[at / 2] << (4 - at % 2 * 4)) as i8 >> 4) * self.scales[at / BLOCK].to_f32()
+    pub fn values(&self) -> Vec<f32> {
+        match self.storage.format() {
+            Some(format) => format.dequantize(&self.bytes),
+            None => {
+                let data = TensorData::from_bytes_vec(self.bytes.clone(), self.shape, self.storage.activations());
+                data.convert::<f32>().as_slice().expect("they have been converted").to_vec()
             }
-        })
+        }
+    }
+
+    /// One with these ranges of its rows, in their order.
+    pub fn rows(&self, ranges: impl IntoIterator<Item = Range<usize>>) -> Self {
+        let (each, mut bytes) = (self.storage.bytes(self.shape[1]), Vec::new());
+        ranges.into_iter().for_each(|it| bytes.extend_from_slice(&self.bytes[it.start * each..it.end * each]));
+        Self { shape: [bytes.len() / each, self.shape[1]], storage: self.storage, bytes }
     }
 
     pub fn converted(self, storage: Storage) -> Result<Self> {
-        if self.storage == storage {
-            return Ok(self);
-        }
-        Self::from_values(self.shape, &(0..self.shape[0]).flat_map(|row| self.row(row)).collect::<Vec<_>>(), storage)
+        if self.storage == storage { Ok(self) } else { Self::from_values(self.shape, self.values(), storage) }
     }
 
-    /// One with the rows of all. If they differ, it is stored as the finest of them.
-    pub fn stacked(parts: Vec<Self>) -> Result<Self> {
-        let storage = parts.iter().map(|it| it.storage).max_by_key(|it| it.bits()).expect("there is a part");
-        let mut all = Self { shape: [0, parts[0].shape[1]], storage, cells: Vec::new(), scales: Vec::new() };
-        for part in parts {
-            let part = part.converted(storage)?;
-            all.shape[0] += part.shape[0];
-            all.cells.extend(part.cells);
-            all.scales.extend(part.scales);
-        }
-        Ok(all)
+    /// Neighbours of one storage become one matrix.
+    pub fn stacked(parts: Vec<Self>) -> Vec<Self> {
+        parts.into_iter().fold(Vec::new(), |mut all: Vec<Self>, part| {
+            match all.last_mut().filter(|it| it.storage == part.storage) {
+                Some(last) => {
+                    last.shape[0] += part.shape[0];
+                    last.bytes.extend(part.bytes);
+                }
+                None => all.push(part),
+            }
+            all
+        })
     }
 
-    /// As a layer's weight, `[inputs, outputs]`.
-    pub fn upload(self, device: &Device) -> Tensor<2> {
-        let dtype = match self.storage {
-            Storage::Quantized(bits) => DType::QFloat(bits.gguf_scheme()),
-            float => float.activations(),
+    /// In shards of at most `most` rows. They are about equal, so that their products share plans.
+    pub fn cut(self, most: usize) -> Vec<Self> {
+        let rows = self.shape[0];
+        if rows <= most {
+            return vec![self];
+        }
+        let each = rows.div_ceil(rows.div_ceil(most.max(1)));
+        (0..rows).step_by(each).map(|first| self.rows(Some(first..rows.min(first + each)))).collect()
+    }
+
+    /// As a tensor of this shape. Its storage is one that Burn has.
+    pub fn upload<const D: usize>(self, shape: [usize; D], device: &Device) -> Tensor<D> {
+        let (bytes, dtype) = match self.storage {
+            Storage::Quantized(bits) => (self.in_burns_layout(bits), DType::QFloat(bits.gguf_scheme())),
+            Storage::Blocks(format) => unreachable!("Burn has no tensor in {format}"),
+            float => (self.bytes, float.activations()),
         };
-        let mut bytes = self.cells;
-        bytes.extend(self.scales.iter().flat_map(|it| it.to_le_bytes()));
-        Tensor::from_data(TensorData::from_bytes_vec(bytes, self.shape, dtype), (device, dtype)).transpose()
+        Tensor::from_data(TensorData::from_bytes_vec(bytes, shape, dtype), (device, dtype))
+    }
+
+    /// All signed codes, with the first in a byte's low bits, and then all scales.
+    fn in_burns_layout(&self, bits: Bits) -> Vec<u8> {
+        let (blocks, mut bytes) = (self.bytes.chunks(self.storage.bytes(BLOCK)), Vec::with_capacity(self.bytes.len()));
+        for codes in blocks.clone().map(|it| &it[2..]) {
+            match bits {
+                Bits::Q8 => bytes.extend_from_slice(codes),
+                Bits::Q4 => bytes.extend([0, 4].into_iter().flat_map(|shift| {
+                    codes.chunks(2).map(move |it| (it[0] >> shift & 15 | it[1] >> shift << 4) ^ 0x88)
+                })),
+            }
+        }
+        blocks.for_each(|it| bytes.extend_from_slice(&it[..2]));
+        bytes
+    }
+}
+
+/// A block is its scale and then its codes. In Q4_0, byte `i` holds codes `i` and `i + 16`, each plus 8.
+fn quantize(block: &[f32; BLOCK], bits: Bits, bytes: &mut Vec<u8>) {
+    let extreme = block.iter().fold(0f32, |most, it| if it.abs() > most.abs() { *it } else { most });
+    // In four bits, the extreme takes the one code that has no opposite.
+    let (scale, most) = if bits == Bits::Q8 { (extreme.abs() / 127.0, 127.0) } else { (extreme / -8.0, 7.0) };
+    let codes = block.map(|it| (it / scale + 0.5).floor().clamp(-most - 1.0, most) as i8 as u8);
+    bytes.extend(f16::from_f32(scale).to_le_bytes());
+    match bits {
+        Bits::Q8 => bytes.extend(codes),
+        Bits::Q4 => bytes.extend((0..BLOCK / 2).map(|at| (codes[at] & 15 | codes[at + BLOCK / 2] << 4) ^ 0x88)),
     }
 }

@@ -4,6 +4,9 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 
+use super::adapter::Adapter;
+use super::config::LlamaConfig;
+use super::decoder::{Decoder, embed};
 use super::fused::Fused;
 use super::matrix::Matrix;
 use super::model::Model;
@@ -27,6 +30,7 @@ pub struct Runner {
     model: Box<dyn Model>,
     /// It stays on the host, since a token reads one row.
     embedding: Matrix,
+    config: LlamaConfig,
     fed: Vec<u32>,
     pub capacity: usize,
     dtype: DType,
@@ -36,20 +40,25 @@ pub struct Runner {
 impl Runner {
     /// With room for `positions` tokens, or for as many as the model takes.
     pub fn load(pretrained: &PretrainedLlama, form: Form, positions: usize, device: &Device) -> Result<Self> {
-        let (capacity, embedding) = (positions.min(pretrained.config.positions), pretrained.embedding()?);
+        Self::load_adapted(pretrained, None, form, positions, device)
+    }
+
+    pub fn load_adapted(
+        pretrained: &PretrainedLlama,
+        adapter: Option<&Adapter>,
+        form: Form,
+        positions: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let (config, dtype) = (pretrained.config.clone(), pretrained.weights().activations());
+        let (capacity, embedding) = (positions.min(config.positions), pretrained.weights().embedding(false)?);
+        let fused = || anyhow::Ok(Fused::new(Decoder::for_chat(pretrained, adapter, device)?, capacity, dtype, device));
         let model: Box<dyn Model> = match form {
-            Form::Plain => Box::new(Plain::load(pretrained, capacity, device)?),
-            Form::Fused => Box::new(Fused::load(pretrained, capacity, device)?),
-            Form::Graph => Box::new(Fused::load(pretrained, capacity, device)?.decoding_by_graph()),
+            Form::Plain => Box::new(Plain::load(pretrained, adapter, capacity, device)?),
+            Form::Fused => Box::new(fused()?),
+            Form::Graph => Box::new(fused()?.decoding_by_graph()),
         };
-        Ok(Self {
-            model,
-            embedding,
-            fed: Vec::new(),
-            capacity,
-            dtype: pretrained.activations(),
-            device: device.clone(),
-        })
+        Ok(Self { model, embedding, config, fed: Vec::new(), capacity, dtype, device: device.clone() })
     }
 
     /// The logits after each of the `last` tokens of `text`, of which it has one at least. What it was fed before is
@@ -64,11 +73,7 @@ impl Runner {
         }
         let mut rows = Vec::new();
         for piece in text[self.fed.len()..].chunks(PIECE) {
-            let values: Vec<f32> = piece.iter().flat_map(|it| self.embedding.row(*it as usize)).collect();
-            let tokens = Tensor::from_data(
-                TensorData::new(values, [1, piece.len(), self.embedding.shape[1]]),
-                (&self.device, self.dtype),
-            );
+            let tokens = embed(&self.embedding, piece, &self.config, (&self.device, self.dtype));
             self.fed.extend(piece);
             let wanted = (self.fed.len() + last).saturating_sub(length).clamp(1, piece.len());
             let logits: Vec<f32> = self.model.logits(tokens, wanted)?.try_into_data()?.iter().collect();

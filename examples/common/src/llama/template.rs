@@ -12,7 +12,7 @@ use crate::hub::fetch_if_any;
 use crate::hub::settings::Settings;
 use crate::text;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Message {
     pub role: &'static str,
     pub content: String,
@@ -64,9 +64,16 @@ impl Template {
 
     /// If it `prompts`, the text goes on to where the assistant answers.
     pub fn render(&self, messages: &[Message], prompts: bool) -> Result<String> {
+        self.render_marked(messages, prompts, None)
+    }
+
+    /// The same, with `mark` on both sides of each `generation` block.
+    pub fn render_marked(&self, messages: &[Message], prompts: bool, mark: Option<char>) -> Result<String> {
         let mut given =
             json!({"messages": messages, "add_generation_prompt": prompts, "tools": null, "documents": null});
         self.named_tokens.iter().for_each(|(name, text)| given[name] = json!(text));
-        jinja::environment()?.render_str(&self.source, Serde(given)).context("the chat template failed")
+        jinja::environment(mark.into_iter().collect())?
+            .render_str(&self.source, Serde(given))
+            .context("the chat template failed")
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Error, Result};
-use tokenizers::{Model, OffsetType, PreTokenizer, Token, Tokenizer};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token, Tokenizer};
 
 pub struct Verbatim<'a> {
     tokenizer: &'a Tokenizer,
@@ -19,8 +19,8 @@ pub struct Verbatim<'a> {
 
 impl<'a> Verbatim<'a> {
     /// `chat` is the whole text, with nothing hidden.
-    pub fn new(tokenizer: &'a Tokenizer, chat: &'a str) -> Self {
-        let spare = ('\u{f0000}'..=char::MAX).filter(|it| !chat.contains(*it));
+    pub fn new(tokenizer: &'a Tokenizer, chat: String) -> Self {
+        let spare = ('\u{f0000}'..=char::MAX).filter(move |it| !chat.contains(*it));
         Self { tokenizer, spare: Box::new(spare), stand_ins: Vec::new() }
     }
 
@@ -38,7 +38,7 @@ impl<'a> Verbatim<'a> {
     }
 
     /// Takes the text that a template has made of the hidden messages.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str) -> Result<Encoding> {
         let mut added = self.tokenizer.get_added_vocabulary().clone();
         // A template's tokens are tokens even for a model that splits them in other texts.
         added.set_encode_special_tokens(false);
@@ -51,9 +51,9 @@ impl<'a> Verbatim<'a> {
             })?;
             self.tokenizer.get_pre_tokenizer().map_or(Ok(()), |it| it.pre_tokenize(&mut pieces))?;
             pieces.tokenize(|word| self.spell(word.get()))?;
-            pieces.into_encoding(None, 0, OffsetType::None)
+            pieces.into_encoding(None, 0, OffsetType::Byte)
         };
-        Ok(encode().map_err(Error::from_boxed)?.get_ids().to_vec())
+        encode().map_err(Error::from_boxed)
     }
 
     /// A vocabulary's own merges may lead to a special token, which is then taken a character at a time.
@@ -86,8 +86,13 @@ impl<'a> Verbatim<'a> {
         if let Some((_, stand_in)) = self.stand_ins.iter().find(|it| it.0 == letter) {
             return Ok(*stand_in);
         }
-        let stand_in = self.spare.next().context("the chat has every private-use character")?;
+        let stand_in = self.unused()?;
         self.stand_ins.push((letter, stand_in));
         Ok(stand_in)
+    }
+
+    /// A character that is neither in the chat nor stands in for one.
+    pub fn unused(&mut self) -> Result<char> {
+        self.spare.next().context("the chat has every private-use character")
     }
 }

@@ -36,13 +36,20 @@ pub fn tokenizer(metadata: &Settings, vocabulary: usize) -> Result<Tokenizer> {
     let (model, words) = (stated("tokenizer.ggml.model")?, stated("tokenizer.ggml.pre")?);
     let is_llama_3 = LLAMA_3_NAMES.contains(&&*words);
     let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
+    let split = |words: &str| {
+        vec![
+            json!({"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": false}),
+            bytes(false),
+        ]
+    };
     let steps = match (&*model, &*words) {
         ("gpt2", "gpt-2") => vec![bytes(true)],
-        ("gpt2", "smollm") => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
-        ("gpt2", _) if is_llama_3 => vec![
-            json!({"type": "Split", "pattern": {"Regex": LLAMA_3}, "behavior": "Isolated", "invert": false}),
-            bytes(false),
-        ],
+        ("gpt2", "smollm" | "refact" | "starcoder") => {
+            vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)]
+        }
+        ("gpt2", _) if is_llama_3 => split(LLAMA_3),
+        // Qwen's words are the same, but that each digit is one.
+        ("gpt2", "qwen2" | "deepseek-r1-qwen") => split(&LLAMA_3.replace("{1,3}", "")),
         _ => bail!(
             "its tokenizer is {model} with words of {words}; name a model with the same tokenizer.json in --tokenizer"
         ),

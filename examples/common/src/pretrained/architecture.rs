@@ -70,7 +70,8 @@ impl Outline {
 /// Reads a model's `config.json`, and refuses a model whose weights are other than the floats in its safetensors files.
 pub fn read_config(model: &str) -> Result<Settings> {
     if let Some(adapter) = Settings::read_if_any(model, "adapter_config.json")? {
-        return Err(adapter.refusal("this example applies no adapter; merge it into the weights first"));
+        return Err(adapter
+            .refusal("it is an adapter, and no whole model; merge it, or give it to the Llama example as --adapter"));
     }
     let config = Settings::open(&fetch(model, "config.json")?)?;
     let unbuilt = ["quantization_config", "transformers_weights", "pruned_heads", "per_layer_config"];

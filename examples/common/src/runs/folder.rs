@@ -64,6 +64,21 @@ impl RunFolder {
         Ok(())
     }
 
+    /// The name is vacant, or that of a file which is as a run wrote it.
+    pub fn ensure_replaceable(&self, name: &str) -> Result<()> {
+        let (path, written) =
+            (self.path.join(name), self.ledger.lock().expect("no holder panics").get(Path::new(name)).cloned());
+        let is_own = path.symlink_metadata().is_ok_and(|it| it.is_file()) && written == Some(hash(&path).ok());
+        if is_own { Ok(()) } else { self.ensure_vacant(name) }
+    }
+
+    /// Gives a file that is [replaceable](Self::ensure_replaceable) these bytes.
+    pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.ensure_replaceable(name)?;
+        self.remove(name)?;
+        self.add(name, |path| Ok(fs::write(path, bytes)?))
+    }
+
     /// `write` makes a file or a folder at the path that it is given, which gets `name` once it is whole.
     pub fn add(&self, name: impl AsRef<Path>, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let (name, scratch) = (name.as_ref(), tempfile::tempdir_in(self.path.join(SCRATCH))?);

@@ -1,6 +1,6 @@
 //! What the training examples share: the loop with its progress bar, `--compare` and `--profile`.
 
-mod plot;
+pub(crate) mod plot;
 pub mod plot_file;
 
 use std::fs;
@@ -69,8 +69,7 @@ impl Trainer {
         device: &Device,
         mut learn: impl FnMut(M, usize) -> (M, f32),
     ) -> Result<M> {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-        let progress = ProgressBar::new(steps as u64).with_style(style);
+        let progress = progress_bar(steps)?;
         let mut trace = self.profile.as_deref().map(open_trace).transpose()?;
         let mut curve = Curve {
             device: device.identity().map(|it| it.name).unwrap_or_default(),
@@ -107,6 +106,11 @@ impl Trainer {
         }
         Ok(model)
     }
+}
+
+pub fn progress_bar(steps: usize) -> Result<ProgressBar> {
+    Ok(ProgressBar::new(steps as u64)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?))
 }
 
 /// Only an earlier trace is replaced, and not before the new one is there.

@@ -1,13 +1,16 @@
 //! Runs an attention that the rule found. Its axes are the batch, the heads, the queries and the keys.
 
+use std::iter::successors;
+
 use burn_cubecl::tensor::CubeTensor;
+use burn_ir::ScalarIr;
 use burn_std::Metadata;
 use burn_std::tensor::contiguous_strides;
 
 use crate::Reason;
 use crate::bridge::attention::{Attending, extents, score_input};
 use crate::bridge::cells::{Cells, split};
-use crate::fusion::graph::{Function, Node, Op, Operand, Set, Value};
+use crate::fusion::graph::{Function, Graph, Node, Op, Operand, Set, Value};
 use crate::fusion::lowering::Lowering;
 use crate::fusion::rules::heads::unrepeated;
 use crate::fusion::schedule::{Running, Setting};
@@ -24,9 +27,21 @@ pub struct Chain {
     pub dim: usize,
     /// The views and casts between the softmax and the second product.
     pub weighing: Set,
+    /// What replaces each weight that is NaN.
+    pub nan_weight: Option<ScalarIr>,
     pub second: usize,
     /// Which factor of the second product the weights are.
     pub side: usize,
+}
+
+/// The tensor that `node` multiplies by one number, and that number.
+pub fn factor(graph: &Graph, node: &Node) -> Option<(Value, Operand)> {
+    let Op::ElementWise(Function::Binary(Binary::Mul), operands) = &node.op else { return None };
+    let is_number = |it: Operand| !matches!(it, Operand::Tensor(it) if !graph.is_of_rank(it, 0));
+    [[0, 1], [1, 0]].into_iter().find_map(|order| match order.map(|nth| operands[nth]) {
+        [Operand::Tensor(scaled), number] if is_number(number) => Some((scaled, number)),
+        _ => None,
+    })
 }
 
 /// The chain in the kernel's terms.
@@ -93,8 +108,8 @@ impl Chain {
         };
         let inputs = reads.iter().map(input).collect::<Option<_>>().ok_or(Reason::OtherAttention)?;
         let formula = (roots != Roots::default()).then(|| ScoreFormula { formula: formula.clone(), inputs, roots });
-        let scores =
-            Scores { scale, formula, is_quiet: roots.sink.is_some(), empty_row: f32::NAN, ..Scores::default() };
+        let empty_row = if roots.voids_rows { 0.0 } else { f32::NAN };
+        let scores = Scores { scale, formula, is_quiet: roots.sink.is_some(), empty_row, ..Scores::default() };
         let tensors = [query?, key?, value?];
         let Ok([output, _]) = Attending::new(tuner, extents, tensors.each_ref(), scores)?.forward(None) else {
             return Ok(None);
@@ -146,7 +161,22 @@ impl Chain {
         (scores.axes[3] == Axis::new([(keys, stride)]) && (keys..=keys + 1).contains(&length)).then_some(())?;
         let (mut lowering, scaled) =
             (Lowering::new(run), graph.each(self.scaling).next_back().unwrap_or(first).result());
-        let total = lowering.formula.push(formula::Node::Total(0));
+        let (mut total, mut unscaled) = (lowering.formula.push(formula::Node::Total(0)), [None; 2]);
+        for (input, unscaled) in first.inputs.iter().zip(&mut unscaled) {
+            let mut makers = successors(graph.maker(*input, run.left), |it| graph.maker(it.inputs[0], run.left));
+            let Some((tensor, number)) = makers.find(|it| !it.is_view()).and_then(|it| factor(graph, it)) else {
+                continue;
+            };
+            let number = match number {
+                Operand::Tensor(it) => {
+                    let axes = scores.axes.iter().map(|it| Axis::new([(it.extent(), 0)])).collect();
+                    lowering.at(it, Cells { axes, start: 0 })?
+                }
+                Operand::Scalar(it) => lowering.formula.scalar(run.scalar(it)? as f32),
+                Operand::Constant(it) => lowering.formula.scalar(it),
+            };
+            (total, *unscaled) = (lowering.formula.binary(Binary::Mul, total, number), Some(tensor));
+        }
         lowering.define(scaled, None, total);
         let mut roots = Roots::default();
         if length > keys {
@@ -156,16 +186,27 @@ impl Chain {
             roots.sink = Some(lowering.cells_of(scaled).is_none().then_some(sink)?);
         }
         roots.score = lowering.at(self.scores, scores)?;
+        if let Some(number) = self.nan_weight {
+            (run.scalar(number)? == 0.0 && roots.sink.is_none()).then_some(())?;
+            let (formula, score) = (&mut lowering.formula, roots.score);
+            let most = formula.scalar(f32::MAX);
+            let is_ordinary = formula.binary(Binary::Less, score, most);
+            (roots.score, roots.voids_rows) = (formula.push(formula::Node::Select(is_ordinary, score, most)), true);
+        }
 
         let factors = run.factors(first, &back_through(self.scaling, lowering.cells_of(scaled)?)?)?;
         let is_still = |nth: usize, axis: usize| factors[nth].0.axes[axis].stride() == Some(0);
         let of_query = (0..2).find(|it| is_still(*it, 3) && is_still(1 - it, 2))?;
         let size = *run.shape(first.inputs[0]).last()?;
         let operand = |nth: usize, positions: usize| {
-            (first.inputs[nth], with(&factors[nth].0, &[0, 1, positions], (size, factors[nth].1)))
+            let cells = with(&factors[nth].0, &[0, 1, positions], (size, factors[nth].1));
+            match unscaled[nth] {
+                Some(tensor) => Some((tensor, run.behind_views(first.inputs[nth], cells)?.1)),
+                None => Some((first.inputs[nth], cells)),
+            }
         };
-        let operands = [operand(of_query, 2), operand(1 - of_query, 3), (second.inputs[1 - side], value)];
-        let is_query_whole = run.shape(operands[0].0).iter().product::<usize>() == operands[0].1.count();
+        let operands = [operand(of_query, 2)?, operand(1 - of_query, 3)?, (second.inputs[1 - side], value)];
+        let is_query_whole = run.shape(first.inputs[of_query]).iter().product::<usize>() == operands[0].1.count();
         is_query_whole.then_some(Lowered { operands, formula: lowering.formula, reads: lowering.reads, roots })
     }
 

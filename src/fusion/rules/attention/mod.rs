@@ -1,6 +1,7 @@
 //! `softmax(f(query @ key)) @ value`, for any element-wise `f`, at any rank and with any views between the steps.
 //!
-//! One more score may be joined to each row and cut from its weights. A chain whose scores have to be stored after all
+//! One more score may be joined to each row and cut from its weights. Exporters also scale the query and the key before
+//! their product, and replace weights that are NaN with zeros. A chain whose scores have to be stored after all
 //! is a near miss, which the report tells of.
 
 mod chain;
@@ -8,8 +9,9 @@ mod chain;
 use std::sync::LazyLock;
 
 use burn::backend::DType;
+use burn_ir::ScalarIr;
 
-use self::chain::Chain;
+use self::chain::{Chain, factor};
 use super::heads::take_views;
 use crate::fusion::bound::Bound;
 use crate::fusion::graph::{Function, HEAVY, Node, ONE, Op, Operand, Set, Value};
@@ -31,14 +33,15 @@ static SOFTMAX: LazyLock<[Pattern; 2]> = LazyLock::new(|| {
 pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     let (graph, first) = (m.graph, Some(m.anchor).filter(|it| matches!(it.op, Op::Product) && it.is_served)?);
     first.inputs.iter().for_each(|it| take_views(m, *it));
+    first.inputs.iter().for_each(|it| take_factor(m, *it));
     let (operand_views, second) = (m.own, second_product(m)?);
     let steps = graph.those(m.own & second.sources, |it| it.sources.has(first.position));
     let is_weights = |it: &Value| graph.maker(*it, steps).is_some();
     let side = second.inputs.iter().position(is_weights).filter(|it| !is_weights(&second.inputs[1 - it]))?;
     m.own = operand_views | steps | Set::of(second.position);
     take_views(m, second.inputs[1 - side]);
-    let (operands, softmax) =
-        ([first.inputs[0], first.inputs[1], second.inputs[1 - side]], softmax(m, second.inputs[side]));
+    let (weights, nan_weight) = unguarded(m, second.inputs[side]);
+    let (operands, softmax) = ([first.inputs[0], first.inputs[1], second.inputs[1 - side]], softmax(m, weights));
     let made_for_operands = operands
         .iter()
         .filter_map(|it| m.maker(*it))
@@ -55,7 +58,7 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     }
     let chain = softmax.filter(|_| second.is_served).ok_or(Reason::OtherWeights).map(|(found, scores, weighing)| {
         let (scaling, dim) = (scaling(m), found.reduced[0][0]);
-        Chain { first: first.position, scaling, scores, dim, weighing, second: second.position, side }
+        Chain { first: first.position, scaling, scores, dim, weighing, nan_weight, second: second.position, side }
     });
     let (chain, product) = (if kept.is_empty() { chain } else { Err(Reason::ScoresKept) }, first.result());
     let mut bound = Bound::new();
@@ -68,6 +71,35 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
             None
         })
     })
+}
+
+/// Has the rule take a multiplication by one number that makes `operand` for it alone, and the views before that.
+fn take_factor(m: &mut Match<'_>, mut operand: Value) {
+    while let Some(view) = m.graph.maker(operand, m.own) {
+        operand = view.inputs[0];
+    }
+    let Some(node) = m.maker(operand).filter(|it| it.is_served && m.graph.is_private(operand, m.own)) else { return };
+    // After a layer, the multiplication is free in that one's epilogue.
+    let is_apart = |scaled: Value| m.maker(scaled).is_none_or(|it| it.is_view());
+    if let Some((scaled, _)) = factor(m.graph, node).filter(|it| is_apart(it.0))
+        && m.take(node)
+    {
+        take_views(m, scaled);
+    }
+}
+
+/// The weights before `mask_fill(is_nan(weights), number)`, and that number.
+fn unguarded(m: &Match<'_>, weights: Value) -> (Value, Option<ScalarIr>) {
+    let guard = || {
+        let Op::ElementWise(Function::Select, operands) = &m.graph.maker(weights, m.own)?.op else { return None };
+        let [Operand::Tensor(mask), Operand::Scalar(number), Operand::Tensor(inner)] = operands[..] else {
+            return None;
+        };
+        let test = m.graph.maker(mask, m.own)?;
+        (test.function() == Some(Function::Unary(Unary::IsNan)) && test.inputs == [inner])
+            .then_some((inner, Some(number)))
+    };
+    guard().unwrap_or((weights, None))
 }
 
 /// Follows all that comes of the first product, through a maximum, an exponential and a division, up to the next product.

@@ -20,6 +20,7 @@ struct Direct {
     words: usize,
     /// Codes in one load.
     line: usize,
+    /// The numbers that it loads for its scales.
     scales: usize,
     /// With those that apply the scales.
     multiplications: usize,
@@ -30,13 +31,14 @@ impl Direct {
         let p = Partitioning { width: scheme.per_line().max(plan.partitioning.width), ..plan.partitioning };
         let (codes, packed) = (p.n.registers * p.k.registers, if bucket.along_k[1] { p.k } else { p.n });
         let scales = codes / scheme.scaled_together(&p).iter().product::<usize>();
-        let line = packed.run(scheme.per_line());
+        let (line, for_offsets) =
+            (packed.run(scheme.per_line()), usize::from(scheme.has_minima()) * (scales + p.k.registers));
         Self {
             codes,
-            words: codes / scheme.per_word(),
+            words: codes / scheme.per_word() + codes / line * (line * scheme.high_bits()).div_ceil(32),
             line,
-            scales,
-            multiplications: p.m.registers * (codes + scales),
+            scales: scales * scheme.scale_loads(),
+            multiplications: p.m.registers * (codes + scales + for_offsets),
         }
     }
 }
@@ -44,10 +46,12 @@ impl Direct {
 /// A unit's registers for its share of a stage's codes, and the instructions that it spends on them in a step.
 pub fn staging(plan: &Plan, scheme: Scheme, along_k: bool, units: usize) -> (usize, usize) {
     let codes = (plan.partitioning.n.tile() * plan.partitioning.k.tile()).div_ceil(units).max(scheme.per_word());
-    let (lines, scales) =
-        (codes.div_ceil(scheme.per_line()), codes.div_ceil(scheme.sharing(along_k, scheme.per_line())));
+    let (lines, scales) = (
+        codes.div_ceil(scheme.per_line()),
+        codes.div_ceil(scheme.sharing(along_k, scheme.per_line())) * scheme.scale_loads(),
+    );
     (
-        codes / scheme.per_word() + 4 * lines + scales.min(16) + 16,
+        codes / scheme.per_word() + (4 + scheme.high_bits()) * lines + scales.min(16) + 16,
         (STAGING * codes as f64 + SCALE * (lines + scales) as f64) as usize,
     )
 }

@@ -68,7 +68,7 @@ impl Family for Fp8Family {
         let scale = |down: usize, across: usize| (1 + (down + across) % 2) as f32;
         let product = |_| {
             let codes = sides.map(|(first, free, value, block)| {
-                let scheme = Scheme { value, block: Some(block), scale: ScaleDtype::F32 };
+                let scheme = Scheme { value, block: Some(block), scale: ScaleDtype::F32, format: None };
                 Codes::of_integers(executor, [free, k], scheme, |row, term| scrambled(first + row, term, 3), scale)
             });
             Product::of_codes(executor, codes).expect("codes along K need no launch")
@@ -108,6 +108,7 @@ impl Codes {
             buffer,
             projection: Projection::new(Axis::default(), Axis::new([(free, pitch)]), Axis::new([(terms, 1)])),
             quantization: Quantization {
+                high: None,
                 scheme,
                 scales,
                 scales_batch: Axis::default(),

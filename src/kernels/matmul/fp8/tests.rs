@@ -12,7 +12,7 @@ use crate::tile::{Element, Executor, Fp8, Plan, Refusal, Scheme};
 use crate::tune::{Family, Tunable};
 
 fn scheme(value: QuantValue, block: Option<[usize; 2]>) -> Scheme {
-    Scheme { value, block, scale: ScaleDtype::F32 }
+    Scheme { value, block, scale: ScaleDtype::F32, format: None }
 }
 
 fn runs(executor: &Executor, plan: &Plan) -> bool {

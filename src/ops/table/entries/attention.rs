@@ -67,6 +67,28 @@ entries! { it, [b, m, k, n], x;
         bare "attention-decoding" ["f16 1x128x32768 NN"] =>
             it.infer(Attend::default(), [[1, 32, m, n], [1, 8, k, n], [1, 8, k, n]].map(|shape| it.empty(&shape)));
     }
+    "sliding_attention" on "attention" {
+        small Custom "bmk" large "an attention in a sliding window" at [2, 70, 90, 8] => {
+            let [query, key, value] = [[b, 2, m, 4], [b, 1, k, 4], [b, 1, k, n]].map(|shape| it.learnt(shape));
+            ops::sliding_attention(query, key, value, k / 4 + 1, causal())?
+        };
+        large "a sliding window over a long cache" => {
+            let mut cache = KvCache::new(3000).with_window(700);
+            cache.append_ragged(it.fixed([2, 1, 2500, 16]), it.fixed([2, 1, 2500, 16]), &[2500, 500])?;
+            cache.append(it.fixed([2, 1, 1, 16]), it.fixed([2, 1, 1, 16]))?;
+            cache.attend(it.fixed([2, 2, 1, 16]), causal())?
+        };
+        bare "attention-sliding" ["f16 4096x64x4096 NN"] => {
+            let op = Attend { options: causal(), window: Some(k / 4), ..Attend::default() };
+            it.infer(op, [m, k, k].map(|of| it.empty(&[4, 8, of, n])))
+        };
+    }
+    "varlen_sliding_attention" on "attention" {
+        small Custom "" large "a sliding window over packed sequences" at [2, 60, 8, 1] => {
+            let tokens = it.learnt([m, b, k]);
+            ops::varlen_sliding_attention(tokens.clone(), tokens.clone(), tokens, &[0, m / 3, m], m / 4 + 1, causal())?
+        };
+    }
     "varlen_attention" on "attention" {
         small Custom "" => {
             let tokens = it.learnt([m, b, k]);

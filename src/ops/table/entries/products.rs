@@ -15,6 +15,7 @@ use super::{BIAS, layer, like, weights};
 use crate::ops;
 use crate::ops::Activation::{Gelu, Relu, Silu};
 use crate::ops::table::weighted_gram::WeightedGram;
+use crate::ops::{BlockFormat, BlockWeight};
 
 entries! { it, [b, m, k, n], x;
     "matmul" on "matmul" {
@@ -104,6 +105,26 @@ entries! { it, [b, m, k, n], x;
     "unpack" on "" {
         small Custom "kn" => ops::pack_with(it.fixed([k, n]), [3, 4])?.unpack();
     }
+    "block_linear" on "quantized-matmul" {
+        small Custom "bm" => {
+            let input = it.learnt([b, m, 32]);
+            let weight = block_weight(BlockFormat::Q5_1, [32, n], &input.device())?;
+            ops::block_linear(input, &weight, Some(it.learnt([n])), Relu)?
+        };
+        large "one token by a weight in Q4_K" => {
+            let weight = block_weight(BlockFormat::Q4K, [4096, 24], &it.device)?;
+            ops::block_linear(it.learnt([1, 4096]), &weight, None, Silu)?
+        };
+        large "a prompt by a weight in Q6_K" => {
+            let weight = block_weight(BlockFormat::Q6K, [256, 50], &it.device)?;
+            ops::block_linear(it.learnt([70, 256]), &weight, Some(it.learnt([50])), Silu)?
+        };
+        bare "q4k-matmul" ["f16 1x14336x4096 NT", "f16 4096x4096x4096 NT"] => it.multiply_blocks([m, k, n], BlockFormat::Q4K);
+        bare "q6k-matmul" ["f16 1x14336x4096 NT"] => it.multiply_blocks([m, k, n], BlockFormat::Q6K);
+    }
+    "gated" on "gate" {
+        small Custom "bmk" large "a gate" at [2, 9, 50, 1] => ops::gated(it.learnt([b, m, k]), it.learnt([b, m, k]), Silu)?;
+    }
     "gated_linear" on "gate" {
         small Custom "k" => {
             let [gate, up] = [(); 2].map(|()| (it.learnt([k, n]), Some(it.learnt([n]))));
@@ -171,4 +192,10 @@ entries! { it, [b, m, k, n], x;
             ops::custom::<WeightedGram>(&[x.clone(), like(&x, [x.dims()[1], 1]), weights(&x)]).unwrap(),
             (x.clone() * like(&x, [1, x.dims()[1]])).matmul(weights(&x));
     }
+}
+
+/// Every byte is below 32, so that each scale is a small finite number.
+fn block_weight(format: BlockFormat, dims: [usize; 2], device: &Device) -> Result<BlockWeight, crate::Error> {
+    let (mut random, count) = (fastrand::Rng::with_seed(1), dims[0] * dims[1] / format.values() * format.bytes());
+    BlockWeight::new(format, dims, &Vec::from_iter((0..count).map(|_| random.u8(4..32))), device)
 }
