@@ -37,11 +37,12 @@ def values(arguments: argparse.Namespace) -> bool:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokens = AutoTokenizer.from_pretrained(arguments.model)(TEXT, return_tensors="pt").input_ids
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).double().eval()
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=getattr(torch, arguments.dtype)).eval()
     # With no end-of-text token, both sides give exactly the number asked for.
     model.generation_config.eos_token_id = None
     greedy = model.generate(tokens, max_new_tokens=32, do_sample=False, pad_token_id=0)[0, tokens.shape[1] :].tolist()
-    logits = model(tokens).logits[0]
+    logits = model(tokens).logits[0].detach()
+    del model
     passed = True
     for form in arguments.forms:
         found = ours(arguments, "inspect", f"--model={arguments.model}", f"--form={form}", f"--text={TEXT}")
@@ -132,8 +133,9 @@ def main() -> int:
     parser.add_argument("--files", type=Path, default=Path.home() / ".cache/burn-tile/gguf", help="where GGUF files go")
     parser.add_argument("--program", default=str(HERE / "llama.sh"), help="what runs the example")
     parser.add_argument("--kinds", nargs="+", help="F16, or types that `llama-quantize` takes")
+    parser.add_argument("--dtype", default="float64", choices=["float64", "float32"], help="that of `transformers`")
     parser.add_argument("--forms", nargs="+", default=["graph", "fused", "plain"])
-    parser.add_argument("--tokens", type=int, default=32, help="tokens to decode")
+    parser.add_argument("--tokens", type=int, default=128, help="tokens to decode, as llama-bench does by default")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--software", action="store_true", help="the device is a CPU's Vulkan driver")
     parser.add_argument("--stock", action="store_true", help="also decode on stock Burn, which first tunes for long")

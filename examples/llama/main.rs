@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::exit_code;
-use burn_tile_examples::llama::adapter::Adapter;
-use burn_tile_examples::llama::pretrained::{DEFAULT_MODEL, PretrainedLlama};
+use burn_tile_examples::llama::adapter::{Adapter, base_model};
+use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::{Form, Runner};
 use burn_tile_examples::llama::storage::Storage;
 use clap::Parser;
@@ -54,8 +54,7 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::cache_kernels();
     burn_tile::install()?;
-    let base = || arguments.adapter.as_deref().map_or(Ok(None), Adapter::base_model);
-    let model = arguments.model.clone().map_or_else(base, |it| Ok(Some(it)))?.unwrap_or(DEFAULT_MODEL.into());
+    let model = base_model(arguments.model.as_deref(), arguments.adapter.as_deref())?;
     let (pretrained, device) =
         (PretrainedLlama::find(&model, arguments.tokenizer.as_deref(), arguments.weights)?, Device::default());
     let load = || {

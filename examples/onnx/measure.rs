@@ -11,8 +11,8 @@ use crate::difference::Difference;
 use crate::sample::Sample;
 use crate::worker::Worker;
 
-/// The first pass compiles and tunes. Burn's fusion settles in the next.
-const UNTIMED_ROUNDS: usize = 2;
+/// A round's first pass compiles and tunes. Burn's fusion settles in the next.
+const UNTIMED_ROUNDS: usize = 1;
 
 #[derive(Serialize)]
 pub struct Measured {

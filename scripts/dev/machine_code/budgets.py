@@ -48,7 +48,8 @@ def faults(compiler: str, job: Job, counts: Counts, is_main: bool, cubes: int) -
         rules["over 4 instructions a weight"] = counts.instructions <= 4.0
         rules["a spill"] = counts.spilled == 0
     if is_main and compiler != "radv" and job.op == "q4k-matmul" and side == 1:
-        rules["over 5 instructions a weight"] = counts.instructions <= 5.0
+        # The count is for each multiply-add, and a block of 32 weights takes up to three more of those for its minimum.
+        rules["over 5 instructions a weight"] = counts.instructions * 35 / 32 <= 5.0
         rules["a spill"] = counts.spilled == 0
     if is_main and compiler == "cpp" and job.op == "attention":
         rules["over 1.25 times Triton's instructions"] = counts.instructions <= 1.25 * TRITON[job.extents[1]]

@@ -67,6 +67,16 @@ fn a_template_may_mark_the_answers_or_write_the_last_otherwise() {
 }
 
 #[test]
+fn the_last_answer_follows_the_prompt_that_a_chat_sends() {
+    let as_mistral = "{% for it in messages[1:] %}{% if it.role == 'user' %}u{% if loop.last %}{{ messages[0].content }}{% endif %}\
+        {{ it.content }}v{% else %}w{{ it.content.split('x')[-1] }}</s>{% endif %}{% endfor %}";
+    let folder = Folder::new().with_text("chat_template.jinja", as_mistral);
+    let line = |last: &str| json!({"system": "y", "messages": turns(&["c", "gxd", "e", last])}).to_string();
+    assert_eq!(spelled(&folder, line("f"), 20, false).unwrap(), ["ucvwD</S>uyevWF</S>"]);
+    assert_refused(spelled(&folder, line("gggxf"), 20, false), "leaves out a part of its last answer");
+}
+
+#[test]
 fn a_file_as_any_editor_saves_it_gives_the_same_chats() {
     let (folder, line) = (Folder::new(), json!({"prompt": "c", "completion": "d"}));
     let windows = format!("\u{feff}{line}\r\n\r\n {line} \r\n");
@@ -90,6 +100,11 @@ fn a_bad_line_is_named_by_its_number() {
         (json!({"prompt": "c", "completion": " "}).to_string(), "its completion: an answer is empty"),
         (json!({"prompt": "c", "completion": 4}).to_string(), "its completion: the assistant's content is 4"),
         (json!({"messages": [{"role": "gpt", "content": "d"}]}).to_string(), r#"the role "gpt" is none of"#),
+        (
+            json!({"messages": [{"role": "assistant", "content": "d", "reasoning": "e"}]}).to_string(),
+            "a message has its reasoning apart",
+        ),
+        (json!({"prompt": "c", "messages": [turns(&["", "d"])[1]]}).to_string(), "a line has either"),
         (weighted.to_string(), "a message has a weight other than 1"),
         (json!({"system": "c", "prompt": "c", "completion": "d"}).to_string(), "the chat template failed"),
         (long.clone(), "its 35 tokens pass the context of 20 tokens"),

@@ -158,6 +158,8 @@ fn nothing_of_a_users_or_of_another_run_is_lost() {
     desk.assert_refused("--model llama --out run --rank 4 --alpha 16", "began with --rank 8, which differs from 4");
     desk.assert_refused("--model mistral --out run", "began with --model llama, which differs from mistral");
     desk.assert_refused("--model granitemoe --out other --targets up_proj", "has experts in place of up_proj");
+    desk.assert_refused("--model llama --out llama", "holds a model");
+    desk.train("--adapter run --out further --steps 1", ON_HOST);
     desk.assert_refused("--model llama/model.gguf --out other", "training takes a folder");
     assert_eq!(read("run/adapter_model.safetensors"), first);
 

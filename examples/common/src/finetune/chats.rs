@@ -23,7 +23,7 @@ struct Line {
     tools: Option<Vec<Value>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(expecting = "a message with a role and a content")]
 struct Turn {
     role: String,
@@ -31,6 +31,8 @@ struct Turn {
     content: Value,
     tool_calls: Option<Vec<Value>>,
     weight: Option<f64>,
+    #[serde(alias = "reasoning", alias = "thinking")]
+    reasoning_content: Option<String>,
 }
 
 pub struct Conversation {
@@ -64,7 +66,9 @@ fn conversation(line: usize, text: &str) -> Result<Conversation> {
     ensure!(tools.is_none_or(|it| it.is_empty()), "it has tools, which this example does not give to a template");
     let (prompt, learnt) = match (messages, prompt, completion) {
         // Some data sets repeat the first question as `prompt`.
-        (Some(turns), _, None) => (Vec::new(), turns.into_iter().map(message).collect::<Result<_>>()?),
+        (Some(turns), prompt, None) if prompt.is_none() || turns.iter().any(|it| it.role == "user") => {
+            (Vec::new(), turns.into_iter().map(message).collect::<Result<_>>()?)
+        }
         (None, Some(prompt), Some(completion)) => {
             (side(prompt, "user").context("its prompt")?, side(completion, "assistant").context("its completion")?)
         }
@@ -82,17 +86,21 @@ fn conversation(line: usize, text: &str) -> Result<Conversation> {
 fn side(value: Value, role: &str) -> Result<Vec<Message>> {
     match value {
         Value::Array(_) => serde_json::from_value::<Vec<Turn>>(value)?.into_iter().map(message).collect(),
-        content => Ok(vec![message(Turn { role: role.into(), content, tool_calls: None, weight: None })?]),
+        content => Ok(vec![message(Turn { role: role.into(), content, ..Turn::default() })?]),
     }
 }
 
-fn message(Turn { role, content, tool_calls, weight }: Turn) -> Result<Message> {
+fn message(Turn { role, content, tool_calls, weight, reasoning_content }: Turn) -> Result<Message> {
     let known = ROLES.into_iter().find(|it| it.eq_ignore_ascii_case(role.trim()));
     let role = known.with_context(|| format!("the role {role:?} is none of {}", ROLES.join(", ")))?;
     ensure!(tool_calls.is_none_or(|it| it.is_empty()), "a message has tool_calls, which this example does not learn");
     ensure!(
         weight.is_none_or(|it| it == 1.0),
         "a message has a weight other than 1, and this example counts all alike"
+    );
+    ensure!(
+        reasoning_content.is_none_or(|it| it.is_empty()),
+        "a message has its reasoning apart; put that in its content"
     );
     let text_of = |part: &Value| part["text"].as_str().map(String::from).context("a part of a message is no text");
     let content = match content {

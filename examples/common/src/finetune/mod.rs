@@ -19,7 +19,7 @@ use self::checkpoint::History;
 use self::examples::{Example, Split};
 use self::training::Training;
 use crate::footprint::Footprint;
-use crate::llama::adapter::{Adapter, Size};
+use crate::llama::adapter::{Adapter, Size, base_model};
 use crate::llama::chat::Chat;
 use crate::llama::config::LlamaConfig;
 use crate::llama::pretrained::{PretrainedLlama, is_gguf};
@@ -34,15 +34,17 @@ const MOST_IN_A_STEP: usize = 1 << 20;
 
 pub fn run(options: &Options) -> Result<()> {
     let (chats, device, steps) = (chats::read(&options.data)?, Device::default().autodiff(), options.steps.get());
+    let model = base_model(options.model.as_deref(), options.adapter.as_deref())?;
+    ensure!(!is_gguf(&model), "--model {model} is a file, and training takes a folder or a name on the hub");
+    // `transformers` too would take that folder for the adapter from then on.
     ensure!(
-        !is_gguf(&options.model),
-        "--model {} is a file, and training takes a folder or a name on the hub",
-        options.model
+        !options.out.join("config.json").exists(),
+        "--out {} holds a model; use another folder",
+        options.out.display()
     );
     mixed::ensure_supported(options.mixed, &device)?;
     let floats = Storage::of_floats(mixed::activations(options.mixed)).expect("weights have these types too");
-    let pretrained =
-        PretrainedLlama::find(&options.model, None, options.quantize.map(Storage::Quantized))?.with_floats(floats);
+    let pretrained = PretrainedLlama::find(&model, None, options.quantize.map(Storage::Quantized))?.with_floats(floats);
     let (config, targets) = (&pretrained.config, targets(options, &pretrained.config)?);
     let context = options.context.get().min(config.positions);
     let examples = examples::encode(&Chat::new(&pretrained)?, &chats, &options.data, context, options.skip_long)?;

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use crate::flags;
-use crate::llama::pretrained::DEFAULT_MODEL;
 use crate::llama::projection::Projection;
 use crate::mixed::Mixed;
 use crate::quantization::Bits;
@@ -19,9 +18,10 @@ pub struct Options {
     /// Where the adapter is written. A run that stopped there goes on
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
-    /// A name on the Hugging Face hub, or a folder as `transformers` saves it
-    #[arg(long, default_value = DEFAULT_MODEL)]
-    pub model: String,
+    /// A name on the Hugging Face hub, or a folder as `transformers` saves it [default: that of --adapter, or
+    /// HuggingFaceTB/SmolLM2-135M-Instruct]
+    #[arg(long)]
+    pub model: Option<String>,
     /// The step to stop at, counting those of an earlier run
     #[arg(long, default_value = "100")]
     pub steps: NonZeroUsize,

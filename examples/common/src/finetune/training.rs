@@ -13,8 +13,6 @@ use crate::llama::matrix::Matrix;
 use crate::llama::pretrained::PretrainedLlama;
 use crate::mixed::{Mixed, Optimizer};
 
-const IGNORED: i32 = -100;
-
 pub struct Training {
     pub adapter: Adapter,
     pub optimizer: Optimizer,
@@ -61,12 +59,13 @@ impl Training {
 
     /// The examples lie end to end, with no padding.
     fn loss(&self, adapter: &Adapter, examples: &[&Example]) -> Result<Tensor<1>> {
-        let (mut tokens, mut targets, mut offsets) = (Vec::new(), Vec::new(), vec![0]);
+        let (mut tokens, mut offsets, mut rows, mut targets) = (Vec::new(), vec![0], Vec::new(), Vec::new());
         for Example { tokens: own, are_counted } in examples {
+            for next in (1..own.len()).filter(|it| are_counted[*it]) {
+                rows.push((tokens.len() + next - 1) as i32);
+                targets.push(own[next] as i32);
+            }
             tokens.extend(&own[..own.len() - 1]);
-            targets.extend(
-                own.iter().zip(are_counted).skip(1).map(|(it, counts)| if *counts { *it as i32 } else { IGNORED }),
-            );
             offsets.push(tokens.len());
         }
         let (decoder, config) = (self.decoder.clone().adapted(adapter), &self.decoder.config);
@@ -82,9 +81,9 @@ impl Training {
             Ok(attended?.unsqueeze::<4>().swap_dims(1, 2))
         })?;
         let shards = Vec::from_iter(decoder.head.tensors().expect("the head is in floats").into_iter().map(|it| it.0));
-        let (targets, options) =
-            (Tensor::from_data(&targets[..], &self.device), LossOptions::default().with_ignored(IGNORED.into()));
-        Ok(ops::sharded_linear_cross_entropy(normed.squeeze_dim(0), &shards, targets, &options)?)
+        let [rows, targets] = [rows, targets].map(|it| Tensor::from_data(&it[..], &self.device));
+        let before_answers = normed.squeeze_dim(0).select(0, rows);
+        Ok(ops::sharded_linear_cross_entropy(before_answers, &shards, targets, &LossOptions::default())?)
     }
 }
 

@@ -18,6 +18,7 @@ use super::projection::Projection;
 use crate::hub::fetch;
 use crate::hub::settings::Settings;
 
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CONFIG: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "adapter_model.safetensors";
 /// The keys that are read, and then those that change no logit. The tensors themselves show which modules are adapted.
@@ -114,13 +115,6 @@ impl Adapter {
         self.pairs.iter().find(|it| (it.layer, it.projection) == (layer, projection))
     }
 
-    /// The model that the adapter in this folder, or of this name on the hub, was trained on.
-    pub fn base_model(adapter: &str) -> Result<Option<String>> {
-        Ok(Settings::open(&fetch(adapter, CONFIG)?)?
-            .get::<String>("base_model_name_or_path")?
-            .filter(|it| !it.is_empty()))
-    }
-
     pub fn load(adapter: &str, config: &LlamaConfig, device: &Device) -> Result<Self> {
         let settings = Settings::open(&fetch(adapter, CONFIG)?)?;
         // The other ways to start an adapter also change the base model's weights.
@@ -159,6 +153,8 @@ impl Adapter {
             targets = self.pairs.iter().map(|it| it.projection.module(it.layer)).collect();
         }
         let Size { rank, alpha, is_rank_stabilized } = self.size;
+        // A relative path would name another folder from elsewhere, or a model on the hub.
+        let base_model = Path::new(base_model).canonicalize().map_or(base_model.into(), |it| it.display().to_string());
         let settings = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_model, "target_modules": targets,
             "r": rank, "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
@@ -166,6 +162,13 @@ impl Adapter {
         });
         Ok(fs::write(folder.join(CONFIG), format!("{settings:#}\n"))?)
     }
+}
+
+/// The model that the user named, or else the one that the adapter was trained on, or else the default one.
+pub fn base_model(named: Option<&str>, adapter: Option<&str>) -> Result<String> {
+    let its_own = |adapter| Settings::open(&fetch(adapter, CONFIG)?)?.get::<String>("base_model_name_or_path");
+    let own = adapter.filter(|_| named.is_none()).map(its_own).transpose()?.flatten().filter(|it| !it.is_empty());
+    Ok(named.or(own.as_deref()).unwrap_or(DEFAULT_MODEL).into())
 }
 
 fn names(layer: usize, projection: Projection) -> [String; 2] {

@@ -1,30 +1,79 @@
-//! Where the answers lie in the text that a template makes of a chat.
+//! The text that a chat is learnt from, and where the answers lie in it.
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::template::{Message, Template};
 
-/// The bytes of the template's `generation` blocks, if it has any. The text lacks `mark`.
-pub fn marked(template: &Template, messages: &[Message], mark: char) -> Result<Vec<Range<usize>>> {
-    let (text, mut end) = (template.render_marked(messages, false, Some(mark))?, 0);
-    let pieces = text.split(mark).map(|piece| {
-        end += piece.len();
-        end - piece.len()..end
-    });
-    Ok(Vec::from_iter(pieces).into_iter().skip(1).step_by(2).collect())
+/// A chat that ends with an answer.
+pub struct Lesson<'a> {
+    pub template: &'a Template,
+    pub messages: &'a [Message],
+    /// Two characters that its text lacks.
+    pub marks: [char; 2],
 }
 
-/// The bytes of the answer `nth`: those that change when `mark` takes its place. It starts where the template's prompt for it
-/// ends, if that is earlier. A template may trim an answer, or write the last one otherwise than the rest.
-pub fn found(template: &Template, messages: &[Message], nth: usize, whole: &str, mark: char) -> Result<Range<usize>> {
-    let mut replaced = messages.to_vec();
-    replaced[nth].content = mark.into();
-    let replaced = template.render(&replaced, false)?;
-    let (before, after) = replaced.split_once(mark).context("the chat template leaves out one of its answers")?;
-    let start = whole.bytes().zip(before.bytes()).take_while(|it| it.0 == it.1).count();
-    let rest = whole.bytes().rev().zip(after.bytes().rev()).take_while(|it| it.0 == it.1).count();
-    let prompt = template.render(&messages[..nth], true).ok().filter(|it| nth > 0 && whole.starts_with(it));
-    Ok(prompt.map_or(start, |it| it.len().min(start))..whole.len() - rest)
+impl Lesson<'_> {
+    pub fn text(&self) -> Result<String> {
+        self.render(self.messages, None)
+    }
+
+    /// The last answer follows the very prompt that a chat would send for it. That may have more than the template writes of a
+    /// finished chat: Mistral's puts the system message only before a question that is still open.
+    fn render(&self, messages: &[Message], mark: Option<char>) -> Result<String> {
+        let whole_and_prompt = |messages: &[Message]| {
+            let prompt = self.template.render_marked(&messages[..messages.len() - 1], true, mark);
+            anyhow::Ok((self.template.render_marked(messages, false, mark)?, prompt?))
+        };
+        if messages.len() < 2 {
+            return self.template.render_marked(messages, false, mark);
+        }
+        let (whole, prompt) = whole_and_prompt(messages)?;
+        if whole.starts_with(&prompt) {
+            return Ok(whole);
+        }
+        let (of_whole, of_prompt) = whole_and_prompt(&replaced(messages, messages.len() - 2, self.marks[1]))?;
+        let after_question = of_whole.split_once(self.marks[1]).zip(of_prompt.split_once(self.marks[1]));
+        Ok(after_question
+            .and_then(|(whole, prompt)| whole.1.strip_prefix(prompt.1))
+            .map_or(whole, |answer| prompt + answer))
+    }
+
+    /// The bytes of the template's `generation` blocks, if it has any.
+    pub fn marked(&self) -> Result<Vec<Range<usize>>> {
+        let (text, mut end) = (self.render(self.messages, Some(self.marks[0]))?, 0);
+        let pieces = text.split(self.marks[0]).map(|piece| {
+            end += piece.len();
+            end - piece.len()..end
+        });
+        Ok(Vec::from_iter(pieces).into_iter().skip(1).step_by(2).collect())
+    }
+
+    /// The bytes of the answer `nth` in the `text`: those that change when a mark takes its place. It starts where the
+    /// template's prompt for it ends, if that is earlier. A template may trim an answer, or shorten all but the last.
+    pub fn found(&self, nth: usize, text: &str) -> Result<Range<usize>> {
+        let marked = self.render(&replaced(self.messages, nth, self.marks[0]), None)?;
+        let (before, after) =
+            marked.split_once(self.marks[0]).context("the chat template leaves out one of its answers")?;
+        let start = text.bytes().zip(before.bytes()).take_while(|it| it.0 == it.1).count();
+        let rest = text.bytes().rev().zip(after.bytes().rev()).take_while(|it| it.0 == it.1).count();
+        let prompt =
+            self.template.render(&self.messages[..nth], true).ok().filter(|it| nth > 0 && text.starts_with(it));
+        let range = prompt.map_or(start, |it| it.len().min(start))..text.len() - rest;
+        let visible = |bytes: &[u8]| bytes.iter().filter(|it| !it.is_ascii_whitespace()).count();
+        let is_whole = visible(text.as_bytes().get(range.clone()).unwrap_or_default())
+            >= visible(self.messages[nth].content.as_bytes());
+        ensure!(
+            is_whole || nth + 1 < self.messages.len(),
+            "the chat template leaves out a part of its last answer, such as the reasoning"
+        );
+        Ok(range)
+    }
+}
+
+fn replaced(messages: &[Message], nth: usize, mark: char) -> Vec<Message> {
+    let mut messages = messages.to_vec();
+    messages[nth].content = mark.into();
+    messages
 }

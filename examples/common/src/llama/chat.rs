@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::iter::repeat_n;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::answers;
+use super::answers::Lesson;
 use super::pretrained::PretrainedLlama;
 use super::template::{Message, Template};
 use super::verbatim::Verbatim;
@@ -51,18 +51,21 @@ impl<'a> Chat<'a> {
         self.begun(verbatim.encode(&self.template.render(&hidden, true)?)?.get_ids())
     }
 
-    /// A whole chat's tokens, and for each whether it is part of an answer or the token that ends one. Answers
+    /// A chat's tokens up to its last answer, and for each whether it is part of an answer or the token that ends one. Answers
     /// before the message `first` do not count.
     pub fn encode_for_training(&self, messages: &[Message], first: usize) -> Result<(Vec<u32>, Vec<bool>)> {
-        let (mut verbatim, hidden) = self.hide(messages, false)?;
-        let (whole, mark) = (self.template.render(&hidden, false)?, verbatim.unused()?);
-        let (encoding, mut ranges) = (verbatim.encode(&whole)?, answers::marked(self.template, &hidden, mark)?);
+        let last = messages.iter().rposition(|it| it.role == "assistant").context("it has no answer")?;
+        let (mut verbatim, hidden) = self.hide(&messages[..=last], false)?;
+        let lesson =
+            Lesson { template: self.template, messages: &hidden, marks: [verbatim.unused()?, verbatim.unused()?] };
+        let whole = lesson.text()?;
+        let (encoding, mut ranges) = (verbatim.encode(&whole)?, lesson.marked()?);
         let spans = || encoding.get_offsets().iter().zip(encoding.get_ids());
         if !ranges.is_empty() {
             ranges.drain(..hidden[..first].iter().filter(|it| it.role == "assistant").count().min(ranges.len()));
         } else {
             for nth in (first..hidden.len()).filter(|it| hidden[*it].role == "assistant") {
-                let range = answers::found(self.template, &hidden, nth, &whole, mark)?;
+                let range = lesson.found(nth, &whole)?;
                 let is_blank =
                     |&(start, end): &(usize, usize)| whole.get(start..end).is_some_and(|it| it.trim().is_empty());
                 let next = spans().find(|(span, _)| span.0 >= range.end && !is_blank(span));
@@ -79,7 +82,8 @@ impl<'a> Chat<'a> {
     }
 
     fn hide(&self, messages: &[Message], prompts: bool) -> Result<(Verbatim<'a>, Vec<Message>)> {
-        let mut verbatim = Verbatim::new(&self.pretrained.tokenizer, self.template.render(messages, prompts)?);
+        let said = messages.iter().fold(self.template.render(messages, prompts)?, |all, it| all + &it.content);
+        let mut verbatim = Verbatim::new(&self.pretrained.tokenizer, said);
         let hide = |&Message { role, ref content }| {
             let reserved = if role == "assistant" { &self.special } else { &self.structural };
             Ok(Message { role, content: verbatim.hide(content, reserved)? })

@@ -15,8 +15,6 @@ use super::weights::{Matrices, WeightFile};
 use crate::hub::tokenizing::{Configuration, configure, read_tokenizer};
 use crate::pretrained::Pretrained;
 
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
 pub type PretrainedLlama = Pretrained<LlamaConfig, Usage, Matrices>;
 
 /// How a text is put to the model, and how its answer is drawn.

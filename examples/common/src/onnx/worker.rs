@@ -36,7 +36,9 @@ pub fn serve(models: &[Load]) -> Result<()> {
     Ok(())
 }
 
+/// The other side has just had its turn, so an untimed pass first fills the caches again.
 fn seconds(forward: &Forward) -> f64 {
+    forward();
     let (start, mut passes) = (Instant::now(), 0.0);
     while passes == 0.0 || start.elapsed() < LEAST_TIMED {
         forward();

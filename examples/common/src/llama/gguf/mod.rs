@@ -128,6 +128,10 @@ impl Gguf {
             ("expert_shared_feed_forward_length", json!(0)),
         ];
         metadata.allow_only(fixed.map(|(name, only)| (self.key(name), only)))?;
+        // llama.cpp takes this key for whether Granite has a rotary embedding at all.
+        metadata.allow_only(
+            self.architecture.starts_with("granite").then(|| (self.key("rope.scaling.finetuned"), json!(true))),
+        )?;
         metadata.allow_known(|key| key.strip_prefix(&self.key("")).is_none_or(|it| KNOWN_KEYS.contains(&it)))?;
         LlamaConfig { slowdowns, ..config }.checked()
     }
