@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
+use cubecl::client::Client;
 use cubecl::server::Handle;
 
 use super::matmul::{layer_product, vacant};
@@ -58,7 +59,7 @@ impl<'a> Layers<'a> {
         biases: &[Option<CubeTensor>],
         gate: Option<(Formula, usize)>,
     ) -> Option<Self> {
-        let (bytes, properties) = (element(tokens.dtype, tokens.dtype).ok()?.bytes(), tokens.client.properties());
+        let bytes = element(tokens.dtype, tokens.dtype).ok()?.bytes();
         let features = *tokens.meta.shape().last()?;
         let is_parameter = |it: &CubeTensor| common_type(tokens.dtype, it.dtype) == Some(tokens.dtype);
         (!tokens.meta.is_tiled() && Config::active().ok()?.determinism != Determinism::BatchInvariant).then_some(())?;
@@ -89,7 +90,7 @@ impl<'a> Layers<'a> {
                 .then(|| Group::new("gated-matmul", members, widest, true))??,
             // Each result is a view, which must start where a buffer can be bound.
             None => {
-                let (alignment, rows) = ((properties.memory.alignment as usize).max(16) / bytes, members[0].space.m);
+                let (alignment, rows) = (binding_alignment(&tokens.client) / bytes, members[0].space.m);
                 let is_aligned = rows > Group::MAX_ROWS && (rows * widest).is_multiple_of(alignment);
                 let columns = if is_aligned { widest } else { widest.next_multiple_of(alignment) };
                 Group::new("matmul-group", members, columns, false)?
@@ -135,6 +136,11 @@ impl<'a> Layers<'a> {
         };
         Ok((0..batch).map(result).collect())
     }
+}
+
+/// CUDA aligns its allocations to 512 bytes, but binds a plain pointer, which has only to suit the widest load.
+fn binding_alignment(client: &Client) -> usize {
+    if client.name() == "cuda" { 32 } else { (client.properties().memory.alignment as usize).max(16) }
 }
 
 /// The result, the biases, and where a gate keeps its first layer's sums.

@@ -102,7 +102,7 @@ impl<'a> Weight<'a> {
             global: format.is_k_quant().then(|| factors.clone()),
             high: (format.high_bits() > 0).then(|| high.clone()),
             scale_strides: vec![1, inputs / format.sharing()],
-            scheme: format.scheme(),
+            scheme: Scheme::of_blocks(format),
         }
     }
 

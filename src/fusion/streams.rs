@@ -20,9 +20,9 @@ use cubecl::RuntimeId;
 use cubecl::client::Client;
 use cubecl::future::block_on;
 
-use super::capture;
 use super::context::{Context, handle};
 use super::graph::as_append;
+use super::{capture, transcript};
 
 /// Past this many, the oldest is settled, since its thread may have ended.
 const MAX_UNSETTLED: usize = 256;
@@ -98,6 +98,9 @@ pub fn in_order(operations: &[OperationIr], inputs: &Inputs, context: &mut Conte
             borrowed.extend((has_own_queue && owner != stream).then_some(input));
         }
     });
+    if !borrowed.is_empty() {
+        transcript::note_borrowing();
+    }
     // Burn launches through its operands' clients.
     borrowed.iter().for_each(|it| tie(context, *it, Some(stream)));
     run(context);

@@ -27,6 +27,8 @@ pub struct Transcript {
     /// The tensors that were neither given nor made. One has no memory here if it is another device's.
     captured: Vec<(TensorId, Option<Handle>)>,
     positions_in_captured: HashMap<TensorId, usize>,
+    /// Whether a launch had to be ordered after the queue of another stream, whose memory it took.
+    pub borrows: bool,
 }
 
 /// Has Burn tell of each operation of the current stream, while the result lives.
@@ -60,6 +62,10 @@ pub fn before_block(operations: &[OperationIr], context: &Context) {
             }
         }
     });
+}
+
+pub fn note_borrowing() {
+    with_open(|transcript| transcript.borrows = true);
 }
 
 fn with_open(act: impl FnOnce(&mut Transcript)) {

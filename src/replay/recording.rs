@@ -92,13 +92,17 @@ impl<I: Tensors, O: Tensors, S: Tensors> Runner<'_, I, O, S> {
             self.queue.device.sync().map_err(failed)?;
         }
 
+        let last = last.expect("there was a run");
+        // CubeCL would draw the stream that releases such memory into the capture, which then cannot end.
+        if last.transcript.borrows {
+            return Err(Failure::Failed("it reads a tensor that another thread made, which no graph can here".into()));
+        }
         capture.start()?;
         let outcome = self.observe(inputs.clone(), None);
         let graph = capture.stop();
         // The same closure has just run several times, and all that differs now is that the host cannot wait for it.
         let waits = "failed while it was recorded, as it does if it reads a tensor on the host or waits for the device";
         let mut run = outcome.map_err(|_| Failure::Refused(waits.into()))?;
-        let last = last.expect("there was a run");
         if let Some(cause) = last.difference(&run.script) {
             return Err(Failure::Refused(cause));
         }

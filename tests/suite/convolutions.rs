@@ -244,6 +244,7 @@ fn an_empty_batch_has_zero_gradients_and_an_empty_image_gives_the_bias() {
 #[test]
 fn a_weight_gradient_holds_no_copy_of_the_image() {
     installed(FORCED, || {
+        crate::support::pass_self_checks();
         let options = ConvOptions::new([1, 1], [1, 1], [1, 1], 1);
         for side in [32, 256] {
             let [input, gradient] = [1, 2].map(|seed| Host::integers([2, 8, side, side], seed).upload());

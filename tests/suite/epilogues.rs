@@ -44,6 +44,7 @@ fn bias_and_relu_apply_once_under_every_merge() {
 #[test]
 fn a_linear_layer_and_its_activation_are_one_kernel() {
     installed(FORCED, || {
+        crate::support::pass_self_checks();
         let (w, b) = (Host::noise([24, 40], DType::F16, 1), Host::noise([40], DType::F32, 2));
         let (x, residual) = (Host::noise([6, 50, 24], DType::F16, 3), Host::noise([6, 50, 40], DType::F32, 4));
         let block = |device: &Device| {
@@ -64,6 +65,7 @@ fn a_linear_layer_and_its_activation_are_one_kernel() {
 #[test]
 fn the_custom_op_fuses_with_a_cast_and_keeps_intermediates() {
     installed(FORCED, || {
+        crate::support::pass_self_checks();
         let (x, w, mask) = (Host::integers([64, 30], 1), Host::integers([30, 20], 2), Host::integers([20, 64], 3));
         let (left, right, transposed) = (x.upload(), w.upload(), mask.upload().transpose());
         let ((product, scaled), kernels) = launches(|| {

@@ -45,13 +45,10 @@ impl Family {
         let largest = expected.values.iter().filter(|it| it.is_finite()).fold(1e-3, |most: f64, it| most.max(it.abs()));
         // The second part is the drift of a long f32 sum, and a device's approximate exponential.
         let (epsilon, result) = (result.dtype().finfo().unwrap().epsilon, Host::read(result));
-        // Integers are exact in tf32, and an attention's weights are not.
-        let in_tf32 = if plans_of(self.name).iter().any(|it| it.contains("mma")) && self.name == "attention" {
-            5e-4
-        } else {
-            0.0
-        };
-        let allowed = (epsilon / 2.0 + 2e-5 + in_tf32) * largest;
+        // A matrix instruction takes an attention's weights rounded to tf32 or a half type. Integers are exact there.
+        let rounds_weights = self.name == "attention" && plans_of(self.name).iter().any(|it| it.contains("mma"));
+        let rounding = if rounds_weights { 2.0 * epsilon.max(1e-3) } else { epsilon / 2.0 };
+        let allowed = (rounding + 2e-5) * largest;
         let distance = expected.distance(&result);
         assert!(distance <= allowed, "{} of {:?} is off by {distance} of {largest}", self.name, values.shape);
     }

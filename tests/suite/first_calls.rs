@@ -18,6 +18,7 @@ fn encoder() -> impl Fn(usize) -> TensorData {
 #[test]
 fn an_encoders_first_call_sets_off_no_tuning() {
     installed(&[], || {
+        crate::support::pass_self_checks();
         let encode = encoder();
         let [first, second] = [(); 2].map(|()| launches(|| encode(6)).1.len());
         let report = burn_tile::report();

@@ -131,7 +131,9 @@ fn a_linear_layer_with_each_activation() {
         let mut cases: Vec<_> = dtypes().into_iter().map(|dtype| ([6, 16, 8], 3, dtype)).collect();
         cases.extend([([7, 13, 5], 2, DType::F32), ([4000, 4, 8], 3, DType::F32)]);
         for ([tokens, inputs, outputs], count, dtype) in cases.iter().copied() {
-            let leaves = [2 * tokens * inputs, inputs * outputs, outputs].map(|len| noise(len, dtype, len as u64));
+            // These are exact in tf32, whose rounding could carry a sum across ReLU's step.
+            let exact = if dtype == DType::F32 { DType::F16 } else { dtype };
+            let leaves = [2 * tokens * inputs, inputs * outputs, outputs].map(|len| noise(len, exact, len as u64));
             let operands = |it: &[Tensor<1>]| {
                 (
                     it[0].clone().reshape([2, tokens, inputs]),

@@ -8,7 +8,7 @@ use burn_tile_examples::gpt::fused::FusedGpt;
 use burn_tile_examples::learner::{Course, Strategy, Student};
 
 use crate::process::{Cache, FORCED, as_child, installed};
-use crate::support::calls_on_tiles;
+use crate::support::{calls_on_tiles, products_on_tiles};
 use crate::training::{CONFIG, TEXT, assert_same_curve, small_gpt};
 
 const STEPS: usize = 4;
@@ -47,13 +47,13 @@ fn it_draws_its_dashboard_and_goes_on_from_its_checkpoint() {
             (small_gpt(), [Device::default(), Device::flex()].map(Device::autodiff));
         let model = |device| config.init(device).load_record(weights.clone());
         fit(model(&device), std::slice::from_ref(&device), ("tiles", 1), |it| it);
-        let first_epoch = calls_on_tiles("matmul");
+        let first_epoch = products_on_tiles();
         for part in ["model", "scheduler"] {
             std::fs::write(format!("tiles/checkpoint/{part}-7.bpk"), "of an epoch that was cut short").unwrap();
         }
         let actual = fit(config.init(&device), std::slice::from_ref(&device), ("tiles", 2), |it| it);
         assert_same_curve(&actual, &fit(model(&host), std::slice::from_ref(&host), ("host", 2), |it| it));
-        assert!(first_epoch >= STEPS * 9 * 3 && calls_on_tiles("matmul") == 2 * first_epoch, "{}", burn_tile::report());
+        assert!(first_epoch >= STEPS * 9 * 3 && products_on_tiles() == 2 * first_epoch, "{}", burn_tile::report());
         String::new()
     });
     let screen = Cache::new().run_in_terminal(FORCED).log;

@@ -180,6 +180,7 @@ fn two_fp8_operands_have_one_meaning_on_any_device() {
 #[test]
 fn no_weight_is_written_out_in_floats() {
     installed(FORCED, || {
+        crate::support::pass_self_checks();
         let (weight, x, bias) = (
             Weight::random([512, 512], scheme(QuantValue::Q4F, &[32])),
             Host::integers([1, 2, 512], 1),

@@ -77,6 +77,12 @@ pub fn assert_on_tiles(count: usize) {
     assert_eq!(calls_on_tiles("matmul"), count, "{report}");
 }
 
+/// How many products of a transformer have run on tile kernels. An attention's three projections may be one launch.
+#[track_caller]
+pub fn products_on_tiles() -> usize {
+    calls_on_tiles("matmul") + 3 * calls_on_tiles("matmul-group")
+}
+
 /// How often `operation` has run on the device, which must have been on tile kernels every time.
 #[track_caller]
 pub fn calls_on_tiles(operation: &str) -> usize {
@@ -156,6 +162,13 @@ pub fn largest_buffer_bytes() -> usize {
 pub fn multiplies_in_tf32() -> bool {
     let tf32 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::TF32);
     client().features().matmul.cmma.iter().any(|it| it.a_type == tf32)
+}
+
+/// For a test that counts the launches or the memory of a first call in f32, which would include a matrix instruction's check.
+pub fn pass_self_checks() {
+    if multiplies_in_tf32() {
+        assert!(burn_tile::diagnose(&Device::default()).unwrap().checks().iter().all(|it| it.1.is_ok()));
+    }
 }
 
 pub fn multiplies_fp8() -> bool {

@@ -13,7 +13,7 @@ use burn_tile_examples::mixed::{Mixed, Optimizer};
 use burn_tile_examples::{BOOK, corpus};
 
 use crate::process::{FORCED, installed};
-use crate::support::{assert_on_tiles, calls_on_tiles};
+use crate::support::{calls_on_tiles, products_on_tiles};
 
 pub const STEPS: usize = 12;
 pub const CONTEXT: usize = 32;
@@ -80,7 +80,7 @@ fn a_stock_model_trains_with_every_product_on_tiles() {
         assert_same_curve(&actual, &expected);
         // Seven linear layers and attention's two products, each once forward and twice backward.
         assert_eq!(products.0.load(Ordering::Relaxed), STEPS * 9 * 3);
-        assert_on_tiles(STEPS * 9 * 3);
+        assert_eq!(products_on_tiles(), STEPS * 9 * 3);
         let report = burn_tile::report();
         assert!(report.rows().iter().any(|row| row.plan.unwrap().to_string().contains("atomic")), "{report}");
         assert!(calls_on_tiles("sum") > STEPS * 7, "{report}");
@@ -95,7 +95,7 @@ fn a_stock_model_trains_on_an_h100s_mainloop_with_atomic_split_k() {
         let [actual, expected] = [Device::default().autodiff(), Device::flex().autodiff()]
             .map(|it| losses(config.init(&it).load_record(weights.clone()), &it));
         assert_same_curve(&actual, &expected);
-        assert_on_tiles(STEPS * 9 * 3);
+        assert_eq!(products_on_tiles(), STEPS * 9 * 3);
         assert!(
             crate::support::plans_of("matmul").iter().any(|it| it.contains("mma") && it.contains("atomic")),
             "{}",

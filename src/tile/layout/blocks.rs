@@ -1,15 +1,12 @@
 //! GGUF's blocks, and the planes in which a device holds them.
 //!
 //! A block's fields are neither aligned nor in the order of its values. So each kind of field gets a plane of its own, and
-//! the codes can then be read as those of any other [`Scheme`].
+//! the codes can then be read as those of any other scheme.
 
 use std::fmt;
 
-use cubecl::quant::scheme::{QuantValue, ScaleDtype};
 use half::f16;
 use serde::{Deserialize, Serialize};
-
-use super::Scheme;
 
 /// The values in a block of a K-quant.
 pub const SUPER_BLOCK: usize = 256;
@@ -96,7 +93,7 @@ impl BlockFormat {
     }
 
     fn bits(self) -> usize {
-        self.scheme().bits() + self.high_bits()
+        if self == Self::Q8_0 { 8 } else { 4 + self.high_bits() }
     }
 
     /// The codes that share a scale.
@@ -104,24 +101,13 @@ impl BlockFormat {
         if self == Self::Q6K { 16 } else { 32 }
     }
 
-    /// For a weight whose blocks run along `k`. A K-quant's scales are integers, which are stored as UE8M0's bytes are.
-    pub(crate) fn scheme(self) -> Scheme {
-        Scheme {
-            value: if self == Self::Q8_0 { QuantValue::Q8F } else { QuantValue::Q4F },
-            block: Some([1, self.sharing()]),
-            scale: if self.is_k_quant() { ScaleDtype::UE8M0 } else { ScaleDtype::F16 },
-            format: Some(self).filter(|it| !matches!(it, Self::Q4_0 | Self::Q8_0)),
-        }
-    }
-
     /// The length of each of the [planes](Self::planes) for this many values.
     pub(crate) fn plane_words(self, values: usize) -> [usize; 4] {
-        let (scheme, each) = (self.scheme(), 1 + usize::from(self.has_minima()));
-        let scale_bytes = values / self.sharing() * each * scheme.scale_stored().size();
+        let (low_bits, each) = (self.bits() - self.high_bits(), 1 + usize::from(self.has_minima()));
+        let scale_bytes = values / self.sharing() * each * if self.is_k_quant() { 1 } else { 2 };
         let factors = if self.is_k_quant() { values / SUPER_BLOCK * each } else { 0 };
         // No device binds an empty buffer.
-        [values / scheme.per_word(), values / 32 * self.high_bits(), scale_bytes.div_ceil(4), factors]
-            .map(|it| it.max(1))
+        [values / 32 * low_bits, values / 32 * self.high_bits(), scale_bytes.div_ceil(4), factors].map(|it| it.max(1))
     }
 
     /// The signed codes' low bits, their high bits, all scales and then all minima, and each K-quant block's factors in f32.

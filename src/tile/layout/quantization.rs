@@ -22,6 +22,16 @@ pub struct Scheme {
 }
 
 impl Scheme {
+    /// For a weight whose blocks run along `k`. A K-quant's scales are integers, which are stored as UE8M0's bytes are.
+    pub fn of_blocks(format: BlockFormat) -> Self {
+        Self {
+            value: if format == BlockFormat::Q8_0 { QuantValue::Q8F } else { QuantValue::Q4F },
+            block: Some([1, format.sharing()]),
+            scale: if format.is_k_quant() { ScaleDtype::UE8M0 } else { ScaleDtype::F16 },
+            format: Some(format).filter(|it| !matches!(it, BlockFormat::Q4_0 | BlockFormat::Q8_0)),
+        }
+    }
+
     pub fn high_bits(&self) -> usize {
         self.format.map_or(0, BlockFormat::high_bits)
     }

@@ -168,6 +168,8 @@ fn a_search_whose_answers_come_later_drops_a_wrong_pick_and_ends() {
     let mut short = right.clone();
     short.space.k -= 4;
     let (full, tuner) = (Config::default().with_tune(Tune::Full), unblocking(own()));
+    // Until its self-check has answered, another plan would stand in for the pick.
+    tuner.assume_checks_pass();
     let wrong = tuner.candidates(&right, &full)[0].plan;
     let problem = Watched::new(&right, Some((wrong, Some(short))));
     assert_eq!(problem.call(&tuner, &full).0, wrong, "the first call waited");

@@ -24,7 +24,7 @@ impl Tuner {
         }
     }
 
-    /// For a device that runs nothing.
+    /// For a device that runs nothing, or a test that cannot wait for the answers.
     pub fn assume_checks_pass(&self) {
         locked(&self.checks)
             .assume_passed(crate::kernels::CHECKED.iter().flat_map(|it| it.paths(&self.hardware)).collect());

@@ -67,14 +67,15 @@ fn a_sequence_is_untouched_by_nan_in_its_neighbours() {
 fn one_long_sequence_among_many_takes_memory_by_its_tokens() {
     installed(FORCED, || {
         let offsets: Vec<usize> = [0].into_iter().chain(500..=4500).collect();
-        let value = Host::from_fn([4500, 1, 4], |at| (at / 4).max(499) as f64);
+        // These are exact in tf32.
+        let value = Host::from_fn([4500, 1, 4], |at| ((at / 4).max(499) % 1000) as f64);
         let [zeros, uploaded] = [value.map(|_, _| 0.0).upload(), value.upload()];
         let (output, bytes) = peak_bytes(|| ops::varlen_attention(zeros.clone(), zeros, uploaded, &offsets, CAUSAL));
         value.assert_near(output.unwrap(), 0.5);
         // As one padded batch, the rows' statistics alone would take 16 MB.
         assert!(bytes < 1 << 20 && calls_on_tiles("attention") == 2, "{bytes} bytes");
         let (means, bytes) = peak_bytes(|| ops::varlen_mean(value.upload().squeeze_dim(1), &offsets));
-        Host::from_fn([4001, 4], |at| (499 + at / 4) as f64).assert_near(means.unwrap(), 1e-3);
+        Host::from_fn([4001, 4], |at| ((499 + at / 4) % 1000) as f64).assert_near(means.unwrap(), 1e-3);
         assert!(bytes < 1 << 20, "{bytes} bytes");
     });
 }

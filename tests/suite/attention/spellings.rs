@@ -240,6 +240,9 @@ fn padded_keys_are_skipped_only_where_the_whole_formula_hides_them() {
             };
             assert_as_on_host(|device| attend(device, 1.0));
             let output = Host::read(attend(&Device::default(), f32::NAN));
+            // A finite score hides a key only beside a larger one, which a cube with a part of the keys may never see.
+            let skips =
+                skips && (nth != 1 || crate::support::plans_of("attention").iter().all(|it| it.ends_with("whole")));
             assert!(output.values.iter().all(|it| it.is_finite() == skips), "formula {nth}: {:?}", output.values);
         }
         assert_eq!(calls_on_tiles("attention"), 10);

@@ -79,8 +79,8 @@ fn a_bucket_serves_aligned_and_unaligned_lengths_and_compiles_nothing_new_as_the
                 }
                 launched.finish()
             };
-            // Eight lengths show every alignment of a row, and of half a row.
-            let (first, rest) = (kernels(57..65), kernels(49..57));
+            // These nine lengths show every alignment of a row, and of half a row, in lines of up to 16.
+            let (first, rest) = (kernels(56..65), kernels(49..56));
             assert!(!rest.is_empty() && rest.is_subset(&first), "{}", family.name);
         }
     });
@@ -133,6 +133,7 @@ fn more_groups_than_a_grid_side_launch() {
 #[test]
 fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
     installed(TUNED, || {
+        crate::support::pass_self_checks();
         // A single term cannot be split, so no plan has scratch. The smallest result is 400 KB, and the summary
         // that compares two plans is 131 KB.
         for family in families::by_row() {

@@ -125,9 +125,10 @@ fn gelu_of_a_large_half_is_itself_wherever_it_is_fused() {
         right.assert_is(gelu(x.clone() + 0.0).abs());
         host([1, 1], &[65_504.0]).assert_is(gelu(x.clone()).max_dim(1));
         right.assert_is(gelu(half([2, 4], &terms).max_dim(0)));
-        let (after_a_product, kernels) = launches(|| gelu(x.clone().matmul(identity.clone())));
+        // The first call may set off a self-check.
+        let [_, (after_a_product, kernels)] = [(); 2].map(|()| launches(|| gelu(x.clone().matmul(identity.clone()))));
         right.assert_is(after_a_product);
-        assert_eq!((kernels.len(), calls_on_tiles("matmul")), (1, 1));
+        assert_eq!((kernels.len(), calls_on_tiles("matmul")), (1, 2));
         host([1], &[3e38]).rounded(DType::F32).assert_is(gelu(host([1], &[3e38]).upload()));
 
         // With other scalars, dividing first would overflow.

@@ -19,7 +19,7 @@ use super::files::publish_texts;
 use super::folder::assert_refused;
 use super::{TEXT, assert_near, logits};
 use crate::process::{FORCED, installed, isolated};
-use crate::support::calls_on_tiles;
+use crate::support::{calls_on_tiles, multiplies_in_tf32};
 
 /// From `scripts/dev/store_decoders.py`.
 pub const STORED: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tests/stored/decoders");
@@ -43,11 +43,16 @@ pub fn runner(model: &PretrainedLlama, adapter: Option<&str>, form: Form) -> Run
     Runner::load_adapted(model, adapter.as_ref(), form, 16, &device).unwrap()
 }
 
+/// How far a logit may be off on the default device.
+fn on_device() -> f32 {
+    if Device::default() != Device::flex() && multiplies_in_tf32() { 3e-2 } else { 5e-3 }
+}
+
 #[track_caller]
 pub fn assert_is_as_in_transformers(model: &PretrainedLlama, kind: &str, form: Form) {
     let (mut runner, mut text) = (runner(model, None, form), TEXT.to_vec());
     println!("{kind} as {form:?}");
-    assert_near(&logits(&mut runner), &expected(kind, "logits"), 5e-3);
+    assert_near(&logits(&mut runner), &expected(kind, "logits"), on_device());
     for token in expected(kind, "greedy") {
         text.push(greedy(&runner.logits(&text, 1).unwrap()[0]));
         assert_eq!(text.last(), Some(&(token as u32)));
@@ -99,10 +104,10 @@ fn an_adapter_of_pefts_gives_its_logits() {
     installed(FORCED, || {
         unpack(".".as_ref());
         let adapted = |model: &PretrainedLlama, form| logits(&mut runner(model, Some("qwen2/adapter"), form));
-        assert_near(&adapted(&find("qwen2"), Form::Graph), &expected("qwen2", "adapted"), 5e-3);
+        assert_near(&adapted(&find("qwen2"), Form::Graph), &expected("qwen2", "adapted"), on_device());
         // Beside quantized weights it stays apart, but that the plain form adds it to their values.
         let quantized = PretrainedLlama::find("qwen2", None, Some(Storage::Quantized(Bits::Q4))).unwrap();
-        assert_near(&adapted(&quantized, Form::Graph), &adapted(&quantized, Form::Plain), 5e-3);
+        assert_near(&adapted(&quantized, Form::Graph), &adapted(&quantized, Form::Plain), on_device());
     });
 }
 

@@ -17,7 +17,7 @@ use self::consumers::{Consumer, ON_FLAGS, ON_FLOATS, ON_INTEGERS};
 use self::producers::{FLAGS, FLOATS, INTEGERS, Producer};
 use crate::process::installed;
 use crate::reference::Host;
-use crate::support::multiplies_in_tf32;
+use crate::support::{client, multiplies_in_tf32};
 
 #[derive(Default)]
 struct Recorded(Mutex<BTreeSet<&'static str>>);
@@ -53,7 +53,10 @@ fn wrong_pairs<T: Clone>(
     let rounding = if multiplies_in_tf32() { 2e-3 } else { 1e-4 };
     for (nth, Producer { name, strides: own, make }) in producers.iter().enumerate() {
         let made = strides(erase(make(&device)));
-        wrong.extend((made != own).then(|| format!("{name} has the strides {made:?}")));
+        // CUDA pads rows, which keeps the order of the strides.
+        let order = |it: &[usize]| it.iter().flat_map(|a| it.iter().map(move |b| a < b)).collect::<Vec<_>>();
+        let is_as_listed = if client().name() == "cuda" { order(&made) == order(own) } else { made == own };
+        wrong.extend((!is_as_listed).then(|| format!("{name} has the strides {made:?}")));
         let on_cpu = make(&Device::flex());
         for Consumer { text, axes, read } in consumers.iter().copied().flatten() {
             for axis in 0..*axes {

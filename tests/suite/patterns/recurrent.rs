@@ -27,7 +27,7 @@ fn gru(config: &GruConfig) -> [Cell; 2] {
     })
 }
 
-/// Compares both on sequences of two lengths, and gives the launches of each further step.
+/// Compares both on sequences of two lengths, and gives the most launches that a step takes.
 fn launches_a_step([ours, on_host]: [Cell; 2], [batch, features]: [usize; 2]) -> usize {
     let [_, short, long] = [2, 2, 5].map(|steps| {
         let x = Host::noise([batch, steps, features], DType::F32, 1);
@@ -36,7 +36,8 @@ fn launches_a_step([ours, on_host]: [Cell; 2], [batch, features]: [usize; 2]) ->
         assert_close("a sequence", &[Host::read(flat(output))], &[expected], DType::F32);
         kernels.len()
     });
-    (long - short).div_ceil(3)
+    // The last step, whose state nothing reads, is like the others. Beside the steps, zeros are made for the first state.
+    (long - short).div_ceil(3).max((short - 2).div_ceil(2))
 }
 
 #[test]

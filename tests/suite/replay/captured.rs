@@ -8,15 +8,33 @@ use burn_tile::Replay;
 
 use super::{ramp, ramp_on_host, values};
 use crate::process::{FORCED, installed};
+use crate::support::client;
+
+/// Under CUDA, a closure that reads another thread's tensor just runs.
+fn records_across_threads() -> bool {
+    client().name() != "cuda"
+}
 
 /// Calls `x + weight` often enough for a graph to repay, with a weight of `ramp(first)`.
 #[track_caller]
 fn assert_adds(step: &mut Replay<'_, Tensor<1>, Tensor<1>>, first: usize) {
+    assert!(replays_in_adding(step, first) >= 10);
+}
+
+/// The same with a weight from another thread.
+#[track_caller]
+fn assert_adds_borrowed(step: &mut Replay<'_, Tensor<1>, Tensor<1>>, first: usize) {
+    let replays = replays_in_adding(step, first);
+    assert!(if records_across_threads() { replays >= 10 } else { replays == 0 }, "{replays}");
+}
+
+#[track_caller]
+fn replays_in_adding(step: &mut Replay<'_, Tensor<1>, Tensor<1>>, first: usize) -> u64 {
     let before = step.replays();
     for n in 0..12 {
         assert_eq!(values(step.call(ramp(n)).unwrap()), ramp_on_host(0, |it| 2.0 * it + (n + first) as f32));
     }
-    assert!(step.replays() >= before + 10);
+    step.replays() - before
 }
 
 #[test]
@@ -30,8 +48,8 @@ fn a_weight_that_is_updated_or_dropped_is_recorded_again() {
         *weight.lock().unwrap() = ramp(20);
         assert_adds(&mut step, 20);
         thread::scope(|scope| drop(scope.spawn(|| *weight.lock().unwrap() = ramp(30))));
-        assert_adds(&mut step, 30);
-        assert_eq!(step.recordings(), 4);
+        assert_adds_borrowed(&mut step, 30);
+        assert_eq!(step.recordings(), 3 + u64::from(records_across_threads()));
     });
 }
 
@@ -43,17 +61,18 @@ fn an_update_that_waits_in_another_threads_queue_is_seen() {
             (Replay::new(|x: Tensor<1>| x + weight.lock().unwrap().clone()), std::sync::Barrier::new(2));
         thread::scope(|scope| {
             let worker = scope.spawn(|| {
-                let first = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| assert_adds(&mut step, 0)));
+                let first =
+                    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| assert_adds_borrowed(&mut step, 0)));
                 (0..2).for_each(|_| _ = turn.wait());
                 first.unwrap();
-                assert_adds(&mut step, 10);
+                assert_adds_borrowed(&mut step, 10);
             });
             turn.wait();
             weight.lock().unwrap().inplace(|it| it + 10);
             turn.wait();
             worker.join().unwrap();
         });
-        assert_eq!(step.recordings(), 2);
+        assert_eq!(step.recordings(), if records_across_threads() { 2 } else { 0 });
     });
 }
 
@@ -77,13 +96,14 @@ fn threads_replay_on_shared_weights_while_others_record() {
         let work = || {
             let mut step = Replay::new(|x: Tensor<1>| x + weight.clone());
             // A thread that finds another one recording runs its closure meanwhile.
-            for n in (0..20_000).map(|it| it % 50) {
+            let (calls, expected) = if records_across_threads() { (20_000, (40, 1)) } else { (100, (0, 0)) };
+            for n in (0..calls).map(|it| it % 50) {
                 assert_eq!(values(step.call(ramp(n)).unwrap()), ramp_on_host(0, |it| 2.0 * it + (n + 5) as f32));
                 if step.replays() == 40 {
                     break;
                 }
             }
-            assert_eq!((step.replays(), step.recordings()), (40, 1));
+            assert_eq!((step.replays(), step.recordings()), expected);
         };
         thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(work))));
     });

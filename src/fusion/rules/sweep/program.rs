@@ -45,7 +45,7 @@ impl Sweep {
         let (assignment, leaves) = (Assignment::among(m.graph, m.own), m.graph.leaves(m.own));
         let assigned = assignment.as_ref().map(|it| it.result);
         let results = Vec::from_iter(m.graph.results(m.own).filter(|it| Some(*it) != assigned));
-        (!leaves.is_empty() && !results.is_empty()).then_some(())?;
+        (!leaves.is_empty() && (assigned.is_some() || !results.is_empty())).then_some(())?;
         let mut bound = Bound::new();
         kernel(move |run| {
             let target = assignment.as_ref().map_or(Some(None), |it| it.target(run).map(Some))?;
