@@ -78,7 +78,8 @@ fn merges(kernel: &Plan, bucket: &Signature, hardware: &Hardware) -> Vec<Merge> 
             .into_iter()
             .chain(kernel.has_producer().then_some(Merge::TmaAtomic(count)))
     });
-    let streamed =
-        fills.into_iter().take(3).filter(|cubes| !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps));
+    // Cubes that stream can share a tile only between its steps.
+    let is_evened = |cubes: &usize| steps > 1 && !tiles.is_multiple_of(*cubes) && *cubes < tiles.saturating_mul(steps);
+    let streamed = fills.into_iter().take(3).filter(is_evened);
     [Merge::Whole].into_iter().chain(split).chain(streamed.map(Merge::StreamK)).collect()
 }

@@ -115,7 +115,7 @@ fn a_pinned_plan_that_cannot_run_names_the_limit() {
             other => panic!("{other}"),
         };
         assert_eq!(limit(pin(8, "m8x32x1 n8x32x1 k1x1x1 v4 fma direct", "whole")), "units in a cube");
-        assert_eq!(limit(pin(8, "m4x4x16 n4x4x8 k1x1x128 v4 fma staged:2", "whole")), "bytes of shared memory");
+        assert_eq!(limit(pin(8, "m4x4x32 n4x4x4 k1x1x64 v4 fma staged:2", "whole")), "bytes of shared memory");
         assert_eq!(limit(pin(2048, "m1x1x1 n1x8x1 k1x1x1 v1 fma direct", "workspace:64")), "bytes of scratch memory");
         assert!(matches!(pin(8, "m1x5x1 n1x5x1 k1x4x1 v4 matrix staged:1", "whole"), Refusal::Missing(_)));
         assert!(matches!(pin(8, "m1x1x1 n1x8x1 k1x1x3 v4 fma staged:1", "whole"), Refusal::Malformed(_)));

@@ -294,11 +294,11 @@ fn lazy_spares_compiles_as_a_length_grows() {
         burn_tile::install().unwrap();
         let weights = Host::integers([32, 64], 1);
         let launched = LaunchedKernels::new();
-        for length in [4, 8, 16, 24, 32, 64] {
+        for length in [4, 8, 16, 24, 32, 64, 512, 2048] {
             let rows = Host::integers([length, 32], 2);
             rows.matmul(&weights).assert_is(rows.upload().matmul(weights.upload()));
         }
-        assert_on_tiles(6);
+        assert_on_tiles(8);
         launched.finish().len().to_string()
     });
     let kernels = |tune| Cache::new().run("", &[TUNED[0], ("BURN_TILE_TUNE", tune)]).answer.parse::<usize>().unwrap();

@@ -1,9 +1,11 @@
 //! ResNet-18, on Burn's stock modules.
 
+use std::f64::consts::SQRT_2;
+
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
-use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
+use burn::nn::{BatchNorm, BatchNormConfig, Initializer, Linear, LinearConfig, PaddingConfig2d};
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
@@ -41,6 +43,8 @@ impl Layer {
     pub fn grouped(channels: [usize; 2], kernel: usize, stride: usize, groups: usize, device: &Device) -> Self {
         let (half, config) =
             (kernel / 2, Conv2dConfig::new(channels, [kernel; 2]).with_stride([stride; 2]).with_bias(false));
+        // Burn's default would fade the signal before the logits of an untrained network, which then show no fault.
+        let config = config.with_initializer(Initializer::KaimingNormal { gain: SQRT_2, fan_out_only: false });
         let convolution =
             config.with_groups(groups).with_padding(PaddingConfig2d::Explicit(half, half, half, half)).init(device);
         Self { convolution, norm: BatchNormConfig::new(channels[1]).init(device) }

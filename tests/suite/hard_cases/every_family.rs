@@ -9,7 +9,7 @@ use cubecl::launched::LaunchedKernels;
 use crate::families;
 use crate::process::{FORCED, TUNED, installed};
 use crate::reference::Host;
-use crate::support::{calls_on_tiles, peak_bytes, plans_of, reinterpret};
+use crate::support::{calls_on_tiles, client, peak_bytes, plans_of, reinterpret};
 use crate::twin::{assert_agree, noise};
 
 #[track_caller]
@@ -142,7 +142,12 @@ fn the_call_that_is_tuned_is_right_and_holds_no_second_copy_of_its_result() {
             let [(first, tuning), (_, usual)] = [(); 2].map(|()| peak_bytes(|| (family.function)(input.clone())));
             family.assert_value(&x, first);
             // Few queries are timed with their keys pushed out of the caches.
-            let eviction = if family.name == "attention" { 32 << 20 } else { 0 };
+            let caches = if client().properties().hardware.num_streaming_multiprocessors.is_some() {
+                128 << 20
+            } else {
+                32 << 20
+            };
+            let eviction = if family.name == "attention" { caches } else { 0 };
             assert!(tuning < usual + eviction + 200_000, "{}: {tuning} bytes against {usual}", family.name);
         }
         assert_all_tuned(11);

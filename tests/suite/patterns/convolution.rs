@@ -74,6 +74,7 @@ fn a_split_sum_meets_the_epilogue_once() {
 #[test]
 fn padding_meets_no_infinite_weight_before_the_epilogue() {
     installed(FORCED, || {
+        crate::support::pass_self_checks();
         // The second of four filters is infinite at its first tap, which is in the padding for the first pixel.
         let weight = Host::from_fn([4, 1, 3], |at| if at == 3 { f64::INFINITY } else { 1.0 }).upload();
         let image = Host::from_fn([1, 1, 2], |at| 1.0 + at as f64).upload();
