@@ -1,5 +1,6 @@
 //! Runs one imported model as its standard input asks.
 
+use std::hint::black_box;
 use std::io::stdin;
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,8 @@ pub fn serve(models: &[Load]) -> Result<()> {
 
 /// The other side has just had its turn, so an untimed pass first fills the caches again.
 fn seconds(forward: &Forward) -> f64 {
+    // Stock Burn's `into_data` returns at once, and waits for the device only when the bytes are first read.
+    let forward = || forward().iter().for_each(|it| _ = black_box(it.as_bytes()));
     forward();
     let (start, mut passes) = (Instant::now(), 0.0);
     while passes == 0.0 || start.elapsed() < LEAST_TIMED {
