@@ -8,6 +8,7 @@ mod graph;
 mod guards;
 mod lowering;
 mod matching;
+mod naming;
 mod pattern;
 mod queue;
 mod rules;

@@ -10,7 +10,7 @@ use burn_ir::{FloatOperationIr, IrVisitorMut, NumericOperationIr, OperationIr, T
 use cubecl::server::Handle;
 
 use super::context::{Context, held};
-use super::watch::name;
+use super::naming::name;
 
 thread_local! {
     /// Each device runs its blocks on a thread of its own.

@@ -13,9 +13,6 @@ use crate::Reason;
 use crate::report::{self, Route, Subject};
 use crate::tune::Tuner;
 
-/// A fused kernel is named for this many of its different operations.
-const MOST_NAMES: usize = 4;
-
 thread_local! {
     /// Whether this thread is running a block that is not one of the drop-in's.
     static IS_UNCLAIMED: Cell<bool> = const { Cell::new(false) };
@@ -37,24 +34,6 @@ pub fn serve(tuner: Arc<Tuner>) {
 /// Notes that the running block reports its operations itself.
 pub fn claim() {
     IS_UNCLAIMED.set(false);
-}
-
-/// What the report calls the kernel of these operations, such as `mul-scalar+exp`.
-pub fn name(operations: &[OperationIr]) -> Arc<str> {
-    let mut names: Vec<String> = Vec::new();
-    for operation in operations.iter().filter(|it| !matches!(it, OperationIr::Drop(_))) {
-        // The debug form begins like `NumericFloat(F32, MulScalar(ScalarOpIr {`.
-        let text = format!("{operation:?}");
-        let variant = text.split('{').next().and_then(|it| it.rsplit('(').nth(1)?.rsplit(' ').next()).unwrap_or("");
-        let words =
-            variant.chars().flat_map(|it| it.is_uppercase().then_some('-').into_iter().chain(it.to_lowercase()));
-        let name = if let OperationIr::Custom(it) = operation { it.id.clone() } else { words.skip(1).collect() };
-        names.extend((!names.contains(&name)).then_some(name));
-    }
-    if names.len() > MOST_NAMES {
-        names.splice(MOST_NAMES.., ["more".into()]);
-    }
-    names.join("+").into()
 }
 
 /// Reports one launch of the kernel of these operations, by the last of their results.

@@ -16,7 +16,7 @@ use super::inputs::with_mended_inputs;
 use super::{Constants, halved_first, may_follow, unfused};
 use crate::fusion::context::{Context, Fallback, peek, shape};
 use crate::fusion::graph::{Graph, Op, is_alias, is_product};
-use crate::fusion::watch;
+use crate::fusion::{naming, watch};
 use crate::tune::Tuner;
 
 /// A fused kernel holds at most this many operations, so that it never fills the graph that rules look ahead in.
@@ -96,7 +96,7 @@ impl OnBurn {
             }
         };
         for _ in 0..launches * usize::from(reports) {
-            watch::report(tuner, self.name.get_or_insert_with(|| watch::name(operations)), operations, context);
+            watch::report(tuner, self.name.get_or_insert_with(|| naming::name(operations)), operations, context);
         }
     }
 }
