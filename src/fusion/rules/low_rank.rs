@@ -1,6 +1,8 @@
 //! A product that is read only to be multiplied by a thin matrix on either side, perhaps after a scale. The gradients of a
 //! low-rank adapter are `(l @ r) @ bᵀ` and `aᵀ @ (l @ r)`, and the other order never forms the large matrix.
 
+use burn::backend::DType;
+
 use crate::bridge::{Choice, Matmul};
 use crate::fusion::graph::{Function, HEAVY, Op, Operand, Set, is_alias};
 use crate::fusion::matching::Match;
@@ -46,10 +48,13 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
         let scale = scale.map_or(Some(1.0), |it| run.scalar(it))? as f32;
         let (tuner, [left, right, after, before]) = (run.setting.tuner, factors.map(|it| run.strided(it)));
         let (left, right, after, before) = (left?, right?, after?, before?);
-        let inner = [(&right, &after), (&before, &left)].map(|(lhs, rhs)| Matmul::new(tuner, lhs, rhs)?.scaled(scale));
+        // The recorded program has no such values, and they may pass the range of f16 where its own do not.
+        let (dtype, wide) = (left.dtype, if left.dtype == DType::F16 { DType::F32 } else { left.dtype });
+        let inner = [(&right, &after), (&before, &left)]
+            .map(|(lhs, rhs)| Matmul::new(tuner, lhs, rhs)?.giving(wide)?.scaled(scale));
         let [Ok(of_right), Ok(of_left)] = inner else { return None };
         let outer = [(&left, &of_right), (&of_left, &right)]
-            .map(|(lhs, rhs)| Matmul::new(tuner, lhs, rhs)?.compute(Choice::Tile));
+            .map(|(lhs, rhs)| Matmul::new(tuner, lhs, rhs)?.in_type(wide)?.giving(dtype)?.compute(Choice::Tile));
         let [Ok(first), Ok(second)] = outer else { return None };
         run.give(results.into_iter().zip([first, second]))
     })

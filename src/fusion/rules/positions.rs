@@ -12,6 +12,9 @@ use crate::fusion::matching::Match;
 use crate::fusion::schedule::{Kernel, Running, kernel};
 use crate::kernels::positions::{Ramp, Test};
 
+/// A value is worked out again for each use, so one that is used twice in each of many rounds would never end.
+const MOST_STEPS: usize = 256;
+
 /// What a node does with its inputs, and with the scalar that stands in for the last of them.
 enum Step {
     Full,
@@ -61,9 +64,12 @@ pub fn rule(m: &mut Match<'_>) -> Option<Kernel> {
     let (graph, (Step::Full, _)) = (m.graph, step(m.anchor)?) else { return None };
     let is_full =
         |value: Value| graph.maker(value, graph.all()).and_then(step).is_some_and(|it| matches!(it.0, Step::Full));
+    let mut steps = [1; Set::CAPACITY];
     for node in m.later() {
         let follows = step(node).is_some_and(|(it, _)| !matches!(it, Step::RunningSum) || is_full(node.inputs[0]));
-        let is_taken = follows && node.inputs.iter().all(|it| graph.maker(*it, m.own).is_some()) && m.take(node);
+        let before = node.inputs.iter().map(|it| Some(steps[graph.maker(*it, m.own)?.position])).sum::<Option<usize>>();
+        steps[node.position] += before.unwrap_or(MOST_STEPS);
+        let is_taken = follows && steps[node.position] <= MOST_STEPS && m.take(node);
         if !is_taken && node.effort > 0 {
             break;
         }

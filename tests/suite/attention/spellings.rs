@@ -96,11 +96,11 @@ fn exported(it: Inputs, nan_weight: f32) -> Tensor<4> {
 
 #[test]
 fn an_exporters_factors_and_its_guard_against_nan_are_compiled_in() {
-    /// One row sees no key, one has an infinite score, and one a NaN.
+    /// One row sees no key, one has an infinite score, one a NaN, and one the greatest float.
     fn spoiled(it: Inputs) -> Inputs {
         let mut cells = vec![0.5; 2 * 5 * 11];
         cells[..11].fill(NEVER);
-        (cells[14], cells[30]) = (f32::INFINITY, f32::NAN);
+        (cells[14], cells[30], cells[37]) = (f32::INFINITY, f32::NAN, f32::MAX);
         let additive = Tensor::from_data(TensorData::new(cells, [2, 1, 5, 11]), &it.q.device());
         Inputs { by_head: Tensor::from_data([[[[0.6]]]], &it.q.device()), additive, ..it }
     }

@@ -6,6 +6,7 @@ use burn::tensor::DType;
 use super::kernels_of;
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
+use crate::support::half_types;
 use crate::twin::{dtypes, flat};
 
 /// How often a product gave a matrix of 48 by 40 from these many terms.
@@ -40,6 +41,21 @@ fn a_matrix_that_only_meets_thin_ones_is_never_formed() {
             Host::read(layer.weight.adapter().unwrap().b.grad(&gradients).unwrap()).values.iter().any(|it| *it != 0.0)
         );
         assert_eq!((large_products(9), large_products(2)), (0, 1), "{}", burn_tile::report());
+    });
+}
+
+#[test]
+fn the_other_order_does_not_overflow_in_f16() {
+    installed(FORCED, || {
+        for dtype in half_types() {
+            let full = |shape, value: f64| Host::from_fn(shape, |_| value).upload_as(dtype, &Device::default());
+            let factors =
+                Vec::from_iter(SHAPES.into_iter().zip([1.0 / 1024.0, 64.0, 1.0, 64.0]).map(|it| full(it.0, it.1)));
+            let [after, before] = both_sides(gradient(&factors), &factors).try_into().unwrap();
+            Host::from_fn([96], |_| 1440.0).assert_is(after);
+            Host::from_fn([80], |_| 27.0).assert_is(before);
+            assert_eq!(large_products(9), 0, "{}", burn_tile::report());
+        }
     });
 }
 

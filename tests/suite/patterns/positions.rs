@@ -72,6 +72,7 @@ fn near_misses_keep_their_own_meaning() {
         let count = |it: &Device| Tensor::<1, Int>::arange(0..12, it);
         kernels_of(|it| count(it).cumsum(0));
         kernels_of(|it| count(it) * count(it));
+        kernels_of(|it| (0..50).fold(count(it), |x, _| x.clone() * 2 - x));
         kernels_of(|it| count(it) * 150_000_000 - 7);
         kernels_of(|it| count(it).reshape([3, 4]).transpose() + 1);
         kernels_of(|it| {

@@ -189,9 +189,12 @@ impl Chain {
         if let Some(number) = self.nan_weight {
             (run.scalar(number)? == 0.0 && roots.sink.is_none()).then_some(())?;
             let (formula, score) = (&mut lowering.formula, roots.score);
-            let most = formula.scalar(f32::MAX);
-            let is_ordinary = formula.binary(Binary::Less, score, most);
-            (roots.score, roots.voids_rows) = (formula.push(formula::Node::Select(is_ordinary, score, most)), true);
+            // The greatest float stands for NaN and infinity, so a score that really has that value takes the next below.
+            let [most, next] = [f32::MAX, f32::MAX.next_down()].map(|it| formula.scalar(it));
+            let [is_ordinary, is_finite] =
+                [Binary::Less, Binary::LessOrEqual].map(|it| formula.binary(it, score, most));
+            let extreme = formula.push(formula::Node::Select(is_finite, next, most));
+            (roots.score, roots.voids_rows) = (formula.push(formula::Node::Select(is_ordinary, score, extreme)), true);
         }
 
         let factors = run.factors(first, &back_through(self.scaling, lowering.cells_of(scaled)?)?)?;

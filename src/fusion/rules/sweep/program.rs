@@ -44,8 +44,11 @@ impl Sweep {
     pub fn kernel(self, m: &Match<'_>) -> Option<Kernel> {
         let (assignment, leaves) = (Assignment::among(m.graph, m.own), m.graph.leaves(m.own));
         let assigned = assignment.as_ref().map(|it| it.result);
-        let results = Vec::from_iter(m.graph.results(m.own).filter(|it| Some(*it) != assigned));
-        (!leaves.is_empty() && (assigned.is_some() || !results.is_empty())).then_some(())?;
+        let mut results = Vec::from_iter(m.graph.results(m.own).filter(|it| Some(*it) != assigned));
+        // The tuner compares plans by a whole result, which a slice of the target is not.
+        let spare = assignment.as_ref().map(|it| it.value).filter(|_| results.is_empty());
+        results.extend(spare);
+        (!leaves.is_empty() && !results.is_empty()).then_some(())?;
         let mut bound = Bound::new();
         kernel(move |run| {
             let target = assignment.as_ref().map_or(Some(None), |it| it.target(run).map(Some))?;
@@ -65,7 +68,7 @@ impl Sweep {
             let tensors =
                 formula.with_memory(run, |it| it.run_into(setting.tuner, name, setting.device, memory).ok())?;
             narrow_variance.iter().for_each(|it| variances::keep(&tensors[*it], &tensors[results.len()]));
-            run.give(results.iter().copied().chain(assigned).zip(tensors))
+            run.give(results.iter().copied().chain(assigned).zip(tensors).filter(|it| Some(it.0) != spare))
         })
     }
 
