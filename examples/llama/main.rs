@@ -9,9 +9,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use burn::prelude::*;
 use burn_tile_examples::exit_code;
-use burn_tile_examples::llama::adapter::{Adapter, base_model};
+use burn_tile_examples::llama::adapter::Adapter;
 use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::{Form, Runner};
+use burn_tile_examples::llama::sources;
 use burn_tile_examples::llama::storage::Storage;
 use clap::Parser;
 
@@ -29,7 +30,7 @@ struct Arguments {
     /// A LoRA adapter in PEFT's format: a folder, or a name on the hub
     #[arg(long, global = true, value_name = "DIR")]
     adapter: Option<String>,
-    /// Take the tokenizer and the chat template from this name or folder
+    /// Take the tokenizer and the chat template from this name or folder [default: the adapter's own, or the model's]
     #[arg(long, global = true, value_name = "MODEL")]
     tokenizer: Option<String>,
     /// How the model is written
@@ -54,12 +55,12 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     burn_tile::cache_kernels();
     burn_tile::install()?;
-    let model = base_model(arguments.model.as_deref(), arguments.adapter.as_deref())?;
-    let (pretrained, device) =
-        (PretrainedLlama::find(&model, arguments.tokenizer.as_deref(), arguments.weights)?, Device::default());
+    let adapter = arguments.adapter.as_deref();
+    let model = sources::model(arguments.model.as_deref(), adapter)?;
+    let tokenizer = sources::tokenizer(arguments.tokenizer.as_deref(), adapter)?;
+    let (pretrained, device) = (PretrainedLlama::find(&model, tokenizer, arguments.weights)?, Device::default());
     let load = || {
-        let adapter =
-            arguments.adapter.as_deref().map(|it| Adapter::load(it, &pretrained.config, &device)).transpose()?;
+        let adapter = adapter.map(|it| Adapter::load(it, &pretrained.config, &device)).transpose()?;
         Runner::load_adapted(&pretrained, adapter.as_ref(), arguments.form, arguments.context.get(), &device)
     };
     match &arguments.measure {

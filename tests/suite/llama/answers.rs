@@ -77,6 +77,23 @@ fn the_last_answer_follows_the_prompt_that_a_chat_sends() {
 }
 
 #[test]
+fn so_it_does_if_that_prompt_opens_the_reasoning() {
+    let spell = |answer: &str, prompt: &str, last: &str| {
+        let template = format!(
+            "{{% for it in messages %}}{{% if it.role == 'user' %}}u{{{{ it.content }}}}{{% else %}}m{answer}{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}{prompt}{{% endif %}}"
+        );
+        let line = json!({"messages": turns(&["c", "d", "e", last])}).to_string();
+        spelled(&Folder::new().with_text("chat_template.jinja", &template), line, 20, false)
+    };
+    let marked = "{% generation %}{{ it.content.split('x')[-1] }}</s>{% endgeneration %}";
+    for answer in ["{{ it.content }}</s>", marked] {
+        assert_eq!(spell(answer, "mth", "tf").unwrap(), ["ucmD</S>uemthTF</S>"]);
+        assert_refused(spell(answer, "n", "f"), "after another text than its prompt");
+    }
+    assert_refused(spell(marked, "m", "gggxf"), "leaves out a part of its last answer");
+}
+
+#[test]
 fn a_file_as_any_editor_saves_it_gives_the_same_chats() {
     let (folder, line) = (Folder::new(), json!({"prompt": "c", "completion": "d"}));
     let windows = format!("\u{feff}{line}\r\n\r\n {line} \r\n");
@@ -105,6 +122,7 @@ fn a_bad_line_is_named_by_its_number() {
             "a message has its reasoning apart",
         ),
         (json!({"prompt": "c", "messages": [turns(&["", "d"])[1]]}).to_string(), "a line has either"),
+        (json!({"prompt": "c", "completion": "d", "label": false}).to_string(), "its label is false"),
         (weighted.to_string(), "a message has a weight other than 1"),
         (json!({"system": "c", "prompt": "c", "completion": "d"}).to_string(), "the chat template failed"),
         (long.clone(), "its 35 tokens pass the context of 20 tokens"),

@@ -97,7 +97,7 @@ fn the_template_is_the_one_that_transformers_takes() {
     let named = |names: [&str; 2]| templated(names.map(|it| json!({"name": it, "template": it})).to_vec());
     assert_eq!(rendered(&named(["tool_use", "default"])).unwrap(), "default");
     assert_refused(rendered(&named(["rag", "tool_use"])), r#"["rag", "tool_use"], and none named default"#);
-    assert_refused(rendered(&templated(Value::Null)), "has no chat template; --raw");
+    assert_refused(rendered(&templated(Value::Null)), "has no chat template; --tokenizer");
 }
 
 #[test]
@@ -161,5 +161,22 @@ fn a_sentencepiece_tokenizer_puts_spaces_where_its_settings_say() {
         settings["tokenizer_class"] = json!("LlamaTokenizer");
         let folder = Folder::new().with("tokenizer", saved.clone()).with("tokenizer_config", settings);
         assert_eq!(folder.find().unwrap().encode("a</s>b").unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_gguf_file_splits_words_and_numbers_as_its_family_does() {
+    use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+    for (family, expected) in [
+        ("gpt-2", "I|'|M|Ġ12345|Ġ(|a|)|Ċ"),
+        ("refact", "I|'|M|Ġ|1|2|3|4|5|Ġ(|a|)|Ċ"),
+        ("llama-bpe", "I|'M|Ġ|123|45|Ġ(|a|)Ċ"),
+        ("qwen2", "I|'M|Ġ|1|2|3|4|5|Ġ(|a|)Ċ"),
+    ] {
+        let model = Folder::new().gguf(&[("tokenizer.ggml.pre", text(family))]).unwrap();
+        let mut words = PreTokenizedString::from("I'M 12345 (a)\n");
+        model.tokenizer.get_pre_tokenizer().unwrap().pre_tokenize(&mut words).unwrap();
+        let words = words.get_splits(OffsetReferential::Original, OffsetType::Byte);
+        assert_eq!(Vec::from_iter(words.iter().map(|it| it.0)).join("|"), expected, "{family}");
     }
 }

@@ -9,6 +9,7 @@ use burn_tile_examples::hub::read_json;
 use burn_tile_examples::llama::adapter::Adapter;
 use burn_tile_examples::llama::pretrained::PretrainedLlama;
 use burn_tile_examples::llama::runner::{Form, Runner};
+use burn_tile_examples::llama::sources;
 use clap::Parser;
 use include_dir::{Dir, include_dir};
 use serde_json::{Value, json};
@@ -169,4 +170,54 @@ fn nothing_of_a_users_or_of_another_run_is_lost() {
     fs::write(desk.path("run/loss.svg"), "edited").unwrap();
     desk.assert_refused("--model llama --out run --steps 2", "loss.svg is in this run's way");
     assert_eq!(read("run/loss.svg"), b"edited");
+}
+
+#[test]
+fn a_run_goes_on_only_with_its_template_its_tokenizer_its_config_and_its_start() {
+    let (desk, flags) = (Desk::new(), "--model llama --out run --steps 1");
+    desk.train(&format!("{flags} --adapter llama/adapter"), ON_HOST);
+    fs::rename(desk.path("llama/adapter"), desk.path("moved")).unwrap();
+    let flags = format!("{flags} --adapter moved");
+    assert!(desk.train(&flags, ON_HOST).contains("nothing was trained"));
+
+    let edited = |name: &str, key: &str, value: Value| {
+        let mut settings: Value = read_json(&desk.path(name)).unwrap();
+        settings[key] = value;
+        settings.to_string().into_bytes()
+    };
+    let template = json!("{% for it in messages %}{{ it.content }}</s>{% endfor %}");
+    let lossy = json!({"type": "Replace", "pattern": {"String": "e"}, "content": "f"});
+    let linear = json!({"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0});
+    let (texts, tokenizer, config) = ("llama/tokenizer_config.json", "llama/tokenizer.json", "llama/config.json");
+    for (name, content, cause) in [
+        (texts, edited(texts, "chat_template", template), "the model's chat template, which has changed"),
+        (tokenizer, edited(tokenizer, "normalizer", lossy), "spelling of the answers, which has changed"),
+        (config, edited(config, "rope_parameters", linear), "rope_scaling, which has changed"),
+        ("moved/adapter_model.safetensors", fs::read(desk.path("run/adapter_model.safetensors")).unwrap(), "--adapter"),
+    ] {
+        let before = fs::read(desk.path(name)).unwrap();
+        fs::write(desk.path(name), content).unwrap();
+        desk.assert_refused(&flags, cause);
+        fs::write(desk.path(name), before).unwrap();
+    }
+}
+
+#[test]
+fn an_adapter_keeps_the_template_and_the_revision_that_it_was_trained_with() {
+    let (desk, template) = (Desk::new(), "{% for it in messages %}z{{ it.content }}</s>{% endfor %}");
+    fs::write(desk.path("mistral/chat_template.jinja"), template).unwrap();
+    desk.train("--model llama --tokenizer mistral --out first --steps 1", ON_HOST);
+    desk.train("--adapter first --out second --steps 1", ON_HOST);
+    let [model, plain, second] = ["llama", "llama/adapter", "second"].map(|it| desk.path(it).display().to_string());
+    let found = PretrainedLlama::find(&model, sources::tokenizer(None, Some(&second)).unwrap(), None).unwrap();
+    assert_eq!(found.template().unwrap().source, template);
+    assert_eq!(sources::tokenizer(None, Some(&plain)).unwrap(), None);
+    assert_eq!(sources::tokenizer(Some(&model), Some(&second)).unwrap(), Some(&*model));
+
+    fs::remove_file(desk.path("second/tokenizer.json")).unwrap();
+    desk.assert_refused("--adapter second --out third", "name a whole tokenizer in --tokenizer");
+    let file = desk.path("first/adapter_config.json");
+    fs::write(&file, fs::read_to_string(&file).unwrap().replacen('{', r#"{"revision": "v1","#, 1)).unwrap();
+    desk.assert_refused("--adapter first --out third", r#"its revision is "v1""#);
+    desk.train("--adapter first --model llama --out third --steps 1", ON_HOST);
 }

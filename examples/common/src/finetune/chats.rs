@@ -21,6 +21,9 @@ struct Line {
     completion: Option<Value>,
     system: Option<String>,
     tools: Option<Vec<Value>>,
+    /// Data for learning from preferences marks a bad answer with `false`.
+    #[serde(default)]
+    label: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,11 +62,12 @@ fn conversation(line: usize, text: &str) -> Result<Conversation> {
         text.starts_with('{') && text != "{",
         "it is no whole JSON object; the file must have one chat on each line"
     );
-    let Line { messages, prompt, completion, system, tools } = serde_json::from_str(text).map_err(|cause| {
+    let Line { messages, prompt, completion, system, tools, label } = serde_json::from_str(text).map_err(|cause| {
         let (cause, column) = (cause.to_string(), cause.column());
         anyhow!("{} at column {column}", cause.rsplit_once(" at line ").map_or(&*cause, |it| it.0))
     })?;
     ensure!(tools.is_none_or(|it| it.is_empty()), "it has tools, which this example does not give to a template");
+    ensure!(label != false, "its label is false, and this example would learn its answer as a good one");
     let (prompt, learnt) = match (messages, prompt, completion) {
         // Some data sets repeat the first question as `prompt`.
         (Some(turns), prompt, None) if prompt.is_none() || turns.iter().any(|it| it.role == "user") => {

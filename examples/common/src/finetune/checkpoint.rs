@@ -1,4 +1,4 @@
-//! A checkpoint has the adapter's two files, `optimizer.bpk` and `about.json`. The run's folder has a copy of the latest
+//! A checkpoint has the adapter's files, `optimizer.bpk` and `about.json`. The run's folder has a copy of the latest
 //! adapter, and a plot.
 
 use std::fs;
@@ -10,8 +10,10 @@ use burn_tile::optim::Scaling;
 use serde::{Deserialize, Serialize};
 
 use super::training::Training;
+use crate::hub::{fetch_if_any, tokenizing};
 use crate::llama::adapter::{self, Adapter};
 use crate::llama::pretrained::PretrainedLlama;
+use crate::llama::template;
 use crate::mixed::Optimizer;
 use crate::runs::{Origin, RunFolder, SavedStep, ensure_finite};
 use crate::trainer::plot;
@@ -20,6 +22,8 @@ const FORMAT: u32 = 1;
 const ABOUT: &str = "about.json";
 const OPTIMIZER: &str = "optimizer.bpk";
 const PLOT: &str = "loss.svg";
+
+type Files = Vec<(&'static str, Vec<u8>)>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct History {
@@ -46,8 +50,17 @@ pub fn latest(folder: &RunFolder, last: usize) -> Result<Option<SavedStep>> {
     SavedStep::ensure_room(folder, latest.as_ref().map_or(0, |it| it.step).saturating_add(1)..=last)?;
     // With no checkpoint, an adapter there is the only copy of some run's result.
     let check = |name| if latest.is_some() { folder.ensure_replaceable(name) } else { folder.ensure_vacant(name) };
-    [adapter::CONFIG, adapter::WEIGHTS, PLOT].into_iter().try_for_each(check)?;
+    adapter_names().chain([PLOT]).try_for_each(check)?;
     Ok(latest)
+}
+
+/// The tokenizer and the template that a run took from `source`. If that is not the model, the adapter needs them beside it.
+pub fn texts(source: &str, pretrained: &PretrainedLlama) -> Result<Files> {
+    let mut files = vec![(template::FILE, pretrained.template()?.source.clone().into_bytes())];
+    for name in tokenizing::FILES {
+        files.extend(fetch_if_any(source, name)?.map(fs::read).transpose()?.map(|bytes| (name, bytes)));
+    }
+    Ok(files)
 }
 
 pub fn save(
@@ -55,11 +68,13 @@ pub fn save(
     history: &History,
     origin: &Origin,
     pretrained: &PretrainedLlama,
+    texts: &Files,
     folder: &RunFolder,
 ) -> Result<()> {
     let mut files = Vec::new();
     SavedStep::add(folder, history.losses.len(), |path| {
         training.adapter.save(path, &pretrained.name, pretrained.config.layers)?;
+        texts.iter().try_for_each(|(name, bytes)| fs::write(path.join(name), bytes))?;
         let scaling = training.optimizer.save(&path.join(OPTIMIZER))?;
         ensure_finite(&path.join(OPTIMIZER)).context("training diverged; try a lower --learning-rate")?;
         let about = About { adapter_format: FORMAT, origin: origin.clone(), scaling, history: history.clone() };
@@ -93,11 +108,16 @@ pub fn resume(
     Ok((adapter, optimizer, history))
 }
 
-fn adapter_files(checkpoint: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    [adapter::CONFIG, adapter::WEIGHTS].into_iter().map(|name| Ok((name, fs::read(checkpoint.join(name))?))).collect()
+fn adapter_names() -> impl Iterator<Item = &'static str> {
+    [adapter::CONFIG, adapter::WEIGHTS, template::FILE].into_iter().chain(tokenizing::FILES)
 }
 
-fn publish(mut files: Vec<(&str, Vec<u8>)>, history: &History, folder: &RunFolder) -> Result<()> {
+fn adapter_files(checkpoint: &Path) -> Result<Files> {
+    let present = adapter_names().filter(|it| checkpoint.join(it).exists());
+    present.map(|name| Ok((name, fs::read(checkpoint.join(name))?))).collect()
+}
+
+fn publish(mut files: Files, history: &History, folder: &RunFolder) -> Result<()> {
     let training = Vec::from_iter((1..).zip(history.losses.iter().copied()));
     files.push((PLOT, plot::draw_losses([("training", &training), ("held out", &history.held_out)])?.into_bytes()));
     files.iter().try_for_each(|(name, bytes)| folder.replace(name, bytes))

@@ -4,6 +4,7 @@ pub mod chats;
 mod checkpoint;
 pub mod examples;
 mod options;
+mod origin;
 pub mod training;
 
 use std::collections::BTreeSet;
@@ -14,19 +15,19 @@ use burn::prelude::*;
 use indicatif::ProgressBar;
 pub use options::Options;
 
-use self::chats::Conversation;
 use self::checkpoint::History;
 use self::examples::{Example, Split};
 use self::training::Training;
 use crate::footprint::Footprint;
-use crate::llama::adapter::{Adapter, Size, base_model};
+use crate::llama::adapter::{Adapter, Size};
 use crate::llama::chat::Chat;
 use crate::llama::config::LlamaConfig;
 use crate::llama::pretrained::{PretrainedLlama, is_gguf};
 use crate::llama::projection::Projection;
+use crate::llama::sources;
 use crate::llama::storage::Storage;
 use crate::mixed;
-use crate::runs::{Interrupt, Origin, RunFolder};
+use crate::runs::{Interrupt, RunFolder};
 use crate::trainer::progress_bar;
 
 /// A step's examples are listed on the host.
@@ -34,7 +35,8 @@ const MOST_IN_A_STEP: usize = 1 << 20;
 
 pub fn run(options: &Options) -> Result<()> {
     let (chats, device, steps) = (chats::read(&options.data)?, Device::default().autodiff(), options.steps.get());
-    let model = base_model(options.model.as_deref(), options.adapter.as_deref())?;
+    let model = sources::model(options.model.as_deref(), options.adapter.as_deref())?;
+    let tokenizer = sources::tokenizer(options.tokenizer.as_deref(), options.adapter.as_deref())?;
     ensure!(!is_gguf(&model), "--model {model} is a file, and training takes a folder or a name on the hub");
     // `transformers` too would take that folder for the adapter from then on.
     ensure!(
@@ -44,14 +46,20 @@ pub fn run(options: &Options) -> Result<()> {
     );
     mixed::ensure_supported(options.mixed, &device)?;
     let floats = Storage::of_floats(mixed::activations(options.mixed)).expect("weights have these types too");
-    let pretrained = PretrainedLlama::find(&model, None, options.quantize.map(Storage::Quantized))?.with_floats(floats);
+    let pretrained =
+        PretrainedLlama::find(&model, tokenizer, options.quantize.map(Storage::Quantized))?.with_floats(floats);
     let (config, targets) = (&pretrained.config, targets(options, &pretrained.config)?);
     let context = options.context.get().min(config.positions);
     let examples = examples::encode(&Chat::new(&pretrained)?, &chats, &options.data, context, options.skip_long)?;
     ensure_fits(options, config, &examples, &device)?;
-    let origin = origin(options, &pretrained, &chats, examples.len(), &targets)?;
+    let start = match &options.adapter {
+        Some(adapter) => Adapter::load(adapter, config, &device)?,
+        None => Adapter::new(config, &targets, size(options), options.seed, &device),
+    };
+    let origin = origin::of_data(&options.data, &chats, &examples)?;
+    let origin = origin::with_flags(origin::with_model(origin, &pretrained)?, options, &start)?;
+    let texts = tokenizer.map(|it| checkpoint::texts(it, &pretrained)).transpose()?.unwrap_or_default();
     let split = Split::new(examples, options.held_out, (!options.no_shuffle).then_some(options.seed));
-    let start = options.adapter.as_deref().map(|it| Adapter::load(it, config, &device));
 
     let (folder, optimizer) = (RunFolder::open(&options.out)?, training::optimizer(options.mixed, &device));
     let (adapter, optimizer, history) = match checkpoint::latest(&folder, steps)? {
@@ -64,10 +72,7 @@ pub fn run(options: &Options) -> Result<()> {
             println!("going on from {}", saved.path.display());
             resumed
         }
-        None => {
-            let new = || Ok(Adapter::new(config, &targets, size(options), options.seed, &device));
-            (start.unwrap_or_else(new)?, optimizer, History::default())
-        }
+        None => (start, optimizer, History::default()),
     };
     let counted: usize = split.training.iter().map(Example::counted).sum();
     println!(
@@ -77,8 +82,9 @@ pub fn run(options: &Options) -> Result<()> {
         adapter.num_params()
     );
     let training = Training::new(&pretrained, adapter, optimizer, &device)?;
-    let save =
-        |training: &Training, history: &History| checkpoint::save(training, history, &origin, &pretrained, &folder);
+    let save = |training: &Training, history: &History| {
+        checkpoint::save(training, history, &origin, &pretrained, &texts, &folder)
+    };
     train(training, history, &split, options, save)?;
     println!("to chat with it: scripts/llama.sh --adapter {}", options.out.display());
     Ok(())
@@ -149,32 +155,6 @@ fn targets(options: &Options, config: &LlamaConfig) -> Result<BTreeSet<Projectio
         absent.map_or(String::new(), |it| it.name())
     );
     Ok(if options.targets.is_empty() { all } else { &options.targets }.iter().copied().collect())
-}
-
-/// The chats count as they were read, and not as tokens, since a template may write today's date.
-fn origin(
-    options: &Options,
-    pretrained: &PretrainedLlama,
-    chats: &[Conversation],
-    kept: usize,
-    targets: &BTreeSet<Projection>,
-) -> Result<Origin> {
-    let data = serde_json::to_vec(&Vec::from_iter(chats.iter().map(|it| (&it.messages, it.first_learnt))))?;
-    let (Size { rank, alpha, .. }, config) = (size(options), &pretrained.config);
-    Ok(Origin::default()
-        .with_content("--data", options.data.display(), blake3::hash(&data))
-        .with_content("--model", &pretrained.name, pretrained.weights().hash()?)
-        .with("a count of chats within --context of", kept)
-        .with("--rank", rank)
-        .with("--alpha", alpha)
-        .with("--targets", Vec::from_iter(targets.iter().map(|it| it.name())).join(","))
-        .with("--adapter", options.adapter.as_deref().unwrap_or("unset"))
-        .with("--quantize", options.quantize.map_or("unset".into(), |it| it.to_string()))
-        .with("--held-out", options.held_out)
-        .with("--seed", options.seed)
-        .with("--no-shuffle", options.no_shuffle)
-        .with("rms_norm_eps", config.epsilon)
-        .with("rope_theta", config.theta))
 }
 
 /// A batch may hold the longest chats, or all of them many times over.

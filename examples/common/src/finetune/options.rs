@@ -22,6 +22,9 @@ pub struct Options {
     /// HuggingFaceTB/SmolLM2-135M-Instruct]
     #[arg(long)]
     pub model: Option<String>,
+    /// Take the tokenizer and the chat template from this name or folder [default: those of --adapter, or the model's]
+    #[arg(long, value_name = "MODEL")]
+    pub tokenizer: Option<String>,
     /// The step to stop at, counting those of an earlier run
     #[arg(long, default_value = "100")]
     pub steps: NonZeroUsize,

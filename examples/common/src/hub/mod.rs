@@ -18,6 +18,7 @@ use crate::text;
 static IS_HUB_DOWN: AtomicBool = AtomicBool::new(false);
 /// A model has either one file of weights, or an index of several.
 pub const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// `model` is a folder, or else a name on the hub.
 pub fn fetch(model: &str, file: &str) -> Result<PathBuf> {
@@ -52,7 +53,7 @@ fn locate(model: &str, file: &str, is_required: bool) -> Result<Option<PathBuf>>
     let from_cache = || {
         get(file, true).ok().or_else(|| {
             // The weights are fetched last, so a model that has them has been run before.
-            let was_run = WEIGHTS.iter().any(|it| matches!(get(it, true), Ok(Some(_))));
+            let was_run = WEIGHTS.iter().chain([&ADAPTER_WEIGHTS]).any(|it| matches!(get(it, true), Ok(Some(_))));
             (was_run && !is_required).then(|| {
                 eprintln!("warning: the hub does not answer, so {model} runs without any {file} that it may have");
                 None

@@ -12,6 +12,9 @@ use super::fetch;
 use super::settings::Settings;
 use crate::text;
 
+/// All that is read here.
+pub const FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
 /// These classes take `tokenizer.json` as it is. Any other rebuilds its steps from `tokenizer_config.json`.
 const GENERIC_CLASSES: [&str; 3] = ["PreTrainedTokenizerFast", "PreTrainedTokenizer", "TokenizersBackend"];
 /// The tokens that a class names where the files do not.

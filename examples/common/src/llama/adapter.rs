@@ -15,12 +15,11 @@ use serde_json::json;
 
 use super::config::LlamaConfig;
 use super::projection::Projection;
+pub use crate::hub::ADAPTER_WEIGHTS as WEIGHTS;
 use crate::hub::fetch;
 use crate::hub::settings::Settings;
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CONFIG: &str = "adapter_config.json";
-pub const WEIGHTS: &str = "adapter_model.safetensors";
 /// The keys that are read, and then those that change no logit. The tensors themselves show which modules are adapted.
 const KNOWN_KEYS: [&str; 21] = [
     "peft_type",
@@ -31,13 +30,13 @@ const KNOWN_KEYS: [&str; 21] = [
     "lora_alpha",
     "use_rslora",
     "base_model_name_or_path",
+    "revision",
     "target_modules",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
     "auto_mapping",
     "peft_version",
-    "revision",
     "inference_mode",
     "lora_dropout",
     "megatron_core",
@@ -162,13 +161,6 @@ impl Adapter {
         });
         Ok(fs::write(folder.join(CONFIG), format!("{settings:#}\n"))?)
     }
-}
-
-/// The model that the user named, or else the one that the adapter was trained on, or else the default one.
-pub fn base_model(named: Option<&str>, adapter: Option<&str>) -> Result<String> {
-    let its_own = |adapter| Settings::open(&fetch(adapter, CONFIG)?)?.get::<String>("base_model_name_or_path");
-    let own = adapter.filter(|_| named.is_none()).map(its_own).transpose()?.flatten().filter(|it| !it.is_empty());
-    Ok(named.or(own.as_deref()).unwrap_or(DEFAULT_MODEL).into())
 }
 
 fn names(layer: usize, projection: Projection) -> [String; 2] {

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::template::{Message, Template};
 
+const UNLIKE_ITS_PROMPT: &str = "the chat template writes its last answer after another text than its prompt for one";
+
 /// A chat that ends with an answer.
 pub struct Lesson<'a> {
     pub template: &'a Template,
@@ -20,7 +22,8 @@ impl Lesson<'_> {
     }
 
     /// The last answer follows the very prompt that a chat would send for it. That may have more than the template writes of a
-    /// finished chat: Mistral's puts the system message only before a question that is still open.
+    /// finished chat: Mistral's puts the system message only before a question that is still open, and DeepSeek's opens the
+    /// reasoning.
     fn render(&self, messages: &[Message], mark: Option<char>) -> Result<String> {
         let whole_and_prompt = |messages: &[Message]| {
             let prompt = self.template.render_marked(&messages[..messages.len() - 1], true, mark);
@@ -33,11 +36,14 @@ impl Lesson<'_> {
         if whole.starts_with(&prompt) {
             return Ok(whole);
         }
-        let (of_whole, of_prompt) = whole_and_prompt(&replaced(messages, messages.len() - 2, self.marks[1]))?;
-        let after_question = of_whole.split_once(self.marks[1]).zip(of_prompt.split_once(self.marks[1]));
-        Ok(after_question
-            .and_then(|(whole, prompt)| whole.1.strip_prefix(prompt.1))
-            .map_or(whole, |answer| prompt + answer))
+        let (last, hole) = (messages.len() - 1, self.marks[1]);
+        let after_question = |text: &str| text.split(hole).nth(1).map(String::from).context(UNLIKE_ITS_PROMPT);
+        let unasked = replaced(messages, last - 1, hole);
+        let (of_whole, of_prompt) = whole_and_prompt(&unasked)?;
+        let (rest, opening) = (after_question(&of_whole)?, after_question(&of_prompt)?);
+        let lead = after_question(&self.template.render_marked(&replaced(&unasked, last, hole), false, mark)?)?;
+        let lead = lead.split(self.marks[0]).next().filter(|it| opening.starts_with(it)).unwrap_or(&opening);
+        Ok(prompt + rest.strip_prefix(lead).context(UNLIKE_ITS_PROMPT)?)
     }
 
     /// The bytes of the template's `generation` blocks, if it has any.

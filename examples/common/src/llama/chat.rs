@@ -62,6 +62,7 @@ impl<'a> Chat<'a> {
         let (encoding, mut ranges) = (verbatim.encode(&whole)?, lesson.marked()?);
         let spans = || encoding.get_offsets().iter().zip(encoding.get_ids());
         if !ranges.is_empty() {
+            lesson.found(last, &whole)?;
             ranges.drain(..hidden[..first].iter().filter(|it| it.role == "assistant").count().min(ranges.len()));
         } else {
             for nth in (first..hidden.len()).filter(|it| hidden[*it].role == "assistant") {

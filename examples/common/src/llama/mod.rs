@@ -16,6 +16,7 @@ pub mod plain;
 pub mod pretrained;
 pub mod projection;
 pub mod runner;
+pub mod sources;
 pub mod storage;
 pub mod template;
 pub mod variant;

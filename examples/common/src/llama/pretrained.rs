@@ -90,7 +90,7 @@ impl PretrainedLlama {
     pub fn template(&self) -> Result<&Template> {
         match &self.usage.template {
             Ok(template) => Ok(template),
-            Err(cause) => bail!("{cause:#}; --raw continues a text without a chat template"),
+            Err(cause) => bail!("{cause:#}; --tokenizer takes that of another model, and `llama.sh --raw` needs none"),
         }
     }
 

@@ -12,6 +12,8 @@ use crate::hub::fetch_if_any;
 use crate::hub::settings::Settings;
 use crate::text;
 
+pub const FILE: &str = "chat_template.jinja";
+
 #[derive(Clone, Serialize)]
 pub struct Message {
     pub role: &'static str,
@@ -19,7 +21,8 @@ pub struct Message {
 }
 
 pub struct Template {
-    source: String,
+    pub source: String,
+    adapted: String,
     /// The text of each token that has a name, such as `bos_token`.
     named_tokens: BTreeMap<String, String>,
 }
@@ -32,12 +35,12 @@ struct Named {
 
 impl Template {
     pub fn new(source: &str, named_tokens: BTreeMap<String, String>) -> Self {
-        Self { source: jinja::adapted(source), named_tokens }
+        Self { source: source.into(), adapted: jinja::adapted(source), named_tokens }
     }
 
     /// `model` is a folder, or else a name on the hub. A template's own file wins over the `tokenizer_config`.
     pub fn find(model: &str, tokenizer_config: &Settings, named_tokens: BTreeMap<String, String>) -> Result<Self> {
-        for file in ["chat_template.jinja", "additional_chat_templates/default.jinja"] {
+        for file in [FILE, "additional_chat_templates/default.jinja"] {
             if let Some(path) = fetch_if_any(model, file)? {
                 return Ok(Self::new(&text::read(&path)?, named_tokens));
             }
@@ -73,7 +76,7 @@ impl Template {
             json!({"messages": messages, "add_generation_prompt": prompts, "tools": null, "documents": null});
         self.named_tokens.iter().for_each(|(name, text)| given[name] = json!(text));
         jinja::environment(mark.into_iter().collect())?
-            .render_str(&self.source, Serde(given))
+            .render_str(&self.adapted, Serde(given))
             .context("the chat template failed")
     }
 }
