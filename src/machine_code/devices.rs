@@ -48,7 +48,7 @@ pub fn properties(target: Target) -> DeviceProperties {
         cube_mma_reserved_shared_memory: 0,
     };
     let name = if is_cuda { "a mock H100" } else { "a mock RX 7900 XTX" }.into();
-    let fingerprint = if is_cuda { "ptx_sm90" } else { "rdna3" }.into();
+    let fingerprint = if is_cuda { "ptx_sm90" } else { "spirv_4098_29772" }.into();
     let identity = DeviceIdentity { name, fingerprint, physical: Some(Default::default()) };
     let memory = MemoryDeviceProperties::new(20 << 30, 512);
     let mut properties = DeviceProperties::new(Default::default(), memory, hardware, TimingMethod::System, identity);

@@ -19,6 +19,7 @@ impl Hardware {
             processors: 132,
             counts_processors: true,
             registers: Vendor::Other.registers(),
+            repeats_fragments: false,
             matrix_rate: Vendor::Other.matrix_rate(),
             plane: 32,
             max_units: 1024,

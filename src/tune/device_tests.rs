@@ -2,6 +2,7 @@
 
 use super::{Candidate, Family, rank};
 use crate::Determinism;
+use crate::kernels::attention::{AttentionFamily, Pass};
 use crate::kernels::matmul::ProductFamily;
 use crate::kernels::reduce::{RowFamily, Work};
 use crate::signature::Signature;
@@ -42,6 +43,22 @@ fn planes_of_varying_width_take_fragments() {
         assert!(!hardware.fixed_plane);
         assert_eq!(pick([2048; 3], Element::F16, &hardware).instruction, Instruction::Matrix, "{}", hardware.name);
     }
+}
+
+/// RADV spills 73 registers with steps of 32 keys, and hundreds in the backward passes.
+#[test]
+fn on_rdna3_heads_of_128_take_fragments_only_in_short_steps_of_the_forward_pass() {
+    let steps = |pass| {
+        let problem = signature([4096, 128, 4096], "NN", Element::F16);
+        let plans = untimed(&AttentionFamily::of(&problem, pass), &problem, &Hardware::rdna3());
+        assert!(!plans.is_empty());
+        plans
+            .iter()
+            .filter(|it| it.plan.instruction == Instruction::Matrix)
+            .map(|it| it.plan.partitioning.k.tile())
+            .max()
+    };
+    assert_eq!([Pass::Forward, Pass::QueryGradient, Pass::KeyGradients].map(steps), [Some(16), None, None]);
 }
 
 #[test]

@@ -13,11 +13,13 @@ const MAX_CPU_INSTRUCTIONS: usize = 1100;
 const MAX_MATRIX_INSTRUCTIONS: usize = 128;
 
 /// For each instruction, those that neither spill on a GPU nor compile for long. If all do, those that come
-/// nearest: matrix instructions that spill are still far ahead of plain arithmetic.
+/// nearest: matrix instructions that spill are still far ahead of plain arithmetic. Repeated fragments spill by the
+/// hundred, so they have to fit.
 pub fn affordable(family: &AttentionFamily, plans: Vec<Plan>, hardware: &Hardware) -> Vec<(Plan, Demand)> {
     let steps: Vec<StepCost<'_>> = plans.into_iter().map(|plan| StepCost::new(family, plan, hardware)).collect();
     let of_instruction = |steps: &[StepCost<'_>]| {
         let least = steps.iter().map(StepCost::excess).fold(f64::INFINITY, f64::min);
+        let least = if steps[0].repeated_fragments() > 0 { 1.0 } else { least };
         steps.iter().filter(|it| it.excess() <= least.max(1.0)).map(|it| (it.plan, it.demand())).collect::<Vec<_>>()
     };
     steps.chunk_by(|a, b| a.plan.instruction == b.plan.instruction).flat_map(of_instruction).collect()
@@ -67,7 +69,20 @@ impl<'a> StepCost<'a> {
             Load::Async(_) | Load::Tma(_) => 2 * self.copies(),
         };
         let scores = rows * columns * (2 * self.scoring + self.summing - 1) / 2;
-        40 + 2 * rows + held + self.summing * rows * features + scores + loads + 16 * (self.scoring - 1)
+        40 + 2 * rows
+            + held
+            + self.summing * rows * features
+            + scores
+            + loads
+            + 16 * (self.scoring - 1)
+            + self.repeated_fragments()
+    }
+
+    /// The registers of the fragments that stay throughout, and of up to two rows of streamed ones, which RADV loads ahead.
+    fn repeated_fragments(&self) -> usize {
+        let are_repeated = self.hardware.repeats_fragments && self.plan.instruction == Instruction::Matrix;
+        let row = Chain::padded(self.family.size) * self.family.element.bytes() / 4;
+        if are_repeated { (self.scoring + self.plan.partitioning.k.registers.min(2)) * row } else { 0 }
     }
 
     /// A plane's, in one step.

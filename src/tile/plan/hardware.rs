@@ -48,6 +48,8 @@ pub struct Hardware {
     pub counts_processors: bool,
     /// The registers that a unit's sums and loads may take without a spill.
     pub registers: usize,
+    /// Whether each unit holds a whole row of an operand's fragment, however wide the plane is, as on RDNA3.
+    pub repeats_fragments: bool,
     /// A processor's half-precision multiply-adds in a cycle, by matrix instructions.
     pub matrix_rate: usize,
     /// Units in the widest plane.
@@ -139,6 +141,7 @@ impl Hardware {
             },
             counts_processors: hardware.num_streaming_multiprocessors.is_some() || class != Class::Gpu,
             registers: vendor.registers(),
+            repeats_fragments: vendor == Vendor::LaterAmd,
             matrix_rate: vendor.matrix_rate(),
             plane: if is_apple { 32 } else { hardware.plane_size_max.clamp(1, 64) as usize },
             max_units: hardware.max_units_per_cube.min(hardware.max_cube_dim.0) as usize,

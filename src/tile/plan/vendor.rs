@@ -16,6 +16,7 @@ pub enum Vendor {
     EarlierIntel,
     /// Before RDNA3, which has no matrix instructions. AMD's own driver advertises them all the same.
     EarlierAmd,
+    LaterAmd,
     Other,
 }
 
@@ -30,6 +31,7 @@ impl Vendor {
             (Some(AMD), Some(device)) if device < FIRST_RDNA3 && !INTEGRATED_RDNA3.contains(&device) => {
                 Self::EarlierAmd
             }
+            (Some(AMD), _) => Self::LaterAmd,
             _ => Self::Other,
         }
     }
@@ -38,7 +40,7 @@ impl Vendor {
     pub fn registers(self) -> usize {
         match self {
             Self::Apple | Self::IntelXe2 | Self::EarlierIntel => 112,
-            Self::EarlierAmd | Self::Other => 232,
+            Self::EarlierAmd | Self::LaterAmd | Self::Other => 232,
         }
     }
 
@@ -48,7 +50,7 @@ impl Vendor {
         match self {
             Self::Apple => 256,
             Self::EarlierIntel | Self::EarlierAmd => 32,
-            Self::IntelXe2 | Self::Other => 1_400,
+            Self::IntelXe2 | Self::LaterAmd | Self::Other => 1_400,
         }
     }
 }
