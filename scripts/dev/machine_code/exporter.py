@@ -73,8 +73,12 @@ def with_llvm(artifacts: list[Any]) -> list[Any]:
     dependencies = executable(artifacts).parent
     folder = dependencies.parent / "cubecl-llvm"
     search = ["-L", f"dependency={dependencies}", "-L", str(folder)]
+    packages = {it["name"]: it for it in metadata["packages"]}
     for name, (edition, features) in LLVM_CRATES.items():
-        package = next(it for it in metadata["packages"] if it["name"] == name)
+        package = packages[name]
+        # A build with CUDA has them, and a second copy would register each of their operations again.
+        if package["id"] in libraries:
+            continue
         needed = {it["name"]: libraries[it["pkg"]] for it in nodes[package["id"]]["deps"] if it["pkg"] in libraries}
         crate = name.replace("-", "_")
         library = libraries[package["id"]] = folder / f"lib{crate}.rlib"
@@ -87,9 +91,9 @@ def with_llvm(artifacts: list[Any]) -> list[Any]:
             ]
             subprocess.run([*command, *search, "--cap-lints=allow", f"--out-dir={folder}"], check=True)
     links = [str(llvm), f"-Wl,-rpath,{llvm.parent}"]
-    externs = ["--extern=cubecl_llvm", "--extern=llvm_sys", "-L", str(folder)]
+    externs = [f"--extern={it.replace('-', '_')}={libraries[packages[it]['id']]}" for it in ("cubecl-llvm", "llvm-sys")]
     options = ["--cfg=cubecl_llvm", "-Copt-level=0", "--cap-lints=warn"]
-    return build_tests(*options, *externs, *(f"-Clink-arg={it}" for it in links))
+    return build_tests(*options, *externs, *search, *(f"-Clink-arg={it}" for it in links))
 
 
 def radv_variables() -> dict[str, str]:
