@@ -28,6 +28,13 @@ fn turns(contents: &[&str]) -> Value {
     roles.zip(contents).map(|(role, content)| json!({"role": role, "content": content})).collect()
 }
 
+/// It writes `u` before a question, `m` before the `answer`, and the `prompt` for an answer that is to come.
+fn template(answer: &str, prompt: &str) -> String {
+    format!(
+        "{{% for it in messages %}}{{% if it.role == 'user' %}}u{{{{ it.content }}}}{{% else %}}m{answer}{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}{prompt}{{% endif %}}"
+    )
+}
+
 #[test]
 fn the_loss_counts_each_answer_and_the_token_that_ends_it() {
     let parts =
@@ -49,17 +56,12 @@ fn the_loss_counts_each_answer_and_the_token_that_ends_it() {
 
 #[test]
 fn a_template_may_mark_the_answers_or_write_the_last_otherwise() {
-    let each = |answer: &str| {
-        format!(
-            "{{% for it in messages %}}{{% if it.role == 'user' %}}u{{{{ it.content }}}}{{% else %}}m{answer}{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}m{{% endif %}}"
-        )
-    };
     for (answer, expected) in [
         ("x{% generation %}y{{ it.content }}{% endgeneration %}</s>", "ucmxYD</s>uemxYF"),
         ("{% if loop.last %}t{% endif %}{{ it.content }}</s>z", "ucmD</S>zuemTF</S>"),
     ] {
         let (folder, line) = (
-            Folder::new().with_text("chat_template.jinja", &each(answer)),
+            Folder::new().with_text("chat_template.jinja", &template(answer, "m")),
             json!({"messages": turns(&["c", "d", "e", "f"])}),
         );
         assert_eq!(spelled(&folder, line.to_string(), 20, false).unwrap(), [expected]);
@@ -79,11 +81,8 @@ fn the_last_answer_follows_the_prompt_that_a_chat_sends() {
 #[test]
 fn so_it_does_if_that_prompt_opens_the_reasoning() {
     let spell = |answer: &str, prompt: &str, last: &str| {
-        let template = format!(
-            "{{% for it in messages %}}{{% if it.role == 'user' %}}u{{{{ it.content }}}}{{% else %}}m{answer}{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}{prompt}{{% endif %}}"
-        );
         let line = json!({"messages": turns(&["c", "d", "e", last])}).to_string();
-        spelled(&Folder::new().with_text("chat_template.jinja", &template), line, 20, false)
+        spelled(&Folder::new().with_text("chat_template.jinja", &template(answer, prompt)), line, 20, false)
     };
     let marked = "{% generation %}{{ it.content.split('x')[-1] }}</s>{% endgeneration %}";
     for answer in ["{{ it.content }}</s>", marked] {

@@ -6,7 +6,7 @@ use burn::tensor::DType;
 use super::kernels_of;
 use crate::process::{FORCED, installed};
 use crate::reference::Host;
-use crate::support::half_types;
+use crate::support::{calls_on_tiles, half_types};
 use crate::twin::{dtypes, flat};
 
 /// How often a product gave a matrix of 48 by 40 from these many terms.
@@ -56,6 +56,7 @@ fn the_other_order_does_not_overflow_in_f16() {
             Host::from_fn([80], |_| 27.0).assert_is(before);
             assert_eq!(large_products(9), 0, "{}", burn_tile::report());
         }
+        assert_eq!(calls_on_tiles("matmul"), 4 * half_types().len(), "{}", burn_tile::report());
     });
 }
 
